@@ -1,0 +1,180 @@
+// HIP's kernel language for the host's compiler; put in front of every source that hiprtc gets.
+// Like the real one, it has `size_t` but not `uint32_t`, `INFINITY` or anything from `std`.
+#include "abi.h"
+
+#define __global__
+#define __device__
+#define __host__
+#define __constant__
+#define __forceinline__ inline __attribute__((always_inline))
+#define __noinline__ __attribute__((noinline))
+#define __launch_bounds__(...)
+#define __align__(bytes) __attribute__((aligned(bytes)))
+// A block runs on one host thread. This also gathers the shared memory where it can be poisoned.
+#define __shared__ thread_local
+
+using size_t = decltype(sizeof 0);
+
+extern "C" {
+[[gnu::visibility("protected")]] standin::Machine standin_machine;
+
+// Thread-local storage is made on first use.
+[[gnu::visibility("default")]] void standin_touch_shared_memory() {
+    static thread_local volatile char byte;
+    byte = 0;
+}
+}
+
+static const standin::Index& threadIdx = standin_machine.thread;
+static const standin::Index& blockIdx = standin_machine.block;
+static const standin::Index& blockDim = standin_machine.block_size;
+static const standin::Index& gridDim = standin_machine.grid_size;
+// No constant expression, as in ROCm 7.
+static const int& warpSize = standin_machine.wave_size;
+
+namespace standin {
+
+template <class To, class From>
+__forceinline__ To bits_as(From from) {
+    To to{};
+    __builtin_memcpy(&to, &from, sizeof to < sizeof from ? sizeof to : sizeof from);
+    return to;
+}
+
+template <class T>
+__forceinline__ T shuffle(T value, int lane) {
+    return bits_as<T>(standin_machine.shuffle(bits_as<unsigned long long>(value), lane));
+}
+
+// The first lane of this thread's group of `width` lanes.
+__forceinline__ int group_start(int width) {
+    return standin_machine.lane & -width;
+}
+
+__forceinline__ int unless_past_group(int lane, int width) {
+    return lane < group_start(width) + width ? lane : standin_machine.lane;
+}
+
+template <class T>
+constexpr bool is_pointer = false;
+template <class T>
+constexpr bool is_pointer<T*> = true;
+
+// Turns `Count` into the indices 0 to Count - 1, and calls the kernel with those arguments.
+template <auto kernel, unsigned Count, unsigned... Indices>
+struct Caller : Caller<kernel, Count - 1, Count - 1, Indices...> {};
+
+template <auto kernel, unsigned... Indices>
+struct Caller<kernel, 0, Indices...> {
+    template <class... Parameters>
+    static void run(void* const* arguments) {
+        kernel(*static_cast<Parameters*>(arguments[Indices])...);
+    }
+};
+
+// One longer than need be, since an array cannot be empty.
+template <class... Parameters>
+constexpr Parameter parameter_list[] = {{sizeof(Parameters), is_pointer<Parameters>}..., {}};
+
+template <auto kernel, class... Parameters>
+constexpr KernelInfo describe(void (*)(Parameters...), unsigned max_threads = 1024, unsigned = 0) {
+    constexpr unsigned count = sizeof...(Parameters);
+    return {Caller<kernel, count>::template run<Parameters...>, parameter_list<Parameters...>,
+            count, max_threads};
+}
+
+}  // namespace standin
+
+__forceinline__ void __syncthreads() {
+    standin_machine.barrier();
+}
+
+// Overloads rather than templates, so that what is ambiguous for hiprtc is ambiguous here.
+#define STANDIN_ARITHMETIC(T)                                                               \
+    __forceinline__ T __shfl(T value, int lane, int width = warpSize) {                     \
+        return standin::shuffle(value, standin::group_start(width) + (lane & (width - 1))); \
+    }                                                                                       \
+    __forceinline__ T __shfl_xor(T value, int mask, int width = warpSize) {                 \
+        const int lane = standin_machine.lane ^ mask;                                       \
+        return standin::shuffle(value, standin::unless_past_group(lane, width));            \
+    }                                                                                       \
+    __forceinline__ T __shfl_down(T value, unsigned delta, int width = warpSize) {          \
+        const int lane = standin_machine.lane + delta;                                      \
+        return standin::shuffle(value, standin::unless_past_group(lane, width));            \
+    }                                                                                       \
+    __forceinline__ T min(T a, T b) {                                                       \
+        return b < a || a != a ? b : a;                                                     \
+    }                                                                                       \
+    __forceinline__ T max(T a, T b) {                                                       \
+        return b > a || a != a ? b : a;                                                     \
+    }
+STANDIN_ARITHMETIC(int)
+STANDIN_ARITHMETIC(unsigned)
+STANDIN_ARITHMETIC(long)
+STANDIN_ARITHMETIC(unsigned long)
+STANDIN_ARITHMETIC(long long)
+STANDIN_ARITHMETIC(unsigned long long)
+STANDIN_ARITHMETIC(float)
+STANDIN_ARITHMETIC(double)
+
+#define STANDIN_CAST(name, To, From)       \
+    __forceinline__ To name(From from) {   \
+        return standin::bits_as<To>(from); \
+    }
+STANDIN_CAST(__uint_as_float, float, unsigned)
+STANDIN_CAST(__float_as_uint, unsigned, float)
+STANDIN_CAST(__int_as_float, float, int)
+STANDIN_CAST(__float_as_int, int, float)
+STANDIN_CAST(__longlong_as_double, double, long long)
+STANDIN_CAST(__double_as_longlong, long long, double)
+
+#define STANDIN_MATH_1(name)              \
+    extern "C" double name(double);       \
+    extern "C" float name##f(float);      \
+    __forceinline__ float name(float x) { \
+        return name##f(x);                \
+    }
+#define STANDIN_MATH_2(name)                       \
+    extern "C" double name(double, double);        \
+    extern "C" float name##f(float, float);        \
+    __forceinline__ float name(float x, float y) { \
+        return name##f(x, y);                      \
+    }
+// clang-format off
+STANDIN_MATH_1(exp)   STANDIN_MATH_1(exp2)  STANDIN_MATH_1(expm1) STANDIN_MATH_1(sqrt)
+STANDIN_MATH_1(log)   STANDIN_MATH_1(log2)  STANDIN_MATH_1(log1p) STANDIN_MATH_1(fabs)
+STANDIN_MATH_1(sin)   STANDIN_MATH_1(cos)   STANDIN_MATH_1(tanh)  STANDIN_MATH_1(erf)
+STANDIN_MATH_1(erfc)  STANDIN_MATH_1(floor) STANDIN_MATH_1(ceil)  STANDIN_MATH_1(trunc)
+STANDIN_MATH_1(rint)  STANDIN_MATH_1(round)
+STANDIN_MATH_2(pow)   STANDIN_MATH_2(fmax)  STANDIN_MATH_2(fmin)  STANDIN_MATH_2(copysign)
+
+extern "C" double fma(double, double, double);
+// clang-format on
+extern "C" float fmaf(float, float, float);
+__forceinline__ float fma(float x, float y, float z) {
+    return fmaf(x, y, z);
+}
+__forceinline__ double rsqrt(double x) {
+    return 1 / sqrt(x);
+}
+__forceinline__ float rsqrtf(float x) {
+    return 1 / sqrtf(x);
+}
+__forceinline__ float __expf(float x) {
+    return expf(x);
+}
+__forceinline__ float __logf(float x) {
+    return logf(x);
+}
+__forceinline__ bool isnan(float x) {
+    return x != x;
+}
+__forceinline__ bool isnan(double x) {
+    return x != x;
+}
+__forceinline__ bool isinf(float x) {
+    return __builtin_isinf(x);
+}
+__forceinline__ bool isinf(double x) {
+    return __builtin_isinf(x);
+}

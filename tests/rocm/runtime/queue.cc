@@ -1,0 +1,220 @@
+#include "runtime/queue.h"
+
+#include <algorithm>
+#include <chrono>
+#include <condition_variable>
+#include <deque>
+#include <map>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "runtime/device.h"
+#include "runtime/objects.h"
+
+namespace standin {
+
+using Clock = std::chrono::steady_clock;
+using Lock = std::unique_lock<std::mutex>;
+
+struct Task {
+    const char* name;
+    std::function<void()> work;
+    std::vector<Point> after = {};
+    bool on_host = false;
+};
+
+struct Queue {
+    enum class Kind { null, blocking, non_blocking };
+
+    int device;
+    Kind kind;
+    std::deque<Task> tasks;
+    // Counts of tasks. The worker runs up to `demanded`.
+    uint64_t enqueued = 0, demanded = 0, finished = 0;
+    uint64_t last_host_function = 0, first_failed = UINT64_MAX;
+    Clock::time_point host_function_due;
+    unsigned polls = 0;
+    bool closed = false;
+    std::condition_variable wake_worker, progress;
+};
+
+namespace {
+
+// A host may wait for its host function without telling HIP, so one is not put off for ever.
+constexpr std::chrono::milliseconds host_function_delay{200};
+// A single query is no wait, but a loop of them is.
+constexpr unsigned polls_that_make_a_wait = 3;
+
+std::mutex mutex;  // Guards every queue, and is never held while a task runs.
+auto& open_queues = *new std::vector<std::shared_ptr<Queue>>;
+auto& null_streams = *new std::map<int, Stream>;
+thread_local bool on_worker = false;
+
+void demand(Queue& queue, uint64_t count) {
+    if (count <= queue.demanded) return;
+    queue.demanded = count;
+    queue.wake_worker.notify_one();
+}
+
+hipError_t status_at(const Point& point) {
+    return point.queue->first_failed <= point.count ? hipErrorIllegalAddress : hipSuccess;
+}
+
+hipError_t reach(Lock& lock, const Point& point) {
+    demand(*point.queue, point.count);
+    point.queue->progress.wait(lock, [&] { return point.queue->finished >= point.count; });
+    return status_at(point);
+}
+
+bool succeeds(const Task& task) {
+    try {
+        if (task.work) task.work();
+        return true;
+    } catch (const Fault& fault) {
+        complain(task.name, fault.reason);
+        log_line(format("FAULT %s: %s", task.name, fault.reason.c_str()));
+        return false;
+    }
+}
+
+void run_next(Lock& lock, Queue& queue) {
+    const Task task = std::move(queue.tasks.front());
+    queue.tasks.pop_front();
+    bool healthy = queue.first_failed == UINT64_MAX;
+    for (const Point& point : task.after) healthy &= reach(lock, point) == hipSuccess;
+
+    lock.unlock();
+    if (healthy || task.on_host) healthy &= succeeds(task);
+    lock.lock();
+
+    ++queue.finished;
+    if (!healthy) queue.first_failed = std::min(queue.first_failed, queue.finished);
+    queue.progress.notify_all();
+}
+
+void serve(std::shared_ptr<Queue> queue) {
+    on_worker = true;
+    Lock lock(mutex);
+    while (!queue->closed || !queue->tasks.empty()) {
+        if (queue->finished < queue->demanded) {
+            run_next(lock, *queue);
+        } else if (queue->last_host_function <= queue->demanded) {
+            queue->wake_worker.wait(lock);
+        } else if (Clock::now() < queue->host_function_due) {
+            queue->wake_worker.wait_until(lock, queue->host_function_due);
+        } else {
+            queue->demanded = queue->last_host_function;
+        }
+    }
+}
+
+Stream open(int device, Queue::Kind kind) {
+    auto queue = std::make_shared<Queue>();
+    queue->device = device;
+    queue->kind = kind;
+    open_queues.push_back(queue);
+    std::thread(serve, queue).detach();
+    return {device, queue};
+}
+
+void forbid_in_host_function() {
+    require(!on_worker, hipErrorNotSupported, "a host function may not enqueue or wait");
+}
+
+bool implicitly_ordered(const Queue& a, const Queue& b) {
+    using Kind = Queue::Kind;
+    return a.device == b.device && a.kind != b.kind && a.kind != Kind::non_blocking &&
+           b.kind != Kind::non_blocking;
+}
+
+Point push(const std::shared_ptr<Queue>& queue, Task task) {
+    forbid_in_host_function();
+    Lock lock(mutex);
+    for (const auto& other : open_queues) {
+        if (implicitly_ordered(*queue, *other)) task.after.push_back({other, other->enqueued});
+    }
+    if (task.on_host) {
+        if (queue->last_host_function <= queue->demanded) {
+            queue->host_function_due = Clock::now() + host_function_delay;
+        }
+        queue->last_host_function = queue->enqueued + 1;
+        queue->wake_worker.notify_one();
+    }
+    queue->tasks.push_back(std::move(task));
+    return {queue, ++queue->enqueued};
+}
+
+}  // namespace
+
+Stream Stream::create(int device, bool blocking) {
+    Lock lock(mutex);
+    return open(device, blocking ? Queue::Kind::blocking : Queue::Kind::non_blocking);
+}
+
+Stream Stream::of(hipStream_t handle) {
+    if (handle) return *lookup<Stream>(handle);
+    Lock lock(mutex);
+    const int device = current_device();
+    if (!null_streams.count(device)) null_streams[device] = open(device, Queue::Kind::null);
+    return null_streams[device];
+}
+
+Point Stream::enqueue(const char* name, std::function<void()> work) const {
+    return push(queue, {name, std::move(work)});
+}
+
+void Stream::enqueue_host_function(std::function<void()> function) const {
+    push(queue, {"host function", std::move(function), {}, true});
+}
+
+void Stream::enqueue_wait(const Point& point) const {
+    push(queue, {"wait", nullptr, {point}});
+}
+
+Point Stream::end() const {
+    Lock lock(mutex);
+    return {queue, queue->enqueued};
+}
+
+void Stream::close() const {
+    forbid_in_host_function();
+    Lock lock(mutex);
+    reach(lock, {queue, queue->enqueued});
+    open_queues.erase(std::find(open_queues.begin(), open_queues.end(), queue));
+    queue->closed = true;
+    queue->wake_worker.notify_one();
+}
+
+hipError_t wait_for(const Point& point) {
+    forbid_in_host_function();
+    Lock lock(mutex);
+    return reach(lock, point);
+}
+
+hipError_t poll(const Point& point) {
+    Lock lock(mutex);
+    Queue& queue = *point.queue;
+    if (queue.finished >= point.count) return status_at(point);
+    if (point.count > queue.demanded && ++queue.polls % polls_that_make_a_wait == 0) {
+        demand(queue, point.count);
+    }
+    return hipErrorNotReady;
+}
+
+hipError_t wait_for_device(int device) {
+    forbid_in_host_function();
+    Lock lock(mutex);
+    std::vector<Point> ends;
+    for (const auto& queue : open_queues) {
+        if (queue->device != device) continue;
+        ends.push_back({queue, queue->enqueued});
+        // All at once, since a host function on one stream may be waiting for one on another.
+        demand(*queue, queue->enqueued);
+    }
+    hipError_t status = hipSuccess;
+    for (const Point& end : ends) status = std::max(status, reach(lock, end));
+    return status;
+}
+
+}  // namespace standin
