@@ -1,0 +1,333 @@
+//! Element types, and where a tensor's elements lie in memory.
+
+use std::fmt;
+
+use stream_executor_abi as abi;
+
+/// The type of an element.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[repr(i32)]
+#[non_exhaustive]
+pub enum DType {
+    /// IEEE half precision.
+    F16 = abi::F16,
+    /// The upper half of an `f32`.
+    Bf16 = abi::BF16,
+    /// Single precision.
+    F32 = abi::F32,
+    /// Double precision.
+    F64 = abi::F64,
+    /// A complex pair of `f32`.
+    C64 = abi::C64,
+    /// A complex pair of `f64`.
+    C128 = abi::C128,
+    /// A signed 32-bit integer.
+    I32 = abi::I32,
+    /// A signed 64-bit integer.
+    I64 = abi::I64,
+    /// A byte.
+    U8 = abi::U8,
+}
+
+impl DType {
+    /// Every type.
+    pub const ALL: &[Self] = {
+        use DType::*;
+        &[F16, Bf16, F32, F64, C64, C128, I32, I64, U8]
+    };
+
+    /// The name in a program file.
+    pub const fn name(self) -> &'static str {
+        ["f16", "bf16", "f32", "f64", "c64", "c128", "i32", "i64", "u8"][self as usize]
+    }
+
+    /// The size of one element in bytes.
+    pub const fn size(self) -> usize {
+        match self {
+            Self::U8 => 1,
+            Self::F16 | Self::Bf16 => 2,
+            Self::F32 | Self::I32 => 4,
+            Self::F64 | Self::C64 | Self::I64 => 8,
+            Self::C128 => 16,
+        }
+    }
+
+    /// Whether this is a real floating-point type.
+    pub const fn is_float(self) -> bool {
+        matches!(self, Self::F16 | Self::Bf16 | Self::F32 | Self::F64)
+    }
+
+    /// Whether this is `c64` or `c128`.
+    pub const fn is_complex(self) -> bool {
+        matches!(self, Self::C64 | Self::C128)
+    }
+
+    /// Whether this is an integer type.
+    pub const fn is_integer(self) -> bool {
+        matches!(self, Self::I32 | Self::I64 | Self::U8)
+    }
+
+    /// The type of each part of a complex type. Any other type is its own.
+    pub const fn real(self) -> Self {
+        match self {
+            Self::C64 => Self::F32,
+            Self::C128 => Self::F64,
+            other => other,
+        }
+    }
+
+    /// The type that sums are kept in: `f32` for the 16-bit floats, else the type itself.
+    pub const fn accumulator(self) -> Self {
+        match self {
+            Self::F16 | Self::Bf16 => Self::F32,
+            other => other,
+        }
+    }
+}
+
+impl fmt::Display for DType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+/// A strided view of a buffer. Strides and the offset count elements.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Layout {
+    /// The type of each element.
+    pub dtype: DType,
+    /// The length of each axis.
+    pub shape: Vec<usize>,
+    /// The step along each axis.
+    pub strides: Vec<usize>,
+    /// Where the first element is. A plugin sees 0, and is given a pointer to that element.
+    pub offset: usize,
+}
+
+impl Layout {
+    /// The most axes that a shape may have.
+    pub const MAX_RANK: usize = 8;
+
+    /// A row-major layout with no gaps.
+    pub fn dense(dtype: DType, shape: impl Into<Vec<usize>>) -> Self {
+        let shape = shape.into();
+        let mut strides = vec![1usize; shape.len()];
+        for axis in (1..shape.len()).rev() {
+            strides[axis - 1] = strides[axis].saturating_mul(shape[axis]);
+        }
+        Self { dtype, shape, strides, offset: 0 }
+    }
+
+    /// A layout with the given strides.
+    pub fn strided(
+        dtype: DType,
+        shape: impl Into<Vec<usize>>,
+        strides: impl Into<Vec<usize>>,
+    ) -> Self {
+        Self { dtype, shape: shape.into(), strides: strides.into(), offset: 0 }
+    }
+
+    /// The same layout, starting at `offset`.
+    #[must_use]
+    pub fn at(self, offset: usize) -> Self {
+        Self { offset, ..self }
+    }
+
+    /// The number of axes.
+    pub fn rank(&self) -> usize {
+        self.shape.len()
+    }
+
+    /// The number of elements, or `usize::MAX` if that overflows.
+    pub fn len(&self) -> usize {
+        self.shape.iter().fold(1, |count, &size| count.saturating_mul(size))
+    }
+
+    /// Whether some axis has length 0.
+    pub fn is_empty(&self) -> bool {
+        self.shape.contains(&0)
+    }
+
+    /// The number of elements from the first to just past the last, saturating like [`Self::len`].
+    pub fn span(&self) -> usize {
+        if self.is_empty() {
+            return 0;
+        }
+        self.axes()
+            .fold(1, |span, (size, stride)| span.saturating_add((size - 1).saturating_mul(stride)))
+    }
+
+    /// The bytes of a buffer that the view reaches over.
+    pub fn byte_range(&self) -> std::ops::Range<usize> {
+        let start = if self.is_empty() { 0 } else { self.offset };
+        let bytes = |elements: usize| elements.saturating_mul(self.dtype.size());
+        bytes(start)..bytes(start.saturating_add(self.span()))
+    }
+
+    /// The length and stride of each axis.
+    pub fn axes(&self) -> impl DoubleEndedIterator<Item = (usize, usize)> + '_ {
+        self.shape.iter().copied().zip(self.strides.iter().copied())
+    }
+
+    /// Whether the elements lie in row-major order with no gaps.
+    pub fn is_dense(&self) -> bool {
+        let mut next = 1;
+        self.is_empty()
+            || self.axes().rev().filter(|&(size, _)| size > 1).all(|(size, stride)| {
+                stride == std::mem::replace(&mut next, stride.saturating_mul(size))
+            })
+    }
+
+    /// Whether each axis steps past all those of smaller stride, so that no element is named twice.
+    pub fn is_writable(&self) -> bool {
+        let mut axes: Vec<_> = self.axes().filter(|&(size, _)| size > 1).collect();
+        axes.sort_unstable_by_key(|&(_, stride)| stride);
+        let mut reach = 0usize;
+        self.is_empty()
+            || axes.into_iter().all(|(size, stride)| {
+                let clears = stride > reach;
+                reach = reach.saturating_add((size - 1).saturating_mul(stride));
+                clears
+            })
+    }
+
+    /// Whether both name the same element at every position.
+    pub fn is_same_view(&self, other: &Self) -> bool {
+        (self.dtype, &self.shape, self.offset) == (other.dtype, &other.shape, other.offset)
+            && self.axes().zip(&other.strides).all(|((size, a), &b)| size == 1 || a == b)
+    }
+
+    /// The view repeated to fill `shape`, by NumPy's rules, if it can be.
+    pub fn broadcast(&self, shape: &[usize]) -> Option<Self> {
+        let added = shape.len().checked_sub(self.rank())?;
+        let mut strides = vec![0; added];
+        for ((size, stride), &wanted) in self.axes().zip(&shape[added..]) {
+            strides.push(if size == wanted { stride } else { (size == 1).then_some(0)? });
+        }
+        Some(Self::strided(self.dtype, shape, strides).at(self.offset))
+    }
+
+    /// A complex view as its real parts, with a last axis of 2. A real view stays as it is.
+    #[must_use]
+    pub fn as_real(&self) -> Self {
+        if !self.dtype.is_complex() {
+            return self.clone();
+        }
+        Self {
+            dtype: self.dtype.real(),
+            shape: self.shape.iter().copied().chain([2]).collect(),
+            strides: self.strides.iter().map(|s| s.saturating_mul(2)).chain([1]).collect(),
+            offset: self.offset.saturating_mul(2),
+        }
+    }
+
+    /// Checks the limits that all index arithmetic relies on.
+    pub fn validate(&self) -> Result<(), String> {
+        // Leaves room to count in bytes, and to add two offsets, in a signed word.
+        const LIMIT: usize = isize::MAX as usize / 64;
+        if self.rank() > Self::MAX_RANK {
+            return Err(format!("has {} axes; the limit is {}", self.rank(), Self::MAX_RANK));
+        }
+        if self.strides.len() != self.rank() {
+            return Err(format!("has {} axes but {} strides", self.rank(), self.strides.len()));
+        }
+        let count = self.shape.iter().fold(1usize, |n, &size| n.saturating_mul(size.max(1)));
+        let reach = self.axes().fold(self.offset, |reach, (size, stride)| {
+            reach.saturating_add(size.saturating_sub(1).max(1).saturating_mul(stride))
+        });
+        if count.max(reach) > LIMIT {
+            return Err(format!("is too large: the size of {self} overflows"));
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for Layout {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{:?}", self.dtype, self.shape)?;
+        if !self.is_dense() {
+            write!(f, " with strides {:?}", self.strides)?;
+        }
+        if self.offset != 0 {
+            write!(f, " at offset {}", self.offset)?;
+        }
+        Ok(())
+    }
+}
+
+/// One loop over several views at once.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Axis {
+    /// The number of steps.
+    pub size: usize,
+    /// The step in each view.
+    pub strides: Vec<usize>,
+}
+
+/// The fewest loops that visit `shape` in row-major order, given the strides of each view.
+///
+/// Axes of length 1 are dropped, and neighbours merge where every view allows it. There is
+/// always at least one loop.
+pub fn coalesce(shape: &[usize], views: &[&[usize]]) -> Vec<Axis> {
+    let mut loops: Vec<Axis> = Vec::new();
+    for (axis, &size) in shape.iter().enumerate().filter(|&(_, &size)| size != 1) {
+        let strides: Vec<usize> = views.iter().map(|strides| strides[axis]).collect();
+        match loops.last_mut() {
+            Some(outer) if outer.strides.iter().zip(&strides).all(|(&o, &i)| o == i * size) => {
+                *outer = Axis { size: outer.size * size, strides };
+            }
+            _ => loops.push(Axis { size, strides }),
+        }
+    }
+    if loops.is_empty() {
+        loops.push(Axis { size: 1, strides: vec![0; views.len()] });
+    }
+    loops
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn offsets(axes: impl Iterator<Item = (usize, usize)>) -> Vec<usize> {
+        axes.fold(vec![0], |outer, (size, stride)| {
+            outer.iter().flat_map(|base| (0..size).map(move |i| base + i * stride)).collect()
+        })
+    }
+
+    fn layouts() -> impl Strategy<Value = Layout> {
+        prop::collection::vec((0..4usize, 0..10usize), 0..4).prop_map(|axes| {
+            let (shape, strides): (Vec<_>, Vec<_>) = axes.into_iter().unzip();
+            Layout::strided(DType::F32, shape, strides)
+        })
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            cases: 2000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default()
+        })]
+
+        #[test]
+        fn layout_facts_agree_with_listing_every_element(layout in layouts()) {
+            let all = offsets(layout.axes());
+            prop_assert_eq!(layout.span(), all.iter().max().map_or(0, |last| last + 1));
+            prop_assert_eq!(layout.is_dense(), all.iter().copied().eq(0..all.len()));
+            if layout.is_writable() {
+                let distinct: std::collections::HashSet<_> = all.iter().collect();
+                prop_assert_eq!(distinct.len(), all.len());
+            }
+            let loops = coalesce(&layout.shape, &[&layout.strides]);
+            prop_assert_eq!(offsets(loops.iter().map(|axis| (axis.size, axis.strides[0]))), all);
+        }
+    }
+
+    #[test]
+    fn an_empty_shape_cannot_hide_an_overflow() {
+        assert!(Layout::dense(DType::U8, [0, 1 << 40, 1 << 40]).validate().is_err());
+        assert!(Layout::strided(DType::U8, [1], [usize::MAX]).validate().is_err());
+        assert!(Layout::dense(DType::U8, [0, 1 << 20]).validate().is_ok());
+    }
+}

@@ -1,0 +1,39 @@
+//! What a plugin author uses.
+//!
+//! A [`Plugin`] registers a [`Platform`] (devices, memory and streams), a [`Factory`] for each
+//! kind of [`Library`] that it provides, or both. [`export_plugin!`] puts it behind the C ABI,
+//! so that one crate can be linked into a host or loaded as a shared library.
+//!
+//! A library is given a [`Descriptor`]. [`ops::Op::parse`] checks one and gives its typed form.
+
+mod descriptor;
+mod error;
+#[doc(hidden)]
+pub mod export;
+pub mod expr;
+#[doc(hidden)]
+pub mod ffi;
+mod layout;
+mod library;
+pub mod ops;
+mod platform;
+mod plugin;
+
+pub use descriptor::{Access, Attribute, Descriptor, Operand};
+pub use error::{Error, Result};
+pub use layout::{Axis, DType, Layout, coalesce};
+pub use library::{Factory, Kind, Library, NativeStream, Packing, Plan};
+pub use platform::{
+    Device, DeviceInfo, Direction, Event, HostCall, Launch, Memory, Platform, Space, Stream,
+};
+pub use plugin::{Plugin, Registrar};
+pub use stream_executor_abi::ALIGNMENT;
+
+/// Quotes text from a program for a message: escaped, and cut if it is long.
+#[doc(hidden)]
+pub fn quoted(text: &str) -> String {
+    const LONGEST: usize = 60;
+    let shown: String = text.chars().take(LONGEST).flat_map(char::escape_debug).collect();
+    let cut = if text.chars().nth(LONGEST).is_some() { "..." } else { "" };
+    format!("`{shown}{cut}`")
+}

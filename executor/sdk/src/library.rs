@@ -1,0 +1,120 @@
+//! The traits of a math library: a factory opens it, and it turns descriptors into plans.
+
+use std::borrow::Cow;
+use std::ffi::c_void;
+use std::fmt;
+
+use crate::{Descriptor, Error, Result};
+
+/// A family of ops that one library serves. The set is open: a plugin may add its own.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Kind(Cow<'static, str>);
+
+impl Kind {
+    /// Matrix products.
+    pub const BLAS: Self = Self(Cow::Borrowed("blas"));
+    /// Convolution, pooling, normalization and attention.
+    pub const DNN: Self = Self(Cow::Borrowed("dnn"));
+    /// Fourier transforms.
+    pub const FFT: Self = Self(Cow::Borrowed("fft"));
+    /// Element-wise expressions, reductions and indexing.
+    pub const KERNELS: Self = Self(Cow::Borrowed("kernels"));
+    /// The kinds that together run every op of the program format.
+    pub const STANDARD: &[Self] = &[Self::BLAS, Self::DNN, Self::FFT, Self::KERNELS];
+
+    /// The kind of this name.
+    pub fn new(name: impl Into<String>) -> Self {
+        Self(Cow::Owned(name.into()))
+    }
+
+    /// Its name.
+    pub fn name(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.0)
+    }
+}
+
+/// Opens a library on a device. The host calls it once for each device that needs the library.
+pub trait Factory: Send + Sync + 'static {
+    /// Says, without opening a device, whether what the library needs is installed.
+    fn probe(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Opens the library on the platform's device `ordinal`.
+    fn open(&self, ordinal: usize) -> Result<Box<dyn Library>>;
+}
+
+/// Makes plans for one device.
+pub trait Library: Send + Sync {
+    /// The ways to compute `descriptor`, the most promising first. The host moves on to the next
+    /// when one cannot be built or fails its warm-up.
+    fn algorithms(&self, _descriptor: &Descriptor) -> Result<Vec<String>> {
+        Ok(vec!["default".to_owned()])
+    }
+
+    /// Does everything that can compile, load, allocate or search.
+    ///
+    /// The host never asks for an operation that writes no element.
+    fn plan(&self, descriptor: &Descriptor, algorithm: &str) -> Result<Box<dyn Plan>>;
+}
+
+/// The platform's own handle of a stream, such as a `hipStream_t`. It is null on the CPU.
+pub type NativeStream = *mut c_void;
+
+/// A constant operand that a plan wants rearranged once, ahead of its launches.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Packing {
+    /// The operand's index.
+    pub operand: usize,
+    /// The size of the packed form.
+    pub bytes: usize,
+    /// Names the packed form. Plans of one provider share a packed view when their keys are equal.
+    pub key: String,
+}
+
+/// An operation that is ready to run on one device.
+pub trait Plan: Send + Sync {
+    /// The scratch memory that a launch needs.
+    fn workspace_bytes(&self) -> usize {
+        0
+    }
+
+    /// Whether the host should launch it once on zeros, because a vendor defers work until then.
+    fn needs_warm_up(&self) -> bool {
+        false
+    }
+
+    /// The constant operands that [`Self::execute`] takes in packed form.
+    fn packings(&self) -> Vec<Packing> {
+        Vec::new()
+    }
+
+    /// Packs one of [`Self::packings`].
+    ///
+    /// # Safety
+    /// `from` is the operand, and `to` the packing's bytes. Otherwise as [`Self::execute`].
+    unsafe fn pack(
+        &self,
+        _stream: NativeStream,
+        operand: usize,
+        _from: *const u8,
+        _to: *mut u8,
+    ) -> Result<()> {
+        Err(Error::Unsupported(format!("this plan does not pack operand {operand}")))
+    }
+
+    /// Enqueues the work on a GPU, or does it on the CPU. It never compiles, loads, allocates or
+    /// waits.
+    ///
+    /// # Safety
+    /// `arguments` points to the first element of each operand and then to the workspace, all on
+    /// the plan's device. They stay valid until the work is done, and nothing else meanwhile
+    /// writes them or reads what it writes.
+    unsafe fn execute(&self, stream: NativeStream, arguments: &[*mut u8]) -> Result<()>;
+}
