@@ -1,0 +1,66 @@
+//! A point in a stream that the host, or another stream, can wait for.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::order::{Claim, Resource, Use, refuse_in_callback};
+use crate::plugin::RawEvent;
+use crate::{Device, Result, Stream};
+
+/// The work that a stream had been given when [`Stream::record`] was called.
+pub struct Event {
+    raw: Arc<RawEvent>,
+    /// Keeps the event for the streams that have yet to reach it.
+    resource: Arc<Resource>,
+    submission: Use,
+    device: Device,
+}
+
+impl Stream {
+    /// An event that stands for the work enqueued so far.
+    pub fn record(&self) -> Result<Event> {
+        refuse_in_callback()?;
+        let device = &self.device().open;
+        let raw = Arc::new(device.raw.create_event(true).map_err(|error| device.error(error))?);
+        let resource = Resource::new(raw.clone(), &device.retired);
+        let submission =
+            self.queue().submit(&mut [Claim::write(&resource)], |stream| stream.record(&raw))?;
+        self.queue().mark(&submission)?;
+        Ok(Event { raw, resource, submission, device: self.device().clone() })
+    }
+
+    /// Makes later work on this stream wait for `event`. The host does not wait.
+    pub fn wait(&self, event: &Event) -> Result<()> {
+        self.device().check_owns(&event.device, || "the event".to_owned())?;
+        self.submit(&mut [Claim::read(&event.resource)], |_| Ok(()))
+    }
+}
+
+impl Event {
+    /// Whether the work is done. Fails if the work did.
+    pub fn is_done(&self) -> Result<bool> {
+        refuse_in_callback()?;
+        let done = self.submission.poll();
+        self.submission.outcome().map(|()| done)
+    }
+
+    /// Blocks until the work is done.
+    pub fn synchronize(&self) -> Result<()> {
+        self.resource.wait(false)
+    }
+
+    /// Waits for both events, and gives the time between them on the device's clock.
+    pub fn elapsed_since(&self, start: &Self) -> Result<Duration> {
+        self.device.check_owns(&start.device, || "the event".to_owned())?;
+        start.synchronize()?;
+        self.synchronize()?;
+        self.raw.elapsed_since(&start.raw).map_err(|error| self.device.open.error(error))
+    }
+}
+
+impl fmt::Debug for Event {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Event").field(&self.device.name()).finish()
+    }
+}

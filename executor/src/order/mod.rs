@@ -1,0 +1,14 @@
+//! Keeps safe code from freeing or reusing what queued work still touches.
+//!
+//! Each stream numbers its submissions on a [`Timeline`]. A [`Resource`] remembers the stream and
+//! number of its last write, and of the reads since. A submission on another stream first waits
+//! for those on the device. A resource that is dropped while they are pending leaves its contents
+//! in the device's [`Retired`] list until they are done.
+
+mod callback;
+mod resource;
+mod timeline;
+
+pub(crate) use callback::{Callback, in_callback, refuse_in_callback};
+pub(crate) use resource::{Claim, Resource, Retired};
+pub(crate) use timeline::{Queue, Use};

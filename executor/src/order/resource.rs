@@ -1,0 +1,183 @@
+//! Something that queued work uses, and that must outlive that work.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use smallvec::SmallVec;
+
+use super::{Queue, Use, in_callback, refuse_in_callback};
+use crate::Result;
+
+type Contents = Box<dyn Any + Send + Sync>;
+
+#[derive(Default)]
+struct Uses {
+    write: Option<Use>,
+    /// The last read on each stream since that write.
+    reads: SmallVec<[Use; 4]>,
+}
+
+impl Uses {
+    /// What must be over before a read, or a write.
+    fn conflicts(&self, writes: bool) -> impl Iterator<Item = &Use> {
+        self.write.iter().chain(self.reads.iter().filter(move |_| writes))
+    }
+}
+
+/// Owns memory, plans or a callback, and knows which submissions use them.
+pub(crate) struct Resource {
+    uses: Mutex<Uses>,
+    contents: Option<Contents>,
+    retired: Arc<Retired>,
+}
+
+impl Resource {
+    pub fn new(contents: impl Any + Send + Sync, retired: &Arc<Retired>) -> Arc<Self> {
+        let (uses, contents) = (Mutex::default(), Some(Box::new(contents) as Contents));
+        Arc::new(Self { uses, contents, retired: retired.clone() })
+    }
+
+    /// Blocks until the host may read the resource, or write it.
+    pub fn wait(&self, writes: bool) -> Result<()> {
+        refuse_in_callback()?;
+        let pending: SmallVec<[Use; 5]> = self.uses.lock().conflicts(writes).cloned().collect();
+        pending.iter().for_each(Use::finish);
+        if writes { Ok(()) } else { pending.iter().try_for_each(Use::outcome) }
+    }
+
+    /// Notes that the host has replaced the contents, whatever became of the last write.
+    pub fn forget_finished_write(&self) {
+        self.uses.lock().write.take_if(|write| write.is_finished());
+    }
+}
+
+impl Drop for Resource {
+    fn drop(&mut self) {
+        let uses = self.uses.get_mut().conflicts(true);
+        let pending: Vec<_> =
+            uses.filter(|submission| !submission.is_finished()).cloned().collect();
+        if (in_callback() || !pending.is_empty())
+            && let Some(contents) = self.contents.take()
+        {
+            self.retired.0.lock().push((pending, contents));
+        }
+    }
+}
+
+/// The contents of dropped resources that queued work may still use.
+#[derive(Default)]
+pub(crate) struct Retired(Mutex<Vec<(Vec<Use>, Contents)>>);
+
+impl Retired {
+    /// Drops `contents` at the next sweep.
+    pub fn defer(&self, contents: impl Any + Send + Sync) {
+        self.0.lock().push((Vec::new(), Box::new(contents)));
+    }
+
+    /// Frees what is known to be unused, without asking the device.
+    pub fn sweep(&self) {
+        self.free(Use::is_finished);
+    }
+
+    /// Frees what the device is done with.
+    pub fn poll(&self) {
+        self.free(Use::poll);
+    }
+
+    /// Waits until everything can be freed. Says whether there was anything.
+    pub fn drain(&self) -> bool {
+        self.free(|submission| {
+            submission.finish();
+            true
+        })
+    }
+
+    fn free(&self, is_over: impl Fn(&Use) -> bool) -> bool {
+        // Contents are dropped outside the lock, because they may hold resources themselves.
+        let mut entries = std::mem::take(&mut *self.0.lock());
+        let count = entries.len();
+        entries.retain(|(uses, _)| !uses.iter().all(&is_over));
+        let freed = entries.len() < count;
+        self.0.lock().append(&mut entries);
+        freed
+    }
+}
+
+/// A resource that a submission is about to read or write.
+pub(crate) struct Claim {
+    resource: Arc<Resource>,
+    reads: bool,
+    writes: bool,
+}
+
+impl Claim {
+    pub fn read(resource: &Arc<Resource>) -> Self {
+        Self { resource: resource.clone(), reads: true, writes: false }
+    }
+
+    /// For work that does not depend on the old contents.
+    pub fn write(resource: &Arc<Resource>) -> Self {
+        Self { resource: resource.clone(), reads: false, writes: true }
+    }
+
+    pub fn update(resource: &Arc<Resource>) -> Self {
+        Self { resource: resource.clone(), reads: true, writes: true }
+    }
+}
+
+/// Claims whose resources are locked, so that ordering, enqueueing and noting are one step.
+pub(super) struct Held<'a>(&'a [Claim]);
+
+pub(super) fn hold(claims: &mut [Claim]) -> Held<'_> {
+    // Locking in the order of addresses cannot deadlock.
+    claims.sort_unstable_by_key(|claim| Arc::as_ptr(&claim.resource));
+    let held = Held(claims);
+    // Guards would need a list of their own, and a submission may not allocate.
+    held.groups().for_each(|group| std::mem::forget(group[0].resource.uses.lock()));
+    held
+}
+
+impl<'a> Held<'a> {
+    /// The claims on each resource.
+    fn groups(&self) -> impl Iterator<Item = &'a [Claim]> + use<'a> {
+        self.0.chunk_by(|a, b| Arc::ptr_eq(&a.resource, &b.resource))
+    }
+
+    /// Each resource's uses, and whether it is read and written.
+    fn uses(&mut self) -> impl Iterator<Item = (&mut Uses, bool, bool)> {
+        self.groups().map(|group| {
+            // SAFETY: `hold` locked it, each resource comes once, and `self` is borrowed mutably.
+            let uses = unsafe { &mut *group[0].resource.uses.data_ptr() };
+            (uses, group.iter().any(|claim| claim.reads), group.iter().any(|claim| claim.writes))
+        })
+    }
+
+    pub fn precede(&mut self, queue: &Queue) -> Result<()> {
+        self.uses().try_for_each(|(uses, reads, writes)| {
+            uses.write.iter().filter(|_| reads).try_for_each(Use::outcome)?;
+            uses.conflicts(writes).try_for_each(|earlier| earlier.precede(queue))
+        })
+    }
+
+    pub fn note(&mut self, submission: &Use) {
+        for (uses, _, writes) in self.uses() {
+            if writes {
+                uses.write = Some(submission.clone());
+                uses.reads.clear();
+            } else {
+                uses.reads.retain(|read| !read.shares_stream(submission) && !read.is_finished());
+                uses.reads.push(submission.clone());
+            }
+        }
+    }
+}
+
+impl Drop for Held<'_> {
+    fn drop(&mut self) {
+        for group in self.groups() {
+            // SAFETY: `hold` locked it on this thread, and forgot the guard.
+            unsafe { group[0].resource.uses.force_unlock() }
+        }
+    }
+}

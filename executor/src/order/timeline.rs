@@ -1,0 +1,238 @@
+//! How far a stream has come, and the one way to put work on it.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+use stream_executor_sdk as sdk;
+
+use super::{Callback, Claim, Resource, Retired, refuse_in_callback, resource};
+use crate::plugin::{RawDevice, RawEvent, RawStream};
+use crate::{Error, Result};
+
+/// Events are made with the stream and reused in turn, so that submitting never creates one.
+const FENCES: usize = 8;
+
+/// The progress of one stream. It outlives the stream while some resource remembers a use on it.
+pub(super) struct Timeline {
+    device: String,
+    /// The number of the last submission. It goes up only after the work is enqueued.
+    submitted: AtomicU64,
+    /// Submissions up to this one no longer touch memory.
+    finished: AtomicU64,
+    /// Submissions up to this one are known to have given their results.
+    succeeded: AtomicU64,
+    failure: OnceLock<Arc<Error>>,
+    /// `None` once the stream is gone, and so is all its work.
+    fences: Mutex<Option<Fences>>,
+}
+
+struct Fences {
+    stream: Arc<RawStream>,
+    /// Each event and the last submission ahead of it, the oldest first.
+    marks: Vec<(Arc<RawEvent>, u64)>,
+}
+
+impl Timeline {
+    /// Makes the stream stay failed, and gives the error to return.
+    pub fn fail(&self, error: sdk::Error) -> Error {
+        let error = Error::from_plugin(&self.device, error);
+        self.failure.get_or_init(|| Arc::new(error.clone()));
+        error
+    }
+
+    fn health(&self) -> Result<()> {
+        self.failure.get().map_or(Ok(()), |cause| Err(Error::StreamFailed { cause: cause.clone() }))
+    }
+
+    fn advance(&self, number: u64) {
+        if self.failure.get().is_none() {
+            self.succeeded.fetch_max(number, SeqCst);
+        }
+        self.finished.fetch_max(number, SeqCst);
+    }
+
+    fn synchronize(&self, stream: &RawStream) -> Result<()> {
+        let number = self.submitted.load(SeqCst);
+        let outcome = stream.synchronize().map_err(|error| self.fail(error));
+        self.advance(number);
+        outcome
+    }
+
+    /// The first event behind submission `number`, recorded now if there is none.
+    fn fence<'a>(
+        &self,
+        fences: &'a mut Fences,
+        number: u64,
+    ) -> sdk::Result<&'a (Arc<RawEvent>, u64)> {
+        let Fences { stream, marks } = fences;
+        if marks[FENCES - 1].1 < number {
+            let last = self.submitted.load(SeqCst);
+            stream.record(&marks[0].0)?;
+            marks[0].1 = last;
+            marks.rotate_left(1);
+        }
+        Ok(&marks[marks.partition_point(|mark| mark.1 < number)])
+    }
+}
+
+/// One submission on one stream.
+#[derive(Clone)]
+pub(crate) struct Use {
+    timeline: Arc<Timeline>,
+    number: u64,
+}
+
+impl Use {
+    pub fn shares_stream(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.timeline, &other.timeline)
+    }
+
+    /// Whether it is already known to be over.
+    pub fn is_finished(&self) -> bool {
+        self.timeline.finished.load(SeqCst) >= self.number
+    }
+
+    /// Fails if the stream failed before this submission was seen to succeed.
+    pub fn outcome(&self) -> Result<()> {
+        if self.timeline.succeeded.load(SeqCst) >= self.number {
+            Ok(())
+        } else {
+            self.timeline.health()
+        }
+    }
+
+    /// Asks the device whether it is over.
+    pub fn poll(&self) -> bool {
+        let timeline = &self.timeline;
+        if !self.is_finished()
+            && let Some(fences) = &mut *timeline.fences.lock()
+        {
+            let fence = timeline.fence(fences, self.number);
+            match fence.and_then(|(event, number)| Ok(event.is_done()?.then_some(*number))) {
+                Ok(Some(number)) => timeline.advance(number),
+                Ok(None) => {}
+                Err(error) => drop(timeline.fail(error)),
+            }
+        }
+        self.is_finished()
+    }
+
+    /// Blocks until it is over, whether it succeeds or not.
+    pub fn finish(&self) {
+        let timeline = &self.timeline;
+        if self.is_finished() {
+            return;
+        }
+        let (stream, fence) = match &mut *timeline.fences.lock() {
+            Some(fences) => (fences.stream.clone(), timeline.fence(fences, self.number).cloned()),
+            None => return,
+        };
+        match fence.and_then(|(event, number)| event.synchronize().map(|()| number)) {
+            Ok(number) => timeline.advance(number),
+            Err(error) => {
+                timeline.fail(error);
+                // Only this call promises that a failed stream has let go of its memory.
+                _ = timeline.synchronize(&stream);
+            }
+        }
+    }
+
+    /// Makes later work on `queue` wait for it, on the device.
+    pub(super) fn precede(&self, queue: &Queue) -> Result<()> {
+        if Arc::ptr_eq(&self.timeline, &queue.timeline) || self.is_finished() {
+            return Ok(());
+        }
+        let event = match &mut *self.timeline.fences.lock() {
+            Some(fences) => self.timeline.fence(fences, self.number).map(|fence| fence.0.clone()),
+            None => return Ok(()),
+        };
+        let event = event.map_err(|error| self.timeline.fail(error))?;
+        queue.stream.wait(&event).map_err(|error| queue.timeline.fail(error))
+    }
+}
+
+/// A stream and its timeline. Dropping it waits for its work.
+pub(crate) struct Queue {
+    stream: Arc<RawStream>,
+    timeline: Arc<Timeline>,
+}
+
+impl Queue {
+    pub fn new(device: &Arc<RawDevice>) -> sdk::Result<Self> {
+        let stream = Arc::new(device.create_stream()?);
+        let marks = (0..FENCES).map(|_| Ok((Arc::new(device.create_event(false)?), 0)));
+        let fences = Fences { stream: stream.clone(), marks: marks.collect::<sdk::Result<_>>()? };
+        let timeline = Arc::new(Timeline {
+            device: device.name.clone(),
+            submitted: AtomicU64::new(0),
+            finished: AtomicU64::new(0),
+            succeeded: AtomicU64::new(0),
+            failure: OnceLock::new(),
+            fences: Mutex::new(Some(fences)),
+        });
+        Ok(Self { stream, timeline })
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.timeline.failure.get().is_some()
+    }
+
+    /// Orders the work that `enqueue` puts on the stream behind earlier uses of `claims`, and
+    /// notes it as their latest use. It allocates nothing.
+    pub fn submit(
+        &self,
+        claims: &mut [Claim],
+        enqueue: impl FnOnce(&RawStream) -> sdk::Result<()>,
+    ) -> Result<Use> {
+        refuse_in_callback()?;
+        self.timeline.health()?;
+        let mut held = resource::hold(claims);
+        held.precede(self)?;
+        let outcome = enqueue(&self.stream).map_err(|error| self.timeline.fail(error));
+        // Part of the work may be queued even after a failure.
+        let number = self.timeline.submitted.fetch_add(1, SeqCst) + 1;
+        let this = Use { timeline: self.timeline.clone(), number };
+        held.note(&this);
+        outcome.map(|()| this)
+    }
+
+    /// Enqueues a host function.
+    pub fn call_host(
+        &self,
+        retired: &Arc<Retired>,
+        function: impl FnOnce() + Send + 'static,
+    ) -> Result<()> {
+        let callback = Arc::new(Callback::new(function, self.timeline.clone()));
+        let data = Arc::as_ptr(&callback).cast_mut().cast();
+        let mut claims = [Claim::write(&Resource::new(callback, retired))];
+        // SAFETY: the resource keeps the callback until the stream has passed it.
+        self.submit(&mut claims, |stream| unsafe { stream.call_host(Callback::run, data) })
+            .map(drop)
+    }
+
+    /// Records an event behind `submission`, so that another stream can later wait for just that.
+    pub fn mark(&self, submission: &Use) -> Result<()> {
+        let mut fences = self.timeline.fences.lock();
+        let Some(fences) = &mut *fences else { return Ok(()) };
+        self.timeline.fence(fences, submission.number).map(drop).map_err(|e| self.timeline.fail(e))
+    }
+
+    pub fn synchronize(&self) -> Result<()> {
+        refuse_in_callback()?;
+        let earlier = self.timeline.health();
+        let outcome = self.timeline.synchronize(&self.stream);
+        earlier.and(outcome).and_then(|()| self.timeline.health())
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        if self.timeline.finished.load(SeqCst) < self.timeline.submitted.load(SeqCst) {
+            // A failure stays on the timeline, for whoever reads what this stream wrote.
+            _ = self.timeline.synchronize(&self.stream);
+        }
+        *self.timeline.fences.lock() = None;
+    }
+}

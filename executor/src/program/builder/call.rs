@@ -1,0 +1,98 @@
+//! A thunk whose options are still being set.
+
+use std::marker::PhantomData;
+
+use stream_executor_sdk::ops::{Op, Schema};
+
+use super::{ProgramBuilder, Value, View};
+use crate::library::normalize;
+use crate::program::{Node, Place};
+use crate::{Access, Attribute, DType, Descriptor};
+
+/// An op that has its main operands. Set its options, then [`emit`](Self::emit) it.
+#[must_use = "a call does nothing until `emit` or `emit_into`"]
+pub struct Call<'p, O> {
+    builder: &'p ProgramBuilder,
+    node: Node,
+    /// The type of the result.
+    pub(super) dtype: DType,
+    shape: Box<dyn FnOnce(&Descriptor) -> Vec<usize> + 'p>,
+    op: PhantomData<O>,
+}
+
+impl<'p, O> Call<'p, O> {
+    /// `shape` infers the result's. For wrong operands it may give anything: validation follows.
+    pub(super) fn new(
+        builder: &'p ProgramBuilder,
+        op: &str,
+        dtype: DType,
+        shape: impl FnOnce(&Descriptor) -> Vec<usize> + 'p,
+    ) -> Self {
+        let node =
+            Node { name: None, descriptor: Descriptor::new(op), buffers: Vec::new(), host: None };
+        Self { builder, node, dtype, shape: Box::new(shape), op: PhantomData }
+    }
+
+    #[track_caller]
+    pub(super) fn operand(mut self, field: &str, value: Value<'_>) -> Self {
+        self.node = with_operand(self.node, field, self.builder.resolve(value));
+        self
+    }
+
+    pub(super) fn attribute(mut self, field: &str, value: impl Into<Attribute>) -> Self {
+        self.node.descriptor = self.node.descriptor.set(field, value);
+        self
+    }
+
+    /// The number of spatial axes of its first operand.
+    pub(super) fn spatial_rank(&self) -> usize {
+        self.node.descriptor.operands.first().map_or(0, |operand| operand.rank().saturating_sub(2))
+    }
+
+    /// Gives the thunk a name, which errors show.
+    pub fn named(mut self, name: impl Into<String>) -> Self {
+        self.node.name = Some(name.into());
+        self
+    }
+
+    /// Adds the thunk, and gives its result.
+    #[track_caller]
+    #[must_use]
+    pub fn emit(self) -> Value<'p> {
+        let out = self.builder.temp(self.dtype, (self.shape)(&self.node.descriptor));
+        add(self.builder, self.node, out);
+        out
+    }
+
+    /// Adds the thunk, with its result written to `out`, such as a state buffer or a slice.
+    #[track_caller]
+    pub fn emit_into(self, out: Value<'_>) {
+        add(self.builder, self.node, out);
+    }
+}
+
+fn with_operand(mut node: Node, field: &str, view: View) -> Node {
+    let access = Schema::of(&node.descriptor.op).ok().and_then(|schema| schema.access(field));
+    node.descriptor = node.descriptor.with(field, access.unwrap_or(Access::Read), view.layout);
+    node.buffers.push(view.buffer);
+    node
+}
+
+#[track_caller]
+fn add(builder: &ProgramBuilder, node: Node, out: Value<'_>) {
+    let mut node = with_operand(node, "out", builder.resolve(out));
+    // `build` checks this again, but only here is the host's line known.
+    if let Err(invalid) = normalize(&mut node.descriptor).and_then(|()| Op::parse(&node.descriptor))
+    {
+        let position = builder.0.borrow().thunks.len();
+        let place = Place { position, op: &node.descriptor.op, name: node.name.as_deref() };
+        builder.mistake(format!("{place}: {invalid}"));
+    }
+    builder.0.borrow_mut().thunks.push(node);
+}
+
+impl<O> std::fmt::Debug for Call<'_, O> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Call({})", self.node.descriptor)
+    }
+}

@@ -1,0 +1,234 @@
+//! Writes a program in Rust, and infers the shape of each result.
+//!
+//! No call here fails or panics. The first mistake is kept, with the line that made it, and
+//! [`ProgramBuilder::build`] returns it.
+
+mod call;
+mod elementwise;
+mod ops;
+mod view;
+
+use std::cell::RefCell;
+use std::collections::HashSet;
+use std::fmt;
+use std::panic::Location;
+use std::sync::Arc;
+
+pub use call::Call;
+pub use ops::op;
+use stream_executor_sdk::quoted;
+
+use super::{BufferSpec, Node, Program, Role, Thunk};
+use crate::{DType, Descriptor, Error, Layout, Result};
+
+/// A program under construction.
+///
+/// ```
+/// use stream_executor::{Activation::Relu, DType::F32, ProgramBuilder};
+///
+/// let p = ProgramBuilder::new();
+/// let image = p.input("image", F32, [1, 32, 32, 3]);
+/// let features = image.conv(p.constant("w", F32, [16, 3, 3, 3])).pad(1).activation(Relu).emit();
+/// let pooled = features.max_pool([2, 2]).stride([2, 2]).emit().mean([1, 2]);
+/// p.output("scores", pooled.matmul(p.constant("head", F32, [10, 16]).transpose()).emit().softmax());
+/// let program = p.build()?;
+/// # Ok::<(), stream_executor::Error>(())
+/// ```
+#[derive(Default)]
+pub struct ProgramBuilder(RefCell<Draft>);
+
+#[derive(Default)]
+struct Draft {
+    /// Temporaries are named at the end, when it is known which names are free.
+    buffers: Vec<BufferSpec>,
+    thunks: Vec<Node>,
+    views: Vec<View>,
+    mistake: Option<Error>,
+}
+
+#[derive(Clone)]
+struct View {
+    buffer: usize,
+    layout: Layout,
+}
+
+/// A view of one of a program's buffers.
+#[derive(Clone, Copy)]
+pub struct Value<'p> {
+    builder: &'p ProgramBuilder,
+    view: usize,
+}
+
+impl ProgramBuilder {
+    /// An empty program.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Declares a buffer that is given at each execution.
+    #[track_caller]
+    pub fn input(&self, name: &str, dtype: DType, shape: impl Into<Vec<usize>>) -> Value<'_> {
+        self.buffer(name, Role::Input, dtype, shape)
+    }
+
+    /// Declares a buffer that is given at initialize.
+    #[track_caller]
+    pub fn constant(&self, name: &str, dtype: DType, shape: impl Into<Vec<usize>>) -> Value<'_> {
+        self.buffer(name, Role::Constant, dtype, shape)
+    }
+
+    /// Declares a buffer that is kept between executions.
+    #[track_caller]
+    pub fn state(&self, name: &str, dtype: DType, shape: impl Into<Vec<usize>>) -> Value<'_> {
+        self.buffer(name, Role::State, dtype, shape)
+    }
+
+    /// Declares a buffer for thunks to write in parts. A result gets its own without this.
+    #[track_caller]
+    pub fn temp(&self, dtype: DType, shape: impl Into<Vec<usize>>) -> Value<'_> {
+        self.buffer("", Role::Temp, dtype, shape)
+    }
+
+    /// Declares a buffer of any role.
+    #[track_caller]
+    pub fn buffer(
+        &self,
+        name: &str,
+        role: Role,
+        dtype: DType,
+        shape: impl Into<Vec<usize>>,
+    ) -> Value<'_> {
+        let mut spec = BufferSpec { name: name.to_owned(), dtype, shape: shape.into(), role };
+        if let Err(reason) = spec.layout().validate() {
+            self.mistake(format!("the shape {reason}"));
+            spec.shape.clear();
+        }
+        let view = View { buffer: self.0.borrow().buffers.len(), layout: spec.layout() };
+        self.0.borrow_mut().buffers.push(spec);
+        self.value(view)
+    }
+
+    /// Makes `value` an output. A whole result is written straight there; any other view is copied.
+    #[track_caller]
+    pub fn output(&self, name: &str, value: Value<'_>) {
+        let View { buffer, layout } = self.resolve(value);
+        let mut draft = self.0.borrow_mut();
+        let spec = &mut draft.buffers[buffer];
+        let is_whole =
+            layout.dtype == spec.dtype && layout.is_dense() && layout.len() == spec.elements();
+        if spec.role == Role::Temp && is_whole {
+            *spec = BufferSpec {
+                name: name.to_owned(),
+                shape: layout.shape,
+                role: Role::Output,
+                ..*spec
+            };
+        } else {
+            drop(draft);
+            self.buffer(name, Role::Output, layout.dtype, layout.shape).assign(value);
+        }
+    }
+
+    /// Adds a thunk of the host's own. Each operand is a whole buffer, of any shape: declare what
+    /// it writes with [`Self::temp`] or [`Self::state`], and [copy](Value::copy) a view first.
+    #[track_caller]
+    pub fn thunk(
+        &self,
+        name: &str,
+        thunk: impl Thunk,
+        reads: &[(&str, Value<'_>)],
+        writes: &[(&str, Value<'_>)],
+    ) {
+        let (descriptor, host) = (Descriptor::new(name), Some(Arc::new(thunk) as _));
+        let mut node = Node { name: None, descriptor, buffers: Vec::new(), host };
+        for (position, &(field, value)) in reads.iter().chain(writes).enumerate() {
+            let View { buffer, layout } = self.resolve(value);
+            if !layout.is_dense()
+                || layout.byte_range() != (0..self.0.borrow().buffers[buffer].bytes())
+            {
+                self.mistake(format!("{} is {layout}, not a whole buffer; copy it", quoted(field)));
+            }
+            node.buffers.push(buffer);
+            node.descriptor = match position < reads.len() {
+                true => node.descriptor.read(field, layout),
+                false => node.descriptor.write(field, layout),
+            };
+        }
+        self.0.borrow_mut().thunks.push(node);
+    }
+
+    /// Validates the program as it stands.
+    pub fn build(&self) -> Result<Program> {
+        let draft = self.0.borrow();
+        if let Some(mistake) = &draft.mistake {
+            return Err(mistake.clone());
+        }
+        let taken: HashSet<_> = draft.buffers.iter().map(|buffer| buffer.name.as_str()).collect();
+        let mut free =
+            (0..).map(|number| format!("t{number}")).filter(|name| !taken.contains(&**name));
+        let mut buffers = draft.buffers.clone();
+        for buffer in buffers.iter_mut().filter(|b| b.role == Role::Temp && b.name.is_empty()) {
+            buffer.name = free.next().unwrap_or_default();
+        }
+        Program::new(buffers, draft.thunks.clone())
+    }
+
+    fn value(&self, view: View) -> Value<'_> {
+        let views = &mut self.0.borrow_mut().views;
+        views.push(view);
+        Value { builder: self, view: views.len() - 1 }
+    }
+
+    /// The view that `value` is in this program.
+    #[track_caller]
+    fn resolve(&self, mut value: Value<'_>) -> View {
+        if !std::ptr::eq(self, value.builder) {
+            self.mistake("a value of another program is used");
+            let stand_in = self.temp(value.dtype(), value.shape());
+            value.view = stand_in.view;
+        }
+        self.0.borrow().views[value.view].clone()
+    }
+
+    #[track_caller]
+    fn mistake(&self, reason: impl fmt::Display) {
+        self.0
+            .borrow_mut()
+            .mistake
+            .get_or_insert(Error::program(Location::caller().to_string(), reason));
+    }
+}
+
+impl<'p> Value<'p> {
+    /// The type of its elements.
+    pub fn dtype(self) -> DType {
+        self.layout().dtype
+    }
+
+    /// The length of each axis.
+    pub fn shape(self) -> Vec<usize> {
+        self.layout().shape
+    }
+
+    /// Where its elements lie in its buffer.
+    pub fn layout(self) -> Layout {
+        self.builder.resolve(self).layout
+    }
+
+    /// The program that it belongs to.
+    pub fn builder(self) -> &'p ProgramBuilder {
+        self.builder
+    }
+}
+
+impl fmt::Debug for ProgramBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "ProgramBuilder({} thunks)", self.0.borrow().thunks.len())
+    }
+}
+
+impl fmt::Debug for Value<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Value({})", self.layout())
+    }
+}

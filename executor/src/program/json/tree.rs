@@ -1,0 +1,166 @@
+//! JSON values that keep repeated keys, and cannot grow large whatever the file holds.
+
+use std::fmt;
+
+use serde::de::{DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
+use serde_json::value::RawValue;
+use stream_executor_sdk::quoted;
+
+/// No list or object within a buffer or a thunk is valid past these.
+const MOST_ENTRIES: usize = 32;
+const MOST_LEVELS: usize = 4;
+
+pub(super) enum Json {
+    Null,
+    Bool(bool),
+    Integer(i64),
+    Real(f64),
+    Text(String),
+    List(Vec<Json>),
+    Object(Vec<(String, Json)>),
+    Oversized,
+}
+
+impl Json {
+    pub fn parse(raw: &RawValue) -> serde_json::Result<Self> {
+        Level(0).deserialize(raw)
+    }
+}
+
+impl fmt::Display for Json {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Null => f.write_str("null"),
+            Self::Bool(value) => write!(f, "{value}"),
+            Self::Integer(value) => write!(f, "{value}"),
+            Self::Real(value) => write!(f, "{value:?}"),
+            Self::Text(text) => write!(f, "the text {}", quoted(text)),
+            Self::List(items) => {
+                let text = crate::error::list(items);
+                write!(f, "[{}]", &text[..text.floor_char_boundary(200)])
+            }
+            Self::Object(_) => f.write_str("an object"),
+            Self::Oversized => write!(f, "nested too deep, or longer than {MOST_ENTRIES} entries"),
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Level(usize);
+
+impl Level {
+    fn is_full(self, entries: usize) -> bool {
+        self.0 == MOST_LEVELS || entries > MOST_ENTRIES
+    }
+}
+
+impl<'de> DeserializeSeed<'de> for Level {
+    type Value = Json;
+
+    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Json, D::Error> {
+        deserializer.deserialize_any(self)
+    }
+}
+
+impl<'de> Visitor<'de> for Level {
+    type Value = Json;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a JSON value")
+    }
+
+    fn visit_unit<E>(self) -> Result<Json, E> {
+        Ok(Json::Null)
+    }
+
+    fn visit_bool<E>(self, value: bool) -> Result<Json, E> {
+        Ok(Json::Bool(value))
+    }
+
+    fn visit_i64<E>(self, value: i64) -> Result<Json, E> {
+        Ok(Json::Integer(value))
+    }
+
+    fn visit_u64<E>(self, value: u64) -> Result<Json, E> {
+        Ok(i64::try_from(value).map_or(Json::Real(value as f64), Json::Integer))
+    }
+
+    fn visit_f64<E>(self, value: f64) -> Result<Json, E> {
+        // `1.0` is `1`. Negative zero stays a float, to keep its sign.
+        let is_whole = (value as i64 as f64).to_bits() == value.to_bits() && value.abs() < 1e18;
+        Ok(if is_whole { Json::Integer(value as i64) } else { Json::Real(value) })
+    }
+
+    fn visit_str<E>(self, text: &str) -> Result<Json, E> {
+        Ok(Json::Text(text.to_owned()))
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut access: A) -> Result<Json, A::Error> {
+        let mut items = Vec::new();
+        while !self.is_full(items.len()) {
+            match access.next_element_seed(Self(self.0 + 1))? {
+                Some(item) => items.push(item),
+                None => return Ok(Json::List(items)),
+            }
+        }
+        IgnoredAny.visit_seq(access).map(|_| Json::Oversized)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut access: A) -> Result<Json, A::Error> {
+        let mut entries = Vec::new();
+        while !self.is_full(entries.len()) {
+            match access.next_key()? {
+                Some(key) => entries.push((key, access.next_value_seed(Self(self.0 + 1))?)),
+                None => return Ok(Json::Object(entries)),
+            }
+        }
+        IgnoredAny.visit_map(access).map(|_| Json::Oversized)
+    }
+}
+
+/// The members of an object or a list, still unparsed. Those past a limit are dropped, all but one.
+pub(super) enum Members<'a> {
+    Object(Vec<(String, &'a RawValue)>),
+    List(Vec<&'a RawValue>),
+    Neither,
+}
+
+impl<'a> Members<'a> {
+    pub fn of(raw: &'a RawValue, limit: usize) -> serde_json::Result<Self> {
+        if raw.get().starts_with(['{', '[']) {
+            raw.deserialize_any(UpTo(limit))
+        } else {
+            Ok(Self::Neither)
+        }
+    }
+}
+
+struct UpTo(usize);
+
+impl<'de> Visitor<'de> for UpTo {
+    type Value = Members<'de>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an object or a list")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut access: A) -> Result<Self::Value, A::Error> {
+        let mut items = Vec::new();
+        while let Some(item) = access.next_element()? {
+            if items.len() <= self.0 {
+                items.push(item);
+            }
+        }
+        Ok(Members::List(items))
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut access: A) -> Result<Self::Value, A::Error> {
+        let mut entries = Vec::new();
+        while let Some(entry) = access.next_entry()? {
+            if entries.len() <= self.0 {
+                entries.push(entry);
+            }
+        }
+        Ok(Members::Object(entries))
+    }
+}

@@ -1,0 +1,154 @@
+//! Programs: named buffers and a list of thunks.
+//!
+//! A [`ProgramBuilder`] or a JSON file gives a [`Program`], and both go through one validation.
+//! [`Program::initialize`] builds every plan and gives an [`Executable`]. Only that can execute:
+//!
+//! ```
+//! # use stream_executor::{Program, Result, Stream, Tensors};
+//! fn run(program: Program, stream: &Stream) -> Result<()> {
+//!     let mut program = program.initialize(stream.device(), &Tensors::new())?;
+//!     program.execute(stream, &[], &mut [])
+//! }
+//! ```
+//!
+//! ```compile_fail,E0599
+//! # use stream_executor::{Program, Result, Stream, Tensors};
+//! fn run(mut program: Program, stream: &Stream) -> Result<()> {
+//!     program.execute(stream, &[], &mut [])
+//! }
+//! ```
+
+mod arena;
+mod builder;
+mod executable;
+mod initialize;
+mod json;
+mod store;
+mod thunk;
+mod validate;
+
+use std::fmt;
+use std::sync::Arc;
+
+pub use builder::{Call, ProgramBuilder, Value, op};
+pub use executable::{Executable, ThunkInfo};
+pub use store::Store;
+use stream_executor_sdk::ops::Schema;
+use stream_executor_sdk::quoted;
+pub use thunk::{InitializedThunk, Thunk};
+
+use crate::{DType, Descriptor, Kind, Layout};
+
+/// A valid program, not yet tied to a device.
+#[derive(Clone, Debug)]
+pub struct Program {
+    buffers: Vec<BufferSpec>,
+    thunks: Vec<Node>,
+}
+
+/// Who fills a buffer, and who sees it afterwards.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Role {
+    /// Given at each execution.
+    Input,
+    /// Given once, at initialize.
+    Constant,
+    /// Given at initialize or zero, written by thunks, and kept between executions.
+    State,
+    /// Written by thunks into a buffer that is given at each execution.
+    Output,
+    /// Written and read by thunks alone.
+    Temp,
+}
+
+impl Role {
+    const ALL: [Self; 5] = [Self::Input, Self::Constant, Self::State, Self::Output, Self::Temp];
+
+    fn name(self) -> &'static str {
+        ["input", "constant", "state", "output", "temp"][self as usize]
+    }
+}
+
+/// A buffer that a program declares. It is dense and row-major.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct BufferSpec {
+    /// Its name.
+    pub name: String,
+    /// The type of its elements.
+    pub dtype: DType,
+    /// The length of each axis.
+    pub shape: Vec<usize>,
+    /// Who fills it.
+    pub role: Role,
+}
+
+impl BufferSpec {
+    /// The number of elements.
+    pub fn elements(&self) -> usize {
+        self.shape.iter().fold(1, |count, &size| count.saturating_mul(size))
+    }
+
+    fn layout(&self) -> Layout {
+        Layout::dense(self.dtype, self.shape.clone())
+    }
+
+    fn bytes(&self) -> usize {
+        self.elements().saturating_mul(self.dtype.size())
+    }
+}
+
+/// A thunk of a program.
+#[derive(Clone, Debug)]
+struct Node {
+    name: Option<String>,
+    descriptor: Descriptor,
+    /// The buffer behind each operand.
+    buffers: Vec<usize>,
+    /// What runs it, if that is the host's own code and not a library.
+    host: Option<Arc<dyn thunk::AnyThunk>>,
+}
+
+/// How an error names a thunk.
+struct Place<'a> {
+    position: usize,
+    op: &'a str,
+    name: Option<&'a str>,
+}
+
+impl fmt::Display for Place<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let name = self.name.map(|name| format!(" named {}", quoted(name))).unwrap_or_default();
+        write!(f, "thunk {} ({}{name})", self.position, quoted(self.op).trim_matches('`'))
+    }
+}
+
+impl Node {
+    fn place(&self, position: usize) -> String {
+        Place { position, op: &self.descriptor.op, name: self.name.as_deref() }.to_string()
+    }
+
+    /// The kind of library that runs it.
+    fn kind(&self) -> Option<&'static Kind> {
+        let schema = Schema::of(&self.descriptor.op).ok();
+        schema.filter(|_| self.host.is_none()).map(|schema| &schema.kind)
+    }
+}
+
+impl Program {
+    /// The most thunks that a program may have.
+    pub const MAX_THUNKS: usize = 1_000_000;
+
+    /// Its buffers.
+    pub fn buffers(&self) -> &[BufferSpec] {
+        &self.buffers
+    }
+
+    /// The kinds of library that its thunks need.
+    pub fn kinds(&self) -> Vec<Kind> {
+        let kinds: std::collections::BTreeSet<_> =
+            self.thunks.iter().filter_map(Node::kind).collect();
+        kinds.into_iter().cloned().collect()
+    }
+}

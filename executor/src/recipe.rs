@@ -1,0 +1,261 @@
+//! Turns a descriptor into launches, before any memory is bound.
+//!
+//! This is where an algorithm is chosen and warmed up, and where views that the library cannot
+//! take are staged through dense copies. Eager plans and programs both start from a recipe.
+
+use std::sync::Arc;
+
+use stream_executor_sdk::ops::{Map, Schema};
+use stream_executor_sdk::{self as sdk, ALIGNMENT, Space};
+
+use crate::device::{Block, OpenDevice};
+use crate::order::Claim;
+use crate::plugin::{RawPacking, RawPlan};
+use crate::{Access, Descriptor, Device, Error, Layout, Library, Result};
+
+/// Where one argument of a launch points.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Slot {
+    /// At an operand's first element, or at its prepared form.
+    Operand(usize),
+    /// This far into the recipe's scratch memory.
+    Scratch(usize),
+}
+
+pub(crate) struct Step {
+    pub plan: Arc<RawPlan>,
+    pub arguments: Vec<Slot>,
+}
+
+/// What is done once to a constant operand: a dense copy, a packing, or one after the other.
+pub(crate) struct Preparation {
+    pub operand: usize,
+    /// Equal views with equal keys have the same prepared form.
+    pub key: String,
+    copy: Option<(Arc<RawPlan>, usize)>,
+    /// The plan whose packing it is.
+    plan: Arc<RawPlan>,
+}
+
+#[derive(Default)]
+pub(crate) struct Recipe {
+    pub steps: Vec<Step>,
+    pub preparations: Vec<Preparation>,
+    pub scratch_bytes: usize,
+    pub algorithm: String,
+}
+
+/// Hands out aligned ranges of one allocation. Sizes saturate, so too much is simply refused.
+#[derive(Default)]
+struct Bump(usize);
+
+impl Bump {
+    fn take(&mut self, bytes: usize) -> usize {
+        let start = self.0;
+        self.0 = start.saturating_add(aligned(bytes));
+        start
+    }
+}
+
+pub(crate) fn aligned(bytes: usize) -> usize {
+    bytes.checked_next_multiple_of(ALIGNMENT).unwrap_or(usize::MAX)
+}
+
+impl Recipe {
+    /// `descriptor` has been validated.
+    pub fn new(library: &Library, descriptor: &Descriptor) -> Result<Self> {
+        let mut written = descriptor.operands.iter().filter(|operand| operand.is_written());
+        if Schema::of(&descriptor.op).is_ok() && written.all(|operand| operand.is_empty()) {
+            // Vendors disagree on what an empty result means, so they never see one.
+            return Ok(Self { algorithm: "empty".to_owned(), ..Self::default() });
+        }
+        let device = &library.device.open;
+        let mut staged = descriptor.clone();
+        let algorithms = loop {
+            match library.raw.algorithms(&staged) {
+                Err(error) if stage(&mut staged, &error) => {}
+                listed => break listed.map_err(|error| device.error(error))?,
+            }
+        };
+
+        let mut failures: Vec<(String, Error)> = Vec::new();
+        for algorithm in algorithms {
+            match Self::build(library, descriptor, staged.clone(), &algorithm) {
+                Ok(recipe) => {
+                    for (failed, error) in failures {
+                        if matches!(error, Error::Unsupported { .. }) {
+                            tracing::debug!(
+                                "using {algorithm}, not {failed}, for {descriptor}: {error}"
+                            );
+                        } else {
+                            tracing::warn!(
+                                "using {algorithm}, not {failed}, for {descriptor}: {error}"
+                            );
+                        }
+                    }
+                    return Ok(recipe);
+                }
+                Err(error) => failures.push((algorithm, error)),
+            }
+        }
+        // A real failure says more than an algorithm that does not apply.
+        let errors = failures.into_iter().map(|(_, error)| error);
+        Err(errors.min_by_key(|error| matches!(error, Error::Unsupported { .. })).unwrap_or_else(
+            || {
+                let reason = format!("`{}` has no algorithm for {descriptor}", library.provider());
+                device.error(sdk::Error::Unsupported(reason))
+            },
+        ))
+    }
+
+    fn build(
+        library: &Library,
+        given: &Descriptor,
+        mut staged: Descriptor,
+        algorithm: &str,
+    ) -> Result<Self> {
+        let device = &library.device;
+        let plan = loop {
+            match library.raw.plan(&staged, algorithm) {
+                Err(error) if stage(&mut staged, &error) => {}
+                planned => break Arc::new(planned.map_err(|error| device.open.error(error))?),
+            }
+        };
+        if plan.needs_warm_up {
+            warm_up(&device.open, &plan, &staged)?;
+        }
+
+        let mut recipe = Self { algorithm: algorithm.to_owned(), ..Self::default() };
+        let (mut scratch, mut arguments, mut after) = (Bump::default(), Vec::new(), Vec::new());
+        for (operand, dense) in given.operands.iter().zip(&staged.operands) {
+            let (index, bytes) = (operand.index, dense.byte_range().end);
+            let is_staged = operand.layout != dense.layout && !operand.is_empty();
+            let copy_in = || copy_plan(device, &dense.layout, &operand.layout);
+            if operand.constant && (is_staged || plan.packing(index).is_some()) {
+                let packed = |packing: &RawPacking| {
+                    format!("{} {} {}", library.kind(), library.provider(), packing.key)
+                };
+                recipe.preparations.push(Preparation {
+                    operand: index,
+                    key: plan.packing(index).map_or_else(String::new, packed),
+                    copy: is_staged.then(copy_in).transpose()?.map(|copy| (copy, bytes)),
+                    plan: plan.clone(),
+                });
+            } else if is_staged {
+                let (view, copy) = (Slot::Operand(index), Slot::Scratch(scratch.take(bytes)));
+                let mut step = |plan: Arc<RawPlan>, from, to| Step {
+                    arguments: vec![from, to, Slot::Scratch(scratch.take(plan.workspace_bytes))],
+                    plan,
+                };
+                if operand.access != Access::Write {
+                    recipe.steps.push(step(copy_in()?, view, copy));
+                }
+                if operand.is_written() {
+                    after.push(step(
+                        copy_plan(device, &operand.layout, &dense.layout)?,
+                        copy,
+                        view,
+                    ));
+                }
+                arguments.push(copy);
+                continue;
+            }
+            arguments.push(Slot::Operand(index));
+        }
+        arguments.push(Slot::Scratch(scratch.take(plan.workspace_bytes)));
+        recipe.steps.push(Step { plan, arguments });
+        recipe.steps.append(&mut after);
+        recipe.scratch_bytes = scratch.0;
+        device.open.check_fits(scratch.0)?;
+        Ok(recipe)
+    }
+}
+
+/// Makes the operand that `error` names dense and aligned. Says whether that changed anything.
+fn stage(descriptor: &mut Descriptor, error: &sdk::Error) -> bool {
+    let sdk::Error::UnsupportedLayout { operand: name } = error else { return false };
+    let Some(index) = descriptor.operand(name).map(|operand| operand.index) else { return false };
+    let operand = &mut descriptor.operands[index];
+    let dense = Layout::dense(operand.dtype, operand.shape.clone());
+    // Copies are maps, so a map that needed one would never end.
+    if operand.layout == dense || descriptor.op == "map" {
+        return false;
+    }
+    operand.set_layout(dense);
+    for other in &mut descriptor.operands {
+        other.same_as.take_if(|&mut twin| twin == index || other.index == index);
+    }
+    true
+}
+
+/// A plan that takes the source, the destination and a workspace.
+fn copy_plan(device: &Device, to: &Layout, from: &Layout) -> Result<Arc<RawPlan>> {
+    let descriptor = Descriptor::new("map")
+        .read(format!("{}x", Map::INPUT_PREFIX), from.as_real())
+        .write("out", to.as_real())
+        .set("expr", "x");
+    let step = Recipe::new(&device.kernels()?, &descriptor)?.steps.pop();
+    step.map(|step| step.plan).ok_or_else(|| Error::argument("an empty view", "needs no copy"))
+}
+
+/// Launches a plan on zeros, so that a vendor does now what it would defer to the first launch.
+fn warm_up(device: &OpenDevice, plan: &RawPlan, descriptor: &Descriptor) -> Result<()> {
+    // Each operand keeps its offset from an aligned address, and all that are read share memory.
+    let range = |operand: &sdk::Operand| match plan.packing(operand.index) {
+        Some(packing) => 0..packing.bytes,
+        None => {
+            let (start, bytes) =
+                (operand.byte_range().start % ALIGNMENT, operand.byte_range().len());
+            start..start + bytes
+        }
+    };
+    let operands = &descriptor.operands;
+    let read_bytes = operands.iter().filter(|o| !o.is_written()).map(|o| range(o).end).max();
+    let mut memory = Bump(aligned(read_bytes.unwrap_or(0)));
+    let own: Vec<_> = (operands.iter())
+        .map(|o| {
+            range(o).start.saturating_add(if o.is_written() {
+                memory.take(range(o).end)
+            } else {
+                0
+            })
+        })
+        .collect();
+    let workspace = memory.take(plan.workspace_bytes);
+    let offsets = operands.iter().map(|o| own[o.same_as.unwrap_or(o.index)]).chain([workspace]);
+
+    let block = device.allocate(Space::Device, memory.0)?;
+    // SAFETY: every argument lies in the claimed block, and `run_now` returns after the launch.
+    device.run_now(&mut [Claim::write(&block.resource)], |stream| unsafe {
+        stream.zero(block.address, memory.0)?;
+        stream.launch(plan.execute, offsets.map(|offset| block.address + offset))
+    })
+}
+
+impl Preparation {
+    /// Makes the prepared form of the view that starts at `source`.
+    ///
+    /// # Safety
+    /// `source` holds the whole view that the recipe was made for, on this device.
+    pub unsafe fn run(&self, device: &OpenDevice, mut source: Block) -> Result<Block> {
+        let copy = self
+            .copy
+            .as_ref()
+            .map(|(plan, bytes)| (plan.execute, *bytes, Some(plan.workspace_bytes)));
+        let pack =
+            self.plan.packing(self.operand).map(|packing| (packing.pack, packing.bytes, None));
+        for (entry, bytes, workspace) in copy.into_iter().chain(pack) {
+            let target = device.allocate(Space::Device, bytes)?;
+            let workspace =
+                workspace.map(|bytes| device.allocate(Space::Device, bytes)).transpose()?;
+            let arguments =
+                [&source, &target].into_iter().chain(&workspace).map(|block| block.address);
+            let mut claims = [Claim::read(&source.resource), Claim::write(&target.resource)];
+            // SAFETY: the caller's promise, fresh memory of the sizes asked for, and `run_now`
+            // returns after the launch.
+            device.run_now(&mut claims, |stream| unsafe { stream.launch(entry, arguments) })?;
+            source = target;
+        }
+        Ok(source)
+    }
+}

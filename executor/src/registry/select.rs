@@ -1,0 +1,185 @@
+//! Turns a name such as `auto`, `rocm` or `rocm:1` into an open device.
+
+use std::fmt;
+use std::sync::Arc;
+
+use stream_executor_sdk as sdk;
+
+use super::Registry;
+use crate::device::OpenDevice;
+use crate::plugin::{RawFactory, RawPlatform};
+use crate::{Device, DeviceInfo, Error, Kind, Result};
+
+/// A platform or a device that was not chosen.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct PassedOver {
+    /// As in `rocm` or `rocm:0`.
+    pub name: String,
+    /// Why not.
+    pub reason: String,
+    /// Whether the machine has such hardware, which a fix would make usable.
+    pub hardware_present: bool,
+}
+
+impl PassedOver {
+    fn new(name: String, error: Error) -> Self {
+        match error {
+            Error::PlatformUnavailable { reason, hardware_present, .. } => {
+                Self { name, reason, hardware_present }
+            }
+            other => Self { name, reason: other.to_string(), hardware_present: true },
+        }
+    }
+}
+
+impl fmt::Display for PassedOver {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", self.name, self.reason)
+    }
+}
+
+impl Registry {
+    /// Opens `auto`, a platform's best device (`rocm`), or one device (`rocm:1`).
+    ///
+    /// `auto` takes the first that works of ROCm, CUDA and the CPU, and a discrete GPU before an
+    /// integrated one. [`Device::passed_over`] says what it left, and why. Any other name is
+    /// opened or fails: it never falls back.
+    pub fn open(&self, name: &str) -> Result<Device> {
+        self.open_for(name, &[])
+    }
+
+    /// Like [`Self::open`], but `auto` also passes over a platform that lacks one of `kinds`, such
+    /// as those of [`Program::kinds`](crate::Program::kinds).
+    pub fn open_for(&self, name: &str, kinds: &[Kind]) -> Result<Device> {
+        if name == "auto" {
+            return self.open_auto(kinds);
+        }
+        let (platform, ordinal) = name.split_once(':').map_or((name, None), |(p, o)| (p, Some(o)));
+        let platform = self.catalog.platform(platform)?;
+        let devices = devices(&platform)?;
+        let no_such_device = || Error::NoSuchDevice {
+            device: name.to_owned(),
+            available: (0..devices.len()).map(|i| format!("{}:{i}", platform.name)).collect(),
+        };
+        let rank = |&i: &usize| (devices[i].problem.is_some(), devices[i].integrated);
+        let ordinal = match ordinal {
+            Some(text) => text.parse().ok(),
+            None => (0..devices.len()).min_by_key(rank),
+        };
+        let ordinal = ordinal.ok_or_else(no_such_device)?;
+        // A platform may open more devices than it lists, as the CPU does. They are like its first.
+        let info = devices.get(ordinal).or(devices.first()).ok_or_else(no_such_device)?;
+        match self.open_device(&platform, ordinal, info) {
+            Err(Error::PlatformUnavailable { hardware_present: false, .. }) => {
+                Err(no_such_device())
+            }
+            opened => Ok(Device::new(opened?, Vec::new())),
+        }
+    }
+
+    fn open_auto(&self, kinds: &[Kind]) -> Result<Device> {
+        if self.catalog.is_empty() {
+            return Err(Error::EmptyRegistry);
+        }
+        let platforms = self.catalog.platforms();
+        let gpus = platforms.iter().filter(|platform| platform.priority() > 0);
+        let others = platforms.iter().filter(|platform| platform.priority() == 0);
+        let rounds = (gpus.clone().map(|platform| (platform, false)))
+            .chain(gpus.map(|platform| (platform, true)))
+            .chain(others.map(|platform| (platform, false)));
+
+        let mut passed_over = Vec::<PassedOver>::new();
+        for (platform, integrated) in rounds {
+            if passed_over.iter().any(|passed| passed.name == platform.name) {
+                continue;
+            }
+            if let Some(device) = self.try_platform(platform, integrated, kinds, &mut passed_over) {
+                for passed in passed_over.iter().filter(|passed| passed.hardware_present) {
+                    tracing::warn!("using {}, and passing over {passed}", device.name());
+                }
+                return Ok(Device::new(device, passed_over));
+            }
+        }
+        passed_over.extend(platforms.iter().filter(|platform| platform.priority() < 0).map(
+            |platform| {
+                let reason = "it is only opened by name".to_owned();
+                PassedOver { name: platform.name.clone(), reason, hardware_present: false }
+            },
+        ));
+        Err(Error::NoUsableDevice { passed_over })
+    }
+
+    /// Opens the first usable device that is or is not `integrated`, and notes what is in the way.
+    fn try_platform(
+        &self,
+        platform: &Arc<RawPlatform>,
+        integrated: bool,
+        kinds: &[Kind],
+        passed_over: &mut Vec<PassedOver>,
+    ) -> Option<Arc<OpenDevice>> {
+        // A driver without these two is a GPU that can run next to nothing.
+        let basics = [Kind::BLAS, Kind::KERNELS];
+        let mut kinds = basics.iter().filter(|kind| self.has(&platform.name, kind)).chain(kinds);
+        let usable = devices(platform).and_then(|devices| {
+            kinds.try_for_each(|kind| {
+                probe(&*self.catalog.factory(&platform.name, kind, None)?)
+            })?;
+            Ok(devices)
+        });
+        let devices = usable
+            .map_err(|error| passed_over.push(PassedOver::new(platform.name.clone(), error)))
+            .ok()?;
+
+        for (ordinal, info) in devices.iter().enumerate() {
+            let name = format!("{}:{ordinal}", platform.name);
+            if passed_over.iter().any(|passed| passed.name == name) {
+                continue;
+            }
+            if let Some(reason) = info.problem.clone() {
+                passed_over.push(PassedOver { name, reason, hardware_present: true });
+            } else if info.integrated == integrated {
+                match self.open_device(platform, ordinal, info) {
+                    Ok(device) => return Some(device),
+                    Err(error) => passed_over.push(PassedOver::new(name, error)),
+                }
+            }
+        }
+        None
+    }
+
+    fn open_device(
+        &self,
+        platform: &Arc<RawPlatform>,
+        ordinal: usize,
+        info: &DeviceInfo,
+    ) -> Result<Arc<OpenDevice>> {
+        self.catalog.device(&platform.name, ordinal, || {
+            let raw = platform.open(ordinal).map_err(|error| unavailable(platform, error))?;
+            OpenDevice::new(raw, ordinal, info.clone(), self.catalog.clone())
+        })
+    }
+}
+
+fn unavailable(platform: &RawPlatform, error: sdk::Error) -> Error {
+    match error {
+        sdk::Error::Panicked(_) => Error::from_plugin(&platform.name, error),
+        _ => Error::PlatformUnavailable {
+            platform: platform.name.clone(),
+            hardware_present: !matches!(error, sdk::Error::Absent(_)),
+            reason: error.to_string(),
+        },
+    }
+}
+
+pub(super) fn devices(platform: &RawPlatform) -> Result<Vec<DeviceInfo>> {
+    match platform.devices() {
+        Ok(devices) if devices.is_empty() => Err(sdk::Error::Absent("it has no device".to_owned())),
+        listed => listed,
+    }
+    .map_err(|error| unavailable(platform, error))
+}
+
+pub(super) fn probe(factory: &RawFactory) -> Result<()> {
+    factory.probe().map_err(|error| Error::from_factory(factory, &factory.platform, error))
+}
