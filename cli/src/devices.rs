@@ -1,0 +1,97 @@
+//! `stream-executor devices`.
+
+use serde_json::{Value, json};
+use stream_executor::{DeviceInfo, Error, Provider, Registry, Result};
+
+use crate::Report;
+
+struct Platform {
+    name: String,
+    devices: Result<Vec<DeviceInfo>>,
+    providers: Vec<Provider>,
+}
+
+pub fn list(registry: &Registry) -> Result<Report> {
+    let platforms: Vec<_> = (registry.platforms().into_iter())
+        .map(|name| Platform {
+            devices: registry.devices(&name),
+            providers: registry.providers(&name),
+            name,
+        })
+        .collect();
+    if platforms.is_empty() {
+        // There is nothing to list, and opening a device says why.
+        registry.open("auto")?;
+    }
+    Ok(Report {
+        text: platforms.iter().flat_map(Platform::lines).map(|line| line + "\n").collect(),
+        json: json!({"platforms": platforms.iter().map(Platform::json).collect::<Vec<_>>()}),
+        failed: false,
+    })
+}
+
+/// The message without the part that the listing already shows.
+fn reason(error: &Error) -> String {
+    match error {
+        Error::PlatformUnavailable { reason, .. } | Error::ProviderUnavailable { reason, .. } => {
+            reason.clone()
+        }
+        other => other.to_string(),
+    }
+}
+
+impl Platform {
+    fn lines(&self) -> Vec<String> {
+        let devices = match &self.devices {
+            Ok(devices) => devices,
+            Err(error) => return vec![format!("{}: unavailable: {}", self.name, reason(error))],
+        };
+        let mut lines = vec![format!("{}: available", self.name)];
+        for (ordinal, DeviceInfo { name, target, memory_bytes, integrated, problem, .. }) in
+            devices.iter().enumerate()
+        {
+            let (memory, kind) = (
+                *memory_bytes as f64 / f64::from(1 << 30),
+                if *integrated { ", integrated" } else { "" },
+            );
+            lines.push(format!(
+                "  {}:{ordinal}  {name} ({target}), {memory:.1} GiB{kind}",
+                self.name
+            ));
+            lines.extend(problem.iter().map(|problem| format!("    unusable: {problem}")));
+        }
+        for Provider { kind, name, problem, .. } in &self.providers {
+            let problem = problem.as_ref().map(|error| format!(": unavailable: {}", reason(error)));
+            lines.push(format!("  {kind:8} {name}{}", problem.unwrap_or_default()));
+        }
+        lines
+    }
+
+    fn json(&self) -> Value {
+        let devices = self.devices.iter().flatten().enumerate().map(|(ordinal, info)| {
+            json!({
+                "device": format!("{}:{ordinal}", self.name),
+                "name": info.name,
+                "target": info.target,
+                "memory_bytes": info.memory_bytes,
+                "integrated": info.integrated,
+                "usable": info.problem.is_none(),
+                "reason": info.problem,
+            })
+        });
+        let providers = self.providers.iter().map(|Provider { kind, name, problem, .. }| {
+            let reason = problem.as_ref().map(reason);
+            json!({"kind": kind.name(), "name": name, "available": reason.is_none(), "reason": reason})
+        });
+        let kinds: std::collections::BTreeSet<_> =
+            self.providers.iter().map(|p| p.kind.name()).collect();
+        json!({
+            "name": self.name,
+            "available": self.devices.is_ok(),
+            "reason": self.devices.as_ref().err().map(reason),
+            "devices": devices.collect::<Vec<_>>(),
+            "kinds": kinds,
+            "providers": providers.collect::<Vec<_>>(),
+        })
+    }
+}

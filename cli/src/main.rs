@@ -1,0 +1,94 @@
+//! The `stream-executor` command.
+
+mod devices;
+mod options;
+mod run;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::{ArgAction, Args, Parser, Subcommand};
+use serde_json::{Value, json};
+use stream_executor::Error;
+use tracing::Level;
+
+#[derive(Parser)]
+#[command(name = "stream-executor", version, about = "Runs programs on ROCm, CUDA or the CPU")]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Execute a program, and write its outputs and state
+    Run(WithCommon<run::Run>),
+    /// List platforms, devices and providers, and why any is unavailable
+    Devices(Common),
+}
+
+#[derive(Args)]
+struct WithCommon<T: Args> {
+    #[command(flatten)]
+    own: T,
+    #[command(flatten)]
+    common: Common,
+}
+
+#[derive(Args)]
+struct Common {
+    #[command(flatten)]
+    plugins: options::Plugins,
+    /// Print the result, or the error, as JSON
+    #[arg(long)]
+    json: bool,
+    /// Log more on standard error; repeat for more still
+    #[arg(short, long, action = ArgAction::Count)]
+    verbose: u8,
+}
+
+/// What a command found, for people and for programs.
+struct Report {
+    text: String,
+    json: Value,
+    /// Whether the command did its job, and yet found a failure.
+    failed: bool,
+}
+
+fn main() -> ExitCode {
+    let command = Cli::parse().command;
+    let common = match &command {
+        Command::Run(arguments) => &arguments.common,
+        Command::Devices(common) => common,
+    };
+    let level = [Level::WARN, Level::INFO, Level::DEBUG].get(usize::from(common.verbose));
+    let level = level.copied().unwrap_or(Level::TRACE);
+    tracing_subscriber::fmt()
+        .with_writer(io::stderr)
+        .with_max_level(level)
+        .with_target(false)
+        .without_time()
+        .init();
+
+    let outcome = common.plugins.registry().and_then(|registry| match &command {
+        Command::Run(arguments) => arguments.own.run(&registry),
+        Command::Devices(_) => devices::list(&registry),
+    });
+    let report = outcome.unwrap_or_else(|error| {
+        // If standard error is gone too, the exit status is all that is left.
+        _ = writeln!(io::stderr(), "error: {error}");
+        Report { text: String::new(), json: error_json(&error), failed: true }
+    });
+    let output = if common.json { format!("{}\n", report.json) } else { report.text };
+    match io::stdout().write_all(output.as_bytes()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            _ = writeln!(io::stderr(), "error: cannot write to standard output: {error}");
+            ExitCode::FAILURE
+        }
+        _ => ExitCode::from(u8::from(report.failed)),
+    }
+}
+
+fn error_json(error: &Error) -> Value {
+    json!({"error": {"code": error.code(), "message": error.to_string()}})
+}

@@ -1,0 +1,55 @@
+//! The options that several commands share.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use stream_executor::{Device, Kind, Registry, Result};
+
+#[derive(Args)]
+pub struct Plugins {
+    /// Load a plugin library; it takes the place of a built-in plugin of the same name
+    #[arg(long = "plugin", value_name = "FILE")]
+    files: Vec<PathBuf>,
+    /// Leave out the plugins that are built in
+    #[arg(long)]
+    no_builtin: bool,
+}
+
+impl Plugins {
+    pub fn registry(&self) -> Result<Registry> {
+        let mut registry = Registry::new();
+        for file in &self.files {
+            // SAFETY: the user asked for this file's code to be run.
+            unsafe { registry.load(file) }?;
+        }
+        registry.load_from_environment()?;
+        if !self.no_builtin {
+            registry.register_linked()?;
+        }
+        Ok(registry)
+    }
+}
+
+#[derive(Args)]
+pub struct Target {
+    /// `auto`, a platform such as `cpu`, or a device such as `rocm:1`
+    #[arg(long, default_value = "auto")]
+    device: String,
+    /// Have this provider serve a kind, as in blas=example
+    #[arg(long = "provider", value_name = "KIND=NAME", value_parser = provider)]
+    pub providers: Vec<(Kind, String)>,
+}
+
+impl Target {
+    pub fn open(&self, registry: &Registry, kinds: &[Kind]) -> Result<Device> {
+        let device = registry.open_for(&self.device, kinds)?;
+        self.providers
+            .iter()
+            .try_fold(device, |device, (kind, name)| device.with_provider(kind, name))
+    }
+}
+
+fn provider(text: &str) -> Result<(Kind, String), &'static str> {
+    let (kind, name) = text.split_once('=').ok_or("expected KIND=NAME, as in blas=example")?;
+    Ok((Kind::new(kind), name.to_owned()))
+}

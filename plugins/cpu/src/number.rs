@@ -1,0 +1,242 @@
+//! The types that arithmetic is done in, and the element-wise operations on each.
+//!
+//! Everything here is inlined into a caller that [`Isa::vectorize`](crate::machine::Isa::vectorize)s.
+
+use std::iter::Sum;
+use std::ops::{Add, Div, Mul, Neg, Sub};
+
+use stream_executor_sdk::DType;
+use stream_executor_sdk::expr::{Binary, Unary};
+
+use crate::math;
+
+/// `f32`, `f64` or `i64`. Conversions are Rust's `as`, which is what the program format asks for.
+pub(crate) trait Number: Copy + Default + PartialOrd + Send + Sync + 'static {
+    const DTYPE: DType;
+
+    fn from_f32(value: f32) -> Self;
+    fn from_f64(value: f64) -> Self;
+    fn from_i64(value: i64) -> Self;
+    fn to_f32(self) -> f32;
+    fn to_f64(self) -> f64;
+    fn to_i64(self) -> i64;
+    fn to_i32(self) -> i32;
+    fn to_u8(self) -> u8;
+
+    fn unary(operation: Unary, values: &mut [Self]);
+    /// For the operations that [`binary`] does not do itself.
+    fn arithmetic(operation: Binary, left: &mut [Self], right: &[Self]);
+
+    #[inline(always)]
+    fn is_nan(self) -> bool {
+        self.partial_cmp(&self).is_none()
+    }
+
+    /// The larger, or NaN if either is.
+    #[inline(always)]
+    fn larger(self, other: Self) -> Self {
+        if self > other || self.is_nan() { self } else { other }
+    }
+
+    #[inline(always)]
+    fn smaller(self, other: Self) -> Self {
+        if self < other || self.is_nan() { self } else { other }
+    }
+}
+
+/// `f32` or `f64`.
+pub(crate) trait Real:
+    Number
+    + Add<Output = Self>
+    + Sub<Output = Self>
+    + Mul<Output = Self>
+    + Div<Output = Self>
+    + Neg<Output = Self>
+    + Sum
+{
+    const ZERO: Self;
+    const LOWEST: Self;
+
+    fn exponential(self) -> Self;
+}
+
+#[inline(always)]
+pub(crate) fn each<T: Copy>(values: &mut [T], function: impl Fn(T) -> T) {
+    for value in values {
+        *value = function(*value);
+    }
+}
+
+#[inline(always)]
+pub(crate) fn each_with<T: Copy>(left: &mut [T], right: &[T], function: impl Fn(T, T) -> T) {
+    for (left, &right) in left.iter_mut().zip(right) {
+        *left = function(*left, right);
+    }
+}
+
+/// Combines `term` of every value, in an order that vectorizes and that keeps sums accurate.
+#[inline(always)]
+pub(crate) fn fold<T: Copy>(
+    values: &[T],
+    start: T,
+    term: impl Fn(T) -> T,
+    combine: impl Fn(T, T) -> T,
+) -> T {
+    const LANES: usize = 32;
+    let (chunks, rest) = values.as_chunks::<LANES>();
+    let mut total = start;
+    for block in chunks.chunks(64) {
+        let mut lanes = [start; LANES];
+        for chunk in block {
+            for lane in 0..LANES {
+                lanes[lane] = combine(lanes[lane], term(chunk[lane]));
+            }
+        }
+        for width in [16, 8, 4, 2, 1] {
+            for lane in 0..width {
+                lanes[lane] = combine(lanes[lane], lanes[lane + width]);
+            }
+        }
+        total = combine(total, lanes[0]);
+    }
+    for &value in rest {
+        total = combine(total, term(value));
+    }
+    total
+}
+
+#[inline(always)]
+pub(crate) fn sum<T: Real>(values: &[T]) -> T {
+    fold(values, T::ZERO, |x| x, T::add)
+}
+
+#[inline(always)]
+pub(crate) fn largest<T: Real>(values: &[T]) -> T {
+    fold(values, T::LOWEST, |x| x, T::larger)
+}
+
+#[inline(always)]
+pub(crate) fn binary<T: Number>(operation: Binary, left: &mut [T], right: &[T]) {
+    let truth = |holds: bool| if holds { T::from_i64(1) } else { T::default() };
+    match operation {
+        Binary::Less => each_with(left, right, |a, b| truth(a < b)),
+        Binary::LessEqual => each_with(left, right, |a, b| truth(a <= b)),
+        Binary::Greater => each_with(left, right, |a, b| truth(a > b)),
+        Binary::GreaterEqual => each_with(left, right, |a, b| truth(a >= b)),
+        Binary::Equal => each_with(left, right, |a, b| truth(a == b)),
+        Binary::NotEqual => each_with(left, right, |a, b| truth(a != b)),
+        Binary::Min => each_with(left, right, T::smaller),
+        Binary::Max => each_with(left, right, T::larger),
+        other => T::arithmetic(other, left, right),
+    }
+}
+
+macro_rules! casts {
+    (from $($from:ident: $source:ty),*; to $($to:ident: $target:ty),*) => {
+        $(#[inline(always)] fn $from(value: $source) -> Self { value as Self })*
+        $(#[inline(always)] fn $to(self) -> $target { self as $target })*
+    };
+    () => {
+        casts!(
+            from from_f32: f32, from_f64: f64, from_i64: i64;
+            to to_f32: f32, to_f64: f64, to_i64: i64, to_i32: i32, to_u8: u8
+        );
+    };
+}
+
+macro_rules! real {
+    ($type:ident, $dtype:ident, $exp:path, $tanh:path, $erf:path, $normal_cdf:path) => {
+        impl Real for $type {
+            const ZERO: Self = 0.0;
+            const LOWEST: Self = Self::NEG_INFINITY;
+
+            #[inline(always)]
+            fn exponential(self) -> Self {
+                $exp(self)
+            }
+        }
+
+        impl Number for $type {
+            const DTYPE: DType = DType::$dtype;
+
+            casts!();
+
+            #[inline(always)]
+            fn unary(operation: Unary, values: &mut [Self]) {
+                use std::$type::consts::{FRAC_2_SQRT_PI, SQRT_2};
+                // A loop, where a closure this long would not be inlined.
+                macro_rules! apply {
+                    ($x:ident => $result:expr) => {
+                        for value in values {
+                            let $x = *value;
+                            *value = $result;
+                        }
+                    };
+                }
+                match operation {
+                    Unary::Negate => each(values, Self::neg),
+                    Unary::Abs => each(values, Self::abs),
+                    Unary::Sqrt => each(values, Self::sqrt),
+                    Unary::Rsqrt => each(values, |x| 1.0 / x.sqrt()),
+                    Unary::Log => each(values, Self::ln),
+                    Unary::Sin => each(values, Self::sin),
+                    Unary::Cos => each(values, Self::cos),
+                    Unary::Floor => each(values, Self::floor),
+                    Unary::Relu => each(values, |x| if x < 0.0 { 0.0 } else { x }),
+                    Unary::Exp => apply!(x => $exp(x)),
+                    Unary::Tanh => apply!(x => $tanh(x)),
+                    Unary::Erf => apply!(x => $erf(x)),
+                    Unary::Sigmoid => apply!(x => 1.0 / (1.0 + $exp(-x))),
+                    Unary::Silu => apply!(x => x / (1.0 + $exp(-x))),
+                    Unary::Gelu => apply!(x => x * $normal_cdf(x)),
+                    // (1 + tanh(u)) / 2 is the sigmoid of 2u.
+                    Unary::GeluTanh => {
+                        apply!(x => x / (1.0 + $exp(-SQRT_2 * FRAC_2_SQRT_PI * (x + 0.044715 * x * x * x))))
+                    }
+                }
+            }
+
+            #[inline(always)]
+            fn arithmetic(operation: Binary, left: &mut [Self], right: &[Self]) {
+                match operation {
+                    Binary::Add => each_with(left, right, Self::add),
+                    Binary::Subtract => each_with(left, right, Self::sub),
+                    Binary::Multiply => each_with(left, right, Self::mul),
+                    Binary::Divide => each_with(left, right, Self::div),
+                    _ => each_with(left, right, Self::powf),
+                }
+            }
+        }
+    };
+}
+
+fn normal_cdf(x: f64) -> f64 {
+    0.5 * libm::erfc(-x * std::f64::consts::FRAC_1_SQRT_2)
+}
+
+real!(f32, F32, math::exp, math::tanh, math::erf, math::normal_cdf);
+real!(f64, F64, f64::exp, f64::tanh, libm::erf, normal_cdf);
+
+/// The parser lets no other operations into an integer expression.
+impl Number for i64 {
+    const DTYPE: DType = DType::I64;
+
+    casts!();
+
+    #[inline(always)]
+    fn unary(operation: Unary, values: &mut [Self]) {
+        match operation {
+            Unary::Abs => each(values, Self::wrapping_abs),
+            _ => each(values, Self::wrapping_neg),
+        }
+    }
+
+    #[inline(always)]
+    fn arithmetic(operation: Binary, left: &mut [Self], right: &[Self]) {
+        match operation {
+            Binary::Add => each_with(left, right, Self::wrapping_add),
+            Binary::Subtract => each_with(left, right, Self::wrapping_sub),
+            _ => each_with(left, right, Self::wrapping_mul),
+        }
+    }
+}

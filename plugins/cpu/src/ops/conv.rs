@@ -1,0 +1,203 @@
+//! A convolution and its gradients, each as a batch of products with one for each group.
+
+use stream_executor_sdk::ops::{Conv, ConvPass, Window};
+use stream_executor_sdk::{Error, Layout, Operand, Plan, Result};
+
+use crate::machine::Machine;
+use crate::memory::Workspace;
+use crate::product::{Axes, Columns, Epilogue, Left, Problem, Product, Right, Tiled};
+use crate::view::Walk;
+
+pub(super) fn plan<T: Tiled>(machine: &'static Machine, op: &Conv) -> Result<Box<dyn Plan>> {
+    let problem = match op.pass {
+        ConvPass::Forward => forward::<T>(op),
+        ConvPass::GradInput => grad_input(op),
+        ConvPass::GradFilter => grad_filter(op),
+    };
+    Ok(Box::new(Product::new(machine, problem?)))
+}
+
+fn last(layout: &Layout) -> usize {
+    layout.strides[layout.rank() - 1]
+}
+
+fn columns(operand: &Operand) -> Columns {
+    Columns { operand: operand.index, step: last(operand) }
+}
+
+pub(super) fn epilogue(op: &Conv) -> Epilogue {
+    Epilogue {
+        dtype: op.x.dtype,
+        out: columns(op.out()),
+        c: op.residual.as_ref().map(columns),
+        bias: op.bias.as_ref().map(columns),
+        alpha: 1.0,
+        beta: 1.0,
+        activation: op.activation,
+    }
+}
+
+/// One spatial axis of an image laid on zeros: `size` long, with the image's pixels `step` apart
+/// from `start` on.
+struct Canvas {
+    size: usize,
+    start: usize,
+    step: usize,
+}
+
+/// Lays `image` on zeros. Gives the left matrix that holds the result, and its layout.
+fn on_zeros<T: Tiled>(
+    workspace: &mut Workspace,
+    image: &Operand,
+    axes: &[Canvas],
+) -> Result<(Left<T>, Layout)> {
+    let sizes: Vec<_> = axes.iter().map(|axis| axis.size).collect();
+    let whole = Layout::dense(
+        T::DTYPE,
+        [&image.shape[..1], &sizes, &image.shape[axes.len() + 1..]].concat(),
+    );
+    if whole.shape == image.shape
+        && image.dtype == T::DTYPE
+        && (last(image) == 1 || image.is_dense())
+    {
+        return Ok((Left::direct(image.index), image.layout.clone()));
+    }
+    whole.validate().map_err(|reason| Error::OutOfMemory(format!("the padded image {reason}")))?;
+    let mut inside = Layout { shape: image.shape.clone(), ..whole.clone() };
+    for (axis, stride) in axes.iter().zip(&mut inside.strides[1..]) {
+        inside.offset += axis.start * *stride;
+        *stride *= axis.step.min(axis.size);
+    }
+    Ok((Left::staged(workspace, image.index, image, &inside, whole.len()), whole))
+}
+
+fn padded<T: Tiled>(workspace: &mut Workspace, op: &Conv) -> Result<(Left<T>, Layout)> {
+    let axis =
+        |w: &Window| Canvas { size: w.before + w.input + w.after_used(), start: w.before, step: 1 };
+    on_zeros(workspace, &op.x, &op.windows.iter().map(axis).collect::<Vec<_>>())
+}
+
+/// The strides of the batch and pixel axes of `image`, for windows that move by `step`.
+fn pixel_strides(
+    image: &Layout,
+    windows: &[Window],
+    step: impl Fn(&Window) -> usize,
+) -> Vec<usize> {
+    // A step that is never taken may be huge.
+    let spatial = windows
+        .iter()
+        .zip(image.axes().skip(1))
+        .map(|(w, (size, stride))| step(w).min(size) * stride);
+    image.strides[..1].iter().copied().chain(spatial).collect()
+}
+
+/// The taps of a window over `image`.
+fn taps(image: &Layout, windows: &[Window]) -> Axes<1> {
+    let strides = pixel_strides(image, windows, |window| window.dilation);
+    windows.iter().zip(&strides[1..]).map(|(window, &stride)| (window.size, [stride])).collect()
+}
+
+fn right(operand: &Operand, rows: Walk<1>, step: usize) -> Right {
+    Right {
+        operand: operand.index,
+        dtype: operand.dtype,
+        rows,
+        mirrored: None,
+        step,
+        complex: false,
+    }
+}
+
+/// Rows are output pixels, the depth is the taps and channels, and columns are filters.
+fn forward<T: Tiled>(op: &Conv) -> Result<Problem<T>> {
+    let (Conv { w, y, .. }, mut workspace) = (op, Workspace::default());
+    let (left, x) = padded(&mut workspace, op)?;
+    let (channels, filters) = (op.group_channels(), op.group_filters());
+    let c = op.residual.as_ref().unwrap_or(y);
+    let [out_step, c_step, bias_step] =
+        [y, c, op.bias.as_ref().unwrap_or(y)].map(|o| filters * last(o));
+    let pixels = pixel_strides(&x, &op.windows, |window| window.stride).into_iter().enumerate();
+    Ok(Problem {
+        batch: vec![(
+            op.groups,
+            [channels * last(&x), filters * w.strides[0], out_step, c_step, bias_step],
+        )],
+        rows: pixels
+            .map(|(axis, step)| (y.shape[axis], [step, y.strides[axis], c.strides[axis]]))
+            .collect(),
+        depth: [taps(&x, &op.windows), vec![(channels, [last(&x)])]].concat(),
+        columns: filters,
+        left,
+        right: right(w, Walk::new(&w.shape[1..], [&w.strides[1..]]), w.strides[0]),
+        right_is_constant: w.constant,
+        epilogue: epilogue(op),
+        workspace,
+    })
+}
+
+/// A forward pass of the mirrored filters over `dy`, spread out by the stride.
+fn grad_input<T: Tiled>(op: &Conv) -> Result<Problem<T>> {
+    let (Conv { x, w, .. }, mut workspace) = (op, Workspace::default());
+    // Position `p` of the padded input meets the canvas from `p` to `p + reach`.
+    let axis = |w: &Window| Canvas {
+        size: w.padded() + w.reach() - 1,
+        start: w.reach() - 1,
+        step: w.stride,
+    };
+    let (left, dy) =
+        on_zeros(&mut workspace, &op.y, &op.windows.iter().map(axis).collect::<Vec<_>>())?;
+    let skipped = op
+        .windows
+        .iter()
+        .zip(&dy.strides[1..])
+        .map(|(window, stride)| window.before * stride)
+        .sum();
+    let (channels, filters, spatial) = (op.group_channels(), op.group_filters(), 1..w.rank() - 1);
+    let tap_walk = Walk::new(
+        &[&w.shape[spatial.clone()], &[filters]].concat(),
+        [&[&w.strides[spatial], &w.strides[..1]].concat()],
+    );
+    Ok(Problem {
+        batch: vec![(
+            op.groups,
+            [filters * last(&dy), filters * w.strides[0], channels * last(x), 0, 0],
+        )],
+        rows: (0..x.rank() - 1)
+            .map(|axis| (x.shape[axis], [dy.strides[axis], x.strides[axis], 0]))
+            .collect(),
+        depth: [taps(&dy, &op.windows), vec![(filters, [last(&dy)])]].concat(),
+        columns: channels,
+        left: left.skipping(skipped),
+        right: Right { mirrored: Some(filters), ..right(w, tap_walk, last(w)) },
+        right_is_constant: w.constant,
+        epilogue: epilogue(op),
+        workspace,
+    })
+}
+
+/// Rows are the taps and channels, the depth is the output pixels, and columns are filters.
+fn grad_filter<T: Tiled>(op: &Conv) -> Result<Problem<T>> {
+    let (Conv { w, y, .. }, mut workspace) = (op, Workspace::default());
+    let (left, x) = padded(&mut workspace, op)?;
+    let (channels, filters, pixels) = (op.group_channels(), op.group_filters(), y.rank() - 1);
+    let rows =
+        taps(&x, &op.windows).into_iter().chain([(channels, [last(&x)])]).zip(&w.strides[1..]);
+    let depth = y.shape.iter().zip(pixel_strides(&x, &op.windows, |window| window.stride));
+    Ok(Problem {
+        batch: vec![(
+            op.groups,
+            [channels * last(&x), filters * last(y), filters * w.strides[0], 0, 0],
+        )],
+        rows: rows.map(|((size, [in_x]), &in_w)| (size, [in_x, in_w, 0])).collect(),
+        depth: depth.map(|(&size, stride)| (size, [stride])).collect(),
+        columns: filters,
+        left,
+        right: right(y, Walk::new(&y.shape[..pixels], [&y.strides[..pixels]]), last(y)),
+        right_is_constant: y.constant,
+        epilogue: Epilogue {
+            out: Columns { operand: w.index, step: w.strides[0] },
+            ..epilogue(op)
+        },
+        workspace,
+    })
+}

@@ -1,0 +1,79 @@
+//! `gemm` as a batch of products. A complex one is a real one of twice the depth and width.
+
+use stream_executor_sdk::ops::Gemm;
+use stream_executor_sdk::{Layout, Operand, Plan, Result};
+
+use crate::machine::Machine;
+use crate::memory::Workspace;
+use crate::product::{Axes, Columns, Epilogue, Left, Problem, Product, Right, Tiled};
+use crate::view::Walk;
+
+pub(super) fn plan<T: Tiled>(machine: &'static Machine, op: &Gemm) -> Result<Box<dyn Plan>> {
+    let (rank, complex) = (op.batch().len(), op.a.dtype.is_complex());
+    let columns = |operand: &Operand| -> Result<Columns> {
+        let step = operand.strides[operand.rank() - 1];
+        // The parts of a complex row only make one evenly spaced line if it has no gaps.
+        operand.require(!complex || step == 1 || op.n == 1)?;
+        Ok(Columns { operand: operand.index, step: if complex { 1 } else { step } })
+    };
+    let epilogue = Epilogue {
+        dtype: op.out.dtype.real(),
+        out: columns(&op.out)?,
+        c: op.c.as_ref().map(columns).transpose()?,
+        bias: op.bias.as_ref().map(columns).transpose()?,
+        alpha: op.alpha,
+        beta: op.beta,
+        activation: op.activation,
+    };
+
+    let mut workspace = Workspace::default();
+    let (left, a) = left(&mut workspace, &op.a, rank);
+    let [b, out, c] =
+        [&op.b, &op.out, op.c.as_ref().unwrap_or(&op.out)].map(|operand| operand.as_real());
+    // Batch axes that share their right matrix are just more rows.
+    let (mut batch, mut rows) = (Axes::new(), Axes::new());
+    for (axis, &size) in out.shape[..=rank].iter().enumerate() {
+        let [a, b, out, c] = [&a, &b, &out, &c].map(|layout| layout.strides[axis]);
+        if axis == rank || b == 0 {
+            rows.push((size, [a, out, c]))
+        } else {
+            batch.push((size, [a, b, out, c, 0]))
+        }
+    }
+    let right = Right {
+        operand: op.b.index,
+        dtype: b.dtype,
+        rows: Walk::new(&[op.k], [&[b.strides[rank]]]),
+        mirrored: None,
+        step: b.strides[rank + 1],
+        complex,
+    };
+    let problem = Problem::<T> {
+        batch,
+        rows,
+        depth: a.axes().skip(rank + 1).map(|(size, stride)| (size, [stride])).collect(),
+        columns: if complex { 2 * op.n } else { op.n },
+        left,
+        right,
+        right_is_constant: op.b.constant,
+        epilogue,
+        workspace,
+    };
+    Ok(Box::new(Product::new(machine, problem)))
+}
+
+/// The left matrix and its real layout, copied if it is of another type or its rows have gaps.
+fn left<T: Tiled>(workspace: &mut Workspace, a: &Operand, batch_rank: usize) -> (Left<T>, Layout) {
+    let mut given = a.as_real();
+    if given.dtype == T::DTYPE && (a.strides[batch_rank + 1] == 1 || a.shape[batch_rank + 1] <= 1) {
+        return (Left::direct(a.index), given);
+    }
+    let shape = given.shape.clone();
+    // What is broadcast is copied once.
+    for axis in (0..=batch_rank).filter(|&axis| a.strides[axis] == 0) {
+        given.shape[axis] = 1;
+    }
+    let copy = Layout::dense(T::DTYPE, given.shape.clone());
+    let left = Left::staged(workspace, a.index, &given, &copy, copy.len());
+    (left, copy.broadcast(&shape).unwrap_or(copy))
+}

@@ -1,0 +1,174 @@
+//! `norm` and `softmax`. A row is read once into the worker's own memory, and written once.
+
+use stream_executor_sdk::ops::{Norm, NormMode, Softmax};
+use stream_executor_sdk::{NativeStream, Operand, Plan, Result};
+
+use crate::machine::Machine;
+use crate::memory::{Address, Region, Workspace};
+use crate::number::{Real, each, each_with, fold, largest, sum};
+use crate::view::{Line, View};
+
+/// An operand as rows along its last axis. A vector is the same row each time.
+struct Rows {
+    operand: usize,
+    starts: View,
+    step: usize,
+}
+
+impl Rows {
+    fn new(operand: &Operand) -> Self {
+        let last = operand.rank() - 1;
+        Self {
+            operand: operand.index,
+            starts: View::of_axes(operand, 0..last),
+            step: operand.strides[last],
+        }
+    }
+
+    #[inline(always)]
+    fn line(&self, addresses: &Addresses, row: usize) -> Line {
+        Line {
+            start: self.starts.at(addresses[self.operand], row),
+            dtype: self.starts.dtype,
+            step: self.step,
+        }
+    }
+}
+
+/// Those of a launch. `norm` has up to six operands.
+type Addresses = [Address; 6];
+
+enum Function {
+    Norm {
+        op: Box<Norm>,
+        residual: Option<Rows>,
+        sum: Option<Rows>,
+        scale: Option<Rows>,
+        bias: Option<Rows>,
+    },
+    Softmax {
+        log: bool,
+    },
+}
+
+struct RowWise<T> {
+    machine: &'static Machine,
+    x: Rows,
+    out: Rows,
+    function: Function,
+    /// The row, and a spare one.
+    buffers: Region<T>,
+    workspace: Workspace,
+}
+
+fn plan<T: Real>(
+    machine: &'static Machine,
+    x: &Operand,
+    out: &Operand,
+    function: Function,
+) -> Box<dyn Plan> {
+    let mut workspace = Workspace::default();
+    let buffers = workspace.per_worker(machine, 2 * x.shape[x.rank() - 1]);
+    Box::new(RowWise::<T> {
+        machine,
+        x: Rows::new(x),
+        out: Rows::new(out),
+        function,
+        buffers,
+        workspace,
+    })
+}
+
+pub(super) fn norm<T: Real>(machine: &'static Machine, op: Norm) -> Box<dyn Plan> {
+    let [residual, sum, scale, bias] =
+        [&op.residual, &op.sum, &op.scale, &op.bias].map(|o| o.as_ref().map(Rows::new));
+    plan::<T>(
+        machine,
+        &op.x,
+        &op.out,
+        Function::Norm { op: Box::new(op.clone()), residual, sum, scale, bias },
+    )
+}
+
+pub(super) fn softmax<T: Real>(machine: &'static Machine, op: Softmax) -> Box<dyn Plan> {
+    plan::<T>(machine, &op.x, &op.out, Function::Softmax { log: op.log })
+}
+
+/// Replaces each value with `exp(value - shift)`, and gives their sum.
+#[inline(always)]
+pub(super) fn exponentiate<T: Real>(values: &mut [T], shift: T) -> T {
+    for value in values.iter_mut() {
+        *value = (*value - shift).exponential();
+    }
+    sum(values)
+}
+
+impl<T: Real> RowWise<T> {
+    /// # Safety
+    /// The operands lie at `addresses`.
+    #[inline(always)]
+    unsafe fn run(&self, addresses: &Addresses, row: usize, values: &mut [T], spare: &mut [T]) {
+        let (isa, len) = (self.machine.isa, T::from_f64(values.len() as f64));
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.x.line(addresses, row).read(isa, values);
+            match &self.function {
+                Function::Norm { op, residual, sum: total, scale, bias } => {
+                    if let Some(residual) = residual {
+                        each_with(values, residual.line(addresses, row).borrow(isa, spare), T::add);
+                    }
+                    if let Some(total) = total {
+                        total.line(addresses, row).write(isa, values);
+                    }
+                    let mean = if op.mode == NormMode::Layer { sum(values) / len } else { T::ZERO };
+                    let variance = fold(values, T::ZERO, |x| (x - mean) * (x - mean), T::add) / len;
+                    let factor = T::from_f64(1.0 / (variance.to_f64() + op.epsilon).sqrt());
+                    each(values, |x| (x - mean) * factor);
+                    if let Some(scale) = scale {
+                        each_with(values, scale.line(addresses, row).borrow(isa, spare), T::mul);
+                    }
+                    if let Some(bias) = bias {
+                        each_with(values, bias.line(addresses, row).borrow(isa, spare), T::add);
+                    }
+                }
+                Function::Softmax { log: false } => {
+                    let factor = T::from_f64(1.0) / exponentiate(values, largest(values));
+                    each(values, |x| x * factor);
+                }
+                Function::Softmax { log: true } => {
+                    let shift = largest(values);
+                    spare.copy_from_slice(values);
+                    let log_sum = T::from_f64(exponentiate(spare, shift).to_f64().ln());
+                    each(values, |x| x - shift - log_sum);
+                }
+            }
+            self.out.line(addresses, row).write(isa, values);
+        }
+    }
+}
+
+impl<T: Real> Plan for RowWise<T> {
+    fn workspace_bytes(&self) -> usize {
+        self.workspace.bytes
+    }
+
+    unsafe fn execute(&self, _: NativeStream, arguments: &[*mut u8]) -> Result<()> {
+        let (Machine { isa, threads }, workspace) = (self.machine, Address::workspace(arguments));
+        let addresses =
+            std::array::from_fn(|i| arguments.get(i).map_or(workspace, |&p| Address::new(p)));
+        threads.split(self.x.starts.walk.len, self.buffers.len, &|rows, worker| {
+            // SAFETY: see the parent module.
+            isa.vectorize(
+                #[inline(always)]
+                || unsafe {
+                    let (values, spare) =
+                        self.buffers.slice(workspace, worker).split_at_mut(self.buffers.len / 2);
+                    for row in rows {
+                        self.run(&addresses, row, values, spare);
+                    }
+                },
+            );
+        });
+        Ok(())
+    }
+}

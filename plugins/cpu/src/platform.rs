@@ -1,0 +1,57 @@
+//! The platform: any number of devices, which share the cores and the memory.
+
+use std::fs;
+
+use stream_executor_sdk::{Device, DeviceInfo, Memory, Platform, Result, Space};
+
+use crate::machine::Machine;
+use crate::stream::{CpuEvent, CpuStream};
+
+pub(crate) struct Cpu;
+
+impl Platform for Cpu {
+    type Device = Self;
+
+    fn devices(&self) -> Result<Vec<DeviceInfo>> {
+        let (isa, threads) = Machine::settings()?;
+        let model =
+            field("/proc/cpuinfo", "model name").unwrap_or_else(|| std::env::consts::ARCH.into());
+        Ok(vec![DeviceInfo::new(model, format!("{} x{threads}", isa.name()), memory_bytes())])
+    }
+
+    fn open(&self, _ordinal: usize) -> Result<Self> {
+        Machine::get().map(|_| Self)
+    }
+}
+
+impl Device for Cpu {
+    type Stream = CpuStream;
+
+    fn allocate(&self, _: Space, bytes: usize) -> Result<Memory> {
+        Memory::host(bytes)
+    }
+
+    fn create_stream(&self) -> Result<CpuStream> {
+        CpuStream::start()
+    }
+
+    fn create_event(&self, timed: bool) -> Result<CpuEvent> {
+        Ok(CpuEvent::new(timed))
+    }
+}
+
+/// The value of the first `name: value` line of a file.
+fn field(path: &str, name: &str) -> Option<String> {
+    let text = fs::read_to_string(path).ok()?;
+    let mut fields = text.lines().filter_map(|line| line.split_once(':'));
+    fields.find(|(key, _)| key.trim() == name).map(|(_, value)| value.trim().to_owned())
+}
+
+/// The machine's memory, or a container's share of it.
+fn memory_bytes() -> u64 {
+    let total = field("/proc/meminfo", "MemTotal")
+        .and_then(|value| value.trim_end_matches(" kB").parse::<u64>().ok()?.checked_mul(1024));
+    let limit = fs::read_to_string("/sys/fs/cgroup/memory.max").ok();
+    let limit = limit.and_then(|limit| limit.trim().parse().ok());
+    total.into_iter().chain(limit).min().unwrap_or(u64::MAX)
+}

@@ -1,0 +1,240 @@
+//! Reads and writes strided memory of any type as dense runs of the type that a kernel computes in.
+
+use std::slice;
+
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
+use stream_executor_sdk::{DType, Layout, coalesce};
+
+use crate::machine::{Isa, Machine};
+use crate::memory::Address;
+use crate::number::Number;
+
+/// The number of elements that kernels hold at once, small enough for several runs to stay in L1.
+pub(crate) const BLOCK: usize = 512;
+
+/// Maps a position in row-major order to an offset in each of `N` views.
+#[derive(Clone, Debug)]
+pub(crate) struct Walk<const N: usize> {
+    /// The size and the strides of each loop, the innermost first. There is at least one.
+    loops: Vec<(usize, [usize; N])>,
+    pub len: usize,
+}
+
+impl<const N: usize> Walk<N> {
+    pub fn new(shape: &[usize], strides: [&[usize]; N]) -> Self {
+        let loops = coalesce(shape, &strides).into_iter().rev();
+        let loops = loops.map(|axis| (axis.size, std::array::from_fn(|view| axis.strides[view])));
+        Self { loops: loops.collect(), len: shape.iter().product() }
+    }
+
+    #[inline(always)]
+    pub fn offsets(&self, mut position: usize) -> [usize; N] {
+        let mut offsets = [0; N];
+        for (depth, (size, strides)) in self.loops.iter().enumerate() {
+            let is_outermost = depth + 1 == self.loops.len();
+            let (outer, index) = if is_outermost {
+                (0, position)
+            } else {
+                (position / size.max(&1), position % size.max(&1))
+            };
+            for view in 0..N {
+                offsets[view] += index * strides[view];
+            }
+            position = outer;
+        }
+        offsets
+    }
+
+    /// The size and the strides of the innermost loop.
+    pub fn inner(&self) -> (usize, [usize; N]) {
+        self.loops[0]
+    }
+}
+
+/// A run of elements that are `step` apart.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Line {
+    pub start: Address,
+    pub dtype: DType,
+    pub step: usize,
+}
+
+/// For each unsafe method: the line has as many valid elements as the slice, and does not overlap it.
+impl Line {
+    /// The elements where they are if they can be used there, else a converted copy in `buffer`.
+    #[inline(always)]
+    pub unsafe fn borrow<T: Number>(self, isa: Isa, buffer: &mut [T]) -> &[T] {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if self.dtype == T::DTYPE && self.step == 1 {
+                return slice::from_raw_parts(self.start.get(), buffer.len());
+            }
+            self.read(isa, buffer);
+        }
+        buffer
+    }
+
+    pub unsafe fn read<T: Number>(self, isa: Isa, to: &mut [T]) {
+        // SAFETY: the caller's promise. Each arm reads the line as its own type.
+        isa.vectorize(
+            #[inline(always)]
+            || unsafe {
+                match self.dtype {
+                    DType::F16 if self.step == 1 && T::DTYPE == DType::F32 => {
+                        let to = slice::from_raw_parts_mut(to.as_mut_ptr().cast(), to.len());
+                        slice::from_raw_parts(self.start.get::<f16>(), to.len())
+                            .convert_to_f32_slice(to);
+                    }
+                    DType::F16 => self.read_as(to, |x: f16| T::from_f32(x.to_f32())),
+                    DType::Bf16 => {
+                        self.read_as(to, |x: u16| T::from_f32(f32::from_bits(u32::from(x) << 16)))
+                    }
+                    DType::F32 => self.read_as(to, T::from_f32),
+                    DType::F64 => self.read_as(to, T::from_f64),
+                    DType::I32 => self.read_as(to, |x: i32| T::from_i64(x.into())),
+                    DType::I64 => self.read_as(to, T::from_i64),
+                    _ => self.read_as(to, |x: u8| T::from_i64(x.into())),
+                }
+            },
+        );
+    }
+
+    pub unsafe fn write<T: Number>(self, isa: Isa, from: &[T]) {
+        // SAFETY: the caller's promise. Each arm writes the line as its own type.
+        isa.vectorize(
+            #[inline(always)]
+            || unsafe {
+                match self.dtype {
+                    DType::F16 if self.step == 1 && T::DTYPE == DType::F32 => {
+                        let from = slice::from_raw_parts(from.as_ptr().cast(), from.len());
+                        slice::from_raw_parts_mut(self.start.get::<f16>(), from.len())
+                            .convert_from_f32_slice(from);
+                    }
+                    DType::F16 => self.write_as(from, |x| f16::from_f32(x.to_f32())),
+                    DType::Bf16 => self.write_as(from, |x| bf16::from_f32(x.to_f32())),
+                    DType::F32 => self.write_as(from, T::to_f32),
+                    DType::F64 => self.write_as(from, T::to_f64),
+                    DType::I32 => self.write_as(from, T::to_i32),
+                    DType::I64 => self.write_as(from, T::to_i64),
+                    _ => self.write_as(from, T::to_u8),
+                }
+            },
+        );
+    }
+
+    #[inline(always)]
+    unsafe fn read_as<S: Copy, T: Copy>(self, to: &mut [T], convert: impl Fn(S) -> T) {
+        let start = self.start.get::<S>();
+        // SAFETY: the caller's promise.
+        let element = |offset| convert(unsafe { start.add(offset).read() });
+        // A constant step is what lets the loop vectorize.
+        match self.step {
+            1 => to.iter_mut().enumerate().for_each(|(i, to)| *to = element(i)),
+            0 if !to.is_empty() => to.fill(element(0)),
+            step => to.iter_mut().enumerate().for_each(|(i, to)| *to = element(i * step)),
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn write_as<T: Copy, S>(self, from: &[T], convert: impl Fn(T) -> S) {
+        let start = self.start.get::<S>();
+        // SAFETY: the caller's promise.
+        let store = |offset, &value| unsafe { start.add(offset).write(convert(value)) };
+        match self.step {
+            1 => from.iter().enumerate().for_each(|(i, value)| store(i, value)),
+            step => from.iter().enumerate().for_each(|(i, value)| store(i * step, value)),
+        }
+    }
+}
+
+/// A real layout, seen as its elements in row-major order.
+#[derive(Clone, Debug)]
+pub(crate) struct View {
+    pub dtype: DType,
+    pub walk: Walk<1>,
+}
+
+/// For each unsafe method: the view lies at `base`, and has the positions from `first` on.
+impl View {
+    pub fn new(layout: &Layout) -> Self {
+        Self { dtype: layout.dtype, walk: Walk::new(&layout.shape, [&layout.strides]) }
+    }
+
+    /// Some of the axes of `layout`.
+    pub fn of_axes(layout: &Layout, axes: std::ops::Range<usize>) -> Self {
+        Self {
+            dtype: layout.dtype,
+            walk: Walk::new(&layout.shape[axes.clone()], [&layout.strides[axes]]),
+        }
+    }
+
+    /// The address of the element at `position`.
+    #[inline(always)]
+    pub fn at(&self, base: Address, position: usize) -> Address {
+        base.add(self.walk.offsets(position)[0], self.dtype)
+    }
+
+    pub unsafe fn read<T: Number>(&self, isa: Isa, base: Address, first: usize, to: &mut [T]) {
+        // SAFETY: the caller's promise.
+        self.lines(base, first, to.len(), |line, part| unsafe { line.read(isa, &mut to[part]) });
+    }
+
+    pub unsafe fn write<T: Number>(&self, isa: Isa, base: Address, first: usize, from: &[T]) {
+        // SAFETY: the caller's promise.
+        self.lines(base, first, from.len(), |line, part| unsafe { line.write(isa, &from[part]) });
+    }
+
+    fn lines(
+        &self,
+        base: Address,
+        first: usize,
+        count: usize,
+        mut visit: impl FnMut(Line, std::ops::Range<usize>),
+    ) {
+        let (size, [step]) = self.walk.inner();
+        let (mut done, mut room) = (0, size - first % size.max(1));
+        while done < count {
+            let end = count.min(done + room);
+            visit(Line { start: self.at(base, first + done), dtype: self.dtype, step }, done..end);
+            (done, room) = (end, size);
+        }
+    }
+}
+
+/// A copy between two views of one shape, through `T`.
+pub(crate) struct Transfer {
+    pub from: View,
+    pub to: View,
+}
+
+impl Transfer {
+    /// # Safety
+    /// The views lie at `from` and `to`, and do not overlap.
+    pub unsafe fn run_part<T: Number>(
+        &self,
+        isa: Isa,
+        from: Address,
+        to: Address,
+        part: std::ops::Range<usize>,
+    ) {
+        let mut buffer = [T::default(); BLOCK];
+        for first in part.clone().step_by(BLOCK) {
+            let buffer = &mut buffer[..BLOCK.min(part.end - first)];
+            // SAFETY: the caller's promise.
+            unsafe {
+                self.from.read(isa, from, first, buffer);
+                self.to.write(isa, to, first, buffer);
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`Self::run_part`].
+    pub unsafe fn run<T: Number>(&self, machine: &Machine, from: Address, to: Address) {
+        // SAFETY: the caller's promise, and each task has its own part.
+        machine.threads.split(self.to.walk.len, 1, &|part, _| unsafe {
+            self.run_part::<T>(machine.isa, from, to, part);
+        });
+    }
+}
