@@ -98,9 +98,10 @@ CASE(stray_kernels_fail_their_stream) {
 }
 
 CASE(hiprtc_refuses) {
-    OK(compile("", "--offload-arch=gfx900:xnack-"));
-    EXPECT(compile("", "--offload-arch=gfx900:sramecc-:xnack-") == HIPRTC_ERROR_COMPILATION);
-    EXPECT(compile("", "-O3") == HIPRTC_ERROR_COMPILATION);
+    OK(compile("int x;", "--offload-arch=gfx900:xnack-"));
+    EXPECT(compile("int x;", "--offload-arch=gfx900:sramecc-:xnack-") == HIPRTC_ERROR_COMPILATION);
+    // The real one falls back on the current device, if there is one.
+    EXPECT(!computes() || compile("int x;", "-O3") == HIPRTC_ERROR_COMPILATION);
     for (const char* text : {"#include <hip/hip_fp16.h>", "uint32_t x;"}) {
         EXPECT(compile(text, "--offload-arch=gfx90a") == HIPRTC_ERROR_COMPILATION);
     }
@@ -108,7 +109,7 @@ CASE(hiprtc_refuses) {
 
 CASE(code_is_for_one_target) {
     std::string code;
-    compile("", "--offload-arch=gfx906", &code);
+    compile("int x;", "--offload-arch=gfx906", &code);
     hipModule_t module;
     EXPECT(hipModuleLoadData(&module, code.data()) == hipErrorNoBinaryForGpu);
 }

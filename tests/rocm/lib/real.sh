@@ -22,16 +22,13 @@ relocate() {
     patchelf "$1" --force-rpath --set-rpath "${search%:}" "$2"
 }
 
-# install_libraries ROCM FOLDER
-install_libraries() {
-    fetch_libraries "$1" "$2"
-    adapt_libraries "$1" "$2"
-}
-
+# adapt_libraries ROCM ROOT FOLDER: edits ROOT in place. FOLDER only records that this was done.
 adapt_libraries() {
-    local rocm=$1 root=$2 libraries=$2/usr/lib/x86_64-linux-gnu tool
-    # Its RUNPATH would hide the program's RPATH from it.
-    patchelf "$root" --remove-rpath "$libraries/libMIOpen.so.1"
+    local rocm=$1 root=$2 library tool
+    # A library's RUNPATH would hide the program's RPATH from it.
+    while read -r library; do
+        patchelf "$root" --remove-rpath "$library"
+    done < <(find "$root/usr/lib" -type f -regex '.*/lib\(MIOpen\|LLVM\|clang-cpp\)\.so.*')
     if ((rocm == 6)); then
         for tool in clang lld clang-offload-bundler llvm-objcopy; do
             relocate "$root" "$root/usr/lib/llvm-21/bin/$tool"
@@ -83,7 +80,8 @@ run_real() {
     fi
     program=$(realpath "$program")
 
-    ensure "debian-$rocm" install_libraries "$rocm"
+    ensure "debian-$rocm" fetch_libraries "$rocm"
+    ensure "debian-$rocm/adapted" adapt_libraries "$rocm" "$root"
     entry=real-$rocm-$(digest_of "$here"/runtime/*.cc "$here"/real/* "$here"/lib/{build,real}.sh)
     ensure "$entry" build_real "$rocm" "$root"
     standins=$cache/$entry

@@ -113,7 +113,7 @@ using namespace standin;
 hiprtcResult hiprtcCreateProgram(hiprtcProgram* program, const char* source, const char* name,
                                  int header_count, const char* const*, const char* const*) {
     return rtc_call(__func__, "", [&] {
-        require(source, HIPRTC_ERROR_INVALID_INPUT, "the source is null");
+        require(source && *source, HIPRTC_ERROR_INVALID_INPUT, "the source is null or empty");
         require(header_count == 0, HIPRTC_ERROR_INVALID_INPUT, "the double takes no headers");
         publish(program, std::make_shared<Program>(Program{source, name ? name : "CompileSource"}));
     });

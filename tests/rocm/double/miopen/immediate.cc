@@ -11,7 +11,7 @@ using namespace standin;
 namespace {
 
 // The ids are MIOpen's, of its GEMM solvers and its naive direct ones, by direction.
-constexpr uint64_t gemm_ids[] = {91, 96, 102}, direct_ids[] = {85, 86, 87};
+constexpr uint64_t gemm_ids[] = {91, 97, 102}, direct_ids[] = {85, 86, 87};
 
 // Best first.
 std::vector<miopenConvSolution_t> solutions_for(const Convolution& problem) {
