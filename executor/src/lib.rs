@@ -43,6 +43,10 @@ mod tensors;
 // `inventory` does not see a dependency that nothing names.
 #[cfg(feature = "cpu")]
 extern crate stream_executor_cpu as _;
+#[cfg(feature = "cuda")]
+extern crate stream_executor_cuda as _;
+#[cfg(feature = "rocm")]
+extern crate stream_executor_rocm as _;
 
 pub use buffer::{Buffer, HostBuffer};
 pub use device::Device;

@@ -71,7 +71,10 @@ impl Library for Ops {
             Op::Gather(op) => typed!(op.out.dtype, indexing::gather(machine, &op)),
             Op::Scatter(op) => typed!(op.out.dtype, indexing::scatter(machine, &op)),
             _ => {
-                return Err(Error::Unsupported(format!("the CPU plugin lacks `{}`", descriptor.op)));
+                return Err(Error::Unsupported(format!(
+                    "the CPU plugin lacks `{}`",
+                    descriptor.op
+                )));
             }
         })
     }

@@ -1,0 +1,158 @@
+//! The part of cuDNN's C API that is used.
+
+use std::ffi::{c_char, c_int, c_void};
+
+use stream_executor_gpu::ffi::{Handle, Meaning, Statuses, text, text_in};
+use stream_executor_gpu::{load_once, vendor_api, vendor_constants};
+use stream_executor_sdk::Result;
+
+use crate::{cublaslt, install};
+
+vendor_api! {
+    pub(crate) struct CudnnApi {
+        fn cudnnGetVersion() -> usize;
+        fn cudnnGetErrorString(status: c_int) -> *const c_char;
+        fn cudnnGetLastErrorString(message: *mut c_char, bytes: usize) -> ();
+        fn cudnnCreate(handle: *mut Handle);
+        fn cudnnDestroy(handle: Handle);
+        fn cudnnSetStream(handle: Handle, stream: Handle);
+        fn cudnnBackendCreateDescriptor(kind: c_int, descriptor: *mut Handle);
+        fn cudnnBackendDestroyDescriptor(descriptor: Handle);
+        fn cudnnBackendSetAttribute(
+            descriptor: Handle, attribute: c_int, kind: c_int, count: i64, values: *const c_void,
+        );
+        fn cudnnBackendGetAttribute(
+            descriptor: Handle, attribute: c_int, kind: c_int, room: i64, count: *mut i64,
+            values: *mut c_void,
+        );
+        fn cudnnBackendFinalize(descriptor: Handle);
+        fn cudnnBackendExecute(handle: Handle, plan: Handle, pack: Handle);
+    }
+}
+
+vendor_constants! {
+    c_int {
+        CUDNN_STATUS_NOT_SUPPORTED = 3000,
+        CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED = 4004,
+
+        CUDNN_DATA_FLOAT = 0, CUDNN_DATA_DOUBLE = 1, CUDNN_DATA_HALF = 2, CUDNN_DATA_INT32 = 4,
+        CUDNN_DATA_BFLOAT16 = 9, CUDNN_DATA_BOOLEAN = 11,
+
+        CUDNN_PROPAGATE_NAN = 1,
+
+        CUDNN_REDUCE_TENSOR_ADD = 0, CUDNN_REDUCE_TENSOR_MAX = 3,
+
+        CUDNN_CROSS_CORRELATION = 1,
+
+        CUDNN_POINTWISE_ADD = 0, CUDNN_POINTWISE_DIV = 6, CUDNN_POINTWISE_MUL = 1,
+        CUDNN_POINTWISE_SUB = 9, CUDNN_POINTWISE_EXP = 13, CUDNN_POINTWISE_RELU_FWD = 100,
+        CUDNN_POINTWISE_GELU_FWD = 104, CUDNN_POINTWISE_SWISH_FWD = 106,
+        CUDNN_POINTWISE_GELU_APPROX_TANH_FWD = 107, CUDNN_POINTWISE_CMP_GE = 303,
+        CUDNN_POINTWISE_CMP_LT = 304, CUDNN_POINTWISE_LOGICAL_AND = 400,
+        CUDNN_POINTWISE_GEN_INDEX = 501, CUDNN_POINTWISE_BINARY_SELECT = 601,
+
+        CUDNN_ATTR_POINTWISE_MODE = 0, CUDNN_ATTR_POINTWISE_MATH_PREC = 1,
+        CUDNN_ATTR_POINTWISE_NAN_PROPAGATION = 2, CUDNN_ATTR_POINTWISE_AXIS = 9,
+        CUDNN_ATTR_CONVOLUTION_COMP_TYPE = 100, CUDNN_ATTR_CONVOLUTION_CONV_MODE = 101,
+        CUDNN_ATTR_CONVOLUTION_DILATIONS = 102, CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES = 103,
+        CUDNN_ATTR_CONVOLUTION_POST_PADDINGS = 104, CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS = 105,
+        CUDNN_ATTR_CONVOLUTION_SPATIAL_DIMS = 106, CUDNN_ATTR_ENGINEHEUR_MODE = 200,
+        CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH = 201, CUDNN_ATTR_ENGINEHEUR_RESULTS = 202,
+        CUDNN_ATTR_ENGINECFG_ENGINE = 300, CUDNN_ATTR_EXECUTION_PLAN_HANDLE = 400,
+        CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG = 401,
+        CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE = 402,
+        CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_ALPHA = 700,
+        CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_BETA = 701,
+        CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_CONV_DESC = 702,
+        CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_W = 703,
+        CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_X = 704,
+        CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_Y = 705,
+        CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_ALPHA = 706,
+        CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_BETA = 707,
+        CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_CONV_DESC = 708,
+        CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_W = 709,
+        CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DX = 710,
+        CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DY = 711,
+        CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_ALPHA = 712,
+        CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_BETA = 713,
+        CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_CONV_DESC = 714,
+        CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_DW = 715,
+        CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_X = 716,
+        CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_DY = 717,
+        CUDNN_ATTR_OPERATION_POINTWISE_PW_DESCRIPTOR = 750,
+        CUDNN_ATTR_OPERATION_POINTWISE_XDESC = 751, CUDNN_ATTR_OPERATION_POINTWISE_BDESC = 752,
+        CUDNN_ATTR_OPERATION_POINTWISE_YDESC = 753, CUDNN_ATTR_OPERATION_POINTWISE_TDESC = 758,
+        CUDNN_ATTR_OPERATIONGRAPH_HANDLE = 800, CUDNN_ATTR_OPERATIONGRAPH_OPS = 801,
+        CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT = 900, CUDNN_ATTR_TENSOR_DATA_TYPE = 901,
+        CUDNN_ATTR_TENSOR_DIMENSIONS = 902, CUDNN_ATTR_TENSOR_STRIDES = 903,
+        CUDNN_ATTR_TENSOR_UNIQUE_ID = 906, CUDNN_ATTR_TENSOR_IS_VIRTUAL = 907,
+        CUDNN_ATTR_TENSOR_IS_BY_VALUE = 908, CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS = 1000,
+        CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS = 1001, CUDNN_ATTR_VARIANT_PACK_WORKSPACE = 1003,
+        CUDNN_ATTR_ENGINE_NUMERICAL_NOTE = 1303, CUDNN_ATTR_MATMUL_COMP_TYPE = 1500,
+        CUDNN_ATTR_OPERATION_MATMUL_ADESC = 1520, CUDNN_ATTR_OPERATION_MATMUL_BDESC = 1521,
+        CUDNN_ATTR_OPERATION_MATMUL_CDESC = 1522, CUDNN_ATTR_OPERATION_MATMUL_DESC = 1523,
+        CUDNN_ATTR_OPERATION_MATMUL_GEMM_M_OVERRIDE_DESC = 1525,
+        CUDNN_ATTR_OPERATION_MATMUL_GEMM_N_OVERRIDE_DESC = 1526,
+        CUDNN_ATTR_OPERATION_MATMUL_GEMM_K_OVERRIDE_DESC = 1527,
+        CUDNN_ATTR_REDUCTION_OPERATOR = 1600, CUDNN_ATTR_REDUCTION_COMP_TYPE = 1601,
+        CUDNN_ATTR_OPERATION_REDUCTION_XDESC = 1610, CUDNN_ATTR_OPERATION_REDUCTION_YDESC = 1611,
+        CUDNN_ATTR_OPERATION_REDUCTION_DESC = 1612,
+
+        CUDNN_TYPE_HANDLE = 0, CUDNN_TYPE_DATA_TYPE = 1, CUDNN_TYPE_BOOLEAN = 2,
+        CUDNN_TYPE_INT64 = 3, CUDNN_TYPE_FLOAT = 4, CUDNN_TYPE_DOUBLE = 5, CUDNN_TYPE_VOID_PTR = 6,
+        CUDNN_TYPE_CONVOLUTION_MODE = 7, CUDNN_TYPE_HEUR_MODE = 8, CUDNN_TYPE_NAN_PROPOGATION = 10,
+        CUDNN_TYPE_NUMERICAL_NOTE = 11, CUDNN_TYPE_POINTWISE_MODE = 14,
+        CUDNN_TYPE_BACKEND_DESCRIPTOR = 15, CUDNN_TYPE_REDUCTION_OPERATOR_TYPE = 18,
+
+        CUDNN_BACKEND_POINTWISE_DESCRIPTOR = 0, CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR = 1,
+        CUDNN_BACKEND_ENGINE_DESCRIPTOR = 2, CUDNN_BACKEND_ENGINECFG_DESCRIPTOR = 3,
+        CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR = 4, CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR = 5,
+        CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR = 10,
+        CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_FILTER_DESCRIPTOR = 11,
+        CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_DATA_DESCRIPTOR = 12,
+        CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR = 13,
+        CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR = 15, CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR = 16,
+        CUDNN_BACKEND_TENSOR_DESCRIPTOR = 17, CUDNN_BACKEND_MATMUL_DESCRIPTOR = 18,
+        CUDNN_BACKEND_OPERATION_MATMUL_DESCRIPTOR = 19, CUDNN_BACKEND_REDUCTION_DESCRIPTOR = 21,
+        CUDNN_BACKEND_OPERATION_REDUCTION_DESCRIPTOR = 22,
+
+        CUDNN_NUMERICAL_NOTE_TENSOR_CORE = 0, CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS = 1,
+        CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION = 2, CUDNN_NUMERICAL_NOTE_FFT = 3,
+        CUDNN_NUMERICAL_NOTE_WINOGRAD_TILE_4x4 = 6, CUDNN_NUMERICAL_NOTE_WINOGRAD_TILE_6x6 = 7,
+        CUDNN_NUMERICAL_NOTE_WINOGRAD_TILE_13x13 = 8,
+
+        CUDNN_HEUR_MODE_FALLBACK = 2, CUDNN_HEUR_MODE_A = 3,
+    }
+}
+
+pub(crate) fn api() -> Result<&'static CudnnApi> {
+    load_once!(CudnnApi, {
+        let library = install::open("cuDNN 9", "cudnn", ["libcudnn.so.9"; 2])?;
+        // cuDNN opens its own parts and cuBLASLt by their bare names, and aborts if it finds none.
+        cublaslt::api()?;
+        library.preload_neighbours("cudnnCreate", "libcudnn_graph.so.9");
+        // SAFETY: the header test holds these declarations against NVIDIA's.
+        unsafe { CudnnApi::load(&library, &[], Statuses { library: "cuDNN", explain }) }
+    })
+}
+
+fn explain(status: c_int) -> (Meaning, String) {
+    // The statuses of one category share their thousands.
+    let category = if status / 1000 == CUDNN_STATUS_NOT_SUPPORTED / 1000 {
+        CUDNN_STATUS_NOT_SUPPORTED
+    } else {
+        status
+    };
+    let meaning = Meaning::of(
+        category,
+        &[CUDNN_STATUS_NOT_SUPPORTED],
+        &[CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED],
+    );
+    let mut detail = [0u8; 400];
+    // SAFETY: the name is static, and the detail is cut to the room that it is given.
+    let message = api().map(|api| unsafe {
+        api.cudnnGetLastErrorString(detail.as_mut_ptr().cast(), detail.len() - 1);
+        format!("{} {}", text(api.cudnnGetErrorString(status)), text_in(&detail))
+    });
+    (meaning, message.unwrap_or_default().trim_end().to_owned())
+}

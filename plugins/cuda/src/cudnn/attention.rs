@@ -1,0 +1,98 @@
+//! The graph of attention. cuDNN recognizes this very pattern, and runs it as one fused kernel.
+
+use stream_executor_gpu::{AttentionCall, Call};
+use stream_executor_sdk::DType::{F32, I32, U8};
+use stream_executor_sdk::{Layout, Result};
+
+use super::Cudnn;
+use super::api::*;
+use super::engine::Demands;
+use super::graph::{Graph, Tensor};
+use crate::driver::capability;
+
+pub(super) fn is_supported(library: &Cudnn, call: &AttentionCall) -> bool {
+    let [q, k, v, _] = &call.layouts;
+    // SAFETY: it only gives a number.
+    let version = unsafe { library.api.cudnnGetVersion() };
+    // Earlier releases lack some of the masks, or have known faults in them.
+    version >= 91002
+        && capability(library.context.gpu()) >= 80
+        && q.dtype.size() == 2
+        && [q, v].iter().all(|layout| layout.shape[3] % 8 == 0 && layout.shape[3] <= 128)
+        && !(call.causal && q.shape[2] > k.shape[2])
+}
+
+pub(super) fn plan(library: &Cudnn, call: &AttentionCall) -> Result<Box<dyn Call>> {
+    let (mut graph, [q, mut k, v, out]) = (Graph::new(library), call.layouts.clone());
+    let [batch, heads, queries, keys] = [q.shape[0], q.shape[1], q.shape[2], k.shape[2]];
+    let dtype = q.dtype;
+    k.shape.swap(2, 3);
+    k.strides.swap(2, 3);
+    let (q, k, v, out) =
+        (graph.operand(q, 0)?, graph.operand(k, 1)?, graph.operand(v, 2)?, graph.operand(out, 3)?);
+    let mut count = |pointer| graph.operand(Layout::dense(I32, [batch, 1, 1, 1]), pointer);
+    let counts = if call.lengths { Some([count(4)?, count(5)?]) } else { None };
+    let limits = |of_keys| -> Vec<_> {
+        [CUDNN_ATTR_OPERATION_MATMUL_GEMM_M_OVERRIDE_DESC, of_keys]
+            .into_iter()
+            .zip(counts.into_iter().flatten())
+            .collect()
+    };
+
+    let products = graph.tensor(Layout::dense(F32, [batch, heads, queries, keys]), None)?;
+    graph.matmul([q, k, products], &limits(CUDNN_ATTR_OPERATION_MATMUL_GEMM_N_OVERRIDE_DESC))?;
+    let scale = graph.scalar(F32, (call.scale as f32).to_bits())?;
+    let mut scores = graph.pointwise(CUDNN_POINTWISE_MUL, &[products, scale], F32)?;
+    if let Some(counts) = counts {
+        scores = hide_padding(&mut graph, scores, counts)?;
+    }
+    if call.causal {
+        let mut size = |size: usize| graph.scalar(I32, size as u32);
+        let counts = if counts.is_none() && queries != keys {
+            Some([size(queries)?, size(keys)?])
+        } else {
+            counts
+        };
+        scores = hide_future(&mut graph, scores, counts)?;
+    }
+
+    let peak = graph.reduce_rows(CUDNN_REDUCE_TENSOR_MAX, scores)?;
+    let shifted = graph.pointwise(CUDNN_POINTWISE_SUB, &[scores, peak], F32)?;
+    let weights = graph.pointwise(CUDNN_POINTWISE_EXP, &[shifted], F32)?;
+    let total = graph.reduce_rows(CUDNN_REDUCE_TENSOR_ADD, weights)?;
+    let shares = graph.pointwise(CUDNN_POINTWISE_DIV, &[weights, total], dtype)?;
+    graph.matmul([shares, v, out], &limits(CUDNN_ATTR_OPERATION_MATMUL_GEMM_K_OVERRIDE_DESC))?;
+    graph.build(Demands { exact_inputs: false, last_resorts: false })
+}
+
+fn keep(graph: &mut Graph<'_>, scores: Tensor, mask: Tensor) -> Result<Tensor> {
+    let hidden = graph.scalar(F32, f32::NEG_INFINITY.to_bits())?;
+    graph.pointwise(CUDNN_POINTWISE_BINARY_SELECT, &[scores, hidden, mask], F32)
+}
+
+fn hide_padding(
+    graph: &mut Graph<'_>,
+    scores: Tensor,
+    [queries, keys]: [Tensor; 2],
+) -> Result<Tensor> {
+    let (query, key) = (graph.positions(scores, 2)?, graph.positions(scores, 3)?);
+    let is_query = graph.pointwise(CUDNN_POINTWISE_CMP_LT, &[query, queries], U8)?;
+    let is_key = graph.pointwise(CUDNN_POINTWISE_CMP_LT, &[key, keys], U8)?;
+    let counts = graph.pointwise(CUDNN_POINTWISE_LOGICAL_AND, &[is_query, is_key], U8)?;
+    keep(graph, scores, counts)
+}
+
+/// With `counts`, the last query is lined up with the last key.
+fn hide_future(
+    graph: &mut Graph<'_>,
+    scores: Tensor,
+    counts: Option<[Tensor; 2]>,
+) -> Result<Tensor> {
+    let (mut last_seen, key) = (graph.positions(scores, 2)?, graph.positions(scores, 3)?);
+    if let Some([queries, keys]) = counts {
+        last_seen = graph.pointwise(CUDNN_POINTWISE_ADD, &[last_seen, keys], I32)?;
+        last_seen = graph.pointwise(CUDNN_POINTWISE_SUB, &[last_seen, queries], I32)?;
+    }
+    let is_seen = graph.pointwise(CUDNN_POINTWISE_CMP_GE, &[last_seen, key], U8)?;
+    keep(graph, scores, is_seen)
+}

@@ -1,0 +1,211 @@
+//! Builds a graph of cuDNN's operations.
+
+use std::ffi::c_int;
+
+use stream_executor_gpu::Owned;
+use stream_executor_sdk::{DType, Layout, Result};
+
+use super::Cudnn;
+use super::api::*;
+use super::descriptor::Value;
+
+/// Where a launch finds a tensor.
+#[derive(Clone, Copy)]
+pub(super) enum Binding {
+    /// At this place among the call's pointers.
+    Pointer(usize),
+    /// It is a scalar on the host, with these bits.
+    Scalar(u32),
+}
+
+/// A tensor of a graph.
+#[derive(Clone, Copy)]
+pub(super) struct Tensor(usize);
+
+pub(super) struct Graph<'a> {
+    pub library: &'a Cudnn,
+    /// A tensor's id is its place here, plus 1. One with no binding exists only inside a kernel.
+    pub tensors: Vec<(Owned, Layout, Option<Binding>)>,
+    pub operations: Vec<Owned>,
+    /// What the operations refer to.
+    pub settings: Vec<Owned>,
+}
+
+fn datatype(dtype: DType) -> c_int {
+    match dtype {
+        DType::F16 => CUDNN_DATA_HALF,
+        DType::Bf16 => CUDNN_DATA_BFLOAT16,
+        DType::F64 => CUDNN_DATA_DOUBLE,
+        DType::I32 => CUDNN_DATA_INT32,
+        // Bytes are only ever masks here.
+        DType::U8 => CUDNN_DATA_BOOLEAN,
+        _ => CUDNN_DATA_FLOAT,
+    }
+}
+
+pub(super) fn type_value(dtype: DType) -> Value<'static> {
+    Value::Enum(CUDNN_TYPE_DATA_TYPE, datatype(dtype))
+}
+
+pub(super) fn signed(values: impl IntoIterator<Item = usize>) -> Vec<i64> {
+    values.into_iter().map(|value| value as i64).collect()
+}
+
+impl<'a> Graph<'a> {
+    pub fn new(library: &'a Cudnn) -> Self {
+        Self { library, tensors: Vec::new(), operations: Vec::new(), settings: Vec::new() }
+    }
+
+    pub fn tensor(&mut self, layout: Layout, binding: Option<Binding>) -> Result<Tensor> {
+        let is_scalar = matches!(binding, Some(Binding::Scalar(_)));
+        let descriptor = self.library.describe(
+            CUDNN_BACKEND_TENSOR_DESCRIPTOR,
+            &[
+                (CUDNN_ATTR_TENSOR_DATA_TYPE, type_value(layout.dtype)),
+                (
+                    CUDNN_ATTR_TENSOR_DIMENSIONS,
+                    Value::Integers(&signed(layout.shape.iter().copied())),
+                ),
+                (
+                    CUDNN_ATTR_TENSOR_STRIDES,
+                    Value::Integers(&signed(layout.strides.iter().copied())),
+                ),
+                (CUDNN_ATTR_TENSOR_UNIQUE_ID, Value::Integers(&[self.tensors.len() as i64 + 1])),
+                (CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, Value::Integers(&[16])),
+                (CUDNN_ATTR_TENSOR_IS_VIRTUAL, Value::Flag(binding.is_none())),
+                (CUDNN_ATTR_TENSOR_IS_BY_VALUE, Value::Flag(is_scalar)),
+            ],
+        )?;
+        self.tensors.push((descriptor, layout, binding));
+        Ok(Tensor(self.tensors.len() - 1))
+    }
+
+    pub fn operand(&mut self, layout: Layout, pointer: usize) -> Result<Tensor> {
+        self.tensor(layout, Some(Binding::Pointer(pointer)))
+    }
+
+    /// An `f32` or an `i32` for a graph of four axes.
+    pub fn scalar(&mut self, dtype: DType, bits: u32) -> Result<Tensor> {
+        self.tensor(Layout::dense(dtype, [1; 4]), Some(Binding::Scalar(bits)))
+    }
+
+    /// An intermediate result of the shape of `like`.
+    pub fn like(&mut self, like: Tensor, dtype: DType) -> Result<Tensor> {
+        self.tensor(Layout { dtype, ..self.tensors[like.0].1.clone() }, None)
+    }
+
+    /// Adds an operation. `settings` is the attribute that takes the descriptor of its settings,
+    /// with that descriptor.
+    pub fn operation(
+        &mut self,
+        kind: c_int,
+        settings: (c_int, Owned),
+        tensors: &[(c_int, Tensor)],
+        others: &[(c_int, Value<'_>)],
+    ) -> Result<()> {
+        let tensors = tensors
+            .iter()
+            .map(|&(attribute, tensor)| (attribute, Value::Descriptor(&self.tensors[tensor.0].0)));
+        let attributes: Vec<_> = [(settings.0, Value::Descriptor(&settings.1))]
+            .into_iter()
+            .chain(tensors)
+            .chain(others.iter().copied())
+            .collect();
+        self.operations.push(self.library.describe(kind, &attributes)?);
+        self.settings.push(settings.1);
+        Ok(())
+    }
+
+    /// An element-wise operation on up to three inputs, into `out`.
+    pub fn pointwise_into(
+        &mut self,
+        mode: c_int,
+        extra: Option<(c_int, Value<'_>)>,
+        inputs: &[Tensor],
+        out: Tensor,
+    ) -> Result<Tensor> {
+        let arithmetic = self.tensors[out.0].1.dtype.accumulator();
+        let basic = [
+            (CUDNN_ATTR_POINTWISE_MODE, Value::Enum(CUDNN_TYPE_POINTWISE_MODE, mode)),
+            (CUDNN_ATTR_POINTWISE_MATH_PREC, type_value(arithmetic)),
+        ];
+        let settings = self.library.describe(
+            CUDNN_BACKEND_POINTWISE_DESCRIPTOR,
+            &[&basic[..], extra.as_slice()].concat(),
+        )?;
+        let slots = [
+            CUDNN_ATTR_OPERATION_POINTWISE_XDESC,
+            CUDNN_ATTR_OPERATION_POINTWISE_BDESC,
+            CUDNN_ATTR_OPERATION_POINTWISE_TDESC,
+        ];
+        let tensors: Vec<_> = slots
+            .into_iter()
+            .zip(inputs.iter().copied())
+            .chain([(CUDNN_ATTR_OPERATION_POINTWISE_YDESC, out)])
+            .collect();
+        let settings = (CUDNN_ATTR_OPERATION_POINTWISE_PW_DESCRIPTOR, settings);
+        self.operation(CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR, settings, &tensors, &[])
+            .map(|()| out)
+    }
+
+    /// An element-wise operation whose result has `dtype`, and the shape of the first input.
+    pub fn pointwise(&mut self, mode: c_int, inputs: &[Tensor], dtype: DType) -> Result<Tensor> {
+        let out = self.like(inputs[0], dtype)?;
+        self.pointwise_into(mode, None, inputs, out)
+    }
+
+    /// Each element's position along an axis of `of`.
+    pub fn positions(&mut self, of: Tensor, axis: i64) -> Result<Tensor> {
+        let out = self.like(of, DType::I32)?;
+        self.pointwise_into(
+            CUDNN_POINTWISE_GEN_INDEX,
+            Some((CUDNN_ATTR_POINTWISE_AXIS, Value::Integers(&[axis]))),
+            &[of],
+            out,
+        )
+    }
+
+    /// A reduction over the last axis, in `f32`.
+    pub fn reduce_rows(&mut self, operator: c_int, x: Tensor) -> Result<Tensor> {
+        let mut shape = self.tensors[x.0].1.shape.clone();
+        shape.last_mut().into_iter().for_each(|last| *last = 1);
+        let out = self.tensor(Layout::dense(DType::F32, shape), None)?;
+        let settings = self.library.describe(
+            CUDNN_BACKEND_REDUCTION_DESCRIPTOR,
+            &[
+                (
+                    CUDNN_ATTR_REDUCTION_OPERATOR,
+                    Value::Enum(CUDNN_TYPE_REDUCTION_OPERATOR_TYPE, operator),
+                ),
+                (CUDNN_ATTR_REDUCTION_COMP_TYPE, type_value(DType::F32)),
+            ],
+        )?;
+        let tensors = [
+            (CUDNN_ATTR_OPERATION_REDUCTION_XDESC, x),
+            (CUDNN_ATTR_OPERATION_REDUCTION_YDESC, out),
+        ];
+        let settings = (CUDNN_ATTR_OPERATION_REDUCTION_DESC, settings);
+        self.operation(CUDNN_BACKEND_OPERATION_REDUCTION_DESCRIPTOR, settings, &tensors, &[])
+            .map(|()| out)
+    }
+
+    /// `out = a·b`, summed in `f32`. `limits` shorten some of its sizes for each matrix of the batch.
+    pub fn matmul(&mut self, [a, b, out]: [Tensor; 3], limits: &[(c_int, Tensor)]) -> Result<()> {
+        let settings = self.library.describe(
+            CUDNN_BACKEND_MATMUL_DESCRIPTOR,
+            &[(CUDNN_ATTR_MATMUL_COMP_TYPE, type_value(DType::F32))],
+        )?;
+        let tensors = [
+            (CUDNN_ATTR_OPERATION_MATMUL_ADESC, a),
+            (CUDNN_ATTR_OPERATION_MATMUL_BDESC, b),
+            (CUDNN_ATTR_OPERATION_MATMUL_CDESC, out),
+        ];
+        let settings = (CUDNN_ATTR_OPERATION_MATMUL_DESC, settings);
+        self.operation(
+            CUDNN_BACKEND_OPERATION_MATMUL_DESCRIPTOR,
+            settings,
+            &[&tensors[..], limits].concat(),
+            &[],
+        )
+    }
+}

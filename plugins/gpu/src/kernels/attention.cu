@@ -1,0 +1,77 @@
+// A block takes TILE queries of one head, and COLUMNS columns of their result. It goes through the
+// keys THREADS at a time with a running softmax, so no matrix of scores is ever held whole.
+
+constexpr Index TILES = (QUERIES + TILE - 1) / TILE, CHUNKS = (WIDTH + COLUMNS - 1) / COLUMNS;
+// For the weighted sum, the threads split into this many slices of the keys.
+constexpr Index SLICES = THREADS / COLUMNS;
+
+#define EACH_QUERY _Pragma("unroll") for (int i = 0; i < TILE; ++i)
+
+KERNEL {
+  __shared__ float weights[TILE][THREADS];
+
+  SE_EACH_BLOCK(block, BATCH * HEADS * TILES * CHUNKS) {
+    Index b = block;
+    const Index column = split(b, CHUNKS) * COLUMNS + threadIdx.x % COLUMNS, slice = threadIdx.x / COLUMNS;
+    const Index first = split(b, TILES) * TILE, head = split(b, HEADS), group = head / (HEADS / GROUPS);
+#if HAS_lengths
+    const i64 length = smaller(larger(load(lengths[lengths_at(b)]), (i64)0), (i64)KEYS);
+#else
+    const i64 length = KEYS;
+#endif
+    // Queries past the end repeat the last one, and are not written.
+    const auto query = [&](int i) { return smaller(first + i, QUERIES - 1); };
+    const auto visible = [&](int i) {
+      return IS_CAUSAL ? larger((i64)query(i) + 1 + length - (i64)QUERIES, (i64)0) : length;
+    };
+    float peak[TILE], total[TILE], result[TILE];
+    EACH_QUERY peak[i] = -infinity(), total[i] = 0, result[i] = 0;
+
+    const Index end = visible(TILE - 1);
+    for (Index start = 0; start < end; start += THREADS) {
+      const Index key = start + threadIdx.x;
+      float score[TILE] = {};
+      if (key < end) {
+        for (Index feature = 0; feature < DEPTH; feature += LANES) {
+          const auto of_key = k_run::read<float>(k + k_of(b, key, group, feature));
+          EACH_QUERY {
+            const auto of_query = q_run::read<float>(q + q_of(b, query(i), head, feature));
+#pragma unroll
+            for (int lane = 0; lane < LANES; ++lane) score[i] += of_query.at[lane] * of_key.at[lane];
+          }
+        }
+      }
+      __syncthreads();
+      EACH_QUERY {
+        const float scaled = (i64)key < visible(i) ? score[i] * (float)SCALE : -infinity();
+        const float highest = larger(peak[i], across_group<THREADS, THREADS>(scaled, Largest()));
+        // Until some score is finite, there is nothing to measure from.
+        const float shift = highest == -infinity() ? 0 : highest;
+        const float decay = op_exp(peak[i] - shift), weight = op_exp(scaled - shift);
+        weights[i][threadIdx.x] = weight;
+        peak[i] = highest, total[i] = total[i] * decay + weight, result[i] *= decay;
+      }
+      __syncthreads();
+      if (column < WIDTH) {
+        for (Index j = slice; j < THREADS && start + j < end; j += SLICES) {
+          const float value = load(v[v_of(b, start + j, group, column)]);
+          EACH_QUERY result[i] += weights[i][j] * value;
+        }
+      }
+    }
+
+    __syncthreads();
+    EACH_QUERY {
+      total[i] = across_group<THREADS, THREADS>(total[i], Sum());
+      weights[i][threadIdx.x] = result[i];
+    }
+    __syncthreads();
+    if (slice == 0 && column < WIDTH) {
+      EACH_QUERY {
+        if (first + i >= QUERIES) continue;
+        for (Index other = 1; other < SLICES; ++other) result[i] += weights[i][other * COLUMNS + threadIdx.x];
+        store(out[out_of(b, first + i, head, column)], visible(i) > 0 ? result[i] / total[i] : 0.0f);
+      }
+    }
+  }
+}

@@ -1,0 +1,297 @@
+//! Specializes each fixed kernel to an op, and chooses how threads share its work.
+
+use stream_executor_sdk::ops::{
+    Attention, Conv, ConvPass, Fft, Gather, Gemm, Map, Norm, NormMode, Pool, PoolMode, Reduce,
+    ReduceMode, Scatter, Softmax,
+};
+use stream_executor_sdk::{DType, Layout, Operand, Result, coalesce};
+
+use super::source::THREADS;
+use super::{Planner, Source};
+use crate::pipeline::Tensor;
+
+fn optional(operand: &Option<Operand>) -> Option<Tensor> {
+    operand.as_ref().map(Tensor::from)
+}
+
+/// The length and the stride of the innermost loop over a layout.
+fn inner(layout: &Layout) -> (usize, usize) {
+    coalesce(&layout.shape, &[&layout.strides])
+        .pop()
+        .map_or((1, 0), |axis| (axis.size, axis.strides[0]))
+}
+
+/// One launch of the reduction kernel.
+struct Reduction<'a> {
+    mode: ReduceMode,
+    x: &'a Tensor,
+    /// For the second launch of an `argmax`, where each value of `x` was found.
+    found: Option<&'a Tensor>,
+    kept: &'a Layout,
+    reduced: &'a Layout,
+}
+
+impl Reduction<'_> {
+    fn across_outputs(&self) -> bool {
+        let ((outputs, between_outputs), (inputs, between_inputs)) =
+            (inner(self.kept), inner(self.reduced));
+        outputs > 1 && (between_outputs < between_inputs || inputs == 1)
+    }
+
+    /// The threads that share one output.
+    fn team(&self) -> usize {
+        let most = if self.across_outputs() {
+            THREADS / self.kept.len().next_power_of_two().min(64)
+        } else {
+            THREADS
+        };
+        (self.reduced.len() / 4).next_power_of_two().min(most)
+    }
+
+    fn blocks(&self) -> usize {
+        self.kept.len().div_ceil(THREADS / self.team())
+    }
+
+    fn source(
+        &self,
+        parts: usize,
+        divisor: usize,
+        values: Option<&Tensor>,
+        positions: Option<&Tensor>,
+    ) -> Source {
+        let Self { mode, x, found, kept, reduced } = *self;
+        let mut source = Source::new("reduce", include_str!("reduce.cu"), x.dtype.accumulator());
+        source.blocks = self.blocks() * parts;
+        source
+            .sizes(&[
+                ("OUTPUTS", kept.len()),
+                ("INPUTS", reduced.len()),
+                ("TEAM", self.team()),
+                ("PARTS", parts),
+            ])
+            .real("DIVISOR", divisor as f64)
+            .flag("ACROSS_OUTPUTS", self.across_outputs())
+            .flag("IS_SUM", matches!(mode, ReduceMode::Sum | ReduceMode::Mean))
+            .flag("IS_MIN", mode == ReduceMode::Min)
+            .flag("IS_ARGMAX", mode == ReduceMode::Argmax)
+            .offsets("kept_at", &kept.shape, &kept.strides)
+            .offsets("reduced_at", &reduced.shape, &reduced.strides)
+            .tensor("x", x)
+            .tensor("found", found)
+            .tensor("values", values)
+            .tensor("positions", positions);
+        source
+    }
+}
+
+impl Planner<'_> {
+    pub fn reduce(&mut self, op: &Reduce) -> Result<()> {
+        /// About as many blocks as a large GPU runs at once.
+        const ENOUGH_BLOCKS: usize = 1024;
+        let (x, out, is_argmax) =
+            (Tensor::from(&op.x), Tensor::from(&op.out), op.mode == ReduceMode::Argmax);
+        let (values, positions) = if is_argmax { (None, Some(&out)) } else { (Some(&out), None) };
+        let divisor = if op.mode == ReduceMode::Mean { op.reduced.len() } else { 1 };
+        let whole =
+            Reduction { mode: op.mode, x: &x, found: None, kept: &op.kept, reduced: &op.reduced };
+        let parts = (ENOUGH_BLOCKS / whole.blocks()).min(op.reduced.len() / (32 * whole.team()));
+        if parts <= 1 {
+            return self.launch(&whole.source(1, divisor, values, positions));
+        }
+        let partial = self.pipeline.scratch(x.dtype.accumulator(), [out.len(), parts]);
+        let found = is_argmax.then(|| self.pipeline.scratch(DType::I64, [out.len(), parts]));
+        self.launch(&whole.source(parts, 1, Some(&partial), found.as_ref()))?;
+        let (kept, reduced) =
+            (&Layout::strided(x.dtype, [out.len()], [parts]), &Layout::dense(x.dtype, [parts]));
+        let rest = Reduction { mode: op.mode, x: &partial, found: found.as_ref(), kept, reduced };
+        self.launch(&rest.source(1, divisor, values, positions))
+    }
+
+    pub fn norm(&mut self, op: &Norm) -> Result<()> {
+        let mut source = Source::new("norm", include_str!("rows.cu"), op.x.dtype.accumulator());
+        source
+            .flag("IS_SOFTMAX", false)
+            .flag("IS_LAYER", op.mode == NormMode::Layer)
+            .real("EPSILON", op.epsilon);
+        let others = [
+            ("residual", &op.residual),
+            ("sum", &op.sum),
+            ("scale", &op.scale),
+            ("bias", &op.bias),
+        ];
+        self.rows(source, &op.x, &op.out, &others)
+    }
+
+    pub fn softmax(&mut self, op: &Softmax) -> Result<()> {
+        let mut source = Source::new("softmax", include_str!("rows.cu"), op.x.dtype.accumulator());
+        source.flag("IS_SOFTMAX", true).flag("IS_LOG", op.log);
+        self.rows(source, &op.x, &op.out, &[])
+    }
+
+    fn rows(
+        &mut self,
+        mut source: Source,
+        x: &Operand,
+        out: &Operand,
+        others: &[(&str, &Option<Operand>)],
+    ) -> Result<()> {
+        let (x, out, width) = (Tensor::from(x), Tensor::from(out), x.shape[x.rank() - 1]);
+        let others: Vec<_> = others
+            .iter()
+            .map(|(name, o)| (*name, optional(o).map(|o| o.broadcast(&x.shape))))
+            .collect();
+        let others = others.iter().map(|(name, tensor)| (*name, tensor.as_ref()));
+        let lanes = source
+            .runs(width, &others.chain([("x", Some(&x)), ("out", Some(&out))]).collect::<Vec<_>>());
+        // Many rows fill the GPU with a few pieces for each thread. A few rows need every thread.
+        let (rows, pieces) = (x.len() / width, width / lanes);
+        let team =
+            pieces.div_ceil(if rows < 1024 { 1 } else { 4 }).next_power_of_two().min(THREADS);
+        source.blocks = rows.div_ceil(THREADS / team);
+        source.sizes(&[("ROWS", rows), ("WIDTH", width), ("TEAM", team)]);
+        self.launch(&source)
+    }
+
+    pub fn pool(&mut self, op: &Pool) -> Result<()> {
+        let (x, out, channels) =
+            (Tensor::from(&op.x), Tensor::from(&op.out), op.x.shape[op.x.rank() - 1]);
+        let mut source = Source::new("pool", include_str!("pool.cu"), x.dtype.accumulator());
+        let lanes = source.runs(channels, &[("x", Some(&x)), ("out", Some(&out))]);
+        source
+            .items(out.len() / lanes)
+            .sizes(&[("COUNT", out.len()), ("CHANNELS", channels)])
+            .windows(&op.windows)
+            .image_indices("x", &x)
+            .flag("IS_MAX", op.mode == PoolMode::Max)
+            .flag("COUNT_PADDING", op.count_padding);
+        self.launch(&source)
+    }
+
+    pub fn gather(&mut self, op: &Gather) -> Result<()> {
+        self.launch(&indexing("gather", [&op.indices, &op.table, &op.out], None))
+    }
+
+    pub fn scatter(&mut self, op: &Scatter) -> Result<()> {
+        let operands = [&op.indices, &op.out, &op.updates];
+        // Rows of one element cannot be mixed, and neither can a single row.
+        let may_mix = op.indices.len() > 1 && op.updates.len() > op.indices.len();
+        let claims = may_mix.then(|| self.pipeline.scratch(DType::I64, [op.out.shape[0]]));
+        if may_mix {
+            self.launch(&indexing("claim", operands, claims.as_ref()))?;
+        }
+        self.launch(&indexing("scatter", operands, claims.as_ref()))
+    }
+
+    pub fn attention(&mut self, op: &Attention) -> Result<()> {
+        let [q, k, v, out] = [&op.q, &op.k, &op.v, &op.out].map(Tensor::from);
+        let mut source = Source::new("attention", include_str!("attention.cu"), DType::F32);
+        source.threads = 128;
+        let (tile, columns) = (
+            op.queries.next_power_of_two().min(8),
+            op.width.next_power_of_two().min(source.threads),
+        );
+        source.blocks =
+            op.batch * op.heads * op.queries.div_ceil(tile) * op.width.div_ceil(columns);
+        source.runs(op.depth, &[("q", Some(&q)), ("k", Some(&k))]);
+        source
+            .tensor("v", &v)
+            .tensor("out", &out)
+            .tensor("lengths", optional(&op.lengths).as_ref())
+            .sizes(&[
+                ("BATCH", op.batch),
+                ("QUERIES", op.queries),
+                ("KEYS", op.keys),
+                ("HEADS", op.heads),
+            ])
+            .sizes(&[
+                ("GROUPS", op.groups),
+                ("DEPTH", op.depth),
+                ("WIDTH", op.width),
+                ("COLUMNS", columns),
+            ])
+            .define("TILE", tile)
+            .flag("IS_CAUSAL", op.causal)
+            .real("SCALE", op.scale);
+        for (name, tensor) in [("q", &q), ("k", &k), ("v", &v), ("out", &out)] {
+            source.indices(name, &tensor.strides);
+        }
+        self.launch(&source)
+    }
+
+    /// `alpha` times the product alone.
+    pub fn matrix_product(&mut self, op: &Gemm, out: &Tensor) -> Result<()> {
+        let ([a, b], rows) =
+            ([&op.a, &op.b].map(|operand| Tensor::from(operand).as_real()), op.batch().len());
+        let mut source = product("gemm", [&a, &b, &out.as_real()], op.k, op.alpha);
+        source
+            .flag("IS_GEMM", true)
+            .flag("IS_COMPLEX", out.dtype.is_complex())
+            .sizes(&[("M", op.m), ("N", op.n), ("A_STEP", a.strides[rows + 1])])
+            .sizes(&[("B_STEP", b.strides[rows]), ("B_COLUMN_STEP", b.strides[rows + 1])])
+            .offsets("a_row_at", &a.shape[..=rows], &a.strides[..=rows])
+            .offsets("b_matrix_at", &b.shape[..rows], &b.strides[..rows]);
+        self.launch(&source)
+    }
+
+    /// The convolution alone.
+    pub fn convolution(&mut self, op: &Conv, out: &Tensor) -> Result<()> {
+        let (channels, filters) = (op.group_channels(), op.group_filters());
+        let taps: usize = op.windows.iter().map(|window| window.size).product();
+        let (a, b, depth) = match op.pass {
+            ConvPass::Forward => (&op.x, &op.w, taps * channels),
+            ConvPass::GradInput => (&op.y, &op.w, taps * filters),
+            ConvPass::GradFilter => (&op.y, &op.x, op.y.shape[..op.y.rank() - 1].iter().product()),
+        };
+        let mut source = product("conv", [&a.into(), &b.into(), out], depth, 1.0);
+        source
+            .flag("IS_GEMM", false)
+            .flag("IS_FORWARD", op.pass == ConvPass::Forward)
+            .flag("IS_GRAD_INPUT", op.pass == ConvPass::GradInput)
+            .sizes(&[("GROUPS", op.groups), ("CHANNELS", channels), ("FILTERS", filters)])
+            .windows(&op.windows)
+            .image_indices("a", a)
+            .image_indices("b", b);
+        self.launch(&source)
+    }
+
+    /// The input of a real inverse transform, scaled and made Hermitian, into the dense `out`.
+    pub fn hermitian(&mut self, op: &Fft, out: &Tensor) -> Result<()> {
+        let length = |from_end: usize| op.lengths.iter().rev().nth(from_end).copied().unwrap_or(1);
+        let mut source = Source::new("hermitian", include_str!("hermitian.cu"), op.out.dtype);
+        source
+            .items(out.len())
+            .sizes(&[
+                ("COUNT", out.len()),
+                ("LENGTH", length(0)),
+                ("INNER", length(1)),
+                ("OUTER", length(2)),
+            ])
+            .real("FACTOR", 1.0 / op.lengths.iter().product::<usize>() as f64)
+            .tensor("x", &Tensor::from(&op.x).as_real())
+            .tensor("out", &out.as_real());
+        self.launch(&source)
+    }
+}
+
+fn product(name: &'static str, [a, b, out]: [&Tensor; 3], depth: usize, alpha: f64) -> Source {
+    let mut source = Source::new(name, include_str!("product.cu"), a.dtype.accumulator());
+    source.items(out.len()).sizes(&[("COUNT", out.len()), ("DEPTH", depth)]).real("ALPHA", alpha);
+    source.tensor("a", a).tensor("b", b).tensor("out", out);
+    source
+}
+
+/// `step` is `gather`, `claim` or `scatter`.
+fn indexing(step: &'static str, operands: [&Operand; 3], claims: Option<&Tensor>) -> Source {
+    let [indices, table, list] = operands.map(Tensor::from);
+    let (width, is_claim) = (table.shape[1..].iter().product(), step == "claim");
+    let mut source = Source::new(step, include_str!("indexing.cu"), Map::arithmetic([table.dtype]));
+    let lanes = source.runs(width, &[("table", Some(&table)), ("list", Some(&list))]);
+    source
+        .items(if is_claim { indices.len() } else { list.len() / lanes })
+        .tensor("indices", &indices)
+        .tensor("claims", claims)
+        .sizes(&[("COUNT", list.len()), ("WIDTH", width), ("ROWS", table.shape[0])])
+        .flag("IS_GATHER", step == "gather")
+        .flag("IS_CLAIM", is_claim);
+    source
+}

@@ -1,0 +1,33 @@
+// Each thread pools LANES channels of one output pixel.
+KERNEL {
+  SE_EACH_THREAD(item, COUNT / LANES) {
+    Index rest = item * LANES;
+    const Index channel = split(rest, CHANNELS), w = split(rest, W::OUTPUT),
+                h = split(rest, H::OUTPUT), d = split(rest, D::OUTPUT);
+    Values<Real, LANES> results;
+#pragma unroll
+    for (int lane = 0; lane < LANES; ++lane) results.at[lane] = IS_MAX ? -infinity() : 0;
+    Index seen = 0;
+    for (i64 i = 0; i < D::SIZE; ++i) {
+      for (i64 j = 0; j < H::SIZE; ++j) {
+        for (i64 k = 0; k < W::SIZE; ++k) {
+          const i64 z = D::source(d, i), y = H::source(h, j), column = W::source(w, k);
+          if (z < 0 || y < 0 || column < 0) continue;
+          const auto tap = x_run::read<Real>(x + x_of(rest, z, y, column, channel));
+#pragma unroll
+          for (int lane = 0; lane < LANES; ++lane) {
+            Real& result = results.at[lane];
+            result = IS_MAX ? larger(result, tap.at[lane]) : result + tap.at[lane];
+          }
+          ++seen;
+        }
+      }
+    }
+    if (!IS_MAX) {
+      const Real count = COUNT_PADDING ? (Real)D::SIZE * H::SIZE * W::SIZE : (Real)seen;
+#pragma unroll
+      for (int lane = 0; lane < LANES; ++lane) results.at[lane] /= count;
+    }
+    out_run::write(out + out_at(item * LANES), results);
+  }
+}

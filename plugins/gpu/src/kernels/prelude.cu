@@ -1,0 +1,186 @@
+// What every kernel starts with. It includes no header, since machines that only run programs have
+// none, and takes the size of a wave from SE_WAVE, since AMD has both 32 and 64.
+
+#define SE_DEVICE __device__ __forceinline__
+
+namespace se {
+
+struct f16 { unsigned short bits; };
+struct bf16 { unsigned short bits; };
+typedef float f32;
+typedef double f64;
+typedef int i32;
+typedef long long i64;
+typedef unsigned char u8;
+
+// `load` widens an element to f32, f64 or i64, and `store` narrows one of those.
+
+#if defined(__HIP__) || defined(__HIPCC_RTC__)
+SE_DEVICE f32 load(f16 x) { return (f32)__builtin_bit_cast(_Float16, x.bits); }
+SE_DEVICE void store(f16& to, f32 x) { to.bits = __builtin_bit_cast(unsigned short, (_Float16)x); }
+template <class T> SE_DEVICE T exchange(T x, int lane_mask) { return __shfl_xor(x, lane_mask); }
+#else
+SE_DEVICE f32 load(f16 x) {
+  f32 wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+  return wide;
+}
+SE_DEVICE void store(f16& to, f32 x) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(to.bits) : "f"(x)); }
+template <class T> SE_DEVICE T exchange(T x, int lane_mask) {
+  return __shfl_xor_sync(0xffffffff, x, lane_mask);
+}
+#endif
+
+SE_DEVICE f32 load(bf16 x) { return __uint_as_float((unsigned)x.bits << 16); }
+SE_DEVICE f32 load(f32 x) { return x; }
+SE_DEVICE f64 load(f64 x) { return x; }
+SE_DEVICE i64 load(i32 x) { return x; }
+SE_DEVICE i64 load(i64 x) { return x; }
+SE_DEVICE i64 load(u8 x) { return x; }
+
+SE_DEVICE void store(bf16& to, f32 x) {
+  const unsigned bits = __float_as_uint(x);
+  // Rounds to nearest, and to even on a tie. That could carry a NaN into an infinity.
+  to.bits = x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+template <class T> SE_DEVICE void store(f32& to, T x) { to = (f32)x; }
+template <class T> SE_DEVICE void store(f64& to, T x) { to = (f64)x; }
+
+// A float is truncated and saturated, with NaN as 0. An integer wraps.
+template <class T> SE_DEVICE i64 to_integer(T x, i64 least, i64 most) {
+  return x != x ? 0 : x <= (T)least ? least : x >= (T)most ? most : (i64)x;
+}
+SE_DEVICE i64 to_integer(i64 x, i64, i64) { return x; }
+template <class T> SE_DEVICE void store(u8& to, T x) { to = (u8)to_integer(x, 0, 255); }
+template <class T> SE_DEVICE void store(i32& to, T x) {
+  to = (i32)to_integer(x, -0x7fffffff - 1, 0x7fffffff);
+}
+template <class T> SE_DEVICE void store(i64& to, T x) {
+  to = to_integer(x, -0x7fffffffffffffff - 1, 0x7fffffffffffffff);
+}
+
+template <class T, int N> struct Values { T at[N]; };
+template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Packed { T at[N]; };
+
+// N elements that are STEP apart. PACKED says that they can be moved as one aligned vector.
+template <int N, i64 STEP, bool PACKED> struct Run {
+  template <class Real, class T> static SE_DEVICE Values<Real, N> read(const T* from) {
+    Packed<T, N> raw;
+    if constexpr (PACKED) {
+      raw = *(const Packed<T, N>*)from;
+    } else {
+#pragma unroll
+      for (int i = 0; i < N; ++i) raw.at[i] = from[i * STEP];
+    }
+    Values<Real, N> values;
+#pragma unroll
+    for (int i = 0; i < N; ++i) values.at[i] = (Real)load(raw.at[i]);
+    return values;
+  }
+
+  template <class Real, class T> static SE_DEVICE void write(T* to, const Values<Real, N>& values) {
+    Packed<T, N> raw;
+#pragma unroll
+    for (int i = 0; i < N; ++i) store(raw.at[i], values.at[i]);
+    if constexpr (PACKED) {
+      *(Packed<T, N>*)to = raw;
+    } else {
+#pragma unroll
+      for (int i = 0; i < N; ++i) to[i * STEP] = raw.at[i];
+    }
+  }
+};
+
+SE_DEVICE f32 infinity() { return __uint_as_float(0x7f800000); }
+
+// NaN wins both.
+template <class T> SE_DEVICE T larger(T a, T b) { return a > b || a != a ? a : b; }
+template <class T> SE_DEVICE T smaller(T a, T b) { return a < b || a != a ? a : b; }
+
+#define SE_MATH(name, single, wide)               \
+  SE_DEVICE f32 name(f32 x) { return single(x); } \
+  SE_DEVICE f64 name(f64 x) { return wide(x); }
+SE_MATH(op_abs, fabsf, fabs)
+SE_MATH(op_sqrt, sqrtf, sqrt)
+SE_MATH(op_rsqrt, rsqrtf, rsqrt)
+SE_MATH(op_exp, expf, exp)
+SE_MATH(op_log, logf, log)
+SE_MATH(op_sin, sinf, sin)
+SE_MATH(op_cos, cosf, cos)
+SE_MATH(op_tanh, tanhf, tanh)
+SE_MATH(op_erf, erff, erf)
+SE_MATH(op_floor, floorf, floor)
+SE_DEVICE f32 op_pow(f32 a, f32 b) { return powf(a, b); }
+SE_DEVICE f64 op_pow(f64 a, f64 b) { return pow(a, b); }
+SE_DEVICE i64 op_abs(i64 x) { return x < 0 ? (i64)(0 - (unsigned long long)x) : x; }
+
+template <class T> SE_DEVICE T op_relu(T x) { return x < 0 ? (T)0 : x; }
+template <class T> SE_DEVICE T op_sigmoid(T x) { return 1 / (1 + op_exp(-x)); }
+template <class T> SE_DEVICE T op_silu(T x) { return x / (1 + op_exp(-x)); }
+template <class T> SE_DEVICE T op_gelu(T x) {
+  return (T)0.5 * x * (1 + op_erf(x * (T)0.70710678118654752440));
+}
+// (1 + tanh(u)) / 2 is the sigmoid of 2u.
+template <class T> SE_DEVICE T op_gelu_tanh(T x) {
+  return x * op_sigmoid((T)1.59576912160573071176 * (x + (T)0.044715 * x * x * x));
+}
+
+// Combines a value over each GROUP neighbouring threads, a power of two, and gives it to them all.
+// Every thread of the block makes the call.
+template <int GROUP, int THREADS, class T, class Combine>
+SE_DEVICE T across_group(T value, Combine combine) {
+#pragma unroll
+  for (int mask = 1; mask < GROUP && mask < SE_WAVE; mask *= 2) {
+    value = combine(value, exchange(value, mask));
+  }
+  if constexpr (GROUP > SE_WAVE) {
+    __shared__ T of_wave[THREADS / SE_WAVE];
+    // The last call's values may still be being read.
+    __syncthreads();
+    if (threadIdx.x % SE_WAVE == 0) of_wave[threadIdx.x / SE_WAVE] = value;
+    __syncthreads();
+    const T* own = of_wave + threadIdx.x / GROUP * (GROUP / SE_WAVE);
+    value = own[0];
+#pragma unroll
+    for (int wave = 1; wave < GROUP / SE_WAVE; ++wave) value = combine(value, own[wave]);
+  }
+  return value;
+}
+
+struct Sum {
+  template <class T> SE_DEVICE T operator()(T a, T b) const { return a + b; }
+};
+struct Largest {
+  template <class T> SE_DEVICE T operator()(T a, T b) const { return larger(a, b); }
+};
+
+// How a window moves along one axis.
+template <i64 INPUT_, i64 SIZE_, i64 STRIDE, i64 DILATION, i64 BEFORE, i64 OUTPUT_> struct Window {
+  static constexpr i64 INPUT = INPUT_, SIZE = SIZE_, OUTPUT = OUTPUT_;
+
+  // The input position under a tap, or -1 on the padding.
+  static SE_DEVICE i64 source(i64 output, i64 tap) {
+    const i64 position = output * STRIDE + tap * DILATION - BEFORE;
+    return position >= 0 && position < INPUT ? position : -1;
+  }
+
+  // The output position whose tap lies on an input, or -1 if there is none.
+  static SE_DEVICE i64 reader(i64 input, i64 tap) {
+    const i64 start = input + BEFORE - tap * DILATION;
+    return start >= 0 && start % STRIDE == 0 && start / STRIDE < OUTPUT ? start / STRIDE : -1;
+  }
+};
+
+// Takes the last digit, in base `size`, off a row-major position.
+template <class Index> SE_DEVICE Index split(Index& position, i64 size) {
+  const Index base = size > 0 ? (Index)size : 1, digit = position % base;
+  position /= base;
+  return digit;
+}
+
+}  // namespace se
+
+// The grid is capped, so a thread or a block may have several items.
+#define SE_EACH_THREAD(i, count) \
+  for (Index i = (Index)blockIdx.x * THREADS + threadIdx.x; i < (count); i += (Index)gridDim.x * THREADS)
+#define SE_EACH_BLOCK(i, count) for (Index i = blockIdx.x; i < (count); i += gridDim.x)

@@ -1,0 +1,81 @@
+// `norm` and `softmax`. TEAM threads share a row, each taking LANES elements at a time. A row that
+// fits stays in registers; a longer one is read again for each pass.
+
+typedef Values<Real, LANES> Piece;
+constexpr Index ROUNDS = (WIDTH + TEAM * LANES - 1) / (TEAM * LANES);
+constexpr bool FITS = ROUNDS * LANES <= 64;
+
+#define EACH_LANE _Pragma("unroll") for (int lane = 0; lane < LANES; ++lane)
+
+KERNEL {
+  SE_EACH_BLOCK(block, (ROWS + THREADS / TEAM - 1) / (THREADS / TEAM)) {
+    const Index row = block * (THREADS / TEAM) + threadIdx.x / TEAM;
+    Piece held[FITS ? ROUNDS : 1];
+
+    const auto read = [&](Index at) {
+      Piece piece = x_run::read<Real>(x + x_at(at));
+#if HAS_residual
+      const Piece added = residual_run::read<Real>(residual + residual_at(at));
+      EACH_LANE piece.at[lane] += added.at[lane];
+#endif
+      return piece;
+    };
+    // Calls visit(piece, position) for each of this thread's pieces.
+    const auto pass = [&](bool is_first, auto visit) {
+      const auto round = [&](Index number) {
+        const Index column = (number * TEAM + threadIdx.x % TEAM) * LANES;
+        if (row >= ROWS || column >= WIDTH) return;
+        Piece& piece = held[FITS ? number : 0];
+        if (is_first || !FITS) piece = read(row * WIDTH + column);
+        visit(piece, row * WIDTH + column);
+      };
+      if constexpr (FITS) {
+#pragma unroll
+        for (Index number = 0; number < ROUNDS; ++number) round(number);
+      } else {
+        for (Index number = 0; number < ROUNDS; ++number) round(number);
+      }
+    };
+
+#if IS_SOFTMAX
+    Real peak = -infinity(), total = 0;
+    pass(true, [&](Piece piece, Index) { EACH_LANE peak = larger(peak, piece.at[lane]); });
+    peak = across_group<TEAM, THREADS>(peak, Largest());
+    pass(false, [&](Piece piece, Index) { EACH_LANE total += op_exp(piece.at[lane] - peak); });
+    total = across_group<TEAM, THREADS>(total, Sum());
+    const Real factor = IS_LOG ? op_log(total) : 1 / total;
+    pass(false, [&](Piece piece, Index at) {
+      EACH_LANE {
+        const Real shifted = piece.at[lane] - peak;
+        piece.at[lane] = IS_LOG ? shifted - factor : op_exp(shifted) * factor;
+      }
+      out_run::write(out + out_at(at), piece);
+    });
+#else
+    Real mean = 0, squares = 0;
+    if (IS_LAYER) {
+      pass(true, [&](Piece piece, Index) { EACH_LANE mean += piece.at[lane]; });
+      mean = across_group<TEAM, THREADS>(mean, Sum()) / WIDTH;
+    }
+    pass(!IS_LAYER, [&](Piece piece, Index) {
+      EACH_LANE squares += (piece.at[lane] - mean) * (piece.at[lane] - mean);
+    });
+    const Real factor = op_rsqrt(across_group<TEAM, THREADS>(squares, Sum()) / WIDTH + (Real)EPSILON);
+    pass(false, [&](Piece piece, Index at) {
+#if HAS_sum
+      sum_run::write(sum + sum_at(at), piece);
+#endif
+      EACH_LANE piece.at[lane] = (piece.at[lane] - mean) * factor;
+#if HAS_scale
+      const Piece scales = scale_run::read<Real>(scale + scale_at(at));
+      EACH_LANE piece.at[lane] *= scales.at[lane];
+#endif
+#if HAS_bias
+      const Piece shifts = bias_run::read<Real>(bias + bias_at(at));
+      EACH_LANE piece.at[lane] += shifts.at[lane];
+#endif
+      out_run::write(out + out_at(at), piece);
+    });
+#endif
+  }
+}

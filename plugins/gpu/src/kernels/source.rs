@@ -1,0 +1,189 @@
+//! Writes the definitions that specialize a kernel to one problem.
+//!
+//! Only numbers, and names from this crate, go into the text.
+
+use std::fmt::Display;
+
+use stream_executor_sdk::ops::Window;
+use stream_executor_sdk::{DType, Layout, coalesce};
+
+use crate::pipeline::Tensor;
+
+/// The threads of a block, unless a kernel asks for another number. It is whole waves on any GPU.
+pub(super) const THREADS: usize = 256;
+
+/// A kernel with its shapes and strides as constants, so that its index arithmetic folds.
+pub(crate) struct Source {
+    name: &'static str,
+    body: &'static str,
+    definitions: String,
+    parameters: Vec<String>,
+    pub(super) tensors: Vec<Tensor>,
+    /// The largest index that the kernel computes.
+    reach: usize,
+    pub(super) threads: usize,
+    pub(super) blocks: usize,
+}
+
+impl Source {
+    /// `real` is the type of the kernel's arithmetic.
+    pub(super) fn new(name: &'static str, body: &'static str, real: DType) -> Self {
+        let definitions = format!("typedef {real} Real;\n");
+        Self {
+            name,
+            body,
+            definitions,
+            parameters: Vec::new(),
+            tensors: Vec::new(),
+            reach: 0,
+            threads: THREADS,
+            blocks: 1,
+        }
+    }
+
+    /// A thread for each of `count` items.
+    pub(super) fn items(&mut self, count: usize) -> &mut Self {
+        self.blocks = count.div_ceil(self.threads);
+        self
+    }
+
+    pub(super) fn define(&mut self, name: &str, value: impl Display) -> &mut Self {
+        self.definitions += &format!("#define {name} {value}\n");
+        self
+    }
+
+    pub(super) fn flag(&mut self, name: &str, value: bool) -> &mut Self {
+        self.define(name, u8::from(value))
+    }
+
+    /// A finite number.
+    pub(super) fn real(&mut self, name: &str, value: f64) -> &mut Self {
+        self.define(name, format_args!("({value:e})"))
+    }
+
+    pub(super) fn sizes(&mut self, sizes: &[(&str, usize)]) -> &mut Self {
+        for (name, size) in sizes {
+            self.reach = self.reach.max(*size);
+            self.definitions += &format!("constexpr Index {name} = {size};\n");
+        }
+        self
+    }
+
+    /// The types `D`, `H` and `W`.
+    pub(super) fn windows(&mut self, windows: &[Window]) -> &mut Self {
+        let all = std::iter::repeat_n(&Window::UNIT, 3 - windows.len()).chain(windows);
+        for (name, window @ Window { input, size, stride, dilation, before, .. }) in
+            ["D", "H", "W"].iter().zip(all)
+        {
+            let output = window.output();
+            self.definitions += &format!(
+                "typedef Window<{input}, {size}, {stride}, {dilation}, {before}, {output}> {name};\n"
+            );
+        }
+        self
+    }
+
+    /// The function `name`, from a row-major position in some axes to their offset.
+    pub(super) fn offsets(&mut self, name: &str, shape: &[usize], strides: &[usize]) -> &mut Self {
+        let (mut terms, mut period) = (vec!["0".to_owned()], 1);
+        // No position is ever looked up in an empty view, but dividing by 0 would not compile.
+        let loops = if shape.contains(&0) { Vec::new() } else { coalesce(shape, &[strides]) };
+        for (depth, axis) in loops.iter().enumerate().rev() {
+            let wrap = if depth == 0 { String::new() } else { format!(" % Index({})", axis.size) };
+            terms.push(format!("i / Index({period}){wrap} * Index({})", axis.strides[0]));
+            period *= axis.size;
+        }
+        self.definitions += &format!(
+            "static SE_DEVICE Index {name}(Index i) {{ return {}; }}\n",
+            terms.join(" + ")
+        );
+        self
+    }
+
+    /// A parameter of type `{name}_t*`, with `{name}_at(position)` for the offset of an element.
+    /// `HAS_{name}` says whether it is there.
+    pub(super) fn tensor<'a>(
+        &mut self,
+        name: &str,
+        tensor: impl Into<Option<&'a Tensor>>,
+    ) -> &mut Self {
+        let tensor = tensor.into();
+        self.flag(&format!("HAS_{name}"), tensor.is_some());
+        let Some(tensor) = tensor else { return self };
+        self.reach = self.reach.max(tensor.len()).max(tensor.span());
+        self.definitions += &format!("typedef {} {name}_t;\n", tensor.dtype);
+        self.parameters.push(format!("{name}_t* {name}"));
+        self.tensors.push(tensor.clone());
+        self.offsets(&format!("{name}_at"), &tensor.shape, &tensor.strides)
+    }
+
+    /// `{name}_of(indices..)`, the offset of an element from its index along each axis.
+    pub(super) fn indices(&mut self, name: &str, strides: &[usize]) -> &mut Self {
+        let parameters: Vec<_> = (0..strides.len()).map(|axis| format!("Index i{axis}")).collect();
+        let terms: Vec<_> = strides
+            .iter()
+            .enumerate()
+            .map(|(axis, stride)| format!("i{axis} * Index({stride})"))
+            .collect();
+        self.definitions += &format!(
+            "static SE_DEVICE Index {name}_of({}) {{ return {}; }}\n",
+            parameters.join(", "),
+            terms.join(" + ")
+        );
+        self
+    }
+
+    /// [`Self::indices`] for channels-last data, always with three spatial axes.
+    pub(super) fn image_indices(&mut self, name: &str, image: &Layout) -> &mut Self {
+        self.indices(
+            name,
+            &[&image.strides[..1], &[0, 0][..5 - image.rank()], &image.strides[1..]].concat(),
+        )
+    }
+
+    /// Defines `LANES`, and for each tensor its parameter and `{name}_run`, which moves that many
+    /// neighbouring elements at once. Such runs stay within each `period` elements. Gives `LANES`.
+    pub(super) fn runs(&mut self, period: usize, tensors: &[(&str, Option<&Tensor>)]) -> usize {
+        let present = || tensors.iter().filter_map(|&(name, tensor)| Some((name, tensor?)));
+        let loops = |tensor: &Tensor| coalesce(&tensor.shape, &[&tensor.strides]);
+        let narrowest = present().map(|(_, tensor)| tensor.dtype.size()).min().unwrap_or(1);
+        let lengths = present().filter_map(|(_, tensor)| Some(loops(tensor).pop()?.size));
+        let lanes = 1
+            << lengths
+                .fold(period | (16 / narrowest).min(8), |bits, length| bits | length)
+                .trailing_zeros();
+        for &(name, tensor) in tensors {
+            self.tensor(name, tensor);
+        }
+        for (name, tensor) in present() {
+            let mut outer = loops(tensor);
+            let step = outer.pop().map_or(0, |inner| inner.strides[0]);
+            let vector_bytes = (lanes * tensor.dtype.size()).min(16);
+            let is_packed = step == 1
+                && tensor.alignment() >= vector_bytes
+                && outer.iter().all(|axis| {
+                    (axis.strides[0] * tensor.dtype.size()).is_multiple_of(vector_bytes)
+                });
+            self.definitions += &format!("typedef Run<{lanes}, {step}, {is_packed}> {name}_run;\n");
+        }
+        self.define("LANES", lanes);
+        lanes
+    }
+
+    pub(super) fn entry(&self) -> String {
+        format!("se_{}", self.name)
+    }
+
+    /// All that follows the prelude.
+    pub(super) fn text(&self) -> String {
+        // 32-bit arithmetic is several times faster. Half its range is left for the loops' last step.
+        let index = if self.reach < 1 << 31 { "unsigned" } else { "unsigned long long" };
+        let Self { definitions, body, threads, .. } = self;
+        format!(
+            "using namespace se;\ntypedef {index} Index;\nconstexpr int THREADS = {threads};\n{definitions}\
+             #define KERNEL extern \"C\" __global__ void __launch_bounds__({threads}) {}({})\n{body}",
+            self.entry(),
+            self.parameters.join(", ")
+        )
+    }
+}

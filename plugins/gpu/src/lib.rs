@@ -1,0 +1,30 @@
+//! What the ROCm and CUDA plugins share: devices, streams, the portable kernels, and the shaping
+//! of each op into calls that a vendor's library accepts.
+//!
+//! A plugin implements [`Vendor`], which holds only what differs between the two, and calls
+//! [`register`]. Whatever a vendor's library lacks, a plan supplies from the portable kernels on
+//! the same device.
+
+mod compiler;
+mod context;
+pub mod ffi;
+mod kernels;
+mod libraries;
+mod pipeline;
+mod platform;
+mod vendor;
+
+pub use compiler::{Compiler, CompilerApi};
+pub use context::{Context, Owned, RuntimeApi};
+pub use libraries::{AttentionCall, Blas, ConvCall, Dnn, Epilogue, Fft, FftCall, GemmCall, Matrix};
+pub use pipeline::Call;
+use stream_executor_sdk::{Kind, Registrar};
+pub use vendor::{Gpu, Start, Vendor};
+
+/// Registers a platform and its libraries. `start` is not called until one of them is used.
+pub fn register(registrar: &mut Registrar<'_>, name: &str, priority: i32, start: Start) {
+    registrar.platform(name, priority, platform::GpuPlatform(start));
+    for kind in Kind::STANDARD {
+        registrar.factory(name, kind, name, libraries::GpuFactory { start, kind });
+    }
+}

@@ -1,0 +1,107 @@
+//! Wraps a vendor's fused attention in what it lacks: clamped lengths, and zeros for a query that
+//! sees no key.
+
+use stream_executor_sdk::ops::Attention;
+use stream_executor_sdk::{DType, Layout, Result};
+
+use super::Dnn;
+use crate::kernels::Planner;
+use crate::pipeline::Tensor;
+
+/// Attention whose tensors have a dense last axis, and every row aligned to 16 bytes. No size is 0.
+#[derive(Clone, Debug)]
+pub struct AttentionCall {
+    /// `q`, `k`, `v` and `out`, each as `[batch, heads, sequence, features]`.
+    pub layouts: [Layout; 4],
+    /// Whether each sequence has its own number of keys, which is at least 1.
+    pub lengths: bool,
+    /// Whether a query sees no later key, with the last query lined up with the last key.
+    pub causal: bool,
+    /// The factor of the scores.
+    pub scale: f64,
+}
+
+impl AttentionCall {
+    fn new(op: &Attention) -> Self {
+        let layouts = [&op.q, &op.k, &op.v, &op.out].map(|operand| {
+            // The stride of an axis of length 1 may be anything, but vendors check it.
+            let dense = Layout::dense(operand.dtype, operand.shape.clone());
+            let stride = |axis: usize| {
+                if operand.shape[axis] == 1 { dense.strides[axis] } else { operand.strides[axis] }
+            };
+            let order = [0, 2, 1, 3];
+            Layout::strided(operand.dtype, order.map(|axis| operand.shape[axis]), order.map(stride))
+        });
+        // A lone query is the last one, and sees every key.
+        Self {
+            layouts,
+            lengths: op.lengths.is_some(),
+            causal: op.causal && op.queries > 1,
+            scale: op.scale,
+        }
+    }
+}
+
+pub(super) fn algorithms(dnn: &dyn Dnn, op: &Attention) -> Vec<String> {
+    // The kernel that blanks rows counts in `f32`.
+    let fits = op.keys > 0 && op.queries.max(op.keys) < 1 << 23;
+    dnn.attention_algorithm(&AttentionCall::new(op))
+        .filter(|_| fits)
+        .map(str::to_owned)
+        .into_iter()
+        .collect()
+}
+
+pub(super) fn plan(planner: &mut Planner<'_>, dnn: &dyn Dnn, op: &Attention) -> Result<()> {
+    let (call, operands) = (AttentionCall::new(op), [&op.q, &op.k, &op.v, &op.out]);
+    for (operand, layout) in operands.iter().zip(&call.layouts) {
+        let is_aligned =
+            |&stride: &usize| stride > 0 && (stride * layout.dtype.size()).is_multiple_of(16);
+        operand.require(
+            operand.alignment >= 16
+                && layout.strides[3] == 1
+                && layout.strides[..3].iter().all(is_aligned),
+        )?;
+    }
+    let (prepared, [q, k, v, out]) = (dnn.attention(&call)?, operands.map(Tensor::from));
+    let (Attention { batch, queries, keys, .. }, lengths) =
+        (op, op.lengths.as_ref().map(Tensor::from));
+    let mut counts = [None, None];
+    if let Some(lengths) = &lengths {
+        // Rows of four keep both lists aligned.
+        let both = planner.pipeline.scratch(DType::I32, [2, batch.next_multiple_of(4)]);
+        let used = both.view(Layout::strided(DType::I32, [2, *batch], both.strides.clone()));
+        planner.assign(
+            &used,
+            &format!("select(index(0), min(max(n, 1), {keys}), {queries})"),
+            &[("n", lengths)],
+        )?;
+        counts = [0, both.strides[0]]
+            .map(|offset| Some(both.view(Layout::dense(DType::I32, [*batch]).at(offset))));
+    }
+    planner.pipeline.push(
+        prepared,
+        [&q, &k, &v, &out].map(Some).into_iter().chain(counts.each_ref().map(Option::as_ref)),
+    );
+
+    let later_queries =
+        if call.causal { format!("{} - index(1)", queries - 1) } else { "0".to_owned() };
+    match lengths {
+        Some(lengths) => {
+            let n = lengths.view(Layout::strided(
+                DType::I32,
+                [*batch, 1, 1, 1],
+                [lengths.strides[0], 0, 0, 0],
+            ));
+            planner.assign(
+                &out,
+                &format!("select(min(n, {keys}) > {later_queries}, x, 0)"),
+                &[("n", &n), ("x", &out)],
+            )
+        }
+        None if call.causal && queries > keys => {
+            planner.assign(&out, &format!("select({keys} > {later_queries}, x, 0)"), &[("x", &out)])
+        }
+        None => Ok(()),
+    }
+}

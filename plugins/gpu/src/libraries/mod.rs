@@ -1,0 +1,173 @@
+//! The libraries of a GPU platform. Each op is shaped here, once, into what both vendors take.
+
+mod attention;
+mod conv;
+mod epilogue;
+mod fft;
+mod gemm;
+
+pub use attention::AttentionCall;
+pub use conv::ConvCall;
+pub use epilogue::Epilogue;
+pub use fft::FftCall;
+pub use gemm::{GemmCall, Matrix};
+use stream_executor_sdk::ops::{Activation, FftMode, Op, SOURCE_KERNEL};
+use stream_executor_sdk::{DType, Descriptor, Error, Factory, Kind, Library, Plan, Result};
+
+use crate::kernels::{Kernels, Planner};
+use crate::{Call, Context, Start};
+
+/// The algorithm that uses the portable kernels alone.
+const PORTABLE: &str = "portable";
+/// Ends the name of an algorithm whose vendor call also does the epilogue.
+const FUSED: &str = "+epilogue";
+
+/// A vendor's matrix products on one GPU.
+pub trait Blas: Send + Sync {
+    /// The name of its algorithm.
+    fn name(&self) -> &'static str;
+
+    /// Whether a call can add a bias and apply this activation.
+    fn fuses(&self, _output: DType, _activation: Option<Activation>) -> bool {
+        false
+    }
+
+    /// Prepares a call that takes `a`, `b`, `c`, `out` and `bias`.
+    fn gemm(&self, call: &GemmCall) -> Result<Box<dyn Call>>;
+}
+
+/// A vendor's convolutions, and perhaps its attention, on one GPU.
+pub trait Dnn: Send + Sync {
+    /// Its ways to compute a convolution, the most promising first.
+    fn conv_algorithms(&self, call: &ConvCall) -> Result<Vec<String>>;
+
+    /// Whether a convolution can add a residual and a bias, and apply this activation.
+    fn fuses(&self, _output: DType, _activation: Option<Activation>) -> bool {
+        false
+    }
+
+    /// Prepares a call that takes `x`, `w`, `y`, `residual` and `bias`.
+    fn conv(&self, call: &ConvCall, algorithm: &str) -> Result<Box<dyn Call>>;
+
+    /// The name of its fused attention, if it has one for this problem.
+    fn attention_algorithm(&self, _call: &AttentionCall) -> Option<&'static str> {
+        None
+    }
+
+    /// Prepares a call that takes `q`, `k`, `v`, `out`, and the `i32` numbers of queries and of
+    /// keys in each sequence.
+    fn attention(&self, _call: &AttentionCall) -> Result<Box<dyn Call>> {
+        Err(Error::Unsupported("this library has no fused attention".to_owned()))
+    }
+}
+
+/// A vendor's Fourier transforms on one GPU.
+pub trait Fft: Send + Sync {
+    /// The name of its algorithm.
+    fn name(&self) -> &'static str;
+
+    /// Whether a transform that is not in place leaves its input as it was.
+    fn preserves_input(&self, mode: FftMode) -> bool;
+
+    /// Prepares a call that takes the input and the output.
+    fn fft(&self, call: &FftCall) -> Result<Box<dyn Call>>;
+}
+
+pub(crate) struct GpuFactory {
+    pub start: Start,
+    pub kind: &'static Kind,
+}
+
+impl Factory for GpuFactory {
+    fn probe(&self) -> Result<()> {
+        (self.start)()?.probe(self.kind)
+    }
+
+    fn open(&self, ordinal: usize) -> Result<Box<dyn Library>> {
+        let context = Context::new((self.start)()?, ordinal)?;
+        context.enter(|| {
+            let kernels = Kernels::new(context)?;
+            let vendor = match self.kind {
+                kind if *kind == Kind::BLAS => Vendor::Blas(context.vendor.blas(context)?),
+                kind if *kind == Kind::DNN => Vendor::Dnn(context.vendor.dnn(context)?),
+                kind if *kind == Kind::FFT => Vendor::Fft(context.vendor.fft(context)?),
+                _ => Vendor::None,
+            };
+            Ok(Box::new(GpuLibrary { context, kernels, vendor }) as _)
+        })
+    }
+}
+
+enum Vendor {
+    Blas(Box<dyn Blas>),
+    Dnn(Box<dyn Dnn>),
+    Fft(Box<dyn Fft>),
+    None,
+}
+
+struct GpuLibrary {
+    context: Context,
+    kernels: Kernels,
+    vendor: Vendor,
+}
+
+impl Library for GpuLibrary {
+    fn algorithms(&self, descriptor: &Descriptor) -> Result<Vec<String>> {
+        if descriptor.op == SOURCE_KERNEL {
+            return Ok(vec![SOURCE_KERNEL.to_owned()]);
+        }
+        let mut algorithms = match (Op::parse(descriptor)?, &self.vendor) {
+            (Op::Gemm(op), Vendor::Blas(blas)) => gemm::algorithms(&**blas, &op),
+            (Op::Conv(op), Vendor::Dnn(dnn)) => {
+                self.context.enter(|| conv::algorithms(&**dnn, &op))?
+            }
+            (Op::Attention(op), Vendor::Dnn(dnn)) => attention::algorithms(&**dnn, &op),
+            (Op::Fft(_), Vendor::Fft(fft)) => return Ok(vec![fft.name().to_owned()]),
+            _ => Vec::new(),
+        };
+        algorithms.push(PORTABLE.to_owned());
+        Ok(algorithms)
+    }
+
+    fn plan(&self, descriptor: &Descriptor, algorithm: &str) -> Result<Box<dyn Plan>> {
+        let mut planner = self.kernels.planner();
+        self.context.enter(|| self.build(&mut planner, descriptor, algorithm))?;
+        Ok(Box::new(planner.pipeline))
+    }
+}
+
+impl GpuLibrary {
+    fn build(
+        &self,
+        planner: &mut Planner<'_>,
+        descriptor: &Descriptor,
+        algorithm: &str,
+    ) -> Result<()> {
+        if descriptor.op == SOURCE_KERNEL {
+            return planner.source_kernel(descriptor);
+        }
+        let is_portable = algorithm == PORTABLE;
+        match (Op::parse(descriptor)?, &self.vendor) {
+            (Op::Gemm(op), _) if is_portable => gemm::portable(planner, &op),
+            (Op::Gemm(op), Vendor::Blas(blas)) => {
+                gemm::plan(planner, &**blas, &op, algorithm.ends_with(FUSED))
+            }
+            (Op::Conv(op), _) if is_portable => conv::portable(planner, &op),
+            (Op::Conv(op), Vendor::Dnn(dnn)) => conv::plan(planner, &**dnn, &op, algorithm),
+            (Op::Attention(op), _) if is_portable => planner.attention(&op),
+            (Op::Attention(op), Vendor::Dnn(dnn)) => attention::plan(planner, &**dnn, &op),
+            (Op::Fft(op), Vendor::Fft(library)) => fft::plan(planner, &**library, &op),
+            (Op::Pool(op), _) => planner.pool(&op),
+            (Op::Norm(op), _) => planner.norm(&op),
+            (Op::Softmax(op), _) => planner.softmax(&op),
+            (Op::Map(op), _) => planner.map(&op),
+            (Op::Reduce(op), _) => planner.reduce(&op),
+            (Op::Gather(op), _) => planner.gather(&op),
+            (Op::Scatter(op), _) => planner.scatter(&op),
+            _ => Err(Error::Unsupported(format!(
+                "this library has no {algorithm} `{}`",
+                descriptor.op
+            ))),
+        }
+    }
+}

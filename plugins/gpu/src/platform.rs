@@ -1,0 +1,160 @@
+//! Devices, memory, streams and events, for either vendor.
+//!
+//! Every vendor call here is made with the handle's own GPU current, on handles that are destroyed
+//! only when their owner is dropped.
+
+use std::ptr::NonNull;
+use std::time::Duration;
+
+use stream_executor_sdk::{
+    ALIGNMENT, Device, DeviceInfo, Direction, Error, Event, HostCall, Launch, Memory, Platform,
+    Result, Space, Stream,
+};
+
+use crate::ffi::Handle;
+use crate::{Context, Owned, RuntimeApi, Start};
+
+pub(crate) struct GpuPlatform(pub Start);
+
+impl Platform for GpuPlatform {
+    type Device = GpuDevice;
+
+    fn devices(&self) -> Result<Vec<DeviceInfo>> {
+        Ok(self.0()?.gpus().iter().map(|gpu| gpu.info.clone()).collect())
+    }
+
+    fn open(&self, ordinal: usize) -> Result<GpuDevice> {
+        Context::new(self.0()?, ordinal).map(GpuDevice)
+    }
+}
+
+pub(crate) struct GpuDevice(Context);
+
+impl Device for GpuDevice {
+    type Stream = GpuStream;
+
+    fn allocate(&self, space: Space, bytes: usize) -> Result<Memory> {
+        let api = self.0.runtime();
+        // SAFETY: see the module's header.
+        let owner = unsafe {
+            match space {
+                Space::Device => {
+                    Owned::new(self.0, |out| api.allocate(out, bytes), |memory| api.free(memory))
+                }
+                Space::Pinned => Owned::new(
+                    self.0,
+                    |out| api.allocate_host(out, bytes, RuntimeApi::PORTABLE),
+                    |memory| api.free_host(memory),
+                ),
+            }
+        }?;
+        let address = NonNull::new(owner.get().cast::<u8>())
+            .filter(|address| address.addr().get() % ALIGNMENT == 0);
+        let address = address
+            .ok_or_else(|| Error::Failed(format!("the runtime allocated at {:?}", owner.get())))?;
+        // SAFETY: it is fresh and aligned. Pinned pages come from the system, so they are initialized.
+        Ok(unsafe { Memory::new(address, bytes, owner) })
+    }
+
+    fn create_stream(&self) -> Result<GpuStream> {
+        let api = self.0.runtime();
+        // SAFETY: see the module's header.
+        let stream = unsafe {
+            Owned::new(
+                self.0,
+                |out| api.create_stream(out, RuntimeApi::NON_BLOCKING),
+                |stream| api.destroy_stream(stream),
+            )
+        };
+        stream.map(GpuStream).map_err(|error| self.0.vendor.explain_stream_failure(error))
+    }
+
+    fn create_event(&self, timed: bool) -> Result<GpuEvent> {
+        let (api, flags) = (self.0.runtime(), if timed { 0 } else { RuntimeApi::UNTIMED });
+        // SAFETY: see the module's header.
+        unsafe {
+            Owned::new(self.0, |out| api.create_event(out, flags), |event| api.destroy_event(event))
+        }
+        .map(GpuEvent)
+    }
+}
+
+/// Makes a call on a handle, with its GPU current.
+fn on<T>(owned: &Owned, call: impl FnOnce(&RuntimeApi, Handle) -> Result<T>) -> Result<T> {
+    let context = owned.context();
+    context.enter(|| call(context.runtime(), owned.get()))
+}
+
+pub(crate) struct GpuStream(Owned);
+
+impl Stream for GpuStream {
+    type Event = GpuEvent;
+
+    unsafe fn copy(
+        &self,
+        direction: Direction,
+        to: *mut u8,
+        from: *const u8,
+        bytes: usize,
+    ) -> Result<()> {
+        let (vendor, from) = (self.0.context().vendor, from.cast_mut().cast());
+        // SAFETY: the caller's promise.
+        on(&self.0, |_, stream| unsafe { vendor.copy(stream, direction, to.cast(), from, bytes) })
+    }
+
+    unsafe fn zero(&self, to: *mut u8, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        on(&self.0, |_, stream| unsafe { self.0.context().vendor.zero(stream, to.cast(), bytes) })
+    }
+
+    unsafe fn launch(&self, launch: &Launch) -> Result<()> {
+        // SAFETY: the caller's promise. What the plan enqueues keeps its place in the stream.
+        on(&self.0, |_, stream| unsafe { launch.run(stream) })
+    }
+
+    unsafe fn call_host(&self, call: HostCall) -> Result<()> {
+        let (function, data) = call.into_raw();
+        // SAFETY: the caller's promise.
+        on(&self.0, |api, stream| unsafe { api.call_host(stream, function, data) })
+    }
+
+    fn record(&self, event: &GpuEvent) -> Result<()> {
+        // SAFETY: see the module's header.
+        on(&self.0, |api, stream| unsafe { api.record_event(event.0.get(), stream) })
+    }
+
+    fn wait(&self, event: &GpuEvent) -> Result<()> {
+        // SAFETY: see the module's header.
+        on(&self.0, |api, stream| unsafe { api.wait_event(stream, event.0.get(), 0) })
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        let context = self.0.context();
+        // SAFETY: see the module's header.
+        context.enter_regardless(|| unsafe { context.runtime().synchronize_stream(self.0.get()) })
+    }
+}
+
+pub(crate) struct GpuEvent(Owned);
+
+impl Event for GpuEvent {
+    fn is_done(&self) -> Result<bool> {
+        // SAFETY: see the module's header.
+        match on(&self.0, |api, event| unsafe { api.query_event(event) }) {
+            Err(Error::Vendor { status: RuntimeApi::NOT_READY, .. }) => Ok(false),
+            outcome => outcome.map(|()| true),
+        }
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        // SAFETY: see the module's header.
+        on(&self.0, |api, event| unsafe { api.synchronize_event(event) })
+    }
+
+    fn elapsed_since(&self, start: &Self) -> Result<Duration> {
+        let mut milliseconds = 0.0;
+        // SAFETY: see the module's header.
+        on(&self.0, |api, end| unsafe { api.elapsed(&mut milliseconds, start.0.get(), end) })?;
+        Ok(Duration::try_from_secs_f32(milliseconds / 1e3).unwrap_or_default())
+    }
+}

@@ -1,0 +1,78 @@
+//! What differs between the vendors.
+
+use stream_executor_sdk::{DeviceInfo, Direction, Error, Kind, Result};
+
+use crate::ffi::Handle;
+use crate::{Blas, Compiler, Context, Dnn, Fft, RuntimeApi};
+
+/// Starts the vendor's runtime, once for the process, or says why it cannot work here.
+pub type Start = fn() -> Result<&'static dyn Vendor>;
+
+/// One GPU.
+#[derive(Clone, Debug)]
+pub struct Gpu {
+    /// What the host is told.
+    pub info: DeviceInfo,
+    /// The threads in a wave, or warp.
+    pub wave: usize,
+}
+
+/// A vendor's runtime, started. The methods that take a [`Context`] are called with it current.
+pub trait Vendor: Send + Sync {
+    /// The calls that both runtimes have with the same signatures.
+    fn runtime(&self) -> &RuntimeApi;
+
+    /// The GPUs by ordinal.
+    fn gpus(&self) -> &[Gpu];
+
+    /// What [`Self::set_current`] takes to make a GPU current.
+    fn token(&self, ordinal: usize) -> Result<usize>;
+
+    /// The token of this thread's current GPU.
+    fn current(&self) -> Result<usize>;
+
+    /// Makes a GPU this thread's current one.
+    ///
+    /// # Safety
+    /// The token is from [`Self::token`] or [`Self::current`].
+    unsafe fn set_current(&self, token: usize) -> Result<()>;
+
+    /// Enqueues a copy.
+    ///
+    /// # Safety
+    /// As for [`Stream::copy`](stream_executor_sdk::Stream::copy), on a stream of the current GPU.
+    unsafe fn copy(
+        &self,
+        stream: Handle,
+        direction: Direction,
+        to: Handle,
+        from: Handle,
+        bytes: usize,
+    ) -> Result<()>;
+
+    /// Enqueues a fill with zeros.
+    ///
+    /// # Safety
+    /// As for [`Stream::zero`](stream_executor_sdk::Stream::zero), on a stream of the current GPU.
+    unsafe fn zero(&self, stream: Handle, to: Handle, bytes: usize) -> Result<()>;
+
+    /// Gives the real cause of a failure to create a stream, where the runtime's own misleads.
+    fn explain_stream_failure(&self, error: Error) -> Error {
+        error
+    }
+
+    /// Loads what a kind needs besides the runtime. Every kind needs the compiler.
+    fn probe(&self, kind: &Kind) -> Result<()>;
+
+    /// The compiler, set for one GPU.
+    fn compiler(&self, gpu: &Gpu) -> Result<Compiler>;
+
+    /// Opens the library of matrix products.
+    fn blas(&self, context: Context) -> Result<Box<dyn Blas>>;
+
+    /// Opens the library of convolutions.
+    fn dnn(&self, context: Context) -> Result<Box<dyn Dnn>>;
+
+    /// Opens the library of Fourier transforms.
+    fn fft(&self, context: Context) -> Result<Box<dyn Fft>>;
+}

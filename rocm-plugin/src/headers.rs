@@ -1,0 +1,80 @@
+//! Holds every signature, constant and struct that the plugin declares against AMD's headers.
+
+use std::mem::offset_of;
+use std::process::{Command, Stdio};
+
+use stream_executor_gpu::ffi::headers::{compile, signature, values};
+use stream_executor_gpu::{CompilerApi, RuntimeApi};
+
+use crate::hip::{self, Properties};
+use crate::miopen::api::{self as miopen, Solution};
+use crate::{hiprtc, rocblas, rocfft};
+
+const HEADERS: &[&str] = &[
+    "hip/hip_runtime_api.h",
+    "hip/hiprtc.h",
+    "rocblas/rocblas.h",
+    "miopen/miopen.h",
+    "rocfft/rocfft.h",
+];
+
+fn assertions() -> String {
+    let layouts = [
+        ("sizeof(hipDeviceProp_tR0600)", size_of::<Properties>()),
+        ("offsetof(hipDeviceProp_tR0600, name)", offset_of!(Properties, name)),
+        ("offsetof(hipDeviceProp_tR0600, totalGlobalMem)", offset_of!(Properties, memory_bytes)),
+        ("offsetof(hipDeviceProp_tR0600, warpSize)", offset_of!(Properties, wave)),
+        ("offsetof(hipDeviceProp_tR0600, integrated)", offset_of!(Properties, integrated)),
+        ("offsetof(hipDeviceProp_tR0600, gcnArchName)", offset_of!(Properties, target)),
+        ("sizeof(miopenConvSolution_t)", size_of::<Solution>()),
+        ("offsetof(miopenConvSolution_t, solution_id)", offset_of!(Solution, id)),
+    ];
+    [
+        RuntimeApi::assertions(hip::RUNTIME_NAMES),
+        CompilerApi::assertions(hiprtc::NAMES),
+        hip::HipApi::assertions(&[]),
+        rocblas::RocblasApi::assertions(&[]),
+        miopen::MiopenApi::assertions(&[]),
+        rocfft::RocfftApi::assertions(&[]),
+        values(
+            &[hip::CONSTANTS, rocblas::CONSTANTS, miopen::CONSTANTS, rocfft::CONSTANTS].concat(),
+        ),
+        values(&layouts.map(|(c, rust)| (c, rust as i64))),
+        values(&[
+            ("hipStreamNonBlocking", RuntimeApi::NON_BLOCKING.into()),
+            ("hipEventDisableTiming", RuntimeApi::UNTIMED.into()),
+            ("hipHostMallocPortable", RuntimeApi::PORTABLE.into()),
+            ("hipErrorNotReady", RuntimeApi::NOT_READY),
+        ]),
+    ]
+    .concat()
+}
+
+fn check(release: &str) {
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/rocm/headers");
+    let fetched = Command::new(script).arg(release).stderr(Stdio::inherit()).output().unwrap();
+    assert!(fetched.status.success(), "the headers of ROCm {release} cannot be had");
+    let include = format!("-I{}", String::from_utf8(fetched.stdout).unwrap().trim());
+    // Without HIP's C++ overloads, each name is one function.
+    let flags =
+        [include, "-D__HIP_PLATFORM_AMD__".into(), "-D__HIP_DISABLE_CPP_FUNCTIONS__".into()];
+
+    compile(&flags, HEADERS, &assertions()).unwrap_or_else(|log| panic!("{log}"));
+    let narrow_size =
+        signature("hipMalloc", &["Word<4>", "PointerTo<8>", "Word<4>"].map(String::from));
+    assert!(
+        compile(&flags, HEADERS, &narrow_size).unwrap_err().contains("static assertion failed")
+    );
+}
+
+#[test]
+#[ignore = "downloads AMD's headers"]
+fn real_rocm_6_headers_agree() {
+    check("6");
+}
+
+#[test]
+#[ignore = "downloads AMD's headers"]
+fn real_rocm_7_headers_agree() {
+    check("7");
+}

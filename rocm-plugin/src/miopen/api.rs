@@ -1,0 +1,120 @@
+//! The part of MIOpen's C API that is used: descriptors, and the immediate mode.
+//!
+//! Every pass names its two inputs, here `a` and `b`, then the convolution, then its output.
+
+use std::ffi::{c_char, c_int};
+
+use stream_executor_gpu::ffi::{Handle, Meaning, Statuses, text};
+use stream_executor_gpu::{load_once, vendor_api, vendor_constants};
+use stream_executor_sdk::Result;
+
+use crate::install::Install;
+
+vendor_api! {
+    pub(crate) struct MiopenApi {
+        fn miopenGetErrorString(status: c_int) -> *const c_char;
+        fn miopenCreateWithStream(handle: *mut Handle, stream: Handle);
+        fn miopenDestroy(handle: Handle);
+        fn miopenSetStream(handle: Handle, stream: Handle);
+        fn miopenCreateTensorDescriptor(tensor: *mut Handle);
+        fn miopenDestroyTensorDescriptor(tensor: Handle);
+        fn miopenSetNdTensorDescriptorWithLayout(
+            tensor: Handle, dtype: c_int, layout: c_int, lengths: *const c_int, rank: c_int,
+        );
+        fn miopenCreateConvolutionDescriptor(convolution: *mut Handle);
+        fn miopenDestroyConvolutionDescriptor(convolution: Handle);
+        fn miopenInitConvolutionNdDescriptor(
+            convolution: Handle, rank: c_int, padding: *const c_int, stride: *const c_int,
+            dilation: *const c_int, mode: c_int,
+        );
+        fn miopenSetConvolutionGroupCount(convolution: Handle, groups: c_int);
+        fn miopenConvolutionForwardGetSolution(
+            handle: Handle, a: Handle, b: Handle, convolution: Handle, out: Handle,
+            most: usize, count: *mut usize, solutions: *mut Solution,
+        );
+        fn miopenConvolutionForwardGetSolutionWorkspaceSize(
+            handle: Handle, a: Handle, b: Handle, convolution: Handle, out: Handle,
+            solution: u64, bytes: *mut usize,
+        );
+        fn miopenConvolutionForwardCompileSolution(
+            handle: Handle, a: Handle, b: Handle, convolution: Handle, out: Handle, solution: u64,
+        );
+        fn miopenConvolutionForwardImmediate(
+            handle: Handle, a: Handle, a_data: Handle, b: Handle, b_data: Handle,
+            convolution: Handle, out: Handle, out_data: Handle,
+            workspace: Handle, bytes: usize, solution: u64,
+        );
+        fn miopenConvolutionBackwardDataGetSolution(
+            handle: Handle, a: Handle, b: Handle, convolution: Handle, out: Handle,
+            most: usize, count: *mut usize, solutions: *mut Solution,
+        );
+        fn miopenConvolutionBackwardDataGetSolutionWorkspaceSize(
+            handle: Handle, a: Handle, b: Handle, convolution: Handle, out: Handle,
+            solution: u64, bytes: *mut usize,
+        );
+        fn miopenConvolutionBackwardDataCompileSolution(
+            handle: Handle, a: Handle, b: Handle, convolution: Handle, out: Handle, solution: u64,
+        );
+        fn miopenConvolutionBackwardDataImmediate(
+            handle: Handle, a: Handle, a_data: Handle, b: Handle, b_data: Handle,
+            convolution: Handle, out: Handle, out_data: Handle,
+            workspace: Handle, bytes: usize, solution: u64,
+        );
+        fn miopenConvolutionBackwardWeightsGetSolution(
+            handle: Handle, a: Handle, b: Handle, convolution: Handle, out: Handle,
+            most: usize, count: *mut usize, solutions: *mut Solution,
+        );
+        fn miopenConvolutionBackwardWeightsGetSolutionWorkspaceSize(
+            handle: Handle, a: Handle, b: Handle, convolution: Handle, out: Handle,
+            solution: u64, bytes: *mut usize,
+        );
+        fn miopenConvolutionBackwardWeightsCompileSolution(
+            handle: Handle, a: Handle, b: Handle, convolution: Handle, out: Handle, solution: u64,
+        );
+        fn miopenConvolutionBackwardWeightsImmediate(
+            handle: Handle, a: Handle, a_data: Handle, b: Handle, b_data: Handle,
+            convolution: Handle, out: Handle, out_data: Handle,
+            workspace: Handle, bytes: usize, solution: u64,
+        );
+    }
+}
+
+vendor_constants! {
+    c_int {
+        miopenStatusAllocFailed = 4, miopenStatusNotImplemented = 6, miopenStatusUnsupportedOp = 8,
+        miopenHalf = 0, miopenFloat = 1, miopenBFloat16 = 5,
+        miopenTensorNHWC = 1, miopenTensorNDHWC = 8,
+        miopenConvolution = 0,
+    }
+}
+
+/// `miopenConvSolution_t`.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Solution {
+    _time: f32,
+    _workspace_bytes: usize,
+    pub id: u64,
+    _algorithm: c_int,
+}
+
+pub(crate) fn api() -> Result<&'static MiopenApi> {
+    load_once!(MiopenApi, {
+        let library = Install::open("MIOpen", ["libMIOpen.so.1"; 2])?;
+        // SAFETY: the header test holds these declarations against AMD's.
+        unsafe { MiopenApi::load(&library, &[], Statuses { library: "MIOpen", explain }) }
+    })
+}
+
+fn explain(status: c_int) -> (Meaning, String) {
+    let meaning = Meaning::of(
+        status,
+        &[miopenStatusNotImplemented, miopenStatusUnsupportedOp],
+        &[miopenStatusAllocFailed],
+    );
+    // SAFETY: it takes any status, and gives a static string.
+    (
+        meaning,
+        api().map(|api| unsafe { text(api.miopenGetErrorString(status)) }).unwrap_or_default(),
+    )
+}

@@ -1,0 +1,160 @@
+//! Fourier transforms through rocFFT.
+
+use std::ffi::c_int;
+use std::ptr;
+
+use parking_lot::Mutex;
+use stream_executor_gpu::ffi::{Handle, Meaning, Statuses};
+use stream_executor_gpu::{
+    Call, Context, Fft, FftCall, Owned, load_once, vendor_api, vendor_constants,
+};
+use stream_executor_sdk::ops::FftMode;
+use stream_executor_sdk::{DType, Result};
+
+use crate::install::Install;
+
+vendor_api! {
+    pub(crate) struct RocfftApi {
+        fn rocfft_setup();
+        fn rocfft_plan_create(
+            plan: *mut Handle, placement: c_int, transform: c_int, precision: c_int, rank: usize,
+            lengths: *const usize, batch: usize, description: Handle,
+        );
+        fn rocfft_plan_destroy(plan: Handle);
+        fn rocfft_plan_get_work_buffer_size(plan: Handle, bytes: *mut usize);
+        fn rocfft_execution_info_create(info: *mut Handle);
+        fn rocfft_execution_info_destroy(info: Handle);
+        fn rocfft_execution_info_set_stream(info: Handle, stream: Handle);
+        fn rocfft_execution_info_set_work_buffer(info: Handle, buffer: Handle, bytes: usize);
+        fn rocfft_execute(plan: Handle, input: *mut Handle, output: *mut Handle, info: Handle);
+    }
+}
+
+vendor_constants! {
+    c_int {
+        rocfft_placement_inplace = 0, rocfft_placement_notinplace = 1,
+        rocfft_precision_single = 0, rocfft_precision_double = 1,
+        rocfft_transform_type_complex_forward = 0, rocfft_transform_type_complex_inverse = 1,
+        rocfft_transform_type_real_forward = 2, rocfft_transform_type_real_inverse = 3,
+    }
+}
+
+pub(crate) fn api() -> Result<&'static RocfftApi> {
+    load_once!(RocfftApi, {
+        let library = Install::open("rocFFT", ["librocfft.so.0"; 2])?;
+        // SAFETY: the header test holds these declarations against AMD's. Setting up needs no GPU,
+        // and is never undone, since others in the process may use the library too.
+        unsafe {
+            let api = RocfftApi::load(&library, &[], Statuses { library: "rocFFT", explain })?;
+            api.rocfft_setup().map(|()| api)
+        }
+    })
+}
+
+/// rocFFT has no function for this.
+fn explain(status: c_int) -> (Meaning, String) {
+    let invalid =
+        ["argument", "dimensions", "array type", "strides", "distance", "offset", "work buffer"];
+    let invalid = usize::try_from(status - 2).ok().and_then(|index| invalid.get(index));
+    let general = || "it failed; ROCFFT_LAYER=1 makes it log the cause".to_owned();
+    (Meaning::Failure, invalid.map_or_else(general, |what| format!("invalid {what}")))
+}
+
+struct Rocfft {
+    api: &'static RocfftApi,
+    context: Context,
+}
+
+pub(crate) fn open(context: Context) -> Result<Box<dyn Fft>> {
+    Ok(Box::new(Rocfft { api: api()?, context }))
+}
+
+impl Fft for Rocfft {
+    fn name(&self) -> &'static str {
+        "rocfft"
+    }
+
+    /// It may use the input of any transform as scratch memory.
+    fn preserves_input(&self, _: FftMode) -> bool {
+        false
+    }
+
+    fn fft(&self, call: &FftCall) -> Result<Box<dyn Call>> {
+        let Self { api, context } = *self;
+        let placement =
+            if call.in_place { rocfft_placement_inplace } else { rocfft_placement_notinplace };
+        let precision =
+            if call.real == DType::F64 { rocfft_precision_double } else { rocfft_precision_single };
+        let transform = match call.mode {
+            FftMode::Fft => rocfft_transform_type_complex_forward,
+            FftMode::Ifft => rocfft_transform_type_complex_inverse,
+            FftMode::Rfft => rocfft_transform_type_real_forward,
+            FftMode::Irfft => rocfft_transform_type_real_inverse,
+        };
+        // rocFFT lists the fastest axis first.
+        let (lengths, mut workspace_bytes): (Vec<_>, _) =
+            (call.lengths.iter().rev().copied().collect(), 0);
+        // SAFETY: see the crate's header. With no description, the data is dense.
+        unsafe {
+            let create = |out| {
+                api.rocfft_plan_create(
+                    out,
+                    placement,
+                    transform,
+                    precision,
+                    lengths.len(),
+                    lengths.as_ptr(),
+                    call.batch,
+                    ptr::null_mut(),
+                )
+            };
+            let plan = Owned::new(context, create, |plan| api.rocfft_plan_destroy(plan))?;
+            api.rocfft_plan_get_work_buffer_size(plan.get(), &mut workspace_bytes)?;
+            let info = Owned::new(
+                context,
+                |out| api.rocfft_execution_info_create(out),
+                |info| api.rocfft_execution_info_destroy(info),
+            )?;
+            Ok(Box::new(Transform {
+                api,
+                info: Mutex::new(info),
+                plan,
+                workspace_bytes,
+                in_place: call.in_place,
+            }))
+        }
+    }
+}
+
+struct Transform {
+    api: &'static RocfftApi,
+    info: Mutex<Owned>,
+    plan: Owned,
+    workspace_bytes: usize,
+    in_place: bool,
+}
+
+impl Call for Transform {
+    fn workspace_bytes(&self) -> usize {
+        self.workspace_bytes
+    }
+
+    unsafe fn enqueue(&self, stream: Handle, pointers: &[Handle], workspace: Handle) -> Result<()> {
+        let (api, info, mut input, mut output) =
+            (self.api, self.info.lock(), pointers[0], pointers[1]);
+        let output = if self.in_place { ptr::null_mut() } else { &raw mut output };
+        // SAFETY: the caller's promise.
+        unsafe {
+            api.rocfft_execution_info_set_stream(info.get(), stream)?;
+            // Without its work buffer, rocFFT would allocate one at every call.
+            if self.workspace_bytes > 0 {
+                api.rocfft_execution_info_set_work_buffer(
+                    info.get(),
+                    workspace,
+                    self.workspace_bytes,
+                )?;
+            }
+            api.rocfft_execute(self.plan.get(), &mut input, output, info.get())
+        }
+    }
+}
