@@ -1,0 +1,45 @@
+//! Runs any program on fixed inputs, for tests and benchmarks.
+
+use stream_executor::program::{BufferSpec, Role};
+use stream_executor::{Buffer, Device, Executable, Program, Result, Stream, Tensors};
+
+/// An initialized program, with its inputs and outputs on the device.
+#[derive(Debug)]
+pub struct Harness {
+    executable: Executable,
+    stream: Stream,
+    inputs: Vec<(BufferSpec, Buffer)>,
+    outputs: Vec<(BufferSpec, Buffer)>,
+}
+
+impl Harness {
+    /// Takes both the constants and the inputs from `data`.
+    pub fn new(program: &Program, device: &Device, data: &Tensors) -> Result<Self> {
+        let (mut inputs, mut outputs) = (Vec::new(), Vec::new());
+        for spec in program.buffers() {
+            if spec.role == Role::Input {
+                let tensor = data.get_as(&spec.name, spec.dtype, &spec.shape)?;
+                inputs.push((spec.clone(), device.upload_tensor(&tensor)?));
+            } else if spec.role == Role::Output {
+                outputs.push((spec.clone(), device.zeros(spec.dtype, spec.elements())?));
+            }
+        }
+        let executable = program.initialize(device, data)?;
+        Ok(Self { executable, stream: device.stream()?, inputs, outputs })
+    }
+
+    /// Executes the program once, and waits for it.
+    pub fn run(&mut self) -> Result<()> {
+        let inputs: Vec<_> = self.inputs.iter().map(|(spec, b)| (&*spec.name, b)).collect();
+        let mut outputs: Vec<_> =
+            self.outputs.iter_mut().map(|(spec, b)| (&*spec.name, b)).collect();
+        self.executable.execute(&self.stream, &inputs, &mut outputs)?;
+        self.stream.synchronize()
+    }
+
+    /// The outputs of the last run.
+    pub fn outputs(&self) -> Result<Tensors> {
+        let outputs = self.outputs.iter();
+        outputs.map(|(spec, buffer)| Ok((&spec.name, buffer.to_tensor(&*spec.shape)?))).collect()
+    }
+}
