@@ -1,0 +1,113 @@
+//! The programs that can be timed, with their weights and inputs.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::{Args, ValueEnum};
+use fastrand::Rng;
+use stream_executor::{DType, DType::I32, Element, Program, ProgramBuilder, Tensor, Tensors};
+use stream_executor_examples::bert::Bert;
+use stream_executor_examples::resnet::{IMAGE_SIZE, ResNet};
+use stream_executor_examples::{command::float_type, weights};
+
+#[derive(Args)]
+pub struct Workload {
+    model: Model,
+    /// The type to compute in: f32, f16 or bf16
+    #[arg(long, default_value = "f32", value_parser = float_type)]
+    dtype: DType,
+    /// The images or sentences in a batch
+    #[arg(long, value_name = "N", default_value = "1")]
+    batch: NonZeroUsize,
+    /// The tokens in a sentence
+    #[arg(long, value_name = "N", default_value = "128")]
+    tokens: NonZeroUsize,
+    /// A safetensors checkpoint with PyTorch's names, in place of random weights
+    #[arg(long, value_name = "FILE")]
+    weights: Option<PathBuf>,
+    /// A safetensors file, in place of random inputs
+    #[arg(long, value_name = "FILE")]
+    inputs: Option<PathBuf>,
+    /// The seed of all that is random
+    #[arg(long, value_name = "N", default_value = "0")]
+    seed: u64,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Model {
+    /// ResNet-50, or the one in --weights: from `images` [batch, 224, 224, 3] to `logits`
+    Resnet,
+    /// From i32 `ids` [batch, tokens], and any `lengths` [batch] in --inputs, to `hidden`
+    BertBase,
+    /// all-MiniLM-L6-v2, with the inputs and output of bert-base
+    Minilm,
+}
+
+/// A name, a program, and the program's constants and inputs.
+type Built = (String, Program, Tensors);
+
+impl Workload {
+    pub fn build(&self) -> Result<Built> {
+        let checkpoint = self.weights.as_ref().map(Tensors::open).transpose()?;
+        let inputs = self.inputs.as_ref().map(Tensors::open).transpose()?;
+        let rng = &mut Rng::with_seed(self.seed);
+        match self.model {
+            Model::Resnet => self.resnet(checkpoint, inputs, rng),
+            Model::BertBase => self.bert("bert-base", &Bert::BASE, checkpoint, inputs, rng),
+            Model::Minilm => self.bert("minilm", &Bert::MINI_LM, checkpoint, inputs, rng),
+        }
+    }
+
+    fn resnet(
+        &self,
+        checkpoint: Option<Tensors>,
+        inputs: Option<Tensors>,
+        rng: &mut Rng,
+    ) -> Result<Built> {
+        let model = checkpoint.as_ref().map_or_else(|| Ok(ResNet::resnet50()), ResNet::infer)?;
+        let (p, shape) = (ProgramBuilder::new(), [self.batch.get(), IMAGE_SIZE, IMAGE_SIZE, 3]);
+        p.output("logits", model.logits(p.input("images", self.dtype, shape)));
+        let program = p.build()?;
+
+        let mut data = match checkpoint {
+            Some(checkpoint) => model.weights(&checkpoint)?,
+            None => weights::random(&program, rng)?,
+        };
+        match inputs {
+            Some(inputs) => data.merge(inputs),
+            None => data.insert("images", filled(&shape, || 4.0 * rng.f32() - 2.0)?),
+        }
+        Ok((format!("resnet{} {} b{}", model.depth(), self.dtype, self.batch), program, data))
+    }
+
+    fn bert(
+        &self,
+        name: &str,
+        model: &Bert,
+        checkpoint: Option<Tensors>,
+        inputs: Option<Tensors>,
+        rng: &mut Rng,
+    ) -> Result<Built> {
+        let (p, shape) = (ProgramBuilder::new(), [self.batch.get(), self.tokens.get()]);
+        let is_padded = inputs.as_ref().is_some_and(|inputs| inputs.contains("lengths"));
+        let lengths = is_padded.then(|| p.input("lengths", I32, [self.batch.get()]));
+        p.output("hidden", model.encode(p.input("ids", I32, shape), lengths, self.dtype));
+        let program = p.build()?;
+
+        let mut data = match checkpoint {
+            Some(checkpoint) => model.weights(&checkpoint)?,
+            None => weights::random(&program, rng)?,
+        };
+        match inputs {
+            Some(inputs) => data.merge(inputs),
+            None => data.insert("ids", filled(&shape, || rng.i32(0..model.vocab_size as i32))?),
+        }
+        Ok((format!("{name} {} b{} s{}", self.dtype, self.batch, self.tokens), program, data))
+    }
+}
+
+fn filled<T: Element>(shape: &[usize], next: impl FnMut() -> T) -> Result<Tensor> {
+    let values: Vec<_> = std::iter::repeat_with(next).take(shape.iter().product()).collect();
+    Ok(Tensor::new(shape, &values)?)
+}
