@@ -1,0 +1,113 @@
+//! The mock's libraries, whose plans take any descriptor and do what a test has scripted.
+
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use stream_executor_sdk::{
+    Descriptor, Factory, Kind, Library, NativeStream, Operand, Plan, Result,
+};
+
+use crate::CallKind;
+use crate::script::{Live, Script};
+
+pub(crate) struct Opener {
+    pub kind: Kind,
+    pub script: Arc<Script>,
+}
+
+impl Factory for Opener {
+    fn probe(&self) -> Result<()> {
+        self.script.call(CallKind::Probe, self.kind.name(), 0)
+    }
+
+    fn open(&self, _ordinal: usize) -> Result<Box<dyn Library>> {
+        Ok(Box::new(ScriptedLibrary(self.script.create(
+            CallKind::OpenLibrary,
+            self.kind.name(),
+            0,
+        )?)))
+    }
+}
+
+struct ScriptedLibrary(Live);
+
+impl Library for ScriptedLibrary {
+    fn plan(&self, descriptor: &Descriptor, _algorithm: &str) -> Result<Box<dyn Plan>> {
+        let script = self.0.create(CallKind::Plan, &descriptor.op, 0)?;
+        Ok(Box::new(ScriptedPlan { script, descriptor: descriptor.clone() }))
+    }
+}
+
+struct ScriptedPlan {
+    script: Live,
+    descriptor: Descriptor,
+}
+
+impl Plan for ScriptedPlan {
+    unsafe fn execute(&self, _: NativeStream, arguments: &[*mut u8]) -> Result<()> {
+        self.script.call(CallKind::Launch, &self.descriptor.op, 0)?;
+        let response = self.script.state.lock().responses.get(&self.descriptor.op).cloned();
+        if let Some(respond) = response {
+            respond(&mut Launched { descriptor: &self.descriptor, arguments });
+        }
+        Ok(())
+    }
+}
+
+/// A launch that a test is answering.
+///
+/// Naming an operand wrongly panics, which the host sees as the launch failing.
+#[derive(Debug)]
+pub struct Launched<'a> {
+    descriptor: &'a Descriptor,
+    arguments: &'a [*mut u8],
+}
+
+impl Launched<'_> {
+    /// What was planned.
+    pub fn descriptor(&self) -> &Descriptor {
+        self.descriptor
+    }
+
+    /// An operand's elements in row-major order.
+    pub fn read<T: Pod>(&self, name: &str) -> Vec<T> {
+        // SAFETY: each is an element of the operand, in the host's memory, and any bits are a `T`.
+        self.elements::<T>(name)
+            .1
+            .into_iter()
+            .map(|element| unsafe { element.read_unaligned() })
+            .collect()
+    }
+
+    /// Sets all of a written operand's elements, in row-major order.
+    pub fn write<T: Pod>(&mut self, name: &str, values: &[T]) {
+        let (operand, elements) = self.elements::<T>(name);
+        assert!(operand.is_written(), "`{name}` is only read");
+        assert_eq!(values.len(), elements.len(), "`{name}` is {}", operand.layout);
+        // SAFETY: as in `read`, and the launch may write them.
+        elements
+            .into_iter()
+            .zip(values)
+            .for_each(|(element, &value)| unsafe { element.write_unaligned(value) });
+    }
+
+    fn elements<T>(&self, name: &str) -> (&Operand, Vec<*mut T>) {
+        let operand = self
+            .descriptor
+            .operand(name)
+            .unwrap_or_else(|| panic!("{} has no `{name}`", self.descriptor));
+        assert_eq!(size_of::<T>(), operand.dtype.size(), "`{name}` is {}", operand.layout);
+        let elements = operand.axes().fold(
+            vec![self.arguments[operand.index].cast::<T>()],
+            |starts, (size, stride)| {
+                starts
+                    .iter()
+                    .flat_map(|start| {
+                        (0..size).map(move |index| start.wrapping_add(index * stride))
+                    })
+                    .collect()
+            },
+        );
+        (operand, elements)
+    }
+}
