@@ -105,10 +105,13 @@ impl Pipeline {
         call: Box<dyn Call>,
         tensors: impl IntoIterator<Item = impl Into<Option<&'a Tensor>>>,
     ) {
-        let pointer = |tensor: &Tensor| (tensor.base, tensor.byte_range().start);
+        // An empty tensor has no memory to point to.
+        let pointer = |tensor: &Tensor| {
+            (!tensor.is_empty()).then(|| (tensor.base, tensor.byte_range().start))
+        };
         self.steps.push(Step {
             call,
-            pointers: tensors.into_iter().map(|tensor| tensor.into().map(pointer)).collect(),
+            pointers: tensors.into_iter().map(|tensor| tensor.into().and_then(pointer)).collect(),
         });
     }
 }

@@ -9,6 +9,9 @@ use crate::library::normalize;
 use crate::program::{Node, Place};
 use crate::{Access, Attribute, DType, Descriptor};
 
+/// Gives the shape of a result, once all options are set.
+type Inference<'p> = Box<dyn FnOnce(&Descriptor) -> Vec<usize> + 'p>;
+
 /// An op that has its main operands. Set its options, then [`emit`](Self::emit) it.
 #[must_use = "a call does nothing until `emit` or `emit_into`"]
 pub struct Call<'p, O> {
@@ -16,7 +19,7 @@ pub struct Call<'p, O> {
     node: Node,
     /// The type of the result.
     pub(super) dtype: DType,
-    shape: Box<dyn FnOnce(&Descriptor) -> Vec<usize> + 'p>,
+    shape: Inference<'p>,
     op: PhantomData<O>,
 }
 

@@ -39,12 +39,11 @@ impl Rows {
 type Addresses = [Address; 6];
 
 enum Function {
+    /// With the residual, the sum, the scale and the bias.
     Norm {
-        op: Box<Norm>,
-        residual: Option<Rows>,
-        sum: Option<Rows>,
-        scale: Option<Rows>,
-        bias: Option<Rows>,
+        mode: NormMode,
+        epsilon: f64,
+        others: Box<[Option<Rows>; 4]>,
     },
     Softmax {
         log: bool,
@@ -80,13 +79,12 @@ fn plan<T: Real>(
 }
 
 pub(super) fn norm<T: Real>(machine: &'static Machine, op: Norm) -> Box<dyn Plan> {
-    let [residual, sum, scale, bias] =
-        [&op.residual, &op.sum, &op.scale, &op.bias].map(|o| o.as_ref().map(Rows::new));
+    let others = [&op.residual, &op.sum, &op.scale, &op.bias].map(|o| o.as_ref().map(Rows::new));
     plan::<T>(
         machine,
         &op.x,
         &op.out,
-        Function::Norm { op: Box::new(op.clone()), residual, sum, scale, bias },
+        Function::Norm { mode: op.mode, epsilon: op.epsilon, others: Box::new(others) },
     )
 }
 
@@ -113,16 +111,17 @@ impl<T: Real> RowWise<T> {
         unsafe {
             self.x.line(addresses, row).read(isa, values);
             match &self.function {
-                Function::Norm { op, residual, sum: total, scale, bias } => {
+                Function::Norm { mode, epsilon, others } => {
+                    let [residual, total, scale, bias] = &**others;
                     if let Some(residual) = residual {
                         each_with(values, residual.line(addresses, row).borrow(isa, spare), T::add);
                     }
                     if let Some(total) = total {
                         total.line(addresses, row).write(isa, values);
                     }
-                    let mean = if op.mode == NormMode::Layer { sum(values) / len } else { T::ZERO };
+                    let mean = if *mode == NormMode::Layer { sum(values) / len } else { T::ZERO };
                     let variance = fold(values, T::ZERO, |x| (x - mean) * (x - mean), T::add) / len;
-                    let factor = T::from_f64(1.0 / (variance.to_f64() + op.epsilon).sqrt());
+                    let factor = T::from_f64(1.0 / (variance.to_f64() + epsilon).sqrt());
                     each(values, |x| (x - mean) * factor);
                     if let Some(scale) = scale {
                         each_with(values, scale.line(addresses, row).borrow(isa, spare), T::mul);

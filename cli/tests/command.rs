@@ -1,0 +1,135 @@
+//! The command, run as its users run it.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+
+use serde_json::{Value, json};
+use stream_executor::{Tensor, Tensors};
+use tempfile::TempDir;
+
+/// A folder with a program that adds `x` to its state, and writes the square of that.
+fn folder() -> TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    let buffer = |role| json!({"dtype": "f32", "shape": [1, 1], "role": role});
+    let program = json!({
+        "version": 1,
+        "buffers": {"x": buffer("input"), "total": buffer("state"), "y": buffer("output")},
+        "thunks": [
+            {"op": "map", "inputs": {"a": "x", "b": "total"}, "out": "total", "expr": "a + b"},
+            {"op": "gemm", "a": "total", "b": "total", "out": "y"},
+        ],
+    });
+    fs::write(folder.path().join("program.json"), program.to_string()).unwrap();
+    let data = Tensors::from_iter([("x", Tensor::new([1, 1], &[2.0f64]).unwrap())]);
+    data.save(folder.path().join("data")).unwrap();
+    folder
+}
+
+fn library(plugin: &str) -> PathBuf {
+    std::env::current_exe().unwrap().with_file_name(format!("libstream_executor_{plugin}.so"))
+}
+
+/// The exit status, what was printed as JSON, and standard error.
+fn call(folder: &TempDir, line: &str, variables: &[(&str, &str)]) -> (i32, Value, String) {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_stream-executor"));
+    for word in line.split(' ') {
+        command.arg(word.strip_prefix('@').map_or(word.into(), library));
+    }
+    let output =
+        command.arg("--json").current_dir(folder).envs(variables.iter().copied()).output().unwrap();
+    let printed = serde_json::from_slice(&output.stdout).unwrap_or_default();
+    (output.status.code().unwrap(), printed, String::from_utf8(output.stderr).unwrap())
+}
+
+#[test]
+fn run_executes_exactly_as_often_as_asked_and_is_quiet() {
+    for plugins in ["", " --no-builtin --plugin @cpu", " --plugin @cpu"] {
+        let folder = folder();
+        let line =
+            format!("run program.json --data data --out out --device cpu:2 --repeat 3{plugins}");
+        let (status, report, log) = call(&folder, &line, &[]);
+        assert_eq!((status, log.as_str()), (0, ""));
+        assert_eq!(
+            (&report["device"], &report["providers"]),
+            (&json!("cpu:2"), &json!({"blas": "cpu", "kernels": "cpu"}))
+        );
+        assert!(
+            ["initialize_ms", "first_ms", "median_ms", "arena_bytes"]
+                .iter()
+                .all(|key| report[key].is_number())
+        );
+        let out = Tensors::open(folder.path().join("out")).unwrap();
+        assert_eq!(
+            ["total", "y"].map(|name| out.get(name).unwrap().to_vec::<f32>().unwrap()),
+            [[6.0], [36.0]]
+        );
+    }
+}
+
+#[test]
+fn a_failure_has_its_code_and_leaves_an_earlier_output_whole() {
+    let folder = folder();
+    fs::write(folder.path().join("out"), "earlier").unwrap();
+    let huge = json!({"version": 1, "buffers": {"s": {"dtype": "u8", "shape": [1u64 << 50], "role": "state"}}, "thunks": []});
+    fs::write(folder.path().join("huge.json"), huge.to_string()).unwrap();
+    for (line, code) in [
+        ("program.json --data data --no-builtin", "empty-registry"),
+        ("program.json --data data --device tpu", "unknown-platform"),
+        ("program.json --data data --device mock:1 --plugin @mock", "no-such-device"),
+        ("program.json --data data --device mock --plugin @mock", "kind-not-registered"),
+        ("program.json --data data --no-builtin --plugin @mock", "platform-unavailable"),
+        ("program.json --data data --device cpu --provider blas=absent", "unknown-provider"),
+        ("program.json --data data --plugin absent.so", "plugin-load"),
+        ("program.json --data data --plugin @cpu --plugin @cpu", "plugin-load"),
+        ("data --data data", "invalid-program"),
+        ("program.json --data program.json", "invalid-data"),
+        ("program.json --device cpu", "invalid-data"),
+        ("huge.json --device cpu", "out-of-memory"),
+        ("absent.json", "io"),
+    ] {
+        let (status, report, log) = call(
+            &folder,
+            &format!("run {line} --out out"),
+            &[("STREAM_EXECUTOR_MOCK_KINDS", "blas,fft")],
+        );
+        assert_eq!((status, report["error"]["code"].as_str()), (1, Some(code)), "{line}: {log}");
+        assert!(log.contains(report["error"]["message"].as_str().unwrap()));
+    }
+    assert_eq!(fs::read(folder.path().join("out")).unwrap(), b"earlier");
+}
+
+#[test]
+fn wrong_usage_has_status_2() {
+    for line in ["run", "run program.json --repeat 0", "run program.json --provider blas", "walk"] {
+        assert_eq!(call(&folder(), line, &[]).0, 2, "{line}");
+    }
+}
+
+#[test]
+fn devices_lists_every_platform_and_why_any_is_unavailable() {
+    let mock = library("mock");
+    let variables =
+        [("STREAM_EXECUTOR_PLUGINS", mock.to_str().unwrap()), ("STREAM_EXECUTOR_CPU_ISA", "sse9")];
+    let (status, report, _) = call(&folder(), "devices", &variables);
+    let platforms = report["platforms"].as_array().unwrap();
+    let names: Vec<_> =
+        platforms.iter().map(|platform| platform["name"].as_str().unwrap()).collect();
+    assert_eq!((status, names), (0, vec!["rocm", "cuda", "cpu", "mock"]));
+    assert!(
+        platforms[2]["available"] == false
+            && platforms[2]["reason"].as_str().unwrap().contains("sse9")
+    );
+    assert_eq!(platforms[3]["kinds"], json!(["blas", "dnn", "fft", "kernels"]));
+    assert_eq!(
+        (&platforms[3]["reason"], &platforms[3]["devices"][0]["device"]),
+        (&Value::Null, &json!("mock:0"))
+    );
+}
+
+#[test]
+fn a_loaded_plugin_logs_through_the_host() {
+    let (_, _, log) =
+        call(&folder(), "run program.json --data data --no-builtin --plugin @cpu -vv", &[]);
+    assert!(log.contains("computing with"), "{log}");
+}

@@ -1,0 +1,101 @@
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+use std::path::PathBuf;
+use std::sync::mpsc::{Sender, channel};
+use std::sync::{Arc, Mutex};
+
+use stream_executor::DType::F32;
+use stream_executor::{Device, Program, ProgramBuilder, Registry, Stream, Tensor, Tensors};
+use stream_executor_mock::MockPlatform;
+
+pub fn cpu() -> Device {
+    Registry::discover().unwrap().open("cpu").unwrap()
+}
+
+pub fn mock() -> (MockPlatform, Device) {
+    let mock = MockPlatform::new();
+    let device = Registry::with(&mock).unwrap().open("mock").unwrap();
+    (mock, device)
+}
+
+/// A plugin's shared library, which Cargo builds beside the tests.
+pub fn library(plugin: &str) -> PathBuf {
+    std::env::current_exe().unwrap().with_file_name(format!("libstream_executor_{plugin}.so"))
+}
+
+/// Holds back the stream's later work until the result is dropped.
+pub fn hold(stream: &Stream) -> Sender<()> {
+    let (release, released) = channel();
+    stream.call_host(move || _ = released.recv()).unwrap();
+    release
+}
+
+/// A program with a thunk of each kind, from `x` of 32 `f32` to `y` of 8, and its constants.
+pub fn every_kind() -> (Program, Tensors) {
+    let p = ProgramBuilder::new();
+    let features =
+        p.input("x", F32, [1, 16, 2]).conv(p.constant("w", F32, [4, 3, 2])).pad(1).emit();
+    let signal = features.transpose().rfft(1).irfft(1, 16);
+    p.output("y", signal.matmul(p.constant("m", F32, [16, 2])).emit().map("tanh(x)"));
+    let constant =
+        |shape: &[usize]| Tensor::new(shape, &vec![0.1f32; shape.iter().product()]).unwrap();
+    (
+        p.build().unwrap(),
+        Tensors::from_iter([("w", constant(&[4, 3, 2])), ("m", constant(&[16, 2]))]),
+    )
+}
+
+/// What `body` logs at the level of a warning or above.
+pub fn warnings(body: impl FnOnce()) -> String {
+    logged(tracing::Level::WARN, body)
+}
+
+pub fn logged(level: tracing::Level, body: impl FnOnce()) -> String {
+    struct Shared(Arc<Mutex<Vec<u8>>>);
+    impl std::io::Write for Shared {
+        fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+            self.0.lock().unwrap().write(bytes)
+        }
+        fn flush(&mut self) -> std::io::Result<()> {
+            Ok(())
+        }
+    }
+    let log = Arc::<Mutex<Vec<u8>>>::default();
+    let writer = log.clone();
+    let subscriber =
+        tracing_subscriber::fmt().with_max_level(level).with_writer(move || Shared(writer.clone()));
+    // With a single subscriber, `tracing` lets a thread that has none decide for all of them.
+    let _second = tracing::Dispatch::new(tracing_subscriber::registry());
+    tracing::subscriber::with_default(subscriber.finish(), body);
+    String::from_utf8(log.lock().unwrap().clone()).unwrap()
+}
+
+thread_local! {
+    static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
+}
+
+/// The number of heap allocations that `body` makes on this thread.
+pub fn allocations(body: impl FnOnce()) -> usize {
+    let before = ALLOCATIONS.get();
+    body();
+    ALLOCATIONS.get() - before
+}
+
+struct Counting;
+
+// SAFETY: it passes every call on to the system's allocator.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the caller's promise.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: the caller's promise.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;

@@ -1,0 +1,93 @@
+use std::fs;
+use std::os::unix::fs::{PermissionsExt, symlink};
+
+use stream_executor::DType::{C64, F16, F32, I32, I64};
+use stream_executor::{Complex32, Complex64, Error, Tensor, Tensors, f16};
+
+fn sample() -> Tensors {
+    Tensors::from_iter([
+        ("bytes", Tensor::new([3], &[1u8, 2, 3]).unwrap()),
+        ("complex", Tensor::new([], &[Complex64::new(1.5, -2.0)]).unwrap()),
+        ("empty", Tensor::new::<f32>([0, 4], &[]).unwrap()),
+        ("real", Tensor::new([2], &[0.5f32, 3.0]).unwrap()),
+        ("whole", Tensor::new([1], &[7i32]).unwrap()),
+    ])
+}
+
+#[test]
+fn a_saved_file_reads_back_and_floats_convert() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    sample().save(&file).unwrap();
+    let read = Tensors::open(&file).unwrap();
+    assert_eq!(read.get("complex").unwrap().shape(), [2]);
+    assert_eq!(
+        read.get_as("complex", C64, &[]).unwrap().to_vec::<Complex32>().unwrap(),
+        [Complex32::new(1.5, -2.0)]
+    );
+    assert_eq!(
+        read.get_as("real", F16, &[2]).unwrap().to_vec::<f16>().unwrap(),
+        [0.5, 3.0].map(f16::from_f32)
+    );
+    assert_eq!(read.get("bytes").unwrap().to_vec::<u8>().unwrap(), [1, 2, 3]);
+    for (name, dtype, shape) in [
+        ("real", F32, &[1, 2][..]),
+        ("real", I32, &[2]),
+        ("whole", I64, &[1]),
+        ("absent", F32, &[]),
+    ] {
+        assert!(matches!(read.get_as(name, dtype, shape), Err(Error::InvalidData { .. })));
+    }
+}
+
+#[test]
+fn a_type_that_no_buffer_has_is_an_error_only_when_it_is_asked_for() {
+    let header = r#"{"mask":{"dtype":"BOOL","shape":[1],"data_offsets":[0,1]},"z":{"dtype":"C64","shape":[1],"data_offsets":[1,9]}}"#;
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let parts = [
+        &(header.len() as u64).to_le_bytes(),
+        header.as_bytes(),
+        &[1],
+        &2f32.to_le_bytes(),
+        &3f32.to_le_bytes(),
+    ];
+    fs::write(&file, parts.concat()).unwrap();
+    let read = Tensors::open(&file).unwrap();
+    assert_eq!(
+        read.get_as("z", C64, &[1]).unwrap().to_vec::<Complex32>().unwrap(),
+        [Complex32::new(2.0, 3.0)]
+    );
+    assert!(read.get("mask").unwrap_err().to_string().contains("BOOL"));
+}
+
+#[test]
+fn a_file_that_is_cut_anywhere_is_refused() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    sample().save(&file).unwrap();
+    let whole = fs::read(&file).unwrap();
+    for length in 0..whole.len() {
+        fs::write(&file, &whole[..length]).unwrap();
+        assert!(matches!(Tensors::open(&file), Err(Error::InvalidData { .. })), "{length}");
+    }
+}
+
+#[test]
+fn saving_replaces_a_file_whole_or_not_at_all() {
+    let folder = tempfile::tempdir().unwrap();
+    let [source, target, link] = ["source", "target", "link"].map(|name| folder.path().join(name));
+    sample().save(&source).unwrap();
+    fs::write(&target, "earlier").unwrap();
+    fs::set_permissions(&target, fs::Permissions::from_mode(0o640)).unwrap();
+    symlink(&target, &link).unwrap();
+
+    let vanishing = Tensors::open(&source).unwrap();
+    fs::write(&source, "").unwrap();
+    assert!(matches!(vanishing.save(&link), Err(Error::Io { .. })));
+    assert_eq!(
+        (fs::read(&target).unwrap(), fs::read_dir(&folder).unwrap().count()),
+        (b"earlier".to_vec(), 3)
+    );
+
+    sample().save(&link).unwrap();
+    assert!(link.is_symlink() && Tensors::open(&target).unwrap().contains("real"));
+    assert_eq!(target.metadata().unwrap().permissions().mode() & 0o777, 0o640);
+}
