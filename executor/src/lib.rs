@@ -26,6 +26,7 @@
 //! makes a [`Plan`], and [`Stream::launch`] enqueues it.
 
 mod buffer;
+pub mod check;
 mod device;
 mod element;
 mod error;

@@ -65,7 +65,7 @@ pub enum Role {
 impl Role {
     const ALL: [Self; 5] = [Self::Input, Self::Constant, Self::State, Self::Output, Self::Temp];
 
-    fn name(self) -> &'static str {
+    pub(crate) fn name(self) -> &'static str {
         ["input", "constant", "state", "output", "temp"][self as usize]
     }
 }
@@ -143,6 +143,11 @@ impl Program {
     /// Its buffers.
     pub fn buffers(&self) -> &[BufferSpec] {
         &self.buffers
+    }
+
+    /// Each thunk's descriptor, and the buffer behind each of its operands.
+    pub(crate) fn operations(&self) -> impl Iterator<Item = (&Descriptor, &[usize])> {
+        self.thunks.iter().map(|node| (&node.descriptor, node.buffers.as_slice()))
     }
 
     /// The kinds of library that its thunks need.

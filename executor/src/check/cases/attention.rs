@@ -1,0 +1,93 @@
+//! Cases for `attention`.
+
+use super::{Cases, PAST_GRID};
+use crate::DType::{self, Bf16, F16, F32, I32};
+use crate::check::draft::{Arg, Draft, arg};
+
+#[derive(Clone, Copy)]
+struct Sizes {
+    batch: usize,
+    queries: usize,
+    keys: usize,
+    heads: usize,
+    groups: usize,
+    depth: usize,
+    width: usize,
+}
+
+/// What the vendors' fused kernels are made for.
+const FUSED: Sizes =
+    Sizes { batch: 1, queries: 64, keys: 64, heads: 2, groups: 2, depth: 64, width: 64 };
+const ODD: Sizes =
+    Sizes { batch: 2, queries: 5, keys: 67, heads: 6, groups: 2, depth: 9, width: 7 };
+
+impl Sizes {
+    fn of(self, dtype: DType) -> Draft {
+        let Self { batch, queries, keys, heads, groups, depth, width } = self;
+        // With small scores all keys weigh about the same, and a wrong weight would hardly show.
+        Draft::of("attention")
+            .read("q", arg(dtype, &[batch, queries, heads, depth]).range(-4.0, 4.0))
+            .read("k", arg(dtype, &[batch, keys, groups, depth]))
+            .read("v", arg(dtype, &[batch, keys, groups, width]))
+            .write("out", arg(dtype, &[batch, queries, heads, width]))
+    }
+
+    /// One sequence for each length. The keys and values past it are about as large as can be.
+    fn with_lengths(self, dtype: DType, lengths: &'static [f64]) -> Draft {
+        let huge = if dtype == F16 { 6e4 } else { 3e38 };
+        let stale = |last_axis: usize| {
+            move |at: usize, random: f64| {
+                let key = at / (self.groups * last_axis);
+                let counts = ((key % self.keys) as f64) < lengths[key / self.keys];
+                if counts { random } else { huge * random }
+            }
+        };
+        (Self { batch: lengths.len(), ..self }.of(dtype))
+            .read("lengths", arg(I32, &[lengths.len()]).values(lengths))
+            .vary("k", |k| k.fill(stale(self.depth)))
+            .vary("v", |v| v.fill(stale(self.width)))
+    }
+}
+
+fn causal(attention: Draft) -> Draft {
+    attention.set("causal", true)
+}
+
+pub(super) fn add(cases: &mut Cases) {
+    for dtype in [F16, Bf16, F32] {
+        cases.add("attention/depth-64", FUSED.of(dtype));
+    }
+    let short = Sizes { queries: 16, groups: 1, ..FUSED };
+    for dtype in [F16, Bf16] {
+        let ragged = short.with_lengths(dtype, &[64.0, 0.0, 37.0, 5.0]);
+        cases.add("attention/depth-64-lengths", ragged.clone());
+        cases.add("attention/depth-64-lengths-causal", causal(ragged));
+    }
+    cases.add("attention/depth-64-causal", causal(FUSED.of(F16)));
+    cases.add("attention/depth-64-causal-few-queries", causal(short.of(Bf16)));
+    // The first 24 queries see no key.
+    cases.add("attention/depth-64-causal-few-keys", causal(Sizes { keys: 40, ..FUSED }.of(F16)));
+    let out_of_range = &[-3.0, 1000.0, 1.0];
+    cases.add("attention/depth-64-lengths-clamped", short.with_lengths(F16, out_of_range));
+    cases.add("attention/depth-64-misaligned", short.of(F16).vary_all(Arg::misaligned));
+    cases.add("attention/heads-first", FUSED.of(F16).vary_all(|arg| arg.swapped(2)));
+    cases.add("attention/fast", short.of(F32).fast());
+
+    let decode = Sizes { queries: 1, keys: 520, heads: 4, groups: 1, ..FUSED };
+    cases.add("attention/decode", causal(decode.with_lengths(F16, &[513.0, 1.0])));
+    let deep = Sizes { queries: 3, keys: 33, depth: 160, width: 136, ..FUSED };
+    cases.add("attention/deep-heads", deep.of(F32));
+    cases.add("attention/odd-sizes-scale", ODD.of(F16).set("scale", 0.125));
+    let ragged = ODD.with_lengths(F32, &[-1.0, 0.0, 3.0, 65.0, 68.0]);
+    cases.add("attention/odd-sizes-lengths-causal", causal(ragged));
+    // Scores of several hundred overflow unless the largest is taken off.
+    let whole = |arg: Arg| arg.fill(|_, random| (8.0 * random).round());
+    let steep = ODD.of(F32).vary("q", whole).vary("k", whole);
+    cases.add("attention/large-scores", steep.set("scale", 1));
+    let views = ODD.of(F32).vary("q", |q| q.padded(5)).vary("k", |k| k.transposed().constant());
+    cases.add("attention/views", views.vary("v", |v| v.broadcast(0)).vary("out", Arg::spaced));
+    cases.add("attention/no-keys", Sizes { keys: 0, ..ODD }.of(F32));
+    let many =
+        Sizes { batch: PAST_GRID, queries: 1, keys: 2, heads: 1, groups: 1, depth: 1, width: 1 };
+    cases.add("attention/batch-past-grid", many.of(F32));
+}

@@ -1,0 +1,222 @@
+//! Cases with more than 2^31 elements, where 32-bit indices wrap.
+//!
+//! Each is a program that needs no data. It fills its operands from closed forms, runs one op, and
+//! compares every result with another closed form. Filling and comparing go piece by piece, so
+//! they never count far themselves, and cannot hide a fault by sharing it.
+
+use serde_json::{Value, json};
+
+use crate::DType::{self, C64, F16, F32, I32};
+use crate::check::compare::Tolerance;
+use crate::check::draft::{Draft, arg};
+use crate::check::{Case, Outcome, Reproduction, Verdict, require};
+use crate::program::Role;
+use crate::{Device, Error, Program, Tensor, Tensors};
+
+const COLUMNS: usize = 512;
+/// Rows repeat with this period. It is prime, so an index that wraps lands on other values.
+const PERIOD: usize = 251;
+
+#[derive(Clone, Copy)]
+pub(super) struct Size {
+    rows: usize,
+    /// The rows of a piece.
+    piece: usize,
+}
+
+impl Size {
+    pub const FULL: Self = Self { rows: (1 << 31) / COLUMNS + 2 * PERIOD, piece: 1 << 19 };
+}
+
+/// A matrix, and its elements in terms of the row `R`, its place `P` in the period, and the
+/// column `C`. The columns of a complex matrix count real parts.
+#[derive(Clone, Copy)]
+struct Matrix<'a> {
+    name: &'a str,
+    dtype: DType,
+    shape: [usize; 2],
+    element: &'a str,
+}
+
+fn matrix<'a>(name: &'a str, shape: [usize; 2], element: &'a str) -> Matrix<'a> {
+    Matrix { name, dtype: F16, shape, element }
+}
+
+impl Matrix<'_> {
+    fn declare(self, draft: Draft) -> Draft {
+        let parts = self.dtype.size() / self.dtype.real().size();
+        let shape = [self.shape[0], self.shape[1] / parts];
+        draft.declare(self.name, arg(self.dtype, &shape).role(Role::Temp))
+    }
+
+    /// The view of each piece, and the expression for its elements.
+    fn pieces(self, size: Size) -> impl Iterator<Item = (Value, String)> {
+        let [rows, columns] = self.shape;
+        (0..rows).step_by(size.piece).map(move |first| {
+            let view = json!({
+                "buffer": self.name, "dtype": self.dtype.real().name(),
+                "offset": first * columns, "shape": [size.piece.min(rows - first), columns],
+            });
+            // The half keeps an inexact division on the right side of each whole number.
+            let row = format!("index(0) + {}", first % PERIOD);
+            let place = format!("({row} - {PERIOD} * floor(({row} + 0.5) / {PERIOD}))");
+            let element = self.element.replace('R', &format!("(index(0) + {first})"));
+            (view, element.replace('P', &place).replace('C', "index(1)"))
+        })
+    }
+
+    fn fill(self, draft: Draft, size: Size) -> Draft {
+        self.pieces(size).fold(self.declare(draft), |draft, (view, element)| {
+            draft.then(json!({"op": "map", "expr": element, "out": view}))
+        })
+    }
+
+    /// Sets an element of the output `agrees` to 1 for each piece that is right within `limit`.
+    fn compare(self, mut draft: Draft, size: Size, limit: f64) -> Draft {
+        let count = self.pieces(size).count();
+        draft = draft.declare("agrees", arg(self.dtype.real(), &[count]).role(Role::Output));
+        for (piece, (view, element)) in self.pieces(size).enumerate() {
+            let test = format!("abs(x - ({element})) <= {limit}");
+            let flag = json!({"buffer": "agrees", "offset": piece, "shape": []});
+            draft = draft
+                .then(json!({"op": "map", "expr": test, "inputs": {"x": view}, "out": view}))
+                .then(json!({"op": "reduce", "mode": "min", "axes": [0, 1], "x": view}))
+                .set("out", flag);
+        }
+        draft
+    }
+}
+
+pub(super) fn cases(size: Size) -> Vec<Case> {
+    let mut cases = Vec::new();
+    // A result that is not among the operands starts out wrong everywhere.
+    let mut add = |name: &str, operands: &[Matrix<'_>], thunk: Value, result: Matrix<'_>, limit| {
+        let is_fresh = operands.iter().all(|operand| operand.name != result.name);
+        let blank = is_fresh.then_some(Matrix { element: "-1", ..result });
+        let filled = operands.iter().chain(&blank).fold(Draft::new(), |d, m| m.fill(d, size));
+        // Filling and comparing are not what the case is about.
+        let kinds = Draft::new().then(thunk.clone()).kinds();
+        let draft = result.compare(filled.then(thunk), size, limit);
+        let body = Box::new(move |device: &Device| run(draft.program()?, device));
+        cases.push(Case { name: format!("large/{name}"), kinds, body });
+    };
+    let view = |buffer: &str, shape: &[usize]| json!({"buffer": buffer, "shape": shape});
+    let rows = size.rows;
+    let x = matrix("x", [rows, COLUMNS], "P + C");
+    let with = |element| Matrix { element, ..x };
+
+    let thunk = json!({"op": "map", "expr": "x + index(1)", "inputs": {"x": "x"}, "out": "x"});
+    add("map", &[x], thunk, with("P + 2 * C"), 0.0);
+    let out = view("out", &[rows]);
+    let thunk = json!({"op": "reduce", "mode": "max", "axes": [1], "x": "x", "out": out});
+    add("reduce", &[x], thunk, matrix("out", [rows, 1], "P + 511"), 0.0);
+
+    // The last rows, from the start of a period on.
+    let tail = (rows - PERIOD) / PERIOD * PERIOD;
+    let (count, positions) = (rows - tail, format!("{tail} + C"));
+    let indices = Matrix { dtype: I32, ..matrix("indices", [1, count], &positions) };
+    let (list, last) = (view("indices", &[count]), matrix("last", [count, COLUMNS], "P + C"));
+    let thunk = json!({"op": "gather", "table": "x", "indices": list, "out": "last"});
+    add("gather", &[x, indices], thunk, last, 0.0);
+    let head = format!("select(R < {tail}, P + C, -1)");
+    let thunk = json!({"op": "scatter", "updates": "last", "indices": list, "out": "x"});
+    add("scatter", &[Matrix { element: &head, ..x }, indices, last], thunk, x, 0.0);
+
+    let tall = matrix("a", [rows, 8], "select(C == 0, P, C == 1)");
+    let wide = matrix("b", [8, COLUMNS], "select(R == 1, C, 1)");
+    add(
+        "gemm-result",
+        &[tall, wide],
+        json!({"op": "gemm", "a": "a", "b": "b", "out": "x"}),
+        x,
+        0.0,
+    );
+    let picks = matrix("b", [COLUMNS, 8], "R == 64 * C");
+    let thunk = json!({"op": "gemm", "a": "x", "b": "b", "out": "out"});
+    add("gemm-operand", &[x, picks], thunk, matrix("out", [rows, 8], "P + 64 * C"), 0.0);
+
+    let filters = matrix("w", [COLUMNS, 8], "select(C == 1, R, 1)");
+    let (input, w) = (view("a", &[1, rows, 8]), view("w", &[COLUMNS, 1, 8]));
+    let thunk = json!({"op": "conv", "x": input, "w": w, "out": view("x", &[1, rows, COLUMNS])});
+    add("conv", &[tall, filters], thunk, x, 0.0);
+    let (input, out) = (view("x", &[rows, 64, 8]), view("out", &[rows, 1, 8]));
+    let thunk = json!({"op": "pool", "mode": "max", "window": [64], "x": input, "out": out});
+    add("pool", &[x], thunk, matrix("out", [rows, 8], "P + 504 + C"), 0.0);
+
+    let limit = |dtype, largest: f64| Tolerance::OfType.share(dtype) * largest;
+    let thunk = json!({"op": "softmax", "x": "x", "out": "x"});
+    add("softmax", &[with("30 * (C == P)")], thunk, with("C == P"), limit(F16, 1.0));
+    let thunk = json!({"op": "norm", "mode": "rms", "x": "x", "out": "x"});
+    let signs = with("select(C < P, -1, 1)");
+    add("norm", &[with("select(C < P, -4, 4)")], thunk, signs, limit(F16, 1.0));
+
+    // The spectrum of an impulse is flat and real.
+    let impulses = Matrix { dtype: F32, ..with("P * (C == 0)") };
+    let flat = matrix("out", [rows, COLUMNS + 2], "P * (2 * floor(C / 2) == C)");
+    let thunk = json!({"op": "fft", "mode": "rfft", "x": "x", "out": "out"});
+    add("fft", &[impulses], thunk, Matrix { dtype: C64, ..flat }, limit(F32, PERIOD as f64 - 1.0));
+    cases
+}
+
+fn run(program: Program, device: &Device) -> Verdict {
+    let mut verdict = execute(&program, device);
+    if let (Err(Outcome::Failed(failure)), Some(agrees)) = (&mut verdict, program.buffers().last())
+    {
+        let ones = Tensor::new(agrees.shape.clone(), &vec![1f32; agrees.elements()])?;
+        let expected = Tensors::from_iter([("agrees", ones.convert(agrees.dtype)?)]);
+        let data = Tensors::new();
+        failure.reproduction = Some(Reproduction { program, data, executions: 1, expected });
+    }
+    verdict
+}
+
+fn execute(program: &Program, device: &Device) -> Verdict {
+    let mut executable = match program.initialize(device, &Tensors::new()) {
+        Err(error @ Error::OutOfMemory { .. }) => return Err(Outcome::Skipped(error.to_string())),
+        other => other?,
+    };
+    let (dtype, count) = program.buffers().last().map_or((F32, 0), |b| (b.dtype, b.elements()));
+    let mut agrees = device.zeros(dtype, count)?;
+    executable.execute(&device.stream()?, &[], &mut [("agrees", &mut agrees)])?;
+    let agrees = agrees.to_tensor([count])?.to_vec::<f32>()?;
+    let wrong: Vec<_> = (0..count).filter(|&piece| agrees[piece] != 1.0).collect();
+    require(wrong.is_empty(), format!("of the {count} pieces of the result, {wrong:?} are wrong"))
+}
+
+#[cfg(all(test, feature = "cpu"))]
+mod tests {
+    use super::*;
+    use crate::Registry;
+    use crate::check::Suite;
+
+    const SMALL: Size = Size { rows: 700, piece: 300 };
+
+    fn cpu() -> Device {
+        Registry::with(&stream_executor_cpu::CpuPlugin).unwrap().open("cpu").unwrap()
+    }
+
+    #[test]
+    fn the_closed_forms_hold_at_a_small_size() {
+        let suite = Suite { cases: cases(SMALL) };
+        let report = suite.run(&cpu());
+        assert_eq!(report.passed(), suite.names().len(), "{report}");
+    }
+
+    #[test]
+    fn one_wrong_element_fails_its_piece() {
+        let x = matrix("x", [SMALL.rows, COLUMNS], "P + C");
+        let flawed = Matrix { element: "P + C + (R == 699) * (C == 511)", ..x };
+        let draft = x.compare(flawed.fill(Draft::new(), SMALL), SMALL, 0.0);
+        let Err(Outcome::Failed(failure)) = run(draft.program().unwrap(), &cpu()) else {
+            panic!("the flaw went unseen");
+        };
+        assert!(failure.reason.contains("[2]"), "{}", failure.reason);
+        assert!(failure.reproduction.is_some());
+    }
+
+    #[test]
+    fn a_case_that_does_not_fit_is_skipped() {
+        let suite = Suite { cases: cases(Size { rows: 1 << 40, piece: 1 << 40 }) };
+        assert_eq!(suite.run(&cpu()).skipped(), suite.names().len());
+    }
+}

@@ -1,0 +1,83 @@
+//! The cases. A name is the op or the subject, then what is special, then the first operand's type.
+//!
+//! On a GPU each case may cost a compile, so one case varies several things that are independent.
+
+mod attention;
+mod fft;
+mod gemm;
+mod kernels;
+mod large;
+mod lifecycle;
+mod map;
+mod programs;
+mod rows;
+mod streams;
+mod window;
+
+use std::panic::resume_unwind;
+use std::thread;
+
+use super::draft::Draft;
+use super::trial::Trial;
+use super::{Case, Verdict, failed};
+use crate::{DType, Device};
+
+const FLOATS: [DType; 4] = [DType::F16, DType::Bf16, DType::F32, DType::F64];
+const NAN: f64 = f64::NAN;
+const INFINITY: f64 = f64::INFINITY;
+/// More than the second and third axes of a GPU's grid can count.
+const PAST_GRID: usize = 65_536 + 3;
+
+pub(super) fn standard() -> Vec<Case> {
+    let mut cases = Cases::default();
+    // Everything else relies on copies, and lazy set-up shows best before a library has been used.
+    streams::add(&mut cases);
+    lifecycle::add(&mut cases);
+    map::add(&mut cases);
+    kernels::add(&mut cases);
+    gemm::add(&mut cases);
+    window::add(&mut cases);
+    rows::add(&mut cases);
+    attention::add(&mut cases);
+    fft::add(&mut cases);
+    programs::add(&mut cases);
+    cases.0
+}
+
+pub(super) fn large() -> Vec<Case> {
+    large::cases(large::Size::FULL)
+}
+
+#[derive(Default)]
+struct Cases(Vec<Case>);
+
+impl Cases {
+    /// A program that must give what the reference gives.
+    fn add(&mut self, name: &str, draft: Draft) {
+        let name = draft.dtype().map_or(name.to_owned(), |dtype| format!("{name}/{dtype}"));
+        self.add_run_by(name, draft, Trial::run);
+    }
+
+    fn add_run_by(&mut self, name: String, draft: Draft, run: fn(&Trial, &Device) -> Verdict) {
+        let kinds = draft.kinds();
+        let body = Box::new(move |device: &Device| run(&Trial::new(&draft)?, device));
+        self.0.push(Case { name, kinds, body });
+    }
+
+    /// A case that needs no library.
+    fn add_platform(&mut self, name: &str, body: fn(&Device) -> Verdict) {
+        self.0.push(Case { name: name.to_owned(), kinds: Vec::new(), body: Box::new(body) });
+    }
+}
+
+/// Runs `work` on `count` threads at once, and gives the first verdict that is not a pass.
+fn on_threads(count: usize, work: impl Fn(usize) -> Verdict + Sync) -> Verdict {
+    thread::scope(|scope| {
+        let work = &work;
+        let spawn = |number| thread::Builder::new().spawn_scoped(scope, move || work(number));
+        let threads: Vec<_> = (0..count).map(spawn).collect();
+        threads.into_iter().try_for_each(|thread| {
+            thread.map_err(failed)?.join().unwrap_or_else(|panic| resume_unwind(panic))
+        })
+    })
+}

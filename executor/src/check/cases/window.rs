@@ -1,0 +1,173 @@
+//! Cases for the convolutions and `pool`.
+
+use serde_json::json;
+use stream_executor_sdk::ops::Window;
+
+use super::{Cases, FLOATS, INFINITY, PAST_GRID};
+use crate::DType::{self, Bf16, F16, F32, F64};
+use crate::check::draft::{Arg, Draft, arg};
+
+/// The shapes of an input and its filters, and how the window moves.
+#[derive(Clone)]
+pub(super) struct Geometry {
+    x: Vec<usize>,
+    w: Vec<usize>,
+    windows: Vec<Window>,
+}
+
+/// The number of groups follows from the last axes of `x` and `w`.
+pub(super) fn filters(x: &[usize], w: &[usize]) -> Geometry {
+    let window = |axis: usize| Window { input: x[axis], size: w[axis], ..Window::UNIT };
+    Geometry { x: x.to_vec(), w: w.to_vec(), windows: (1..x.len() - 1).map(window).collect() }
+}
+
+fn windows(x: &[usize], window: &[usize]) -> Geometry {
+    filters(x, &[&x[x.len() - 1..], window, &[1]].concat())
+}
+
+impl Geometry {
+    fn each<T: Copy>(mut self, values: &[T], set: fn(&mut Window, T)) -> Self {
+        self.windows.iter_mut().zip(values.iter().cycle()).for_each(|(w, &value)| set(w, value));
+        self
+    }
+
+    fn stride(self, strides: &[usize]) -> Self {
+        self.each(strides, |window, stride| window.stride = stride)
+    }
+
+    fn dilation(self, dilations: &[usize]) -> Self {
+        self.each(dilations, |window, dilation| window.dilation = dilation)
+    }
+
+    pub fn padding(self, pairs: &[(usize, usize)]) -> Self {
+        self.each(pairs, |window, pair| (window.before, window.after) = pair)
+    }
+
+    fn list(&self, field: fn(&Window) -> usize) -> Vec<usize> {
+        self.windows.iter().map(field).collect()
+    }
+
+    /// A thunk with the fields that all these ops share, and its `x`, `w` and `y`.
+    fn draft(&self, op: &str, dtype: DType) -> (Draft, [Arg; 3]) {
+        let padding: Vec<_> = self.windows.iter().map(|w| [w.before, w.after]).collect();
+        let draft = Draft::of(op).set("stride", self.list(|w| w.stride));
+        let y = Window::shape(self.x[0], &self.windows, self.w[0]);
+        (draft.set("padding", json!(padding)), [&self.x, &self.w, &y].map(|s| arg(dtype, s)))
+    }
+
+    fn convolution(&self, op: &str, dtype: DType) -> (Draft, [Arg; 3]) {
+        let ((draft, args), last) = (self.draft(op, dtype), self.x.len() - 1);
+        let groups = self.x[last].checked_div(self.w[last]).unwrap_or(1);
+        (draft.set("dilation", self.list(|w| w.dilation)).set("groups", groups), args)
+    }
+
+    pub fn conv(&self, dtype: DType) -> Draft {
+        let (draft, [x, w, y]) = self.convolution("conv", dtype);
+        draft.read("x", x).read("w", w).write("out", y)
+    }
+
+    fn grad_input(&self, dtype: DType) -> Draft {
+        let (draft, [x, w, y]) = self.convolution("conv_grad_input", dtype);
+        draft.read("dy", y).read("w", w).write("out", x)
+    }
+
+    fn grad_filter(&self, dtype: DType) -> Draft {
+        let (draft, [x, w, y]) = self.convolution("conv_grad_filter", dtype);
+        draft.read("x", x).read("dy", y).write("out", w)
+    }
+
+    fn pool(&self, mode: &str, dtype: DType) -> Draft {
+        let (draft, [x, _, y]) = self.draft("pool", dtype);
+        let draft = draft.read("x", x).write("out", y).set("window", self.list(|w| w.size));
+        if mode == "max" { draft.exact() } else { draft }.set("mode", mode)
+    }
+}
+
+fn block(conv: Draft, activation: &str) -> Draft {
+    conv.per_column("bias").like_out("residual").set("activation", activation)
+}
+
+pub(super) fn add(cases: &mut Cases) {
+    every_pass(cases);
+    forward(cases);
+    pool(cases);
+}
+
+fn every_pass(cases: &mut Cases) {
+    // Channels in multiples of 8 invite tensor cores, and with them TF32.
+    let tiles = filters(&[2, 6, 6, 16], &[32, 3, 3, 16]).padding(&[(1, 1)]);
+    let uneven = filters(&[2, 7, 8, 3], &[5, 3, 2, 3]).padding(&[(2, 0), (0, 1)]).stride(&[2, 1]);
+    let grouped = filters(&[2, 19, 6], &[4, 3, 3]).dilation(&[2]).padding(&[(2, 2)]);
+    let volume = filters(&[1, 4, 5, 6, 2], &[3, 2, 3, 2, 2]).stride(&[1, 2, 3]).padding(&[(1, 1)]);
+    // Some pixels are in no window, and some windows hold only padding.
+    let gaps = filters(&[1, 9, 8, 2], &[3, 2, 1, 2]).stride(&[4, 3]).padding(&[(3, 0), (0, 0)]);
+    let plain = filters(&[2, 6, 5, 4], &[6, 3, 3, 4]);
+
+    type Pass = fn(&Geometry, DType) -> Draft;
+    let passes: [(_, Pass); 3] = [
+        ("conv", Geometry::conv),
+        ("conv_grad_input", Geometry::grad_input),
+        ("conv_grad_filter", Geometry::grad_filter),
+    ];
+    for (op, pass) in passes {
+        let mut add = |name: &str, draft| cases.add(&format!("{op}/{name}"), draft);
+        for dtype in [F16, Bf16, F32] {
+            add("tiles", pass(&tiles, dtype));
+        }
+        add("uneven-padding", pass(&uneven, F32));
+        add("1d-grouped-dilated", pass(&grouped, F64));
+        add("3d-strided", pass(&volume, F32));
+        add("gaps-misaligned", pass(&gaps, F32).vary_all(Arg::misaligned));
+        add("channels-first", pass(&plain, F32).vary_all(Arg::channels_first));
+    }
+    let upsampling = filters(&[1, 8, 8, 8], &[8, 4, 4, 8]).stride(&[2]).padding(&[(1, 1)]);
+    let upsampling = upsampling.grad_input(F32).vary("w", Arg::constant);
+    cases.add("conv_grad_input/constant-fast", upsampling.fast());
+    cases.add("conv_grad_input/no-filters", filters(&[1, 5, 2], &[0, 3, 2]).grad_input(F32));
+    cases.add("conv_grad_filter/no-images", filters(&[0, 5, 2], &[3, 3, 2]).grad_filter(F32));
+    let long = filters(&[2, 4100, 2], &[2, 2, 2]).grad_filter(F16);
+    cases.add("conv_grad_filter/long-sum", long.vary_all(|arg| arg.range(0.0, 1.0)));
+}
+
+fn forward(cases: &mut Cases) {
+    let wide = filters(&[1, 5, 5, 64], &[64, 3, 3, 64]).padding(&[(1, 1)]);
+    for dtype in [F16, Bf16, F32] {
+        let fused = block(wide.conv(dtype), "relu").vary("w", Arg::constant);
+        cases.add("conv/bias-residual-relu", fused.vary("bias", Arg::constant));
+    }
+    let narrow = filters(&[2, 8, 8, 8], &[8, 3, 3, 8]).padding(&[(1, 1)]);
+    let in_place = block(narrow.conv(F16), "silu").in_place("residual", "out");
+    cases.add("conv/residual-in-place-silu", in_place);
+    cases.add("conv/misaligned", block(narrow.conv(F16), "relu").vary_all(Arg::misaligned));
+    cases.add("conv/fast", narrow.conv(F32).fast());
+    let pointwise = filters(&[1, 9, 7, 17], &[33, 1, 1, 17]).conv(F32);
+    cases.add("conv/pointwise-padded-gelu", block(pointwise, "gelu").vary_all(|a| a.padded(3)));
+    let depthwise = filters(&[2, 9, 9, 8], &[16, 3, 3, 1]).stride(&[2]).padding(&[(0, 1)]);
+    let depthwise = depthwise.conv(F32).vary("w", Arg::constant).per_column("bias");
+    cases.add("conv/depthwise-gelu_tanh", depthwise.set("activation", "gelu_tanh"));
+    let frames = filters(&[3, 12, 2], &[4, 5, 2]).conv(F32).vary("x", |x| x.strides(&[8, 2, 1]));
+    cases.add("conv/overlapping-frames", frames.vary("w", |w| w.channels_first().constant()));
+    cases.add("conv/batch-past-grid", filters(&[PAST_GRID, 2, 1], &[1, 2, 1]).conv(F32));
+    cases.add("conv/no-images", filters(&[0, 5, 2], &[3, 3, 2]).conv(F32));
+    cases.add("conv/no-channels", block(filters(&[2, 5, 0], &[3, 3, 0]).conv(F32), "relu"));
+}
+
+fn pool(cases: &mut Cases) {
+    let image = windows(&[2, 9, 8, 8], &[3, 3]).stride(&[2]).padding(&[(1, 1)]);
+    for dtype in FLOATS {
+        // Padding with zeros would win over these.
+        cases.add("pool/max", image.pool("max", dtype).vary("x", |x| x.range(-2.0, -1.0)));
+    }
+    let lowest = image.pool("max", F32).vary("x", |x| x.values(&[-INFINITY]));
+    cases.add("pool/max-of-minus-infinity", lowest);
+    let uneven = windows(&[2, 7, 6, 3], &[3, 2]).stride(&[2, 1]).padding(&[(0, 2), (1, 0)]);
+    cases.add("pool/avg-uneven-padding", uneven.pool("avg", F32));
+    cases.add("pool/avg-count-padding", uneven.pool("avg", F64).set("count_padding", true));
+    let global = windows(&[2, 33, 33, 3], &[33, 33]).pool("avg", Bf16);
+    cases.add("pool/avg-global", global.vary("x", |x| x.range(0.0, 1.0)));
+    let line = windows(&[3, 65, 5], &[4]).stride(&[5]).pool("avg", F16);
+    cases.add("pool/1d-padded-misaligned", line.vary_all(|arg| arg.padded(2).misaligned()));
+    let volume = windows(&[1, 4, 5, 6, 3], &[2, 3, 2]).padding(&[(1, 0)]).pool("max", F32);
+    cases.add("pool/3d-channels-first", volume.vary_all(Arg::channels_first));
+    cases.add("pool/batch-past-grid", windows(&[PAST_GRID, 2, 1], &[2]).pool("max", F32));
+}

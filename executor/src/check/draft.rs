@@ -1,0 +1,346 @@
+//! The notation that cases are written in. A draft becomes a program and its data.
+//!
+//! Each operand is a view into a buffer of its own. A written one lies in a `state` buffer, the
+//! only kind whose other elements the format promises to keep, with guards on both sides.
+
+use std::sync::Arc;
+
+use indexmap::IndexMap;
+use serde_json::{Map, Value, json};
+use stream_executor_sdk::ALIGNMENT;
+use stream_executor_sdk::ops::Schema;
+
+use super::array::{Array, positions};
+use super::compare::Tolerance;
+use crate::program::Role;
+use crate::{DType, Error, Kind, Layout, Program, Result, Tensors};
+
+/// An operand: its view, who fills it, and with what.
+#[derive(Clone)]
+pub(super) struct Arg {
+    view: Layout,
+    /// The type of the buffer, which is complex behind a real view.
+    stored: DType,
+    role: Role,
+    fill: Fill,
+}
+
+#[derive(Clone)]
+enum Fill {
+    /// Floats from -1 to 1, and integers of any bits.
+    Random,
+    /// NaN, which shows in any result that depends on it.
+    Poison,
+    With(Arc<dyn Fn(usize, f64) -> f64 + Send + Sync>),
+}
+
+/// A dense input of random values.
+pub(super) fn arg(dtype: DType, shape: &[usize]) -> Arg {
+    Arg { view: Layout::dense(dtype, shape), stored: dtype, role: Role::Input, fill: Fill::Random }
+}
+
+impl Arg {
+    pub fn role(self, role: Role) -> Self {
+        Self { role, ..self }
+    }
+
+    /// Bound at initialize, so that a plan may pack it.
+    pub fn constant(self) -> Self {
+        self.role(Role::Constant)
+    }
+
+    pub fn strides(mut self, strides: &[usize]) -> Self {
+        self.view.strides = strides.to_vec();
+        self
+    }
+
+    /// Lays the axes out in this order, the outermost first, with `gap` elements after each run
+    /// of the innermost.
+    fn laid_out(mut self, order: impl DoubleEndedIterator<Item = usize>, mut gap: usize) -> Self {
+        let mut stride = 1;
+        for axis in order.rev() {
+            self.view.strides[axis] = stride;
+            stride = stride * self.view.shape[axis] + std::mem::take(&mut gap);
+        }
+        self
+    }
+
+    /// Has `axis` outside the one before it in memory.
+    pub fn swapped(self, axis: usize) -> Self {
+        let mut order: Vec<_> = (0..self.view.rank()).collect();
+        order.swap(axis - 1, axis);
+        self.laid_out(order.into_iter(), 0)
+    }
+
+    pub fn transposed(self) -> Self {
+        let last = self.view.rank() - 1;
+        self.swapped(last)
+    }
+
+    pub fn channels_first(self) -> Self {
+        let last = self.view.rank() - 1;
+        self.laid_out([0, last].into_iter().chain(1..last), 0)
+    }
+
+    /// Leaves a gap after each row.
+    pub fn padded(self, gap: usize) -> Self {
+        let rank = self.view.rank();
+        self.laid_out(0..rank, gap)
+    }
+
+    /// Leaves a gap after each element, so that no axis has a stride of 1.
+    pub fn spaced(mut self) -> Self {
+        self.view.strides.iter_mut().for_each(|stride| *stride *= 2);
+        self
+    }
+
+    /// Starts one element past an aligned address.
+    pub fn misaligned(mut self) -> Self {
+        self.view.offset = 1;
+        self
+    }
+
+    pub fn broadcast(mut self, axis: usize) -> Self {
+        self.view.strides[axis] = 0;
+        self
+    }
+
+    /// Makes it the real (0) or imaginary (1) parts of a buffer of the type `complex`.
+    pub fn part_of(mut self, complex: DType, part: usize) -> Self {
+        (self.stored, self.view.offset) = (complex, part);
+        self.spaced()
+    }
+
+    /// Computes each value from its row-major position and a random number from -1 to 1.
+    pub fn fill(self, value: impl Fn(usize, f64) -> f64 + Send + Sync + 'static) -> Self {
+        Self { fill: Fill::With(Arc::new(value)), ..self }
+    }
+
+    pub fn range(self, low: f64, high: f64) -> Self {
+        self.fill(move |_, random| low + (high - low) * (random + 1.0) / 2.0)
+    }
+
+    /// These values, over and over.
+    pub fn values(self, values: &[f64]) -> Self {
+        let values = values.to_vec();
+        self.fill(move |position, _| values[position % values.len()])
+    }
+
+    /// Random values, but for these positions.
+    pub fn except(self, special: &[(usize, f64)]) -> Self {
+        let special = special.to_vec();
+        self.fill(move |at, random| special.iter().find(|s| s.0 == at).map_or(random, |s| s.1))
+    }
+
+    /// The view within its buffer, and the shape of that buffer.
+    fn placed(&self) -> (Layout, Vec<usize>) {
+        let view = &self.view;
+        let guard = if self.role == Role::State { ALIGNMENT / view.dtype.size() } else { 0 };
+        if guard == 0 && *view == Layout::dense(self.stored, view.shape.clone()) {
+            // With nothing behind it, a sanitizer sees any read past its end.
+            return (view.clone(), view.shape.clone());
+        }
+        let bytes = (guard + view.offset + view.span() + guard) * view.dtype.size();
+        (view.clone().at(guard + view.offset), vec![bytes.div_ceil(self.stored.size())])
+    }
+
+    fn contents(&self, seed: u64) -> Array {
+        let (view, shape) = self.placed();
+        let mut array = Array::zeros(self.stored, shape.iter().product());
+        // Guards differ from each other, so that copying one over another shows too.
+        let around = if self.role == Role::State { Fill::Random } else { Fill::Poison };
+        let background = (0..array.len()).map(|at| (&around, at, at));
+        let values = positions(&view).into_iter().enumerate().map(|(i, at)| (&self.fill, i, at));
+        for (fill, position, at) in background.chain(values) {
+            let bits = scramble(seed << 32 | at as u64);
+            let random = bits as i64 as f64 / i64::MAX as f64;
+            match fill {
+                Fill::With(value) => array.set_real(at, value(position, random)),
+                _ if self.stored.is_integer() => array.set_integer(at, bits as i64),
+                Fill::Random => array.set_real(at, random),
+                Fill::Poison => array.set_real(at, f64::NAN),
+            }
+        }
+        array
+    }
+}
+
+/// The output function of SplitMix64.
+pub(super) fn scramble(counter: u64) -> u64 {
+    let mut bits = counter.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    bits = (bits ^ bits >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    bits = (bits ^ bits >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+    bits ^ bits >> 31
+}
+
+/// A program under construction. Operands and fields go to its last thunk.
+#[derive(Clone)]
+pub(super) struct Draft {
+    args: IndexMap<String, Arg>,
+    /// In the program format, except that a name stands for the view of its [`Arg`].
+    thunks: Vec<Value>,
+    /// A name that was used but never declared.
+    unknown: Option<String>,
+    pub tolerance: Tolerance,
+    pub executions: usize,
+}
+
+impl Draft {
+    pub fn new() -> Self {
+        let (args, thunks) = Default::default();
+        Self { args, thunks, unknown: None, tolerance: Tolerance::OfType, executions: 1 }
+    }
+
+    pub fn of(op: &str) -> Self {
+        Self::new().then(json!({"op": op}))
+    }
+
+    pub fn declare(mut self, name: &str, arg: Arg) -> Self {
+        self.args.insert(name.to_owned(), arg);
+        self
+    }
+
+    pub fn then(mut self, thunk: Value) -> Self {
+        self.thunks.push(thunk);
+        self
+    }
+
+    pub fn set(mut self, field: &str, value: impl Into<Value>) -> Self {
+        if let Some(thunk) = self.thunks.last_mut() {
+            thunk[field] = value.into();
+        }
+        self
+    }
+
+    pub fn read(self, field: &str, arg: Arg) -> Self {
+        self.declare(field, arg).bind(field, field)
+    }
+
+    /// An operand whose old values must not matter.
+    pub fn write(self, field: &str, arg: Arg) -> Self {
+        self.update(field, Arg { fill: Fill::Poison, ..arg })
+    }
+
+    pub fn update(self, field: &str, arg: Arg) -> Self {
+        self.declare(field, arg.role(Role::State)).set(field, field)
+    }
+
+    fn bind(mut self, field: &str, name: &str) -> Self {
+        match self.thunks.last_mut() {
+            Some(thunk) if thunk["op"] == "map" => {
+                thunk["inputs"][field] = name.into();
+                self
+            }
+            _ => self.set(field, name),
+        }
+    }
+
+    /// Moves the read operand `field`, with its values, into the written operand `target`.
+    pub fn in_place(mut self, field: &str, target: &str) -> Self {
+        match self.args.shift_remove(field) {
+            Some(Arg { fill, .. }) => self.vary(target, |arg| Arg { fill, ..arg }),
+            None => Self { unknown: Some(field.to_owned()), ..self },
+        }
+        .bind(field, target)
+    }
+
+    pub fn vary(mut self, name: &str, change: impl FnOnce(Arg) -> Arg) -> Self {
+        match self.args.get_mut(name) {
+            Some(arg) => *arg = change(arg.clone()),
+            None => self.unknown = Some(name.to_owned()),
+        }
+        self
+    }
+
+    pub fn vary_all(mut self, change: impl Fn(Arg) -> Arg) -> Self {
+        self.args.values_mut().for_each(|arg| *arg = change(arg.clone()));
+        self
+    }
+
+    /// Adds a read operand with the type and shape of `out`.
+    pub fn like_out(self, field: &str) -> Self {
+        self.along_out(field, |shape| shape)
+    }
+
+    /// Adds a read operand with a value for each position along the last axis of `out`.
+    pub fn per_column(self, field: &str) -> Self {
+        self.along_out(field, |shape| &shape[shape.len().saturating_sub(1)..])
+    }
+
+    fn along_out(self, field: &str, axes: fn(&[usize]) -> &[usize]) -> Self {
+        match self.args.get("out").map(|out| arg(out.view.dtype, axes(&out.view.shape))) {
+            Some(arg) => self.read(field, arg),
+            None => Self { unknown: Some("out".to_owned()), ..self },
+        }
+    }
+
+    pub fn exact(self) -> Self {
+        Self { tolerance: Tolerance::Exact, ..self }
+    }
+
+    pub fn fast(self) -> Self {
+        Self { tolerance: Tolerance::Fast, ..self }.set("precision", "fast")
+    }
+
+    pub fn executed(self, executions: usize) -> Self {
+        Self { executions, ..self }
+    }
+
+    /// The type of its first operand.
+    pub fn dtype(&self) -> Option<DType> {
+        self.args.first().map(|(_, arg)| arg.view.dtype)
+    }
+
+    pub fn kinds(&self) -> Vec<Kind> {
+        self.thunks.iter().filter_map(schema).map(|schema| schema.kind.clone()).collect()
+    }
+
+    pub fn program(&self) -> Result<Program> {
+        if let Some(name) = &self.unknown {
+            return Err(Error::program("the case", format!("it has no operand `{name}`")));
+        }
+        let buffers = self.args.iter().map(|(name, arg)| {
+            let (dtype, shape) = (arg.stored.name(), arg.placed().1);
+            (name.clone(), json!({"dtype": dtype, "shape": shape, "role": arg.role.name()}))
+        });
+        let buffers: Map<_, _> = buffers.collect();
+        let thunks: Vec<_> = self.thunks.iter().map(|thunk| self.with_views(thunk)).collect();
+        Program::from_json(json!({"version": 1, "buffers": buffers, "thunks": thunks}).to_string())
+    }
+
+    fn with_views(&self, thunk: &Value) -> Value {
+        let resolve = |operand: &mut Value| {
+            if let Some((name, arg)) = operand.as_str().and_then(|n| self.args.get_key_value(n)) {
+                let Layout { dtype, shape, strides, offset } = arg.placed().0;
+                *operand = json!({
+                    "buffer": name, "dtype": dtype.name(),
+                    "offset": offset, "shape": shape, "strides": strides,
+                });
+            }
+        };
+        let (schema, mut thunk) = (schema(thunk), thunk.clone());
+        for (field, value) in thunk.as_object_mut().into_iter().flatten() {
+            match value {
+                Value::Object(inputs) if field == "inputs" => inputs.values_mut().for_each(resolve),
+                _ if schema.is_some_and(|schema| schema.access(field).is_some()) => resolve(value),
+                _ => {}
+            }
+        }
+        thunk
+    }
+
+    /// The inputs, constants and initial state.
+    pub fn data(&self) -> Result<Tensors> {
+        let is_given = |arg: &Arg| !matches!(arg.role, Role::Temp | Role::Output);
+        (self.args.iter().zip(0..))
+            .filter(|((_, arg), _)| is_given(arg))
+            .map(|((name, arg), seed)| {
+                Ok((name.clone(), arg.contents(seed).to_tensor(arg.stored, &arg.placed().1)?))
+            })
+            .collect()
+    }
+}
+
+fn schema(thunk: &Value) -> Option<&'static Schema> {
+    Schema::of(thunk["op"].as_str()?).ok()
+}

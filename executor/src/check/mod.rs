@@ -1,0 +1,121 @@
+//! The conformance suite, by which anyone proves a plugin or a machine.
+//!
+//! Each op runs against a plain `f64` reference that shares no arithmetic with any plugin. Streams,
+//! events and copies are held to their order. Cases are named and deterministic, and a failure is
+//! a value: nothing here prints.
+//!
+//! ```
+//! use stream_executor::{Registry, check::Suite};
+//!
+//! let device = Registry::discover()?.open("cpu")?;
+//! let report = Suite::standard().matching("softmax/").run(&device);
+//! assert!(report.passed() > 0 && report.failed() == 0, "{report}");
+//! # Ok::<(), stream_executor::Error>(())
+//! ```
+
+mod array;
+mod cases;
+mod compare;
+mod draft;
+mod hold;
+mod reference;
+mod report;
+mod trial;
+
+use std::fmt;
+
+pub use report::{Failure, Outcome, Report, Reproduction};
+
+use crate::{Device, Error, Kind};
+
+/// A list of cases.
+pub struct Suite {
+    cases: Vec<Case>,
+}
+
+struct Case {
+    name: String,
+    /// The libraries that it needs. A case for the platform itself has none.
+    kinds: Vec<Kind>,
+    body: Box<dyn Fn(&Device) -> Verdict + Send + Sync>,
+}
+
+/// Lets a case leave with `?` at the first thing that keeps it from passing.
+type Verdict<T = ()> = Result<T, Outcome>;
+
+impl Suite {
+    /// Every case but the large ones.
+    pub fn standard() -> Self {
+        Self { cases: cases::standard() }
+    }
+
+    /// Adds the cases with more than 2^31 elements, which take 4 to 17 GiB of device memory each.
+    #[must_use]
+    pub fn with_large(mut self) -> Self {
+        self.cases.extend(cases::large());
+        self
+    }
+
+    /// Keeps the cases whose name contains `text`.
+    #[must_use]
+    pub fn matching(mut self, text: &str) -> Self {
+        self.cases.retain(|case| case.name.contains(text));
+        self
+    }
+
+    /// Keeps the cases that test libraries of these kinds, and no other.
+    #[must_use]
+    pub fn of_kinds(mut self, kinds: &[Kind]) -> Self {
+        let is_covered = |case: &Case| case.kinds.iter().all(|kind| kinds.contains(kind));
+        self.cases.retain(|case| !case.kinds.is_empty() && is_covered(case));
+        self
+    }
+
+    /// The names of its cases, in the order in which they run.
+    pub fn names(&self) -> impl ExactSizeIterator<Item = &str> {
+        self.cases.iter().map(|case| case.name.as_str())
+    }
+
+    /// Runs every case, with the providers that `device` has been told to use.
+    pub fn run(&self, device: &Device) -> Report {
+        self.run_with_progress(device, |_, _| {})
+    }
+
+    /// Like [`Self::run`], and tells `starting` the position and name of each case before it runs.
+    pub fn run_with_progress(
+        &self,
+        device: &Device,
+        mut starting: impl FnMut(usize, &str),
+    ) -> Report {
+        let outcomes = self.cases.iter().enumerate().map(|(position, case)| {
+            starting(position, &case.name);
+            (case.name.clone(), (case.body)(device).err().unwrap_or(Outcome::Passed))
+        });
+        Report { outcomes: outcomes.collect() }
+    }
+}
+
+impl fmt::Debug for Suite {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Suite({} cases)", self.cases.len())
+    }
+}
+
+impl From<Error> for Outcome {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Unsupported { .. }
+            | Error::KindNotRegistered { .. }
+            | Error::ProviderUnavailable { .. } => Self::Unsupported(error.to_string()),
+            _ => failed(error),
+        }
+    }
+}
+
+fn failed(reason: impl fmt::Display) -> Outcome {
+    Outcome::Failed(Box::new(Failure { reason: reason.to_string(), reproduction: None }))
+}
+
+fn require(holds: bool, otherwise: impl fmt::Display) -> Verdict {
+    if holds { Ok(()) } else { Err(failed(otherwise)) }
+}
