@@ -81,6 +81,16 @@ impl Report {
         self.count(|outcome| matches!(outcome, Outcome::Skipped(_)))
     }
 
+    /// The counts, as in `280 passed, 1 failed, 9 unsupported`.
+    pub fn summary(&self) -> String {
+        let (passed, failed, unsupported) = (self.passed(), self.failed(), self.unsupported());
+        let counts = format!("{passed} passed, {failed} failed, {unsupported} unsupported");
+        match self.skipped() {
+            0 => counts,
+            skipped => format!("{counts}, {skipped} skipped"),
+        }
+    }
+
     fn count(&self, counts: fn(&Outcome) -> bool) -> usize {
         self.outcomes().filter(|(_, outcome)| counts(outcome)).count()
     }
@@ -91,11 +101,6 @@ impl fmt::Display for Report {
         for (name, failure) in self.failures() {
             writeln!(f, "FAILED {name}: {}", failure.reason)?;
         }
-        let (passed, failed, unsupported) = (self.passed(), self.failed(), self.unsupported());
-        write!(f, "{passed} passed, {failed} failed, {unsupported} unsupported")?;
-        match self.skipped() {
-            0 => Ok(()),
-            skipped => write!(f, ", {skipped} skipped"),
-        }
+        f.write_str(&self.summary())
     }
 }

@@ -67,7 +67,12 @@ fn decode() -> Draft {
 /// Overlapping frames go through a transform, whose result is read as reals.
 fn spectrum() -> Draft {
     let frames = json!({"buffer": "signal", "shape": [9, 32], "strides": [12, 1]});
-    let part = |offset| json!({"buffer": "bins", "dtype": "f32", "offset": offset, "shape": [9, 17], "strides": [34, 2]});
+    let part = |offset: usize| {
+        json!({
+            "buffer": "bins", "dtype": "f32",
+            "offset": offset, "shape": [9, 17], "strides": [34, 2],
+        })
+    };
     Draft::new()
         .declare("signal", arg(F32, &[128]))
         .declare("filters", arg(F32, &[17, 5]).range(0.0, 1.0).constant())
