@@ -1,5 +1,6 @@
 //! The `stream-executor` command.
 
+mod check;
 mod devices;
 mod options;
 mod run;
@@ -25,6 +26,8 @@ enum Command {
     Run(WithCommon<run::Run>),
     /// List platforms, devices and providers, and why any is unavailable
     Devices(Common),
+    /// Run the conformance suite on a device
+    Check(WithCommon<check::Check>),
 }
 
 #[derive(Args)]
@@ -60,6 +63,7 @@ fn main() -> ExitCode {
     let common = match &command {
         Command::Run(arguments) => &arguments.common,
         Command::Devices(common) => common,
+        Command::Check(arguments) => &arguments.common,
     };
     let level = [Level::WARN, Level::INFO, Level::DEBUG].get(usize::from(common.verbose));
     let level = level.copied().unwrap_or(Level::TRACE);
@@ -73,6 +77,7 @@ fn main() -> ExitCode {
     let outcome = common.plugins.registry().and_then(|registry| match &command {
         Command::Run(arguments) => arguments.own.run(&registry),
         Command::Devices(_) => devices::list(&registry),
+        Command::Check(arguments) => arguments.own.run(&registry, &common.plugins),
     });
     let report = outcome.unwrap_or_else(|error| {
         // If standard error is gone too, the exit status is all that is left.

@@ -9,10 +9,10 @@ use stream_executor::{Device, Kind, Registry, Result};
 pub struct Plugins {
     /// Load a plugin library; it takes the place of a built-in plugin of the same name
     #[arg(long = "plugin", value_name = "FILE")]
-    files: Vec<PathBuf>,
+    pub files: Vec<PathBuf>,
     /// Leave out the plugins that are built in
     #[arg(long)]
-    no_builtin: bool,
+    pub no_builtin: bool,
 }
 
 impl Plugins {
