@@ -1,1 +1,11 @@
-fn main() {}
+//! The GPU plugins, mostly over the stand-ins of `tests/rocm`.
+//!
+//! A test starts itself again under `tests/rocm/with`, so the plugin is the ordinary one. Those
+//! that download AMD's libraries are ignored unless asked for: `cargo test -- --ignored real_`.
+
+mod double;
+mod faults;
+mod machines;
+mod programs;
+mod real;
+mod support;

@@ -33,6 +33,9 @@ macro_rules! names {
 pub(crate) const NATIVE_NAMES: Names = names!("nvrtcGetCUBIN");
 pub(crate) const PTX_NAMES: Names = names!("nvrtcGetPTX");
 
+/// Without this, it takes a generic lambda inside a kernel for host code.
+const LAMBDAS: &str = "-default-device";
+
 pub(crate) struct Nvrtc {
     native: CompilerApi,
     ptx: CompilerApi,
@@ -73,10 +76,10 @@ pub(crate) fn compiler(capability: c_int) -> Result<Compiler> {
     let nvrtc = api()?;
     match nvrtc.capabilities.iter().filter(|&&known| known <= capability).max() {
         Some(&known) if known == capability => {
-            Ok(Compiler::new(&nvrtc.native, &[&format!("-arch=sm_{known}")]))
+            Ok(Compiler::new(&nvrtc.native, &[&format!("-arch=sm_{known}"), LAMBDAS]))
         }
         // A GPU that is newer than the compiler gets PTX, which its driver finishes.
-        Some(older) => Ok(Compiler::new(&nvrtc.ptx, &[&format!("-arch=compute_{older}")])),
+        Some(older) => Ok(Compiler::new(&nvrtc.ptx, &[&format!("-arch=compute_{older}"), LAMBDAS])),
         None => Err(Error::Unavailable(format!(
             "this NVRTC no longer compiles for sm_{capability}; set CUDA_PATH to a CUDA 12"
         ))),

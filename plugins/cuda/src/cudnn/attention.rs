@@ -11,7 +11,7 @@ use super::graph::{Graph, Tensor};
 use crate::driver::capability;
 
 pub(super) fn is_supported(library: &Cudnn, call: &AttentionCall) -> bool {
-    let [q, k, v, _] = &call.layouts;
+    let [q, _, v, _] = &call.layouts;
     // SAFETY: it only gives a number.
     let version = unsafe { library.api.cudnnGetVersion() };
     // Earlier releases lack some of the masks, or have known faults in them.
@@ -19,7 +19,6 @@ pub(super) fn is_supported(library: &Cudnn, call: &AttentionCall) -> bool {
         && capability(library.context.gpu()) >= 80
         && q.dtype.size() == 2
         && [q, v].iter().all(|layout| layout.shape[3] % 8 == 0 && layout.shape[3] <= 128)
-        && !(call.causal && q.shape[2] > k.shape[2])
 }
 
 pub(super) fn plan(library: &Cudnn, call: &AttentionCall) -> Result<Box<dyn Call>> {

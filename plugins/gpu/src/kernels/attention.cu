@@ -19,6 +19,7 @@ KERNEL {
 #else
     const i64 length = KEYS;
 #endif
+    if (length >= SHORTER_THAN) continue;
     // Queries past the end repeat the last one, and are not written.
     const auto query = [&](int i) { return smaller(first + i, QUERIES - 1); };
     const auto visible = [&](int i) {

@@ -182,7 +182,8 @@ impl Planner<'_> {
         self.launch(&indexing("scatter", operands, claims.as_ref()))
     }
 
-    pub fn attention(&mut self, op: &Attention) -> Result<()> {
+    /// With `shorter_than`, only for the sequences that have fewer keys than that.
+    pub fn attention(&mut self, op: &Attention, shorter_than: Option<usize>) -> Result<()> {
         let [q, k, v, out] = [&op.q, &op.k, &op.v, &op.out].map(Tensor::from);
         let mut source = Source::new("attention", include_str!("attention.cu"), DType::F32);
         source.threads = 128;
@@ -210,6 +211,7 @@ impl Planner<'_> {
                 ("COLUMNS", columns),
             ])
             .define("TILE", tile)
+            .define("SHORTER_THAN", shorter_than.unwrap_or(op.keys + 1))
             .flag("IS_CAUSAL", op.causal)
             .real("SCALE", op.scale);
         for (name, tensor) in [("q", &q), ("k", &k), ("v", &v), ("out", &out)] {

@@ -1,5 +1,5 @@
-//! Wraps a vendor's fused attention in what it lacks: clamped lengths, and zeros for a query that
-//! sees no key.
+//! Keeps a vendor's fused attention to the sequences in which every query sees a key. On the others
+//! its result is undefined, and it may fault, so the portable kernel does those.
 
 use stream_executor_sdk::ops::Attention;
 use stream_executor_sdk::{DType, Layout, Result};
@@ -13,7 +13,7 @@ use crate::pipeline::Tensor;
 pub struct AttentionCall {
     /// `q`, `k`, `v` and `out`, each as `[batch, heads, sequence, features]`.
     pub layouts: [Layout; 4],
-    /// Whether each sequence has its own number of keys, which is at least 1.
+    /// Whether each sequence has its own number of keys. Every query sees at least one.
     pub lengths: bool,
     /// Whether a query sees no later key, with the last query lined up with the last key.
     pub causal: bool,
@@ -42,9 +42,13 @@ impl AttentionCall {
     }
 }
 
+/// The fewest keys with which every query sees one.
+fn fewest_keys(op: &Attention) -> usize {
+    if op.causal { op.queries } else { 1 }
+}
+
 pub(super) fn algorithms(dnn: &dyn Dnn, op: &Attention) -> Vec<String> {
-    // The kernel that blanks rows counts in `f32`.
-    let fits = op.keys > 0 && op.queries.max(op.keys) < 1 << 23;
+    let fits = op.keys >= fewest_keys(op) && op.queries.max(op.keys) <= i32::MAX as usize;
     dnn.attention_algorithm(&AttentionCall::new(op))
         .filter(|_| fits)
         .map(str::to_owned)
@@ -66,14 +70,14 @@ pub(super) fn plan(planner: &mut Planner<'_>, dnn: &dyn Dnn, op: &Attention) -> 
     let (prepared, [q, k, v, out]) = (dnn.attention(&call)?, operands.map(Tensor::from));
     let (Attention { batch, queries, keys, .. }, lengths) =
         (op, op.lengths.as_ref().map(Tensor::from));
-    let mut counts = [None, None];
+    let (mut counts, fewest) = ([None, None], fewest_keys(op));
     if let Some(lengths) = &lengths {
         // Rows of four keep both lists aligned.
         let both = planner.pipeline.scratch(DType::I32, [2, batch.next_multiple_of(4)]);
         let used = both.view(Layout::strided(DType::I32, [2, *batch], both.strides.clone()));
         planner.assign(
             &used,
-            &format!("select(index(0), min(max(n, 1), {keys}), {queries})"),
+            &format!("select(index(0), min(max(n, {fewest}), {keys}), {queries})"),
             &[("n", lengths)],
         )?;
         counts = [0, both.strides[0]]
@@ -84,24 +88,5 @@ pub(super) fn plan(planner: &mut Planner<'_>, dnn: &dyn Dnn, op: &Attention) -> 
         [&q, &k, &v, &out].map(Some).into_iter().chain(counts.each_ref().map(Option::as_ref)),
     );
 
-    let later_queries =
-        if call.causal { format!("{} - index(1)", queries - 1) } else { "0".to_owned() };
-    match lengths {
-        Some(lengths) => {
-            let n = lengths.view(Layout::strided(
-                DType::I32,
-                [*batch, 1, 1, 1],
-                [lengths.strides[0], 0, 0, 0],
-            ));
-            planner.assign(
-                &out,
-                &format!("select(min(n, {keys}) > {later_queries}, x, 0)"),
-                &[("n", &n), ("x", &out)],
-            )
-        }
-        None if call.causal && queries > keys => {
-            planner.assign(&out, &format!("select({keys} > {later_queries}, x, 0)"), &[("x", &out)])
-        }
-        None => Ok(()),
-    }
+    if lengths.is_some() { planner.attention(op, Some(fewest)) } else { Ok(()) }
 }

@@ -154,7 +154,7 @@ impl GpuLibrary {
             }
             (Op::Conv(op), _) if is_portable => conv::portable(planner, &op),
             (Op::Conv(op), Vendor::Dnn(dnn)) => conv::plan(planner, &**dnn, &op, algorithm),
-            (Op::Attention(op), _) if is_portable => planner.attention(&op),
+            (Op::Attention(op), _) if is_portable => planner.attention(&op, None),
             (Op::Attention(op), Vendor::Dnn(dnn)) => attention::plan(planner, &**dnn, &op),
             (Op::Fft(op), Vendor::Fft(library)) => fft::plan(planner, &**library, &op),
             (Op::Pool(op), _) => planner.pool(&op),

@@ -1,0 +1,93 @@
+//! The plugin's answers, on stand-ins that compute.
+
+use stream_executor::DType::{F16, F32};
+use stream_executor::check::Suite;
+use stream_executor::{Descriptor, Device, Error, KernelSource, Layout};
+
+use crate::programs;
+use crate::support::{Machine, assert_matches_cpu, assert_only_enqueues, compute, double, open};
+
+fn assert_conforms() {
+    let report = Suite::standard().run(&open("rocm:0").unwrap());
+    assert_eq!((report.failed(), report.unsupported(), report.skipped()), (0, 0, 0), "{report}");
+}
+
+#[test]
+fn waves_of_64_pass_the_conformance_suite() {
+    double("gfx90a:sramecc+:xnack-").run(assert_conforms);
+}
+
+#[test]
+fn waves_of_32_pass_the_conformance_suite() {
+    double("gfx1100").run(assert_conforms);
+}
+
+#[test]
+fn rocm_6_is_found_by_its_own_sonames() {
+    Machine::new(&["double", "--rocm", "6"]).run(|| {
+        let program = programs::every_kind();
+        assert_matches_cpu(&program, &compute(&program, &open("rocm").unwrap()).unwrap());
+    });
+}
+
+#[test]
+fn executing_only_enqueues() {
+    double("gfx90a").run(|| {
+        let device = open("rocm").unwrap();
+        for program in [
+            programs::every_kind(),
+            programs::products(),
+            programs::convolutions(F16),
+            programs::transforms(),
+        ] {
+            assert_only_enqueues(&program, &device);
+        }
+    });
+}
+
+fn assert_runs_a_hosts_own_kernel(device: &Device) {
+    let source = r#"extern "C" __global__ void reverse(const float* x, float* out) {
+        out[threadIdx.x] = se::op_relu(x[blockDim.x - 1 - threadIdx.x]);
+    }"#;
+    let kernel = KernelSource { source, entry: "reverse", grid: [1; 3], block: [3, 1, 1] };
+    let operands = Descriptor::new("reverse")
+        .read("x", Layout::dense(F32, [3]).at(1))
+        .write("out", Layout::dense(F32, [3]));
+    // SAFETY: each of three threads reads one element of `x` and writes one of `out`.
+    let compile = |kernel| unsafe { device.compile_kernel(&kernel, &operands) };
+
+    let (x, mut out) =
+        (device.upload(&[9.0f32, 1.0, -2.0, 3.0]).unwrap(), device.zeros(F32, 3).unwrap());
+    let plan = compile(kernel.clone()).unwrap();
+    device.stream().unwrap().launch(&plan, &[("x", &x)], &mut [("out", &mut out)]).unwrap();
+    assert_eq!(out.to_vec::<f32>().unwrap(), [3.0, 0.0, 1.0]);
+
+    let error = compile(KernelSource {
+        source: "__device__ int broken() { return undeclared; }",
+        ..kernel
+    })
+    .unwrap_err();
+    assert!(
+        matches!(&error, Error::Vendor { message, .. } if message.contains("undeclared")),
+        "{error}"
+    );
+    assert!(matches!(
+        compile(KernelSource { entry: "absent", ..kernel }),
+        Err(Error::Vendor { .. })
+    ));
+    assert!(matches!(
+        compile(KernelSource { block: [4096, 1, 1], ..kernel }),
+        Err(Error::Vendor { .. })
+    ));
+}
+
+#[test]
+fn a_hosts_own_kernel_runs() {
+    double("gfx90a").run(|| assert_runs_a_hosts_own_kernel(&open("rocm").unwrap()));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_hosts_own_kernel_runs_on_this_machines_gpu() {
+    assert_runs_a_hosts_own_kernel(&open("auto").unwrap());
+}

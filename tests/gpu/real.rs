@@ -1,0 +1,195 @@
+//! AMD's own libraries, over a HIP that records calls and runs no kernel. Their caches start cold.
+
+use stream_executor::DType::{Bf16, F16, F32, F64};
+use stream_executor::{Executable, Program, Tensors};
+
+use crate::machines::assert_gfx1036_is_refused;
+use crate::programs::{self, Sketch};
+use crate::support::{Machine, assert_only_enqueues, open};
+
+/// The release under test. CI takes 7; set `ROCM_RELEASE=6` for the other.
+fn real(gpus: &str) -> Machine {
+    Machine::new(&[
+        "real",
+        "--gpus",
+        gpus,
+        "--rocm",
+        &std::env::var("ROCM_RELEASE").unwrap_or("7".into()),
+    ])
+}
+
+/// Checks that the library took every thunk of `ops` itself.
+fn assert_served_by(library: &str, ops: &str, executable: &Executable) {
+    let mut thunks =
+        executable.thunks().iter().filter(|thunk| thunk.op.starts_with(ops)).peekable();
+    assert!(thunks.peek().is_some());
+    thunks.for_each(|thunk| assert!(thunk.algorithm.starts_with(library), "{thunk:?}"));
+}
+
+#[test]
+#[ignore = "downloads AMD's libraries"]
+fn real_rocblas_takes_every_type_and_layout() {
+    real("gfx906").run(|| {
+        assert_served_by(
+            "rocblas",
+            "gemm",
+            &assert_only_enqueues(&programs::products(), &open("rocm").unwrap()),
+        )
+    });
+}
+
+#[test]
+#[ignore = "downloads AMD's libraries"]
+fn real_miopen_takes_every_type_and_pass() {
+    real("gfx90a").run(|| {
+        let device = open("rocm").unwrap();
+        for dtype in programs::FLOATS {
+            let library = if dtype == F64 { "portable" } else { "miopen" };
+            assert_served_by(
+                library,
+                "conv",
+                &assert_only_enqueues(&programs::convolutions(dtype), &device),
+            );
+        }
+    });
+}
+
+#[test]
+#[ignore = "downloads AMD's libraries"]
+fn real_rocfft_takes_every_mode_and_rank() {
+    real("gfx1100").run(|| {
+        assert_served_by(
+            "rocfft",
+            "fft",
+            &assert_only_enqueues(&programs::transforms(), &open("rocm").unwrap()),
+        )
+    });
+}
+
+#[test]
+#[ignore = "downloads AMD's libraries"]
+fn real_libraries_take_whole_models() {
+    real("gfx906").run(|| {
+        let device = open("rocm").unwrap();
+        let resnet = assert_only_enqueues(&programs::resnet50(F16), &device);
+        assert_served_by("miopen", "conv", &resnet);
+        assert_served_by("rocblas", "gemm", &resnet);
+        assert_served_by("rocblas", "gemm", &assert_only_enqueues(&programs::minilm(F16), &device));
+    });
+}
+
+#[test]
+#[ignore = "downloads AMD's libraries"]
+fn real_hiprtc_compiles_every_portable_kernel_for_six_targets() {
+    real("gfx900:sramecc-:xnack-,gfx906,gfx90a:sramecc+:xnack-,gfx942,gfx1030,gfx1100").run(|| {
+        for ordinal in 0..6 {
+            assert_only_enqueues(
+                &programs::portable_kernels(),
+                &open(&format!("rocm:{ordinal}")).unwrap(),
+            );
+        }
+    });
+}
+
+#[test]
+#[ignore = "downloads AMD's libraries"]
+fn real_rocblas_is_not_given_the_chance_to_abort() {
+    real("gfx1036,gfx90a").run(assert_gfx1036_is_refused);
+}
+
+/// Checks that one of the lines that a library logs about `program` has all of `parts`.
+fn assert_logs(variable: [&str; 2], program: Program, lines: &[&[&str]]) {
+    let run = real("gfx906")
+        .env(variable[0], variable[1])
+        .run(|| drop(program.initialize(&open("rocm").unwrap(), &Tensors::new()).unwrap()));
+    for (run, parts) in run.iter().flat_map(|run| lines.iter().map(move |parts| (run, parts))) {
+        let states = |line: &str| {
+            parts
+                .iter()
+                .all(|part| format!("{line} ").replace("  ", " ").contains(&format!("{part} ")))
+        };
+        assert!(run.messages.lines().any(states), "no line has {parts:?}:\n{}", run.messages);
+    }
+}
+
+#[test]
+#[ignore = "downloads AMD's libraries"]
+fn real_rocblas_logs_the_product_that_was_meant() {
+    let program = Sketch::program(|s| {
+        // Row-major [40, 24] by [24, 56] is column-major [56, 24] by [24, 40].
+        _ = s.input(F32, &[3, 40, 24]).matmul(s.input(F32, &[3, 24, 56])).alpha(0.5).emit();
+        let (a, b) =
+            (s.input(Bf16, &[2, 5, 32]).slice(2, 0..24), s.input(Bf16, &[56, 24]).transpose());
+        _ = a.matmul(b).widen().plus(s.input(F32, &[2, 5, 56])).beta(2.0).emit();
+    });
+    assert_logs(
+        ["ROCBLAS_LAYER", "2"],
+        program,
+        &[
+            &[
+                "--transposeA N --transposeB N -m 56 -n 40 -k 24 --alpha 0.5",
+                "--a_type f32_r --lda 56 --stride_a 1344",
+                "--ldb 24 --stride_b 960 --beta 0",
+                "--ldd 56 --stride_d 2240 --batch_count 3 --compute_type f32_r",
+            ],
+            &[
+                "--transposeA T --transposeB N -m 56 -n 10 -k 24 --alpha 1",
+                "--a_type bf16_r --lda 24",
+                "--ldb 32",
+                "--beta 2 --c_type f32_r",
+                "--d_type f32_r --ldd 56",
+                "--batch_count 1 --compute_type f32_r",
+            ],
+        ],
+    );
+}
+
+#[test]
+#[ignore = "downloads AMD's libraries"]
+fn real_miopen_logs_the_convolution_that_was_meant() {
+    let program = Sketch::program(|s| {
+        let (x, w) = (s.input(F16, &[2, 16, 12, 8]), s.input(F16, &[6, 3, 5, 4]));
+        let (stride, dilation, padding) = ([2, 1], [1, 2], [[1, 1], [2, 2]]);
+        let y = x.conv(w).stride(stride).dilation(dilation).padding(padding).groups(2).emit();
+        for gradient in [y.conv_grad_input(w, x.shape()), y.conv_grad_filter(x, w.shape())] {
+            _ = gradient.stride(stride).dilation(dilation).padding(padding).groups(2).emit();
+        }
+        // Uneven padding is added beforehand, and one axis becomes two.
+        _ = s.input(F16, &[32, 128, 3]).conv(s.input(F16, &[64, 3, 3])).padding([[2, 0]]).emit();
+    });
+    let problem = "convfp16 -n 2 -c 8 -H 16 -W 12 -k 6 -y 3 -x 5 -p 1 -q 2 -u 2 -v 1 -l 1 -j 2";
+    let layouts = "--in_layout NHWC --fil_layout NHWC --out_layout NHWC";
+    assert_logs(
+        ["MIOPEN_ENABLE_LOGGING_CMD", "1"],
+        program,
+        &[
+            &[problem, layouts, "-m conv -g 2 -F 1"],
+            &[problem, layouts, "-m conv -g 2 -F 2"],
+            &[problem, layouts, "-m conv -g 2 -F 4"],
+            &["-n 32 -c 3 -H 1 -W 130 -k 64 -y 1 -x 3 -p 0 -q 0 -u 1 -v 1", layouts],
+        ],
+    );
+}
+
+#[test]
+#[ignore = "downloads AMD's libraries"]
+fn real_rocfft_logs_the_transform_that_was_meant() {
+    let program = Sketch::program(|s| {
+        _ = s.input(F32, &[2, 48, 64]).rfft(2).cast(stream_executor::DType::C128).ifft(1)
+    });
+    let lines: &[&[&str]] = match std::env::var("ROCM_RELEASE").as_deref() {
+        Ok("6") => &[
+            &["--length 48 64 -b 2 -o -t 2 --precision single", "--idist 3072 --odist 1584"],
+            &["--length 33 -b 96 -t 1 --precision double"],
+        ],
+        _ => &[
+            &[
+                "real_forward_len_48_64_single_op_batch_2_istride_64_1_R_ostride_33_1_HI_idist_3072_odist_1584_ioffset_0_0_ooffset_0_0",
+            ],
+            &[
+                "complex_inverse_len_33_double_ip_batch_96_istride_1_CI_ostride_1_CI_idist_33_odist_33_ioffset_0_0_ooffset_0_0",
+            ],
+        ],
+    };
+    assert_logs(["ROCFFT_LAYER", "2"], program, lines);
+}
