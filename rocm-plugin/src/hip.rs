@@ -2,6 +2,7 @@
 
 use std::ffi::{c_char, c_int, c_uint};
 use std::path::Path;
+use std::sync::OnceLock;
 use std::{env, fs};
 
 use stream_executor_gpu::ffi::{Handle, Meaning, Names, Statuses, text, text_in};
@@ -12,7 +13,7 @@ use stream_executor_gpu::{
 use stream_executor_sdk::{DeviceInfo, Direction, Error, Kind, Result};
 
 use crate::install::Install;
-use crate::{hiprtc, miopen, rocblas, rocfft};
+use crate::{hiprtc, miopen, rocblas, rocfft, target};
 
 vendor_api! {
     pub(crate) struct HipApi {
@@ -236,6 +237,19 @@ impl Vendor for Hip {
     }
 }
 
+/// Refuses a GPU on which rocBLAS would abort, or run the wrong kernels.
 fn require_kernels(context: Context) -> Result<()> {
-    context.gpu().info.problem.clone().map_or(Ok(()), |problem| Err(Error::Unavailable(problem)))
+    static FIRST: OnceLock<&str> = OnceLock::new();
+    let info = &context.gpu().info;
+    if let Some(problem) = &info.problem {
+        return Err(Error::Unavailable(problem.clone()));
+    }
+    let processor = target::processor(&info.target);
+    match *FIRST.get_or_init(|| processor) {
+        first if first == processor => Ok(()),
+        first => Err(Error::Unsupported(format!(
+            "rocBLAS keeps one table of kernels for a process, and has that of {first}; run the \
+             {processor} GPUs in a process of their own"
+        ))),
+    }
 }

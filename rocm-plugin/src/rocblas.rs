@@ -11,7 +11,7 @@ use stream_executor_gpu::{
 use stream_executor_sdk::{ALIGNMENT, DType, Result};
 
 use crate::install::Install;
-use crate::{target, tensile};
+use crate::tensile;
 
 vendor_api! {
     pub(crate) struct RocblasApi {
@@ -67,7 +67,12 @@ fn explain(status: c_int) -> (Meaning, String) {
 
 /// Why the installed rocBLAS cannot run on `target`. That none is installed is not the GPU's fault.
 pub(crate) fn problem(target: &str) -> Option<String> {
-    tensile::problem(&library().ok()?.path("rocblas_initialize")?, target::processor(target))
+    let library = library().ok()?;
+    tensile::problem(
+        &library.path("rocblas_initialize")?,
+        library.soname().rsplit('.').next()?,
+        target,
+    )
 }
 
 #[derive(Clone)]

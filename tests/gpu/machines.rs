@@ -153,3 +153,18 @@ fn a_broken_miopen_leaves_blas_and_fft_working() {
         assert_matches_cpu(&program, &compute(&program, &device).unwrap());
     });
 }
+
+#[test]
+fn a_second_architecture_in_one_process_is_kept_from_rocblas_and_still_computes() {
+    double("gfx908,gfx1030").run(|| {
+        let program = every_kind();
+        for (name, algorithm) in [("rocm:1", "rocblas"), ("rocm:0", "portable")] {
+            let device = open(name).unwrap();
+            assert_eq!(
+                program.initialize(&device, &data(&program)).unwrap().thunks()[3].algorithm,
+                algorithm
+            );
+            assert_matches_cpu(&program, &compute(&program, &device).unwrap());
+        }
+    });
+}

@@ -166,7 +166,7 @@ fn real_miopen_logs_the_convolution_that_was_meant() {
             &[problem, layouts, "-m conv -g 2 -F 1"],
             &[problem, layouts, "-m conv -g 2 -F 2"],
             &[problem, layouts, "-m conv -g 2 -F 4"],
-            &["-n 32 -c 3 -H 1 -W 130 -k 64 -y 1 -x 3 -p 0 -q 0 -u 1 -v 1", layouts],
+            &["-n 32 -c 3 -H 130 -W 1 -k 64 -y 3 -x 1 -p 0 -q 0 -u 1 -v 1", layouts],
         ],
     );
 }

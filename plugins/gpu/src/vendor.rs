@@ -67,7 +67,8 @@ pub trait Vendor: Send + Sync {
     /// The compiler, set for one GPU.
     fn compiler(&self, gpu: &Gpu) -> Result<Compiler>;
 
-    /// Opens the library of matrix products.
+    /// Opens the library of matrix products. [`Error::Unsupported`] from this method or the next
+    /// leaves the kind to the portable kernels, with a warning.
     fn blas(&self, context: Context) -> Result<Box<dyn Blas>>;
 
     /// Opens the library of convolutions.

@@ -27,6 +27,7 @@ vendor_api! {
             convolution: Handle, rank: c_int, padding: *const c_int, stride: *const c_int,
             dilation: *const c_int, mode: c_int,
         );
+        fn miopenSetConvolutionAttribute(convolution: Handle, attribute: c_int, value: c_int);
         fn miopenSetConvolutionGroupCount(convolution: Handle, groups: c_int);
         fn miopenConvolutionForwardGetSolution(
             handle: Handle, a: Handle, b: Handle, convolution: Handle, out: Handle,
@@ -84,7 +85,7 @@ vendor_constants! {
         miopenStatusAllocFailed = 4, miopenStatusNotImplemented = 6, miopenStatusUnsupportedOp = 8,
         miopenHalf = 0, miopenFloat = 1, miopenBFloat16 = 5,
         miopenTensorNHWC = 1, miopenTensorNDHWC = 8,
-        miopenConvolution = 0,
+        miopenConvolution = 0, MIOPEN_CONVOLUTION_ATTRIB_FP16_ALT_IMPL = 0,
     }
 }
 

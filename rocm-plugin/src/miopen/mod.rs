@@ -109,6 +109,11 @@ impl Miopen {
     }
 
     fn problem(&self, call: &ConvCall) -> Result<Problem> {
+        // Its general kernel gives each row one workgroup, so a single long row goes as a column.
+        let mut call = call.clone();
+        if let [Window::UNIT, _] = call.windows[..] {
+            call.windows.reverse();
+        }
         let (api, [x, w, y]) = (self.api, call.layouts());
         let tensors = [self.tensor(&x)?, self.tensor(&w)?, self.tensor(&y)?];
         let each = |field: fn(&Window) -> usize| integers(call.windows.iter().map(field));
@@ -130,6 +135,12 @@ impl Miopen {
                 miopenConvolution,
             )?;
             api.miopenSetConvolutionGroupCount(convolution.get(), narrow(call.groups, "MIOpen")?)?;
+            // On gfx90a, `f16` gradients would otherwise be rounded through `bf16`.
+            api.miopenSetConvolutionAttribute(
+                convolution.get(),
+                MIOPEN_CONVOLUTION_ATTRIB_FP16_ALT_IMPL,
+                0,
+            )?;
             Ok(Problem { pass: call.pass, tensors, convolution })
         }
     }

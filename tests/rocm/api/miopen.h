@@ -33,6 +33,10 @@ enum miopenConvolutionMode_t : unsigned {
     miopenConvolution = 0,
 };
 
+enum miopenConvolutionAttrib_t : unsigned {
+    MIOPEN_CONVOLUTION_ATTRIB_FP16_ALT_IMPL = 0,
+};
+
 enum miopenConvAlgorithm_t : unsigned {
     miopenConvolutionAlgoGEMM = 0,
     miopenConvolutionAlgoDirect = 1,
@@ -70,6 +74,8 @@ miopenStatus_t miopenInitConvolutionNdDescriptor(miopenConvolutionDescriptor_t c
                                                  const int* dilation, miopenConvolutionMode_t mode);
 miopenStatus_t miopenSetConvolutionGroupCount(miopenConvolutionDescriptor_t convolution,
                                               int groups);
+miopenStatus_t miopenSetConvolutionAttribute(miopenConvolutionDescriptor_t convolution,
+                                             miopenConvolutionAttrib_t attribute, int value);
 miopenStatus_t miopenDestroyConvolutionDescriptor(miopenConvolutionDescriptor_t convolution);
 
 miopenStatus_t miopenConvolutionForwardGetSolutionCount(

@@ -109,6 +109,10 @@ pub(super) fn algorithms(dnn: &dyn Dnn, op: &Conv) -> Result<Vec<String>> {
             tracing::debug!("{reason}");
             Vec::new()
         }
+        Err(error @ Error::Vendor { .. }) => {
+            tracing::warn!("using the portable convolution: {error}");
+            Vec::new()
+        }
         listed => listed?,
     };
     // A kernel may write its result before it has read all of a residual that is in place.

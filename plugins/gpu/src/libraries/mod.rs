@@ -87,11 +87,18 @@ impl Factory for GpuFactory {
         let context = Context::new((self.start)()?, ordinal)?;
         context.enter(|| {
             let kernels = Kernels::new(context)?;
-            let vendor = match self.kind {
-                kind if *kind == Kind::BLAS => Vendor::Blas(context.vendor.blas(context)?),
-                kind if *kind == Kind::DNN => Vendor::Dnn(context.vendor.dnn(context)?),
-                kind if *kind == Kind::FFT => Vendor::Fft(context.vendor.fft(context)?),
-                _ => Vendor::None,
+            let opened = match self.kind {
+                kind if *kind == Kind::BLAS => context.vendor.blas(context).map(Vendor::Blas),
+                kind if *kind == Kind::DNN => context.vendor.dnn(context).map(Vendor::Dnn),
+                kind if *kind == Kind::FFT => context.vendor.fft(context).map(Vendor::Fft),
+                _ => Ok(Vendor::None),
+            };
+            let vendor = match opened {
+                Err(Error::Unsupported(reason)) => {
+                    tracing::warn!("`{}` has only the slow portable kernels: {reason}", self.kind);
+                    Vendor::None
+                }
+                opened => opened?,
             };
             Ok(Box::new(GpuLibrary { context, kernels, vendor }) as _)
         })

@@ -124,6 +124,16 @@ miopenStatus_t miopenSetConvolutionGroupCount(miopenConvolutionDescriptor_t conv
     });
 }
 
+// The attribute only chooses among kernels, and the double has one arithmetic.
+miopenStatus_t miopenSetConvolutionAttribute(miopenConvolutionDescriptor_t convolution,
+                                             miopenConvolutionAttrib_t attribute, int value) {
+    return dnn_call(__func__, "", [&] {
+        lookup<Geometry>(convolution);
+        require(attribute == MIOPEN_CONVOLUTION_ATTRIB_FP16_ALT_IMPL && value >= -1 && value <= 1,
+                miopenStatusBadParm, "unknown attribute or value");
+    });
+}
+
 miopenStatus_t miopenDestroyConvolutionDescriptor(miopenConvolutionDescriptor_t convolution) {
     return dnn_call(
         __func__, "", [&] { retire<Geometry>(convolution); }, OnFailure::finish);
