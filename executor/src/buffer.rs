@@ -164,7 +164,7 @@ impl Buffer {
         Err(Error::argument(what(), reason))
     }
 
-    pub(crate) fn overlaps(&self, other: &Self) -> bool {
+    fn overlaps(&self, other: &Self) -> bool {
         let range =
             |buffer: &Self| -> Range<_> { buffer.address()..buffer.address() + buffer.bytes() };
         Arc::ptr_eq(&self.block.resource, &other.block.resource)

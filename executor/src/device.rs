@@ -131,7 +131,8 @@ impl OpenDevice {
         }
         self.retired.poll();
         match self.try_allocate(space, bytes) {
-            Err(sdk::Error::OutOfMemory(_)) if self.retired.drain() => {
+            Err(sdk::Error::OutOfMemory(_)) => {
+                self.retired.drain();
                 self.try_allocate(space, bytes)
             }
             outcome => outcome,

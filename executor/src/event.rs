@@ -42,6 +42,7 @@ impl Event {
     pub fn is_done(&self) -> Result<bool> {
         refuse_in_callback()?;
         let done = self.submission.poll();
+        self.device.open.retired.sweep();
         self.submission.outcome().map(|()| done)
     }
 

@@ -133,7 +133,11 @@ impl Recipe {
             let copy_in = || copy_plan(device, &dense.layout, &operand.layout);
             if operand.constant && (is_staged || plan.packing(index).is_some()) {
                 let packed = |packing: &RawPacking| {
-                    format!("{} {} {}", library.kind(), library.provider(), packing.key)
+                    // Quoted and sized, so that no provider can name the packing of another.
+                    format!(
+                        "{:?}",
+                        (library.kind(), library.provider(), &packing.key, packing.bytes)
+                    )
                 };
                 recipe.preparations.push(Preparation {
                     operand: index,

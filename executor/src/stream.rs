@@ -83,7 +83,7 @@ impl Stream {
     /// It may not use a device: such a call fails with
     /// [`Error::InHostCallback`](crate::Error::InHostCallback). If it panics, the stream fails.
     pub fn call_host(&self, function: impl FnOnce() + Send + 'static) -> Result<()> {
-        self.queue.call_host(&self.device.open.retired, function)
+        self.queue.call_host(function)
     }
 
     fn check_side(&self, buffer: &Buffer, dtype: crate::DType, len: usize) -> Result<()> {

@@ -245,3 +245,24 @@ fn a_hosts_own_thunks_run_among_the_others() {
     stream.synchronize().unwrap();
     assert_eq!((y.to_vec::<i32>().unwrap(), reports.try_iter().count()), (vec![16, 625], 3));
 }
+
+#[test]
+fn a_small_program_that_needs_too_much_is_refused_before_it_takes_anything() {
+    let ((mock, device), p) = (mock(), ProgramBuilder::new());
+    (0..3).for_each(|index| _ = p.state(&format!("s{index}"), F32, [1 << 27]));
+    assert!(matches!(
+        p.build().unwrap().initialize(&device, &Tensors::new()),
+        Err(Error::OutOfMemory { .. })
+    ));
+    assert_eq!(mock.count(CallKind::Allocate), 0);
+
+    // Broadcast views are large at no cost, but what a plan would hold for them is not.
+    let data = Tensors::from_iter([("one", Tensor::new([], &[1.0f32]).unwrap())]);
+    let p = ProgramBuilder::new();
+    let row = p.constant("one", F32, []).broadcast([1, 1 << 40]);
+    p.output("y", row.matmul(row.transpose()).emit());
+    assert!(matches!(p.build().unwrap().initialize(&cpu(), &data), Err(Error::OutOfMemory { .. })));
+    let signal = stream_executor::Layout::dense(stream_executor::DType::C64, [(1 << 40) + 15]);
+    let fft = Descriptor::new("fft").in_place("x", "out", signal).set("mode", "fft");
+    assert!(matches!(cpu().fft().unwrap().plan(&fft), Err(Error::OutOfMemory { .. })));
+}

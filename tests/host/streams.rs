@@ -191,3 +191,28 @@ fn threads_that_share_a_plan_and_a_buffer_lose_no_update() {
     });
     assert_eq!(total.lock().unwrap().to_vec::<i32>().unwrap(), [12_000; 3000]);
 }
+
+#[test]
+fn waiting_through_an_event_or_a_read_also_frees_what_was_dropped() {
+    let (mock, device) = mock();
+    let (stream, mut buffer) = (device.stream().unwrap(), device.zeros(F32, 1).unwrap());
+    let live = mock.live_objects();
+    for _ in 0..10 {
+        drop(stream.record().unwrap());
+        stream.zero(&mut buffer).unwrap();
+        buffer.to_vec::<f32>().unwrap();
+    }
+    assert_eq!(mock.live_objects(), live);
+}
+
+#[test]
+fn a_callback_that_a_failed_stream_skips_is_dropped() {
+    let (mock, device) = mock();
+    let (stream, (report, reported)) = (device.stream().unwrap(), channel());
+    mock.fail_next(CallKind::CallHost, Fault::Failed("a page fault".into()));
+    assert!(
+        stream.call_host(move || report.send(()).unwrap()).is_err()
+            && stream.synchronize().is_err()
+    );
+    assert_eq!(reported.try_recv(), Err(std::sync::mpsc::TryRecvError::Disconnected));
+}

@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::ffi::c_void;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 use stream_executor_sdk as sdk;
@@ -24,18 +25,34 @@ pub(crate) fn refuse_in_callback() -> Result<()> {
     if in_callback() { Err(Error::InHostCallback) } else { Ok(()) }
 }
 
+type Function = Box<dyn FnOnce() + Send>;
+
 pub(crate) struct Callback {
-    function: Mutex<Option<Box<dyn FnOnce() + Send>>>,
+    function: Mutex<Option<Function>>,
     timeline: Arc<Timeline>,
+    has_returned: AtomicBool,
 }
 
 impl Callback {
     pub(super) fn new(function: impl FnOnce() + Send + 'static, timeline: Arc<Timeline>) -> Self {
-        Self { function: Mutex::new(Some(Box::new(function))), timeline }
+        Self {
+            function: Mutex::new(Some(Box::new(function))),
+            timeline,
+            has_returned: AtomicBool::new(false),
+        }
+    }
+
+    pub(super) fn has_returned(&self) -> bool {
+        self.has_returned.load(Ordering::Acquire)
+    }
+
+    /// Takes the function away, unless it has started.
+    pub(super) fn cancel(&self) -> Option<Function> {
+        self.function.lock().take()
     }
 
     /// # Safety
-    /// `this` points to a `Callback` that outlives the call.
+    /// `this` points to a `Callback` that lives until it [has returned](Self::has_returned).
     pub(super) unsafe extern "C" fn run(this: *mut c_void) {
         // SAFETY: the caller's promise.
         let this = unsafe { &*this.cast::<Self>() };
@@ -50,5 +67,6 @@ impl Callback {
         if let Err(sdk::Error::Panicked(message)) = outcome {
             this.timeline.fail(sdk::Error::Failed(format!("a host callback panicked: {message}")));
         }
+        this.has_returned.store(true, Ordering::Release);
     }
 }

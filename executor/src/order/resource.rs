@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, ReentrantMutex};
 use smallvec::SmallVec;
 
 use super::{Queue, Use, in_callback, refuse_in_callback};
@@ -25,7 +25,7 @@ impl Uses {
     }
 }
 
-/// Owns memory, plans or a callback, and knows which submissions use them.
+/// Owns memory, plans or an event, and knows which submissions use them.
 pub(crate) struct Resource {
     uses: Mutex<Uses>,
     contents: Option<Contents>,
@@ -43,6 +43,7 @@ impl Resource {
         refuse_in_callback()?;
         let pending: SmallVec<[Use; 5]> = self.uses.lock().conflicts(writes).cloned().collect();
         pending.iter().for_each(Use::finish);
+        self.retired.sweep();
         if writes { Ok(()) } else { pending.iter().try_for_each(Use::outcome) }
     }
 
@@ -60,19 +61,23 @@ impl Drop for Resource {
         if (in_callback() || !pending.is_empty())
             && let Some(contents) = self.contents.take()
         {
-            self.retired.0.lock().push((pending, contents));
+            self.retired.entries.lock().push((pending, contents));
         }
     }
 }
 
 /// The contents of dropped resources that queued work may still use.
 #[derive(Default)]
-pub(crate) struct Retired(Mutex<Vec<(Vec<Use>, Contents)>>);
+pub(crate) struct Retired {
+    entries: Mutex<Vec<(Vec<Use>, Contents)>>,
+    /// Held while entries are out of the list, so that `drain` can wait for those too.
+    freeing: ReentrantMutex<()>,
+}
 
 impl Retired {
     /// Drops `contents` at the next sweep.
     pub fn defer(&self, contents: impl Any + Send + Sync) {
-        self.0.lock().push((Vec::new(), Box::new(contents)));
+        self.entries.lock().push((Vec::new(), Box::new(contents)));
     }
 
     /// Frees what is known to be unused, without asking the device.
@@ -85,22 +90,21 @@ impl Retired {
         self.free(Use::poll);
     }
 
-    /// Waits until everything can be freed. Says whether there was anything.
-    pub fn drain(&self) -> bool {
+    /// Waits until everything is freed.
+    pub fn drain(&self) {
+        let _turn = self.freeing.lock();
         self.free(|submission| {
             submission.finish();
             true
-        })
+        });
     }
 
-    fn free(&self, is_over: impl Fn(&Use) -> bool) -> bool {
-        // Contents are dropped outside the lock, because they may hold resources themselves.
-        let mut entries = std::mem::take(&mut *self.0.lock());
-        let count = entries.len();
+    fn free(&self, is_over: impl Fn(&Use) -> bool) {
+        let Some(_turn) = self.freeing.try_lock() else { return };
+        // Contents are dropped outside the list's lock, because they may hold resources themselves.
+        let mut entries = std::mem::take(&mut *self.entries.lock());
         entries.retain(|(uses, _)| !uses.iter().all(&is_over));
-        let freed = entries.len() < count;
-        self.0.lock().append(&mut entries);
-        freed
+        self.entries.lock().append(&mut entries);
     }
 }
 
@@ -155,8 +159,11 @@ impl<'a> Held<'a> {
 
     pub fn precede(&mut self, queue: &Queue) -> Result<()> {
         self.uses().try_for_each(|(uses, reads, writes)| {
-            uses.write.iter().filter(|_| reads).try_for_each(Use::outcome)?;
-            uses.conflicts(writes).try_for_each(|earlier| earlier.precede(queue))
+            let check_write = || uses.write.iter().filter(|_| reads).try_for_each(Use::outcome);
+            check_write()?;
+            uses.conflicts(writes).try_for_each(|earlier| earlier.precede(queue))?;
+            // Another thread may have seen the write fail meanwhile, and then there was no wait.
+            check_write()
         })
     }
 

@@ -1,5 +1,6 @@
 //! How far a stream has come, and the one way to put work on it.
 
+use std::collections::VecDeque;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, OnceLock};
@@ -7,7 +8,7 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use stream_executor_sdk as sdk;
 
-use super::{Callback, Claim, Resource, Retired, refuse_in_callback, resource};
+use super::{Callback, Claim, refuse_in_callback, resource};
 use crate::plugin::{RawDevice, RawEvent, RawStream};
 use crate::{Error, Result};
 
@@ -157,6 +158,7 @@ impl Use {
 pub(crate) struct Queue {
     stream: Arc<RawStream>,
     timeline: Arc<Timeline>,
+    callbacks: Mutex<VecDeque<Arc<Callback>>>,
 }
 
 impl Queue {
@@ -172,7 +174,7 @@ impl Queue {
             failure: OnceLock::new(),
             fences: Mutex::new(Some(fences)),
         });
-        Ok(Self { stream, timeline })
+        Ok(Self { stream, timeline, callbacks: Mutex::default() })
     }
 
     pub fn has_failed(&self) -> bool {
@@ -199,17 +201,18 @@ impl Queue {
     }
 
     /// Enqueues a host function.
-    pub fn call_host(
-        &self,
-        retired: &Arc<Retired>,
-        function: impl FnOnce() + Send + 'static,
-    ) -> Result<()> {
+    pub fn call_host(&self, function: impl FnOnce() + Send + 'static) -> Result<()> {
         let callback = Arc::new(Callback::new(function, self.timeline.clone()));
         let data = Arc::as_ptr(&callback).cast_mut().cast();
-        let mut claims = [Claim::write(&Resource::new(callback, retired))];
-        // SAFETY: the resource keeps the callback until the stream has passed it.
-        self.submit(&mut claims, |stream| unsafe { stream.call_host(Callback::run, data) })
-            .map(drop)
+        let enqueue = |stream: &RawStream| {
+            let mut pending = self.callbacks.lock();
+            while pending.pop_front_if(|earlier| earlier.has_returned()).is_some() {}
+            pending.push_back(callback);
+            drop(pending);
+            // SAFETY: the list keeps the callback until it has returned, or the stream has ended.
+            unsafe { stream.call_host(Callback::run, data) }
+        };
+        self.submit(&mut [], enqueue).map(drop)
     }
 
     /// Records an event behind `submission`, so that another stream can later wait for just that.
@@ -223,6 +226,12 @@ impl Queue {
         refuse_in_callback()?;
         let earlier = self.timeline.health();
         let outcome = self.timeline.synchronize(&self.stream);
+        if self.has_failed() {
+            // A failed stream skips its callbacks, and whoever waits on what they hold must see that.
+            let skipped: Vec<_> =
+                self.callbacks.lock().iter().filter_map(|callback| callback.cancel()).collect();
+            drop(skipped);
+        }
         earlier.and(outcome).and_then(|()| self.timeline.health())
     }
 }

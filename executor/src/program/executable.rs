@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 
+use indexmap::IndexMap;
 use smallvec::SmallVec;
 use stream_executor_abi::MAX_ARGUMENTS;
 use stream_executor_sdk::{Operand, quoted};
@@ -23,7 +24,10 @@ pub struct Executable {
     steps: Vec<Step>,
     ports: Vec<Port>,
     port_named: HashMap<String, usize>,
-    state: Vec<(String, Buffer)>,
+    state: IndexMap<String, Buffer>,
+    /// The addresses of the state's resources and the arena's, sorted. A host can get handles to
+    /// those, but binding one would let a thunk's operands overlap.
+    own_memory: Vec<usize>,
     /// The plans with their constants, and the arena.
     owned: [Arc<Resource>; 2],
     /// Empty between executions. It is kept for its capacity.
@@ -141,7 +145,21 @@ impl Executable {
     ) -> Self {
         let port_named = ports.iter().enumerate().map(|(i, port)| (port.name.clone(), i)).collect();
         let claims = Vec::with_capacity(ports.len() + state.len() + owned.len());
-        Self { steps, ports, port_named, state, owned, claims, summary, device }
+        let resources = state.iter().map(|(_, buffer)| &buffer.block.resource).chain(&owned);
+        let mut own_memory: Vec<_> =
+            resources.map(|resource| Arc::as_ptr(resource).addr()).collect();
+        own_memory.sort_unstable();
+        Self {
+            steps,
+            ports,
+            port_named,
+            state: state.into_iter().collect(),
+            own_memory,
+            owned,
+            claims,
+            summary,
+            device,
+        }
     }
 
     /// Enqueues one execution, with a buffer for each input and each output.
@@ -172,16 +190,10 @@ impl Executable {
             if port.bound.replace(buffer.alias()).is_some() {
                 return Err(self.misbound(name, "is given twice"));
             }
-            if let Some((state, _)) = self.state.iter().find(|(_, state)| state.overlaps(buffer)) {
+            if self.own_memory.binary_search(&Arc::as_ptr(&buffer.block.resource).addr()).is_ok() {
                 return Err(Error::argument(
                     quoted(name),
-                    format!("is the state {}", quoted(state)),
-                ));
-            }
-            if Arc::ptr_eq(&buffer.block.resource, &self.owned[1]) {
-                return Err(Error::argument(
-                    quoted(name),
-                    "is one of the program's own temporaries",
+                    "is the program's own memory; copy it first",
                 ));
             }
             self.claims.push(if written { buffer.claim_write() } else { buffer.claim_read() });
@@ -189,8 +201,7 @@ impl Executable {
         if let Some(missing) = self.ports.iter().find(|port| port.bound.is_none()) {
             return Err(self.misbound(&missing.name, "is missing"));
         }
-        self.claims
-            .extend(self.state.iter().map(|(_, state)| Claim::update(&state.block.resource)));
+        self.claims.extend(self.state.values().map(|state| Claim::update(&state.block.resource)));
         self.claims.extend(self.owned.iter().map(Claim::write));
         Ok(())
     }
@@ -230,9 +241,8 @@ impl Executable {
 
     /// A handle to a state buffer, through which the host can read, write or zero it.
     pub fn state(&self, name: &str) -> Result<Buffer> {
-        let found = self.state.iter().find(|(known, _)| known == name);
-        found.map(|(_, buffer)| buffer.alias()).ok_or_else(|| {
-            let known = list(self.state.iter().map(|(name, _)| name));
+        self.state.get(name).map(Buffer::alias).ok_or_else(|| {
+            let known = list(self.state.keys());
             Error::argument(quoted(name), format!("is no state buffer; the program has [{known}]"))
         })
     }

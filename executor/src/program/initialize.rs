@@ -25,9 +25,12 @@ impl Program {
     pub fn initialize_in(&self, store: &mut Store<'_>) -> Result<Executable> {
         let device = store.device.clone();
         // The quick refusals come before any plan is built.
-        for buffer in &self.buffers {
-            device.open.check_fits(buffer.bytes())?;
-        }
+        let (temps, lasting): (Vec<_>, Vec<_>) =
+            self.buffers.iter().partition(|buffer| buffer.role == Role::Temp);
+        let largest_temp = temps.iter().map(|buffer| buffer.bytes()).max().unwrap_or(0);
+        let lasting_bytes =
+            lasting.iter().map(|buffer| buffer.bytes()).fold(0, usize::saturating_add);
+        device.open.check_fits(lasting_bytes.saturating_add(largest_temp))?;
         self.buffers.iter().try_for_each(|buffer| store.check(buffer))?;
         let libraries = self.kinds().into_iter().map(|kind| device.library(&kind));
         let libraries = libraries.collect::<Result<Vec<_>>>()?;
@@ -60,6 +63,7 @@ impl Program {
         }
 
         let (offsets, arena_bytes) = arena::lay_out(&self.lifetimes(&recipes));
+        device.open.check_fits(lasting_bytes.saturating_add(arena_bytes))?;
         let arena = device.open.allocate(Space::Device, arena_bytes)?;
         let mut binder = Binder::new(self, store, &arena, offsets)?;
         for (position, (node, recipe)) in self.thunks.iter().zip(&recipes).enumerate() {

@@ -48,7 +48,7 @@ fn field(path: &str, name: &str) -> Option<String> {
 }
 
 /// The machine's memory, or a container's share of it.
-fn memory_bytes() -> u64 {
+pub(crate) fn memory_bytes() -> u64 {
     let total = field("/proc/meminfo", "MemTotal")
         .and_then(|value| value.trim_end_matches(" kB").parse::<u64>().ok()?.checked_mul(1024));
     let limit = fs::read_to_string("/sys/fs/cgroup/memory.max").ok();

@@ -85,7 +85,8 @@ impl Lines {
     }
 }
 
-pub(super) fn plan<T: Real + FftNum>(machine: &'static Machine, op: &Fft) -> Box<dyn Plan> {
+pub(super) fn plan<T: Real + FftNum>(machine: &'static Machine, op: &Fft) -> Result<Box<dyn Plan>> {
+    check_room_for_tables(op)?;
     let (x, out) = ((Some(op.x.index), &op.x.layout), (Some(op.out.index), &op.out.layout));
     let (first, last) = (op.batch().len(), op.x.rank() - 1);
     // The spectrum of a real inverse does not fit in its result, and must not overwrite its input.
@@ -130,7 +131,32 @@ pub(super) fn plan<T: Real + FftNum>(machine: &'static Machine, op: &Fft) -> Box
     let buffers = [longest, longest, scratch.max().unwrap_or(0)]
         .map(|len| workspace.per_worker(machine, len));
     let spectrum = workspace.shared(if needs_spectrum { spectrum.len() } else { 0 });
-    Box::new(Passes::<T> { machine, passes, spectrum, buffers, workspace })
+    Ok(Box::new(Passes::<T> { machine, passes, spectrum, buffers, workspace }))
+}
+
+/// The planners abort the process if they cannot allocate their tables, so ask for that much first.
+fn check_room_for_tables(op: &Fft) -> Result<()> {
+    // A length with a large prime factor becomes a convolution of up to four times as many points.
+    let is_smooth = |length: usize| {
+        let without = |rest: usize, prime| rest / prime_power(rest, prime);
+        [2, 3, 5, 7, 11].into_iter().fold(length, without) == 1
+    };
+    let points = op
+        .lengths
+        .iter()
+        .map(|&length| length.saturating_mul(if is_smooth(length) { 3 } else { 16 }));
+    let bytes = points.fold(0, usize::saturating_add).saturating_mul(2 * op.x.dtype.real().size());
+    if bytes as u64 <= crate::platform::memory_bytes()
+        && Vec::<u8>::new().try_reserve_exact(bytes).is_ok()
+    {
+        return Ok(());
+    }
+    Err(Error::OutOfMemory(format!("the tables of this transform need about {bytes} bytes")))
+}
+
+/// The largest power of `prime` that divides `number`, which is not 0.
+fn prime_power(number: usize, prime: usize) -> usize {
+    if number.is_multiple_of(prime) { prime * prime_power(number / prime, prime) } else { 1 }
 }
 
 fn reals<T>(values: &mut [Complex<T>], len: usize) -> &mut [T] {

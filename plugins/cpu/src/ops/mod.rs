@@ -65,7 +65,7 @@ impl Library for Ops {
             Op::Norm(op) => typed!(real op.x.dtype, rows::norm(machine, op)),
             Op::Softmax(op) => typed!(real op.x.dtype, rows::softmax(machine, op)),
             Op::Attention(op) => attention::plan(machine, op),
-            Op::Fft(op) => typed!(real op.x.dtype, fft::plan(machine, &op)),
+            Op::Fft(op) => typed!(real op.x.dtype, fft::plan(machine, &op))?,
             Op::Map(op) => typed!(op.arithmetic, map::plan(machine, op)),
             Op::Reduce(op) => reduce::plan(machine, &op),
             Op::Gather(op) => typed!(op.out.dtype, indexing::gather(machine, &op)),

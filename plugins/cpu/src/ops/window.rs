@@ -129,6 +129,7 @@ impl<T: Real> Plan for Pooling<T> {
     unsafe fn execute(&self, _: NativeStream, arguments: &[*mut u8]) -> Result<()> {
         let (op, isa) = (&self.op, self.machine.isa);
         let [x, out] = [&op.x, &op.out].map(|operand| Address::of(operand, arguments));
+        let whole_window = op.windows.iter().map(|window| window.size as f64).product();
         let (dtype, step) = (op.out.dtype, op.out.strides[op.out.rank() - 1]);
         self.slide.run(
             self.machine,
@@ -153,7 +154,7 @@ impl<T: Real> Plan for Pooling<T> {
                 );
                 if op.mode == PoolMode::Avg {
                     let count =
-                        T::from_f64(if op.count_padding { self.slide.taps } else { seen } as f64);
+                        T::from_f64(if op.count_padding { whole_window } else { seen as f64 });
                     each(values, |sum| sum / count);
                 }
                 let start = out.add(self.pixels.offsets(pixel)[0] + channel * step, dtype);

@@ -54,12 +54,6 @@ pub(crate) struct Problem<T> {
     pub workspace: Workspace,
 }
 
-/// Consecutive values of `k`, and the offsets in a row of the left matrix that they stand for.
-struct Piece {
-    depth: Range<usize>,
-    runs: Vec<Range<usize>>,
-}
-
 /// The right matrices that differ, when they are packed ahead.
 struct Packed {
     /// The offset of each in the operand.
@@ -75,8 +69,9 @@ pub(crate) struct Product<T: 'static> {
     problem: Problem<T>,
     batch: Walk<5>,
     rows: Walk<3>,
-    depth: usize,
-    pieces: Vec<Piece>,
+    depth: Walk<1>,
+    /// The depth of a piece.
+    piece: usize,
     /// The columns of a panel.
     width: usize,
     packed: Option<Packed>,
@@ -97,16 +92,20 @@ impl<T: Tiled> Product<T> {
         let is_packed = problem.right_is_constant && problem.columns * 4 >= width;
         Self {
             packed: is_packed.then(|| Packed::new(&problem, width)),
-            pieces: pieces(&depth, most),
+            piece: depth
+                .len
+                .div_ceil(depth.len.div_ceil(most).max(1))
+                .next_multiple_of(16)
+                .clamp(16, most),
             block: block(
                 machine,
                 batch.len,
                 [rows.len, problem.columns.div_ceil(width)],
-                depth.len * width,
+                depth.len.saturating_mul(width),
             ),
             sums: problem.workspace.per_worker(machine, (BLOCK_ROWS + 1) * width),
             panel: problem.workspace.per_worker(machine, if is_packed { 0 } else { most * width }),
-            depth: depth.len,
+            depth,
             machine,
             kernels,
             problem,
@@ -146,6 +145,7 @@ impl<T: Tiled> Product<T> {
         }
         let first_panel =
             self.packed.as_ref().map(|packed| packed.choice.offsets(product)[0] * self.panels());
+        let mut runs = [const { 0..0 }; MOST_DEPTH];
         // Equal tiles, since one of a single row would take nearly as long as a full one.
         let tiles = rows.len().div_ceil(ROWS);
         let (short, longer) = (rows.len() / tiles, rows.len() % tiles);
@@ -162,12 +162,15 @@ impl<T: Tiled> Product<T> {
                         columns.start,
                     )
                 };
-                for Piece { depth, runs } in &self.pieces {
+                // Even no depth is one piece, whose sums are 0.
+                for first in (0..self.depth.len.max(1)).step_by(self.piece) {
+                    let depth = first..self.depth.len.min(first + self.piece);
+                    let runs = runs_of(&self.depth, depth.clone(), &mut runs);
                     let b = match first_panel {
                         Some(first) => launch
                             .right
                             .get::<T>()
-                            .add(((first + panel) * self.depth + depth.start) * width),
+                            .add(((first + panel) * self.depth.len + depth.start) * width),
                         None => {
                             let (source, piece) = (
                                 launch.right.add(right_offset, right.dtype),
@@ -178,13 +181,13 @@ impl<T: Tiled> Product<T> {
                         }
                     };
                     let (is_last, piece_bytes) =
-                        (depth.end == self.depth, depth.len() * width * size_of::<T>());
+                        (depth.end == self.depth.len, depth.len() * width * size_of::<T>());
                     for index in 0..tiles {
                         let start = index * short + index.min(longer);
                         let tile_rows = start..start + short + usize::from(index < longer);
                         // With a single piece nothing is kept, so every tile reuses the same lines.
-                        let sums =
-                            &mut sums[if self.pieces.len() == 1 { 0 } else { start * width }..];
+                        let sums = &mut sums
+                            [if depth.len() == self.depth.len { 0 } else { start * width }..];
                         if is_last {
                             tile_rows.clone().for_each(|i| self.prefetch_row(targets(i)));
                         }
@@ -228,22 +231,22 @@ impl<T: Tiled> Product<T> {
     }
 }
 
-/// Cuts the depth into near-equal pieces of at most `most`. Even no depth is one piece.
-fn pieces(depth: &Walk<1>, most: usize) -> Vec<Piece> {
-    let count = depth.len.div_ceil(most).max(1);
-    let size = depth.len.div_ceil(count).next_multiple_of(16).clamp(16, most);
-    let piece = |start: usize| {
-        let range = start..depth.len.min(start + size);
-        let mut runs: Vec<Range<usize>> = Vec::new();
-        for [offset] in range.clone().map(|k| depth.offsets(k)) {
-            match runs.last_mut() {
-                Some(run) if run.end == offset => run.end += 1,
-                _ => runs.push(offset..offset + 1),
-            }
-        }
-        Piece { depth: range, runs }
-    };
-    (0..depth.len.max(1)).step_by(size).map(piece).collect()
+/// Fills `runs` with the offsets in a row of the left matrix that `piece` of the depth stands for.
+#[inline(always)]
+fn runs_of<'a>(
+    depth: &Walk<1>,
+    piece: Range<usize>,
+    runs: &'a mut [Range<usize>],
+) -> &'a [Range<usize>] {
+    let (size, [step]) = depth.inner();
+    let (mut k, mut count) = (piece.start, 0);
+    while k < piece.end {
+        let ([start], len) =
+            (depth.offsets(k), if step == 1 { (size - k % size).min(piece.end - k) } else { 1 });
+        runs[count] = start..start + len;
+        (k, count) = (k + len, count + 1);
+    }
+    &runs[..count]
 }
 
 /// The rows and panels of a task: as large as the caches allow, yet enough tasks to share evenly.
@@ -303,7 +306,7 @@ impl<T: Tiled> Plan for Product<T> {
     fn packings(&self) -> Vec<Packing> {
         let packing = |packed: &Packed| Packing {
             operand: self.problem.right.operand,
-            bytes: [packed.sources.len, self.panels(), self.depth, self.width]
+            bytes: [packed.sources.len, self.panels(), self.depth.len, self.width]
                 .into_iter()
                 .fold(size_of::<T>(), usize::saturating_mul),
             key: packed.key.clone(),
@@ -314,7 +317,7 @@ impl<T: Tiled> Plan for Product<T> {
     unsafe fn pack(&self, _: NativeStream, _: usize, from: *const u8, to: *mut u8) -> Result<()> {
         let Some(Packed { sources, .. }) = &self.packed else { return Ok(()) };
         let (from, to, len) =
-            (Address::new(from.cast_mut()), Address::new(to), self.depth * self.width);
+            (Address::new(from.cast_mut()), Address::new(to), self.depth.len * self.width);
         let right = &self.problem.right;
         self.machine.threads.run(sources.len * self.panels(), &|index, _| {
             let source = from.add(sources.offsets(index / self.panels())[0], right.dtype);
@@ -324,7 +327,7 @@ impl<T: Tiled> Plan for Product<T> {
                 right.pack(
                     self.machine.isa,
                     source,
-                    0..self.depth,
+                    0..self.depth.len,
                     self.columns_of(index % self.panels()),
                     panel,
                     self.width,
