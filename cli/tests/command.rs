@@ -1,6 +1,7 @@
 //! The command, run as its users run it.
 
 use std::fs;
+use std::io::Write;
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -132,4 +133,25 @@ fn a_loaded_plugin_logs_through_the_host() {
     let (_, _, log) =
         call(&folder(), "run program.json --data data --no-builtin --plugin @cpu -vv", &[]);
     assert!(log.contains("computing with"), "{log}");
+}
+
+#[test]
+fn every_instruction_set_of_this_processor_passes_the_conformance_suite() {
+    // The widest, which is the default, has the executor's own test.
+    for (isa, threads) in [("portable", "1"), ("avx2", "3")] {
+        let variables =
+            [("STREAM_EXECUTOR_CPU_ISA", isa), ("STREAM_EXECUTOR_CPU_THREADS", threads)];
+        let (status, report, log) = call(&folder(), "check --device cpu", &variables);
+        if isa != "portable" && report["error"]["code"] == "platform-unavailable" {
+            // Past the test harness, which would hide it.
+            writeln!(std::io::stderr(), "skipped: this processor lacks {isa}").unwrap();
+            continue;
+        }
+        assert_eq!(
+            (status, &report["failed"], &report["unsupported"]),
+            (0, &json!(0), &json!(0)),
+            "{isa}: {log}"
+        );
+        assert!(report["passed"].as_u64().unwrap() > 200);
+    }
 }

@@ -166,18 +166,23 @@ impl<T: Tiled> Product<T> {
                 for first in (0..self.depth.len.max(1)).step_by(self.piece) {
                     let depth = first..self.depth.len.min(first + self.piece);
                     let runs = runs_of(&self.depth, depth.clone(), &mut runs);
-                    let b = match first_panel {
-                        Some(first) => launch
-                            .right
-                            .get::<T>()
-                            .add(((first + panel) * self.depth.len + depth.start) * width),
-                        None => {
-                            let (source, piece) = (
-                                launch.right.add(right_offset, right.dtype),
-                                self.panel.slice(launch.workspace, worker),
-                            );
+                    let source = launch.right.add(right_offset, right.dtype);
+                    let (b, b_stride) = match (first_panel, right.row_stride::<T>()) {
+                        (Some(first), _) => (
+                            launch
+                                .right
+                                .get::<T>()
+                                .add(((first + panel) * self.depth.len + depth.start) * width),
+                            width,
+                        ),
+                        // A single tile reads each element once, so a copy would only add to that.
+                        (None, Some(stride)) if tiles == 1 && columns.len() == width => {
+                            (source.get::<T>().add(depth.start * stride + columns.start), stride)
+                        }
+                        (None, _) => {
+                            let piece = self.panel.slice(launch.workspace, worker);
                             right.pack(isa, source, depth.clone(), columns.clone(), piece, width);
-                            piece.as_mut_ptr()
+                            (piece.as_mut_ptr(), width)
                         }
                     };
                     let (is_last, piece_bytes) =
@@ -202,7 +207,7 @@ impl<T: Tiled> Product<T> {
                             a: &a[tile_rows.clone()],
                             runs,
                             b,
-                            b_stride: width,
+                            b_stride,
                             sums: sums.as_mut_ptr(),
                             sums_stride: width,
                             accumulate: depth.start > 0,

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use stream_executor_sdk::DType;
 
+use super::tile::prefetch;
 use crate::machine::Isa;
 use crate::memory::Address;
 use crate::number::Real;
@@ -24,11 +25,24 @@ pub(crate) struct Right {
     pub complex: bool,
 }
 
+/// Rows are far apart, so the processor does not fetch the next ones by itself.
+const ROWS_AHEAD: usize = 8;
+
 impl Right {
+    /// The distance between rows, if it is a plain row-major matrix of `T`.
+    #[inline(always)]
+    pub fn row_stride<T: Real>(&self) -> Option<usize> {
+        let (rows, [stride]) = self.rows.inner();
+        let is_plain =
+            self.dtype == T::DTYPE && self.step == 1 && !self.complex && self.mirrored.is_none();
+        (is_plain && rows == self.rows.len).then_some(stride)
+    }
+
     /// Fills `panel`, whose rows are `stride` apart. Columns past the matrix become 0.
     ///
     /// # Safety
     /// The matrix lies at `base`, and has these rows and columns.
+    #[inline(always)]
     pub unsafe fn pack<T: Real>(
         &self,
         isa: Isa,
@@ -38,10 +52,23 @@ impl Right {
         panel: &mut [T],
         stride: usize,
     ) {
-        let width = if self.complex { 2 } else { 1 };
+        let (width, plain) = (if self.complex { 2 } else { 1 }, self.row_stride::<T>());
         for (k, target) in rows.zip(panel.chunks_exact_mut(stride)) {
             let (target, padding) = target.split_at_mut(columns.len());
-            padding.fill(T::ZERO);
+            if !padding.is_empty() {
+                padding.fill(T::ZERO);
+            }
+            if let Some(distance) = plain {
+                let row = base.get::<T>().wrapping_add(k * distance + columns.start);
+                for line in (0..size_of_val(target)).step_by(64) {
+                    prefetch(
+                        row.wrapping_add(ROWS_AHEAD * distance).cast::<u8>().wrapping_add(line),
+                    );
+                }
+                // SAFETY: the caller's promise.
+                unsafe { target.as_mut_ptr().copy_from_nonoverlapping(row, target.len()) };
+                continue;
+            }
             let row = self
                 .mirrored
                 .map_or(k / width, |group| self.rows.len - (k / group + 1) * group + k % group);
