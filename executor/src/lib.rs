@@ -49,6 +49,10 @@ extern crate stream_executor_cuda as _;
 #[cfg(feature = "rocm")]
 extern crate stream_executor_rocm as _;
 
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+struct Readme;
+
 pub use buffer::{Buffer, HostBuffer};
 pub use device::Device;
 pub use element::Element;
