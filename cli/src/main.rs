@@ -2,6 +2,7 @@
 
 mod check;
 mod devices;
+mod doctor;
 mod options;
 mod run;
 
@@ -28,6 +29,8 @@ enum Command {
     Devices(Common),
     /// Run the conformance suite on a device
     Check(WithCommon<check::Check>),
+    /// Say why a GPU does not work, and how to fix it
+    Doctor(WithCommon<doctor::Doctor>),
 }
 
 #[derive(Args)]
@@ -64,6 +67,7 @@ fn main() -> ExitCode {
         Command::Run(arguments) => &arguments.common,
         Command::Devices(common) => common,
         Command::Check(arguments) => &arguments.common,
+        Command::Doctor(arguments) => &arguments.common,
     };
     let level = [Level::WARN, Level::INFO, Level::DEBUG].get(usize::from(common.verbose));
     let level = level.copied().unwrap_or(Level::TRACE);
@@ -76,6 +80,7 @@ fn main() -> ExitCode {
 
     let outcome = common.plugins.registry().and_then(|registry| match &command {
         Command::Run(arguments) => arguments.own.run(&registry),
+        Command::Doctor(arguments) => arguments.own.run(&registry),
         Command::Devices(_) => devices::list(&registry),
         Command::Check(arguments) => arguments.own.run(&registry, &common.plugins),
     });

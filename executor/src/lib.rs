@@ -28,6 +28,7 @@
 mod buffer;
 pub mod check;
 mod device;
+pub mod doctor;
 mod element;
 mod error;
 mod event;

@@ -1,7 +1,6 @@
 //! The HIP runtime, and through it the whole of what ROCm offers the shared layer.
 
 use std::ffi::{c_char, c_int, c_uint};
-use std::path::Path;
 use std::sync::OnceLock;
 use std::{env, fs};
 
@@ -97,15 +96,7 @@ struct Hip {
 }
 
 pub(crate) fn start() -> Result<&'static dyn Vendor> {
-    let started = load_once!(Hip, {
-        Hip::new().map_err(|error| match Path::new("/dev/kfd").exists() {
-            true => Error::Unavailable(error.to_string()),
-            false => Error::Absent(format!(
-                "there is no /dev/kfd, so no AMD GPU or no driver for it, and {error}"
-            )),
-        })
-    });
-    Ok(started?)
+    Ok(load_once!(Hip, Hip::new().map_err(|error| crate::DOCTOR.explain(&error, "/dev/kfd")))?)
 }
 
 impl Hip {
@@ -114,11 +105,14 @@ impl Hip {
         // SAFETY: the header test holds these declarations against AMD's.
         let runtime = unsafe { RuntimeApi::load(&Install::get()?.hip, RUNTIME_NAMES, STATUSES) }?;
         // SAFETY: these need no GPU.
-        unsafe { api.hipInit(0).and_then(|()| api.hipGetDeviceCount(&mut count)) }.map_err(|error| {
-            let check = "check that this user can open /dev/kfd and /dev/dri/renderD*, and the variables \
-                         HSA_OVERRIDE_GFX_VERSION and *_VISIBLE_DEVICES";
-            Error::Unavailable(format!("{error} (loaded: {}); {check}", loaded_libraries()))
-        })?;
+        unsafe { api.hipInit(0).and_then(|()| api.hipGetDeviceCount(&mut count)) }.map_err(
+            |error| {
+                Error::Unavailable(format!(
+                    "{error} (loaded: {}); `stream-executor doctor` looks further",
+                    loaded_libraries()
+                ))
+            },
+        )?;
         let gpus = (0..count).map(|ordinal| {
             // SAFETY: zeros are a valid value, and the ordinal is one that HIP counted.
             let properties = unsafe {

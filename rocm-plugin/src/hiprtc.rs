@@ -6,7 +6,7 @@ use stream_executor_gpu::ffi::{Meaning, Names, Statuses};
 use stream_executor_gpu::{Compiler, CompilerApi, load_once};
 use stream_executor_sdk::Result;
 
-use crate::install::Install;
+use crate::install::HIPRTC;
 use crate::target;
 
 pub(crate) const NAMES: Names = &[
@@ -22,7 +22,7 @@ pub(crate) const NAMES: Names = &[
 
 pub(crate) fn api() -> Result<&'static CompilerApi> {
     load_once!(CompilerApi, {
-        let library = Install::open("hiprtc", ["libhiprtc.so.6", "libhiprtc.so.7"])?;
+        let library = HIPRTC.open()?;
         // SAFETY: the header test holds these declarations against AMD's.
         unsafe { CompilerApi::load(&library, NAMES, Statuses { library: "hiprtc", explain }) }
     })

@@ -6,6 +6,7 @@
 //! Every vendor call is made with its GPU current, on handles that are destroyed only when their
 //! owner is dropped, and with pointers that the shared layer has matched to the call's description.
 
+mod doctor;
 #[cfg(test)]
 mod headers;
 mod hip;
@@ -17,7 +18,10 @@ mod rocfft;
 mod target;
 mod tensile;
 
+use stream_executor_gpu::Doctor;
 use stream_executor_sdk::{Plugin, Registrar, Result, export_plugin};
+
+const DOCTOR: Doctor = Doctor { diagnose: doctor::diagnose, capture: doctor::capture };
 
 /// The plugin. Linking this crate is enough for a host to discover it.
 #[derive(Clone, Copy, Debug)]
@@ -27,7 +31,7 @@ impl Plugin for RocmPlugin {
     const NAME: &'static std::ffi::CStr = c"rocm";
 
     fn register(&self, registrar: &mut Registrar<'_>) -> Result<()> {
-        stream_executor_gpu::register(registrar, "rocm", 300, hip::start);
+        stream_executor_gpu::register(registrar, "rocm", 300, hip::start, DOCTOR);
         Ok(())
     }
 }

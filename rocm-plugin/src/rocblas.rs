@@ -5,12 +5,13 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use stream_executor_gpu::ffi::{Handle, Meaning, SharedLibrary, Statuses, narrow, text};
+use stream_executor_gpu::system::System;
 use stream_executor_gpu::{
     Blas, Call, Context, GemmCall, Matrix, Owned, load_once, vendor_api, vendor_constants,
 };
 use stream_executor_sdk::{ALIGNMENT, DType, Result};
 
-use crate::install::Install;
+use crate::install::ROCBLAS;
 use crate::tensile;
 
 vendor_api! {
@@ -45,7 +46,7 @@ vendor_constants! {
 }
 
 fn library() -> Result<&'static SharedLibrary> {
-    load_once!(SharedLibrary, Install::open("rocBLAS", ["librocblas.so.4", "librocblas.so.5"]))
+    load_once!(SharedLibrary, ROCBLAS.open())
 }
 
 pub(crate) fn api() -> Result<&'static RocblasApi> {
@@ -67,12 +68,9 @@ fn explain(status: c_int) -> (Meaning, String) {
 
 /// Why the installed rocBLAS cannot run on `target`. That none is installed is not the GPU's fault.
 pub(crate) fn problem(target: &str) -> Option<String> {
-    let library = library().ok()?;
-    tensile::problem(
-        &library.path("rocblas_initialize")?,
-        library.soname().rsplit('.').next()?,
-        target,
-    )
+    let file = library().ok()?.path("rocblas_initialize")?;
+    tensile::problem(&System::LIVE, &file, target, "HSA_OVERRIDE_GFX_VERSION")
+        .map(|parts| parts.join("; "))
 }
 
 #[derive(Clone)]

@@ -11,7 +11,7 @@ use stream_executor_gpu::{
 use stream_executor_sdk::ops::FftMode;
 use stream_executor_sdk::{DType, Result};
 
-use crate::install::Install;
+use crate::install::ROCFFT;
 
 vendor_api! {
     pub(crate) struct RocfftApi {
@@ -41,7 +41,7 @@ vendor_constants! {
 
 pub(crate) fn api() -> Result<&'static RocfftApi> {
     load_once!(RocfftApi, {
-        let library = Install::open("rocFFT", ["librocfft.so.0"; 2])?;
+        let library = ROCFFT.open()?;
         // SAFETY: the header test holds these declarations against AMD's. Setting up needs no GPU,
         // and is never undone, since others in the process may use the library too.
         unsafe {

@@ -1,28 +1,27 @@
 //! Finds out whether rocBLAS has kernels for a GPU, since it aborts the process if it has none.
 
 use std::collections::BTreeSet;
-use std::fs;
 use std::path::{Path, PathBuf};
 
-use stream_executor_gpu::ffi::Search;
+use stream_executor_gpu::system::{System, entries, file_name, matching};
 
 use crate::target;
 
 const VARIABLE: &str = "ROCBLAS_TENSILE_LIBPATH";
 
-/// The folder that rocBLAS will read, given its file and the major number of its soname.
-fn folder(library: &Path, major: &str) -> PathBuf {
+/// The folder that rocBLAS will read, given its file under its soname.
+fn folder(system: &System<'_>, library: &Path) -> PathBuf {
     if let Some(named) = std::env::var_os(VARIABLE) {
-        return named.into();
+        return system.path(named);
     }
     let beside = library.parent().unwrap_or(library);
     // Debian and Ubuntu patch it to look under its version, so that several can be installed.
+    let major = library.extension().unwrap_or_default().display();
     let versioned = format!("rocblas/{major}*/library");
     let places =
         ["../../Tensile/library", "library", "../rocblas/library", "rocblas/library", &versioned];
-    let found = places
-        .iter()
-        .find_map(|place| Search::matching(vec![beside.to_owned()], place).into_iter().next());
+    let found =
+        places.iter().find_map(|place| matching(vec![beside.to_owned()], place).into_iter().next());
     found.unwrap_or_else(|| beside.join("rocblas/library"))
 }
 
@@ -39,9 +38,7 @@ fn folder_for(folder: &Path, target: &str) -> PathBuf {
 }
 
 fn file_names(folders: impl IntoIterator<Item = PathBuf>) -> Vec<String> {
-    let entries =
-        folders.into_iter().flat_map(|folder| fs::read_dir(folder).into_iter().flatten().flatten());
-    entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect()
+    folders.into_iter().flat_map(|folder| entries(&folder)).map(|path| file_name(&path)).collect()
 }
 
 /// The processors that the files have kernels for.
@@ -63,34 +60,51 @@ fn processors(names: &[String]) -> BTreeSet<&str> {
         .collect()
 }
 
-/// Why the rocBLAS at `library`, whose soname ends in `major`, cannot run on `target`, and the fix.
-pub(crate) fn problem(library: &Path, major: &str, target: &str) -> Option<String> {
-    let (root, processor) = (folder(library, major), target::processor(target));
-    let folder = folder_for(&root, target);
+/// Every processor that the rocBLAS at `library` has files for.
+pub(crate) fn installed(system: &System<'_>, library: &Path) -> Vec<String> {
+    let root = folder(system, library);
+    let names = file_names(matching(vec![root.clone()], "gfx*").into_iter().chain([root]));
+    processors(&names).into_iter().map(str::to_owned).collect()
+}
+
+/// Why the rocBLAS at `library` cannot run on `target`, and the fix. `variable` is the override that
+/// would apply to this GPU.
+pub(crate) fn problem(
+    system: &System<'_>,
+    library: &Path,
+    target: &str,
+    variable: &str,
+) -> Option<[String; 2]> {
+    let (folder, processor) =
+        (folder_for(&folder(system, library), target), target::processor(target));
     if processors(&file_names([folder.clone()])).contains(processor) {
         return None;
     }
-    let names = file_names(Search::matching(vec![root.clone()], "gfx*").into_iter().chain([root]));
-    let mut installed = processors(&names);
-    installed.remove(processor);
+    let mut installed = installed(system, library);
+    installed.retain(|other| other != processor);
     let mut fix = format!("install a rocBLAS that was built for {processor}");
-    if let Some((version, _)) =
-        target::relative(processor).filter(|(_, relative)| installed.contains(relative))
+    if let Some((version, _)) = target::relative(processor)
+        .filter(|(_, relative)| installed.iter().any(|other| other == relative))
     {
-        fix += &format!(", or set HSA_OVERRIDE_GFX_VERSION={version} to run those of its family");
+        fix = format!("`export {variable}={version}` to run the kernels of its family, or {fix}");
     }
     if std::env::var_os(VARIABLE).is_some() {
-        fix += &format!(", or correct {VARIABLE}, which names that folder");
+        fix = format!("`unset {VARIABLE}`, which names that folder, or {fix}");
     }
-    let installed = installed.into_iter().collect::<Vec<_>>().join(", ");
-    Some(format!(
-        "rocBLAS has no kernels for {processor} in {}, only for [{installed}]; {fix}",
-        folder.display()
-    ))
+    let (folder, installed) = (system.shown(&folder), installed.join(", "));
+    Some([
+        format!(
+            "rocBLAS has no kernels for {processor} in {}, only for [{installed}]",
+            folder.display()
+        ),
+        fix,
+    ])
 }
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use super::*;
 
     #[test]
@@ -102,7 +116,13 @@ mod tests {
             fs::write(folder.join(format!("TensileLibrary_lazy_{processor}.dat")), "").unwrap();
         };
         let works = |major, target| {
-            problem(&root.path().join("lib/librocblas.so"), major, target).is_none()
+            problem(
+                &System::LIVE,
+                &root.path().join(format!("lib/librocblas.so.{major}")),
+                target,
+                "",
+            )
+            .is_none()
         };
         install("4.4.1/library", "gfx90a");
         install("5/library", "gfx942");

@@ -53,6 +53,7 @@ enum { SE_READ, SE_WRITE, SE_UPDATE /* written in part; the rest is kept */ };
 enum { SE_INTEGER, SE_REAL, SE_TEXT, SE_INTEGERS };
 enum { SE_DEVICE_MEMORY, SE_PINNED_MEMORY };
 enum { SE_TO_DEVICE, SE_TO_HOST, SE_ON_DEVICE };
+enum { SE_SEVERITY_ERROR, SE_SEVERITY_WARNING, SE_SEVERITY_INFO };
 enum { SE_LOG_ERROR = 1, SE_LOG_WARN, SE_LOG_INFO, SE_LOG_DEBUG, SE_LOG_TRACE };
 
 /* Takes results from the callee. Each parameter of this type says what its items are. */
@@ -200,6 +201,38 @@ typedef struct se_device_info {
   int32_t integrated;
 } se_device_info;
 
+typedef struct se_gpu_report {
+  size_t struct_size;
+  const char *target;
+  const char *effective_target; /* after any override */
+  int32_t ordinal;              /* -1 if the runtime will not list it */
+  int32_t usable;
+} se_gpu_report;
+
+typedef struct se_library_report {
+  size_t struct_size;
+  const char *name;
+  const char *path;
+  const char *version;
+} se_library_report;
+
+typedef struct se_finding {
+  size_t struct_size;
+  const char *code;
+  const char *message; /* the cause, with its evidence */
+  const char *fix;
+  int32_t severity;
+} se_finding;
+
+typedef struct se_examination {
+  size_t struct_size;
+  const char *root;  /* a copy of a machine's files, or NULL for this machine */
+  se_sink gpus;      /* takes se_gpu_report */
+  se_sink libraries; /* takes se_library_report */
+  se_sink findings;  /* takes se_finding */
+  se_sink checked;   /* takes strings that say what was looked at */
+} se_examination;
+
 typedef struct se_platform {
   size_t struct_size;
   void *self;
@@ -210,6 +243,10 @@ typedef struct se_platform {
   se_status (*list_devices)(void *self, se_sink devices, se_sink errors);
   /* Puts one se_device. SE_ABSENT means that there is no such ordinal. */
   se_status (*open)(void *self, size_t ordinal, se_sink device, se_sink errors);
+  /* Examines files and variables. It loads no vendor library, and changes nothing. May be NULL. */
+  se_status (*diagnose)(void *self, const se_examination *examination, se_sink errors);
+  /* Copies what `diagnose` reads below `root` into `folder`, with no personal details. May be NULL. */
+  se_status (*capture)(void *self, const char *root, const char *folder, se_sink errors);
 } se_platform;
 
 typedef struct se_host {

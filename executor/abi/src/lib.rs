@@ -105,6 +105,7 @@ constants! {
     INTEGER = 0, REAL = 1, TEXT = 2, INTEGERS = 3,
     DEVICE_MEMORY = 0, PINNED_MEMORY = 1,
     TO_DEVICE = 0, TO_HOST = 1, ON_DEVICE = 2,
+    SEVERITY_ERROR = 0, SEVERITY_WARNING = 1, SEVERITY_INFO = 2,
     LOG_ERROR = 1, LOG_WARN = 2, LOG_INFO = 3, LOG_DEBUG = 4, LOG_TRACE = 5,
 }
 
@@ -214,6 +215,30 @@ growable! {
         memory_bytes: u64,
         integrated: i32,
     }
+    GpuReport as se_gpu_report {
+        target: Text,
+        effective_target: Text,
+        ordinal: i32,
+        usable: i32,
+    }
+    LibraryReport as se_library_report {
+        name: Text,
+        path: Text,
+        version: Text,
+    }
+    Finding as se_finding {
+        code: Text,
+        message: Text,
+        fix: Text,
+        severity: i32,
+    }
+    Examination as se_examination {
+        root: Text,
+        gpus: Sink,
+        libraries: Sink,
+        findings: Sink,
+        checked: Sink,
+    }
     Platform as se_platform {
         this: Handle,
         release: Option<Release>,
@@ -221,6 +246,8 @@ growable! {
         priority: i32,
         list_devices: Option<unsafe extern "C" fn(Handle, Sink, Sink) -> Status>,
         open: Option<unsafe extern "C" fn(Handle, usize, Sink, Sink) -> Status>,
+        diagnose: Option<unsafe extern "C" fn(Handle, *const Examination, Sink) -> Status>,
+        capture: Option<unsafe extern "C" fn(Handle, Text, Text, Sink) -> Status>,
     }
     Host as se_host {
         abi_major: u32,

@@ -7,6 +7,7 @@
 //! A library is given a [`Descriptor`]. [`ops::Op::parse`] checks one and gives its typed form.
 
 mod descriptor;
+mod diagnosis;
 mod error;
 #[doc(hidden)]
 pub mod export;
@@ -20,6 +21,7 @@ mod platform;
 mod plugin;
 
 pub use descriptor::{Access, Attribute, Descriptor, Operand};
+pub use diagnosis::{Diagnosis, Finding, GpuReport, LibraryReport, Severity};
 pub use error::{Error, Result};
 pub use layout::{Axis, DType, Layout, coalesce};
 pub use library::{Factory, Kind, Library, NativeStream, Packing, Plan};

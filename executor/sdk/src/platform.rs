@@ -5,12 +5,13 @@
 
 use std::alloc;
 use std::ffi::c_void;
+use std::path::Path;
 use std::ptr::NonNull;
 use std::time::Duration;
 
 use stream_executor_abi as abi;
 
-use crate::{ALIGNMENT, Error, NativeStream, Result, ffi};
+use crate::{ALIGNMENT, Diagnosis, Error, NativeStream, Result, ffi};
 
 /// What a platform says of one device.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -47,6 +48,17 @@ pub trait Platform: Send + Sync + 'static {
 
     /// Opens a device. Fails with [`Error::Absent`] if there is no such ordinal.
     fn open(&self, ordinal: usize) -> Result<Self::Device>;
+
+    /// Examines this machine's files and this process's variables, or with `root` a copy of some
+    /// machine's files. It loads no vendor library, and changes nothing.
+    fn diagnose(&self, _root: Option<&Path>) -> Result<Diagnosis> {
+        Ok(Diagnosis::default())
+    }
+
+    /// Copies what [`Self::diagnose`] reads into `folder`, with no personal details.
+    fn capture(&self, _root: Option<&Path>, _folder: &Path) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// Where memory lives.

@@ -1,12 +1,14 @@
 //! A plugin's platforms, devices, memory, streams and events.
 
 use std::ffi::c_void;
+use std::path::Path;
 use std::ptr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use stream_executor_abi::{self as abi, Growable, Handle};
-use stream_executor_sdk::{DeviceInfo, Direction, Result, Space, ffi};
+use stream_executor_sdk::export::{c_path, receive_diagnosis};
+use stream_executor_sdk::{DeviceInfo, Diagnosis, Direction, Result, Space, ffi};
 
 use super::{Entry, Object, Shared, call, object, receive};
 
@@ -44,6 +46,28 @@ impl RawPlatform {
             call!(self.table, list_devices(self.table.this, ffi::sink(&mut put)))?;
         }
         Ok(devices)
+    }
+
+    pub fn diagnose(&self, root: Option<&Path>) -> Result<Diagnosis> {
+        if self.table.diagnose.is_none() {
+            return Ok(Diagnosis::default());
+        }
+        // SAFETY: see the parent module.
+        unsafe {
+            receive_diagnosis(root, |examination| {
+                call!(self.table, diagnose(self.table.this, examination))
+            })
+        }
+    }
+
+    pub fn capture(&self, root: Option<&Path>, folder: &Path) -> Result<()> {
+        if self.table.capture.is_none() {
+            return Ok(());
+        }
+        let (root, folder) = (root.map(c_path), c_path(folder));
+        let root = root.as_ref().map_or(ptr::null(), |root| root.as_ptr());
+        // SAFETY: see the parent module.
+        unsafe { call!(self.table, capture(self.table.this, root, folder.as_ptr())) }
     }
 
     pub fn open(self: &Arc<Self>, ordinal: usize) -> Result<Arc<RawDevice>> {

@@ -15,7 +15,7 @@ pub use select::PassedOver;
 use stream_executor_abi as abi;
 use stream_executor_sdk::{Plugin, export};
 
-use crate::plugin::{self, Entries};
+use crate::plugin::{self, Entries, RawPlatform};
 use crate::{DeviceInfo, Error, Kind, LoadFailure, Result};
 
 /// The plugins that a host can use.
@@ -116,6 +116,14 @@ impl Registry {
     /// The platforms, in the order in which `auto` tries them.
     pub fn platforms(&self) -> Vec<String> {
         self.catalog.platforms().iter().map(|platform| platform.name.clone()).collect()
+    }
+
+    pub(crate) fn raw_platforms(&self) -> Result<Vec<Arc<RawPlatform>>> {
+        if self.catalog.is_empty() {
+            Err(Error::EmptyRegistry)
+        } else {
+            Ok(self.catalog.platforms())
+        }
     }
 
     /// A platform's devices by ordinal, or why it is unavailable.

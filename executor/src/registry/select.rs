@@ -79,10 +79,7 @@ impl Registry {
     }
 
     fn open_auto(&self, kinds: &[Kind]) -> Result<Device> {
-        if self.catalog.is_empty() {
-            return Err(Error::EmptyRegistry);
-        }
-        let platforms = self.catalog.platforms();
+        let platforms = self.raw_platforms()?;
         let gpus = platforms.iter().filter(|platform| platform.priority() > 0);
         let others = platforms.iter().filter(|platform| platform.priority() == 0);
         let rounds = (gpus.clone().map(|platform| (platform, false)))

@@ -74,8 +74,7 @@ const MOST_WORKSPACE_BYTES: u64 = 32 << 20;
 
 pub(crate) fn api() -> Result<&'static CublasLtApi> {
     load_once!(CublasLtApi, {
-        let library =
-            install::open("cuBLAS", "cublas", ["libcublasLt.so.12", "libcublasLt.so.13"])?;
+        let library = install::CUBLASLT.open()?;
         // SAFETY: the header test holds these declarations against NVIDIA's.
         unsafe { CublasLtApi::load(&library, &[], Statuses { library: "cuBLASLt", explain }) }
     })

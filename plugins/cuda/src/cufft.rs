@@ -41,7 +41,7 @@ vendor_constants! {
 
 pub(crate) fn api() -> Result<&'static CufftApi> {
     load_once!(CufftApi, {
-        let library = install::open("cuFFT", "cufft", ["libcufft.so.11", "libcufft.so.12"])?;
+        let library = install::CUFFT.open()?;
         // SAFETY: the header test holds these declarations against NVIDIA's.
         unsafe { CufftApi::load(&library, &[], Statuses { library: "cuFFT", explain }) }
     })

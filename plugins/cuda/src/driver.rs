@@ -1,20 +1,18 @@
 //! The driver API, and through it the whole of what CUDA offers the shared layer.
 
 use std::ffi::{c_char, c_int, c_uint};
-use std::path::Path;
 use std::ptr;
 
 use parking_lot::Mutex;
-use stream_executor_gpu::ffi::{
-    Handle, Meaning, Names, Search, SharedLibrary, Statuses, text, text_in,
-};
+use stream_executor_gpu::ffi::{Handle, Meaning, Names, SharedLibrary, Statuses, text, text_in};
+use stream_executor_gpu::system::System;
 use stream_executor_gpu::{
     Blas, Compiler, Context, Dnn, Fft, Gpu, RuntimeApi, Vendor, load_once, vendor_api,
     vendor_constants,
 };
 use stream_executor_sdk::{DeviceInfo, Direction, Error, Kind, Result};
 
-use crate::{cublaslt, cudnn, cufft, nvrtc};
+use crate::{cublaslt, cudnn, cufft, install, nvrtc};
 
 vendor_api! {
     pub(crate) struct DriverApi {
@@ -68,13 +66,11 @@ const STATUSES: Statuses = Statuses { library: "the CUDA driver", explain };
 
 fn library() -> Result<&'static SharedLibrary> {
     load_once!(SharedLibrary, {
-        // Where WSL and container runtimes put the host's driver.
-        let search = Search {
-            first: Vec::new(),
-            last: vec!["/usr/lib/wsl/lib".into(), "/usr/local/nvidia/lib64".into()],
-        };
         // SAFETY: a library of this name is NVIDIA's.
-        unsafe { search.open(&["libcuda.so.1"], "install NVIDIA's driver") }
+        unsafe {
+            install::driver_search(&System::LIVE)
+                .open(&[install::DRIVER_SONAME], install::DRIVER_FIX)
+        }
     })
 }
 
@@ -110,17 +106,10 @@ struct Driver {
 }
 
 pub(crate) fn start() -> Result<&'static dyn Vendor> {
-    let started = load_once!(Driver, {
-        Driver::new().map_err(|error| {
-            match ["/dev/nvidiactl", "/dev/dxg"].iter().any(|node| Path::new(node).exists()) {
-                true => Error::Unavailable(error.to_string()),
-                false => Error::Absent(format!(
-                    "there is no /dev/nvidiactl, so no NVIDIA GPU or no driver for it, and {error}"
-                )),
-            }
-        })
-    });
-    Ok(started?)
+    Ok(load_once!(
+        Driver,
+        Driver::new().map_err(|error| crate::DOCTOR.explain(&error, "/dev/nvidiactl"))
+    )?)
 }
 
 impl Driver {

@@ -1,32 +1,89 @@
-//! Finds the toolkit's libraries, of a release that the driver can run.
+//! Finds the driver, and the toolkit's libraries of a release that the driver can run.
 
-use stream_executor_gpu::ffi::{Search, SharedLibrary, folders_named_by, python_folders};
+use stream_executor_gpu::ffi::{Search, SharedLibrary};
+use stream_executor_gpu::system::System;
 use stream_executor_sdk::Result;
 
 use crate::driver;
 
-/// Opens a library by its soname in CUDA 12 and in CUDA 13. `wheel` is its folder in the Python
-/// packages that do not share one.
-pub(crate) fn open(
-    name: &str,
-    wheel: &str,
-    [twelve, thirteen]: [&str; 2],
-) -> Result<SharedLibrary> {
-    let major = driver::major_version()?;
-    let search = Search {
-        first: folders_named_by(&["CUDA_PATH", "CUDA_HOME"], &["lib64", "lib"]),
-        last: [
-            folders_named_by(&["CONDA_PREFIX"], &["lib"]),
-            python_folders(&["nvidia/cu13/lib", &format!("nvidia/{wheel}/lib")]),
-            vec!["/usr/local/cuda/lib64".into()],
-            Search::matching(vec!["/usr/local".into()], "cuda-*/lib64"),
-        ]
-        .concat(),
-    };
-    // A driver also runs the libraries of older releases.
-    let sonames =
-        if major >= 13 && twelve != thirteen { &[thirteen, twelve][..] } else { &[twelve] };
-    let fix = format!("install {name} for CUDA {}, or set CUDA_PATH to where it is", major.min(13));
-    // SAFETY: libraries of these names are NVIDIA's.
-    unsafe { search.open(sonames, &fix) }
+pub(crate) const DRIVER_SONAME: &str = "libcuda.so.1";
+pub(crate) const DRIVER_FIX: &str = "install NVIDIA's driver; in a container, add `--gpus all`";
+
+/// Where WSL and container runtimes put the host's driver.
+pub(crate) fn driver_search(system: &System<'_>) -> Search {
+    Search {
+        first: Vec::new(),
+        last: ["/usr/lib/wsl/lib", "/usr/local/nvidia/lib64"]
+            .map(|folder| system.path(folder))
+            .into(),
+    }
+}
+
+/// A library of the toolkit.
+pub(crate) struct Component {
+    pub name: &'static str,
+    /// In CUDA 13, and in CUDA 12.
+    pub sonames: [&'static str; 2],
+    /// The kind that needs it.
+    pub serves: &'static str,
+    /// Its folder in the Python packages that do not share one.
+    wheel: &'static str,
+}
+
+pub(crate) const NVRTC: Component = Component {
+    name: "NVRTC",
+    sonames: ["libnvrtc.so.13", "libnvrtc.so.12"],
+    serves: "kernels",
+    wheel: "cuda_nvrtc",
+};
+pub(crate) const CUBLASLT: Component = Component {
+    name: "cuBLASLt",
+    sonames: ["libcublasLt.so.13", "libcublasLt.so.12"],
+    serves: "blas",
+    wheel: "cublas",
+};
+pub(crate) const CUDNN: Component =
+    Component { name: "cuDNN", sonames: ["libcudnn.so.9"; 2], serves: "dnn", wheel: "cudnn" };
+pub(crate) const CUFFT: Component = Component {
+    name: "cuFFT",
+    sonames: ["libcufft.so.12", "libcufft.so.11"],
+    serves: "fft",
+    wheel: "cufft",
+};
+pub(crate) const COMPONENTS: &[Component] = &[NVRTC, CUBLASLT, CUDNN, CUFFT];
+
+impl Component {
+    /// Those that a driver for CUDA `major` runs, which are also those of older releases.
+    pub fn sonames_for(&self, major: i32) -> &[&'static str] {
+        &self.sonames[usize::from(major < 13 || self.sonames[0] == self.sonames[1])..]
+    }
+
+    pub fn search(&self, system: &System<'_>) -> Search {
+        let wheels =
+            system.python_folders(&["nvidia/cu13/lib", &format!("nvidia/{}/lib", self.wheel)]);
+        Search {
+            first: system.folders_named_by(&["CUDA_PATH", "CUDA_HOME"], &["lib64", "lib"]),
+            last: [
+                wheels,
+                vec![system.path("/usr/local/cuda/lib64")],
+                system.folders("/usr/local/cuda-*/lib64"),
+            ]
+            .concat(),
+        }
+    }
+
+    pub fn fix(&self, major: i32) -> String {
+        let package = self.wheel.replace('_', "-");
+        format!(
+            "`pip install nvidia-{package}-cu12`, or install {} for CUDA {} and `export CUDA_PATH=` where it is",
+            self.name,
+            major.min(13)
+        )
+    }
+
+    pub fn open(&self) -> Result<SharedLibrary> {
+        let major = driver::major_version()?;
+        // SAFETY: libraries of these names are NVIDIA's.
+        unsafe { self.search(&System::LIVE).open(self.sonames_for(major), &self.fix(major)) }
+    }
 }

@@ -9,13 +9,17 @@
 mod cublaslt;
 mod cudnn;
 mod cufft;
+mod doctor;
 mod driver;
 #[cfg(test)]
 mod headers;
 mod install;
 mod nvrtc;
 
+use stream_executor_gpu::Doctor;
 use stream_executor_sdk::{Plugin, Registrar, Result, export_plugin};
+
+const DOCTOR: Doctor = Doctor { diagnose: doctor::diagnose, capture: doctor::capture };
 
 /// The plugin. Linking this crate is enough for a host to discover it.
 #[derive(Clone, Copy, Debug)]
@@ -25,7 +29,7 @@ impl Plugin for CudaPlugin {
     const NAME: &'static std::ffi::CStr = c"cuda";
 
     fn register(&self, registrar: &mut Registrar<'_>) -> Result<()> {
-        stream_executor_gpu::register(registrar, "cuda", 200, driver::start);
+        stream_executor_gpu::register(registrar, "cuda", 200, driver::start, DOCTOR);
         Ok(())
     }
 }

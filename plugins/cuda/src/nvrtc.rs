@@ -44,7 +44,7 @@ pub(crate) struct Nvrtc {
 
 pub(crate) fn api() -> Result<&'static Nvrtc> {
     load_once!(Nvrtc, {
-        let library = install::open("NVRTC", "cuda_nvrtc", ["libnvrtc.so.12", "libnvrtc.so.13"])?;
+        let library = install::NVRTC.open()?;
         // It opens this by its bare name, which fails when its own folder is off the loader's path.
         library.preload_neighbours("nvrtcCreateProgram", "libnvrtc-builtins.so.");
         let (statuses, mut count) = (Statuses { library: "NVRTC", explain }, 0);

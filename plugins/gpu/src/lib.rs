@@ -12,6 +12,7 @@ mod kernels;
 mod libraries;
 mod pipeline;
 mod platform;
+pub mod system;
 mod vendor;
 
 pub use compiler::{Compiler, CompilerApi};
@@ -19,11 +20,17 @@ pub use context::{Context, Owned, RuntimeApi};
 pub use libraries::{AttentionCall, Blas, ConvCall, Dnn, Epilogue, Fft, FftCall, GemmCall, Matrix};
 pub use pipeline::Call;
 use stream_executor_sdk::{Kind, Registrar};
-pub use vendor::{Gpu, Start, Vendor};
+pub use vendor::{Doctor, Gpu, Start, Vendor};
 
 /// Registers a platform and its libraries. `start` is not called until one of them is used.
-pub fn register(registrar: &mut Registrar<'_>, name: &str, priority: i32, start: Start) {
-    registrar.platform(name, priority, platform::GpuPlatform(start));
+pub fn register(
+    registrar: &mut Registrar<'_>,
+    name: &str,
+    priority: i32,
+    start: Start,
+    doctor: Doctor,
+) {
+    registrar.platform(name, priority, platform::GpuPlatform { start, doctor });
     for kind in Kind::STANDARD {
         registrar.factory(name, kind, name, libraries::GpuFactory { start, kind });
     }

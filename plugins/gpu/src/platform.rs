@@ -3,28 +3,42 @@
 //! Every vendor call here is made with the handle's own GPU current, on handles that are destroyed
 //! only when their owner is dropped.
 
+use std::path::Path;
 use std::ptr::NonNull;
 use std::time::Duration;
 
 use stream_executor_sdk::{
-    ALIGNMENT, Device, DeviceInfo, Direction, Error, Event, HostCall, Launch, Memory, Platform,
-    Result, Space, Stream,
+    ALIGNMENT, Device, DeviceInfo, Diagnosis, Direction, Error, Event, HostCall, Launch, Memory,
+    Platform, Result, Space, Stream,
 };
 
 use crate::ffi::Handle;
-use crate::{Context, Owned, RuntimeApi, Start};
+use crate::system::{Capture, System};
+use crate::{Context, Doctor, Owned, RuntimeApi, Start};
 
-pub(crate) struct GpuPlatform(pub Start);
+pub(crate) struct GpuPlatform {
+    pub start: Start,
+    pub doctor: Doctor,
+}
 
 impl Platform for GpuPlatform {
     type Device = GpuDevice;
 
     fn devices(&self) -> Result<Vec<DeviceInfo>> {
-        Ok(self.0()?.gpus().iter().map(|gpu| gpu.info.clone()).collect())
+        Ok((self.start)()?.gpus().iter().map(|gpu| gpu.info.clone()).collect())
     }
 
     fn open(&self, ordinal: usize) -> Result<GpuDevice> {
-        Context::new(self.0()?, ordinal).map(GpuDevice)
+        Context::new((self.start)()?, ordinal).map(GpuDevice)
+    }
+
+    fn diagnose(&self, root: Option<&Path>) -> Result<Diagnosis> {
+        Ok((self.doctor.diagnose)(&System::new(root)))
+    }
+
+    fn capture(&self, root: Option<&Path>, folder: &Path) -> Result<()> {
+        let capture = Capture { from: System::new(root), to: System::new(Some(folder)) };
+        (self.doctor.capture)(&capture).map_err(|error| Error::Failed(error.to_string()))
     }
 }
 

@@ -1,12 +1,42 @@
 //! What differs between the vendors.
 
-use stream_executor_sdk::{DeviceInfo, Direction, Error, Kind, Result};
+use std::path::Path;
+
+use stream_executor_sdk::{
+    DeviceInfo, Diagnosis, Direction, Error, Finding, Kind, Result, Severity,
+};
 
 use crate::ffi::Handle;
+use crate::system::{Capture, System};
 use crate::{Blas, Compiler, Context, Dnn, Fft, RuntimeApi};
 
 /// Starts the vendor's runtime, once for the process, or says why it cannot work here.
 pub type Start = fn() -> Result<&'static dyn Vendor>;
+
+/// Examines a machine without starting the vendor's runtime.
+#[derive(Clone, Copy, Debug)]
+pub struct Doctor {
+    /// Says what is wrong.
+    pub diagnose: fn(&System<'_>) -> Diagnosis,
+    /// Copies what `diagnose` reads.
+    pub capture: fn(&Capture<'_>) -> std::io::Result<()>,
+}
+
+impl Doctor {
+    /// Why the runtime did not start. Its own `error` seldom says, so the cause comes first.
+    pub fn explain(&self, error: &Error, node: &str) -> Error {
+        let diagnosis = (self.diagnose)(&System::LIVE);
+        match diagnosis.findings.iter().find(|finding| finding.severity == Severity::Error) {
+            Some(Finding { message, fix, .. }) if !error.to_string().contains(fix) => {
+                Error::Unavailable(format!("{message}; {fix} ({error})"))
+            }
+            None if !Path::new(node).exists() => {
+                Error::Absent(format!("there is no {node}, so no such GPU, and {error}"))
+            }
+            _ => Error::Unavailable(error.to_string()),
+        }
+    }
+}
 
 /// One GPU.
 #[derive(Clone, Debug)]

@@ -8,7 +8,7 @@ use stream_executor_gpu::ffi::{Handle, Meaning, Statuses, text};
 use stream_executor_gpu::{load_once, vendor_api, vendor_constants};
 use stream_executor_sdk::Result;
 
-use crate::install::Install;
+use crate::install::MIOPEN;
 
 vendor_api! {
     pub(crate) struct MiopenApi {
@@ -101,7 +101,7 @@ pub(crate) struct Solution {
 
 pub(crate) fn api() -> Result<&'static MiopenApi> {
     load_once!(MiopenApi, {
-        let library = Install::open("MIOpen", ["libMIOpen.so.1"; 2])?;
+        let library = MIOPEN.open()?;
         // SAFETY: the header test holds these declarations against AMD's.
         unsafe { MiopenApi::load(&library, &[], Statuses { library: "MIOpen", explain }) }
     })

@@ -4,12 +4,14 @@
 //! a handle is one that this module boxed and the host has not released, and a sink takes the
 //! items that the header names. Each catches panics.
 
+mod diagnosis;
 mod library;
 mod log;
 mod platform;
 
 use std::ptr;
 
+pub use diagnosis::{c_path, receive as receive_diagnosis};
 pub use inventory;
 pub(crate) use library::put_factory;
 pub(crate) use platform::put_platform;

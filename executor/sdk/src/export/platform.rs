@@ -5,7 +5,7 @@ use std::ptr;
 
 use stream_executor_abi::{self as abi, Growable, Handle, Sink, Status};
 
-use super::{borrow, into_handle, release};
+use super::{borrow, diagnosis, into_handle, release};
 use crate::ffi::{self, answer, c_string};
 use crate::{Device, Direction, Error, Event, HostCall, Launch, Memory, Platform, Space, Stream};
 
@@ -23,6 +23,8 @@ pub(crate) unsafe fn put_platform<P: Platform>(sink: Sink, name: &str, priority:
         priority,
         list_devices: Some(list_devices::<P>),
         open: Some(open::<P>),
+        diagnose: Some(diagnose::<P>),
+        capture: Some(capture::<P>),
     };
     // SAFETY: the caller's promise.
     unsafe { ffi::put(sink, &table) }
@@ -88,6 +90,17 @@ entries! {
 
     fn open<P: Platform>(platform, ordinal: usize, device: Sink) {
         ffi::put(device, &device_table(platform.open(ordinal)?));
+    }
+
+    fn diagnose<P: Platform>(platform, examination: *const abi::Examination) {
+        let examination = abi::Examination::read(examination);
+        diagnosis::send(&platform.diagnose(diagnosis::path(examination.root))?, &examination);
+    }
+
+    fn capture<P: Platform>(platform, root: abi::Text, folder: abi::Text) {
+        if let Some(folder) = diagnosis::path(folder) {
+            platform.capture(diagnosis::path(root), folder)?;
+        }
     }
 
     fn allocate<D: Device>(

@@ -127,7 +127,7 @@ vendor_constants! {
 
 pub(crate) fn api() -> Result<&'static CudnnApi> {
     load_once!(CudnnApi, {
-        let library = install::open("cuDNN 9", "cudnn", ["libcudnn.so.9"; 2])?;
+        let library = install::CUDNN.open()?;
         // cuDNN opens its own parts and cuBLASLt by their bare names, and aborts if it finds none.
         cublaslt::api()?;
         library.preload_neighbours("cudnnCreate", "libcudnn_graph.so.9");

@@ -2,12 +2,13 @@
 
 #[doc(hidden)]
 pub mod headers;
+mod loader;
 mod search;
 
 use std::ffi::{c_char, c_int, c_void};
 use std::fmt::Display;
 
-pub use search::{Search, SharedLibrary, folders_named_by, python_folders};
+pub use search::{Located, Search, SharedLibrary};
 use stream_executor_sdk::{Error, Result};
 
 /// Any of a vendor's opaque pointers, and an address on a device.

@@ -2,13 +2,15 @@
 //! directory.
 
 use std::ffi::{CStr, OsStr};
+use std::fs;
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::{env, fs};
 
 use libloading::os::unix::{Library, RTLD_LAZY, RTLD_LOCAL};
-use stream_executor_sdk::{Error, Result};
+use stream_executor_sdk::{Error, LibraryReport, Result};
+
+use crate::system::{System, file_name};
 
 /// Where a vendor's libraries may be.
 #[derive(Clone, Debug, Default)]
@@ -33,10 +35,8 @@ impl Search {
     /// # Safety
     /// A library of such a name is the vendor's, whose initializers are sound.
     pub unsafe fn open(&self, sonames: &[&str], fix: &str) -> Result<SharedLibrary> {
-        let within = |folders: &[PathBuf]| -> Vec<PathBuf> {
-            let paths =
-                folders.iter().flat_map(|folder| sonames.iter().map(|name| folder.join(name)));
-            paths.filter(|path| path.is_absolute() && path.exists()).collect()
+        let within = |folders| {
+            present(folders, sonames).filter(|path| path.is_absolute()).collect::<Vec<_>>()
         };
         let bare = sonames.iter().map(PathBuf::from).collect();
         let mut failures = String::new();
@@ -56,13 +56,44 @@ impl Search {
                 }
             }
         }
-        let folders: String =
-            (self.first.iter().chain(&self.last)).map(|f| format!(", {}", f.display())).collect();
         Err(Error::Unavailable(format!(
-            "found no usable {} (looked in the loader's path{folders}){failures}; {fix}",
-            sonames.join(" or ")
+            "{}{failures}; {fix}",
+            self.describe_miss(&System::LIVE, sonames)
         )))
     }
+
+    /// The file that [`Self::open`] would try first.
+    pub fn locate(&self, system: &System<'_>, sonames: &[&str]) -> Option<Located> {
+        // The loader is asked for one name after another, and goes through its whole path for each.
+        let loaders = super::loader::folders(system);
+        let by_loader =
+            sonames.iter().flat_map(|name| present(&loaders, std::slice::from_ref(name)));
+        let mut paths =
+            present(&self.first, sonames).chain(by_loader).chain(present(&self.last, sonames));
+        paths.next().map(|path| Located { path })
+    }
+
+    /// Says where `sonames` were sought.
+    pub fn describe_miss(&self, system: &System<'_>, sonames: &[&str]) -> String {
+        let folders: String = (self.first.iter().chain(&self.last))
+            .map(|f| format!(", {}", system.shown(f).display()))
+            .collect();
+        format!("found no usable {} in the loader's path{folders}", sonames.join(" or "))
+    }
+
+    /// The same search, starting beside `library`. With several releases installed, that keeps to one.
+    #[must_use]
+    pub fn beside(mut self, library: &Path) -> Self {
+        self.first.splice(0..0, library.parent().map(Path::to_owned));
+        self
+    }
+}
+
+fn present<'a>(folders: &'a [PathBuf], sonames: &'a [&str]) -> impl Iterator<Item = PathBuf> {
+    folders
+        .iter()
+        .flat_map(|folder| sonames.iter().map(|name| folder.join(name)))
+        .filter(|path| path.exists())
 }
 
 impl SharedLibrary {
@@ -115,43 +146,32 @@ impl SharedLibrary {
     }
 }
 
-/// Each of `inside`, below the folder that each of `variables` names.
-pub fn folders_named_by(variables: &[&str], inside: &[&str]) -> Vec<PathBuf> {
-    let roots = variables.iter().filter_map(env::var_os).filter(|root| !root.is_empty());
-    let roots = roots.filter_map(|root| std::path::absolute(root).ok());
-    roots.flat_map(|root| inside.iter().map(move |folder| root.join(folder))).collect()
+/// A library's file, found without loading it.
+#[derive(Clone, Debug)]
+pub struct Located {
+    /// It ends in the soname.
+    pub path: PathBuf,
 }
 
-/// The folders at `patterns` below `site-packages` in the active Python environments. A pattern's
-/// part that ends in `*` matches any name that starts with the rest.
-pub fn python_folders(patterns: &[&str]) -> Vec<PathBuf> {
-    let mut roots = folders_named_by(&["VIRTUAL_ENV", "CONDA_PREFIX"], &[""]);
-    let path = env::var_os("PATH").unwrap_or_default();
-    let python =
-        env::split_paths(&path).find(|bin| bin.is_absolute() && bin.join("python3").exists());
-    roots.extend(python.as_deref().and_then(Path::parent).map(Path::to_owned));
-    roots.dedup();
-    let patterns = patterns.iter().map(|pattern| format!("lib/python3*/site-packages/{pattern}"));
-    patterns.flat_map(|pattern| Search::matching(roots.clone(), &pattern)).collect()
-}
+impl Located {
+    /// The name of the file that the soname links to, which has the whole version.
+    pub fn full_name(&self) -> String {
+        file_name(&self.path.canonicalize().unwrap_or_else(|_| self.path.clone()))
+    }
 
-impl Search {
-    /// The folders at `pattern` below `roots`, those with later names first. A part that ends in `*`
-    /// matches any name that starts with the rest.
-    pub fn matching(roots: Vec<PathBuf>, pattern: &str) -> Vec<PathBuf> {
-        pattern.split('/').fold(roots, |folders, part| {
-            let children = |folder: PathBuf| match part.strip_suffix('*') {
-                None => vec![folder.join(part)],
-                Some(start) => {
-                    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-                    let entries = entries
-                        .filter(|entry| entry.file_name().as_bytes().starts_with(start.as_bytes()));
-                    let mut paths: Vec<_> = entries.map(|entry| entry.path()).collect();
-                    paths.sort_by(|a, b| b.cmp(a));
-                    paths
-                }
-            };
-            folders.into_iter().flat_map(children).filter(|folder| folder.is_dir()).collect()
-        })
+    /// What follows `.so.` in that name.
+    pub fn version(&self) -> String {
+        let of = |name: String| Some(name.split_once(".so.")?.1.to_owned());
+        of(self.full_name()).or_else(|| of(file_name(&self.path))).unwrap_or_default()
+    }
+
+    /// The version's numbers.
+    pub fn numbers(&self) -> Vec<u64> {
+        self.version().split('.').map_while(|part| part.parse().ok()).collect()
+    }
+
+    /// As the doctor lists it.
+    pub fn report(&self, system: &System<'_>, name: &str) -> LibraryReport {
+        LibraryReport::new(name, system.shown(&self.path), self.version())
     }
 }

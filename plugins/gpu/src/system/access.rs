@@ -1,0 +1,74 @@
+//! Whether this user can open a device node, or write in a folder.
+
+use std::fs::File;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::Path;
+
+use stream_executor_sdk::export::c_path;
+
+use super::System;
+
+/// What happens when a device node is opened to read and write.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Access {
+    /// It opens.
+    Granted,
+    /// It is not there, or a container's device rules hide it.
+    Absent,
+    /// It is there, and does not open.
+    Denied {
+        /// The system's words.
+        reason: String,
+        /// Its numeric group, which decides whatever the group's name is.
+        group: u32,
+        /// Its permission bits.
+        mode: u32,
+    },
+}
+
+impl Access {
+    /// The message and the fix for a node that is denied.
+    pub fn advice(&self, node: &str) -> Option<[String; 2]> {
+        let Self::Denied { reason, group, mode } = self else { return None };
+        let rule = if mode & 0o060 == 0o060 {
+            String::new()
+        } else {
+            format!("`sudo chmod g+rw {node}`, then ")
+        };
+        Some([
+            format!(
+                "{node} (group {group}, mode {mode:03o}) does not open for this user: {reason}"
+            ),
+            format!(
+                "{rule}`sudo usermod -aG {group} $USER` and log in again; in a container, add `--group-add {group}`"
+            ),
+        ])
+    }
+}
+
+impl System<'_> {
+    /// Opens a device node, and closes it again.
+    pub fn access(&self, node: &str) -> Access {
+        let path = self.path(node);
+        let opened =
+            File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open(&path);
+        match (opened, path.metadata()) {
+            (Ok(_), _) => Access::Granted,
+            (Err(error), Ok(node)) if error.raw_os_error() != Some(libc::EPERM) => Access::Denied {
+                reason: error.to_string(),
+                group: node.gid(),
+                mode: node.mode() & 0o777,
+            },
+            _ => Access::Absent,
+        }
+    }
+
+    /// Whether this user could write in a folder from [`Self::path`], after making it if need be.
+    pub fn can_write(&self, folder: &Path) -> bool {
+        folder.ancestors().find(|ancestor| ancestor.exists()).is_some_and(|nearest| {
+            // SAFETY: it only reads the string.
+            nearest.is_dir()
+                && unsafe { libc::access(c_path(nearest).as_ptr(), libc::W_OK | libc::X_OK) } == 0
+        })
+    }
+}

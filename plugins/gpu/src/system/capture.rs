@@ -1,0 +1,85 @@
+//! Writes a copy of what the doctor reads.
+
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+use std::{env, fs, io};
+
+use super::{Access, System, file_name, pci};
+use crate::ffi::Located;
+
+/// A copy under way.
+#[derive(Debug)]
+pub struct Capture<'a> {
+    /// The machine.
+    pub from: System<'a>,
+    pub(crate) to: System<'a>,
+}
+
+impl Capture<'_> {
+    fn place(&self, path: impl AsRef<Path>) -> io::Result<PathBuf> {
+        let path = self.to.path(path);
+        path.parent().map_or(Ok(()), fs::create_dir_all).map(|()| path)
+    }
+
+    /// Writes a file of the copy.
+    pub fn write(&self, path: impl AsRef<Path>, text: &str) -> io::Result<()> {
+        fs::write(self.place(path)?, text)
+    }
+
+    /// Copies a small text file, if the machine has it.
+    pub fn file(&self, path: impl AsRef<Path>) -> io::Result<()> {
+        self.from.read(&path).map_or(Ok(()), |text| self.write(&path, &(text + "\n")))
+    }
+
+    /// A plain file that opens, or does not, as the device node does for this user.
+    pub fn node(&self, node: &str) -> io::Result<()> {
+        let mode = match self.from.access(node) {
+            Access::Absent => return Ok(()),
+            Access::Granted => 0o666,
+            Access::Denied { .. } => 0o444,
+        };
+        self.write(node, "")?;
+        fs::set_permissions(self.to.path(node), fs::Permissions::from_mode(mode))
+    }
+
+    /// A vendor's cards on the PCI bus.
+    pub fn cards(&self, vendor: u32) -> io::Result<()> {
+        for card in self.from.cards(vendor) {
+            let folder = Path::new(pci::DEVICES).join(&card.address);
+            ["vendor", "class", "device"]
+                .iter()
+                .try_for_each(|name| self.file(folder.join(name)))?;
+            if let Some(driver) = card.driver {
+                symlink(driver, self.place(folder.join("driver"))?)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// An empty library with the same names, in `folder`. Its real path may name the user.
+    pub fn library(&self, library: &Located, folder: &str) -> io::Result<()> {
+        let (soname, full) = (file_name(&library.path), library.full_name());
+        self.write(Path::new(folder).join(&full), "")?;
+        if soname == full {
+            Ok(())
+        } else {
+            symlink(full, self.place(Path::new(folder).join(soname))?)
+        }
+    }
+
+    /// The variables that `is_relevant` takes, in the file `{platform}.env`. A GPU's serial number
+    /// in a value is left out.
+    pub fn variables(&self, platform: &str, is_relevant: impl Fn(&str) -> bool) -> io::Result<()> {
+        let all = env::vars_os().map(|(name, value)| {
+            (name.to_string_lossy().into_owned(), value.to_string_lossy().into_owned())
+        });
+        let lines = all.filter(|(name, _)| is_relevant(name)).map(|(name, value)| {
+            let entries: Vec<_> = value
+                .split(',')
+                .map(|entry| if entry.len() > 12 { "UUID" } else { entry })
+                .collect();
+            format!("{name}={}\n", entries.join(","))
+        });
+        self.write(format!("/{platform}.env"), &lines.collect::<String>())
+    }
+}

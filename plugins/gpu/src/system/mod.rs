@@ -1,0 +1,137 @@
+//! The files of this machine, or of a copy of one, as the loader and the doctor both read them.
+
+mod access;
+mod capture;
+mod pci;
+
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+pub use access::Access;
+pub use capture::Capture;
+pub use pci::Card;
+
+/// A machine's files. Every path that it gives can be opened here, and [`Self::shown`] turns one
+/// back into what that machine calls it.
+#[derive(Clone, Copy, Debug)]
+pub struct System<'a> {
+    root: Option<&'a Path>,
+}
+
+impl<'a> System<'a> {
+    /// The machine that this process runs on.
+    pub const LIVE: System<'static> = System { root: None };
+
+    /// The copy below `root`, or this machine.
+    pub fn new(root: Option<&'a Path>) -> Self {
+        Self { root }
+    }
+
+    /// Whether it is the machine that this process runs on.
+    pub fn is_live(&self) -> bool {
+        self.root.is_none()
+    }
+
+    /// Where the machine's `path` is.
+    pub fn path(&self, path: impl AsRef<Path>) -> PathBuf {
+        let path = path.as_ref();
+        self.root.map_or_else(
+            || path.to_owned(),
+            |root| root.join(path.strip_prefix("/").unwrap_or(path)),
+        )
+    }
+
+    /// What the machine calls a path from [`Self::path`].
+    pub fn shown(&self, path: &Path) -> PathBuf {
+        let inside = self.root.and_then(|root| path.strip_prefix(root).ok());
+        inside.map_or_else(|| path.to_owned(), |inside| Path::new("/").join(inside))
+    }
+
+    /// The trimmed text of the machine's file.
+    pub fn read(&self, path: impl AsRef<Path>) -> Option<String> {
+        read_text(&self.path(path))
+    }
+
+    /// The machine's folders at an absolute `pattern`; see [`matching`].
+    pub fn folders(&self, pattern: &str) -> Vec<PathBuf> {
+        matching(vec![self.path("/")], pattern.trim_start_matches('/'))
+    }
+
+    /// The folder that a variable names, unless it is unset or empty.
+    pub fn named_by(&self, variable: &str) -> Option<PathBuf> {
+        let value = env::var_os(variable).filter(|value| !value.is_empty())?;
+        if self.is_live() { std::path::absolute(value).ok() } else { Some(self.path(value)) }
+    }
+
+    /// Each of `inside`, below the folder that each of `variables` names.
+    pub fn folders_named_by(&self, variables: &[&str], inside: &[&str]) -> Vec<PathBuf> {
+        let roots = variables.iter().filter_map(|variable| self.named_by(variable));
+        roots.flat_map(|root| inside.iter().map(move |folder| root.join(folder))).collect()
+    }
+
+    /// The absolute folders in a variable such as `PATH`.
+    pub fn listed_in(&self, variable: &str) -> Vec<PathBuf> {
+        let list = env::var_os(variable).unwrap_or_default();
+        env::split_paths(&list)
+            .filter(|folder| folder.is_absolute())
+            .map(|folder| self.path(folder))
+            .collect()
+    }
+
+    /// conda's libraries, then the folders at `patterns` in the active Python environments' packages.
+    pub fn python_folders(&self, patterns: &[&str]) -> Vec<PathBuf> {
+        let mut roots: Vec<_> =
+            ["VIRTUAL_ENV", "CONDA_PREFIX"].iter().filter_map(|name| self.named_by(name)).collect();
+        let python = self.listed_in("PATH").into_iter().find(|bin| bin.join("python3").exists());
+        roots.extend(python.as_deref().and_then(Path::parent).map(Path::to_owned));
+        roots.dedup();
+        let wheels = patterns.iter().flat_map(|pattern| {
+            matching(roots.clone(), &format!("lib/python3*/site-packages/{pattern}"))
+        });
+        self.folders_named_by(&["CONDA_PREFIX"], &["lib"]).into_iter().chain(wheels).collect()
+    }
+
+    /// Whether it is Linux under Windows, which has neither vendor's kernel driver.
+    pub fn is_wsl(&self) -> bool {
+        self.path("/dev/dxg").exists()
+            || self.read("/proc/version").is_some_and(|version| version.contains("-microsoft-"))
+    }
+}
+
+/// The trimmed text of a regular file. Reading anything else might never end.
+pub fn read_text(path: &Path) -> Option<String> {
+    let bytes = path.is_file().then(|| fs::read(path).ok())??;
+    Some(String::from_utf8_lossy(&bytes).trim().to_owned())
+}
+
+/// The entries of a folder, sorted. One that cannot be read has none.
+pub fn entries(folder: &Path) -> Vec<PathBuf> {
+    let mut paths: Vec<_> =
+        fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
+    paths.sort();
+    paths
+}
+
+/// The last part of a path, as text.
+pub fn file_name(path: &Path) -> String {
+    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+/// The folders at `pattern` below `roots`, those with later names first. A part that ends in `*`
+/// matches any name that starts with the rest.
+pub fn matching(roots: Vec<PathBuf>, pattern: &str) -> Vec<PathBuf> {
+    pattern.split('/').fold(roots, |folders, part| {
+        let children = |folder: PathBuf| match part.strip_suffix('*') {
+            None => vec![folder.join(part)],
+            Some(start) => {
+                let fits = |path: &PathBuf| {
+                    path.file_name()
+                        .is_some_and(|name| name.as_bytes().starts_with(start.as_bytes()))
+                };
+                entries(&folder).into_iter().rev().filter(fits).collect()
+            }
+        };
+        folders.into_iter().flat_map(children).filter(|folder| folder.is_dir()).collect()
+    })
+}

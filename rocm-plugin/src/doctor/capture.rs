@@ -1,0 +1,63 @@
+//! Copies what the doctor reads, and leaves out whatever tells one machine or user from another.
+
+use std::io;
+use std::path::Path;
+
+use stream_executor_gpu::system::Capture;
+
+use super::libraries::Found;
+use super::{OVERRIDE, VENDOR, topology};
+use crate::{install, tensile};
+
+const LIBRARIES: &str = "/opt/rocm/lib";
+
+pub(crate) fn capture(to: &Capture<'_>) -> io::Result<()> {
+    let system = &to.from;
+    to.cards(VENDOR)?;
+    ["/dev/kfd", "/dev/dxg"].iter().try_for_each(|node| to.node(node))?;
+    to.variables("rocm", |name| {
+        name.starts_with(OVERRIDE) || name.ends_with("_VISIBLE_DEVICES") || name == "HSA_XNACK"
+    })?;
+
+    // Serial numbers become small ones, so that partitions of one GPU still share theirs.
+    let mut serials = vec![0];
+    for node in topology::nodes(system) {
+        let mut properties: Vec<_> =
+            node.properties.iter().map(|(key, value)| (key.as_str(), *value)).collect();
+        properties.sort_unstable();
+        for (_, value) in
+            properties.iter_mut().filter(|(key, _)| ["unique_id", "hive_id"].contains(key))
+        {
+            if !serials.contains(value) {
+                serials.push(*value);
+            }
+            *value = serials.iter().position(|serial| serial == value).unwrap_or(0) as u64;
+        }
+        let text: String =
+            properties.iter().map(|(key, value)| format!("{key} {value}\n")).collect();
+        to.write(system.shown(&node.folder).join("properties"), &text)?;
+        if node.is_gpu() {
+            to.node(&node.render_node())?;
+        }
+    }
+
+    let Some(found) = Found::new(system) else { return Ok(()) };
+    to.library(&found.hip, LIBRARIES)?;
+    for component in install::COMPONENTS {
+        let mut sonames = [&component.sonames[..], component.older].concat();
+        sonames.dedup();
+        for library in sonames.iter().filter_map(|soname| found.search.locate(system, &[soname])) {
+            to.library(&library, LIBRARIES)?;
+        }
+    }
+    let kernels = found
+        .component(system, &install::ROCBLAS)
+        .map(|rocblas| tensile::installed(system, &rocblas.path));
+    (kernels.iter().flatten()).try_for_each(|processor| {
+        to.write(
+            Path::new(LIBRARIES)
+                .join(format!("rocblas/library/TensileLibrary_lazy_{processor}.dat")),
+            "",
+        )
+    })
+}
