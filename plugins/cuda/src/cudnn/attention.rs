@@ -18,6 +18,8 @@ pub(super) fn is_supported(library: &Cudnn, call: &AttentionCall) -> bool {
     version >= 91002
         && capability(library.context.gpu()) >= 80
         && q.dtype.size() == 2
+// With both masks in this graph, cuDNN 9.14 builds a kernel that writes out of bounds.
+&& !(call.causal && call.lengths)
         && [q, v].iter().all(|layout| layout.shape[3] % 8 == 0 && layout.shape[3] <= 128)
 }
 

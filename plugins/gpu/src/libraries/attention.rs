@@ -1,5 +1,5 @@
 //! Keeps a vendor's fused attention to the sequences in which every query sees a key. On the others
-//! its result is undefined, and it may fault, so the portable kernel does those.
+//! its result is undefined, so the portable kernel does those.
 
 use stream_executor_sdk::ops::Attention;
 use stream_executor_sdk::{DType, Layout, Result};
