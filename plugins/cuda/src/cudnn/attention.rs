@@ -18,15 +18,12 @@ pub(super) fn is_supported(library: &Cudnn, call: &AttentionCall) -> bool {
     version >= 91002
         && capability(library.context.gpu()) >= 80
         && q.dtype.size() == 2
-// With both masks in this graph, cuDNN 9.14 builds a kernel that writes out of bounds.
-&& !(call.causal && call.lengths)
         && [q, v].iter().all(|layout| layout.shape[3] % 8 == 0 && layout.shape[3] <= 128)
 }
 
 pub(super) fn plan(library: &Cudnn, call: &AttentionCall) -> Result<Box<dyn Call>> {
     let (mut graph, [q, mut k, v, out]) = (Graph::new(library), call.layouts.clone());
     let [batch, heads, queries, keys] = [q.shape[0], q.shape[1], q.shape[2], k.shape[2]];
-    let dtype = q.dtype;
     k.shape.swap(2, 3);
     k.strides.swap(2, 3);
     let (q, k, v, out) =
@@ -61,7 +58,8 @@ pub(super) fn plan(library: &Cudnn, call: &AttentionCall) -> Result<Box<dyn Call
     let shifted = graph.pointwise(CUDNN_POINTWISE_SUB, &[scores, peak], F32)?;
     let weights = graph.pointwise(CUDNN_POINTWISE_EXP, &[shifted], F32)?;
     let total = graph.reduce_rows(CUDNN_REDUCE_TENSOR_ADD, weights)?;
-    let shares = graph.pointwise(CUDNN_POINTWISE_DIV, &[weights, total], dtype)?;
+    // cuDNN also accepts 16 bits here, but with a mask it then builds a kernel that faults.
+    let shares = graph.pointwise(CUDNN_POINTWISE_DIV, &[weights, total], F32)?;
     graph.matmul([shares, v, out], &limits(CUDNN_ATTR_OPERATION_MATMUL_GEMM_K_OVERRIDE_DESC))?;
     graph.build(Demands { exact_inputs: false, last_resorts: false })
 }
