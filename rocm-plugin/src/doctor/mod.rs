@@ -190,7 +190,7 @@ fn check_overrides(gpus: &mut [Gpu<'_>], found: &mut Diagnosis) -> bool {
         };
         match target::overridden(&value) {
             None => {
-                survives = false;
+                (survives, gpu.can_compute) = (false, false);
                 found.report(Error, "override-malformed", format!("{name} is {value:?}, not three numbers as in 10.3.0, so the runtime finds no GPU"), fix);
             }
             Some(effective) if !target::is_known(&effective) => {
