@@ -74,8 +74,14 @@ impl Component {
 
     pub fn fix(&self, major: i32) -> String {
         let package = self.wheel.replace('_', "-");
+        // From CUDA 13 on, only cuDNN's package names the release.
+        let suffix = match (major, self.wheel) {
+            (..13, _) => "-cu12",
+            (_, "cudnn") => "-cu13",
+            _ => "",
+        };
         format!(
-            "`pip install nvidia-{package}-cu12`, or install {} for CUDA {} and `export CUDA_PATH=` where it is",
+            "`pip install nvidia-{package}{suffix}`, or install {} for CUDA {} and `export CUDA_PATH=` where it is",
             self.name,
             major.min(13)
         )

@@ -24,6 +24,7 @@ pub(super) fn is_supported(library: &Cudnn, call: &AttentionCall) -> bool {
 pub(super) fn plan(library: &Cudnn, call: &AttentionCall) -> Result<Box<dyn Call>> {
     let (mut graph, [q, mut k, v, out]) = (Graph::new(library), call.layouts.clone());
     let [batch, heads, queries, keys] = [q.shape[0], q.shape[1], q.shape[2], k.shape[2]];
+    let dtype = q.dtype;
     k.shape.swap(2, 3);
     k.strides.swap(2, 3);
     let (q, k, v, out) =
@@ -58,8 +59,11 @@ pub(super) fn plan(library: &Cudnn, call: &AttentionCall) -> Result<Box<dyn Call
     let shifted = graph.pointwise(CUDNN_POINTWISE_SUB, &[scores, peak], F32)?;
     let weights = graph.pointwise(CUDNN_POINTWISE_EXP, &[shifted], F32)?;
     let total = graph.reduce_rows(CUDNN_REDUCE_TENSOR_ADD, weights)?;
-    // cuDNN also accepts 16 bits here, but with a mask it then builds a kernel that faults.
-    let shares = graph.pointwise(CUDNN_POINTWISE_DIV, &[weights, total], F32)?;
+    // Nothing reads these statistics, but they are part of the pattern. Without them, cuDNN builds a
+    // kernel that faults whenever a mask has an addition of its own.
+    let log_total = graph.pointwise(CUDNN_POINTWISE_LOG, &[total], F32)?;
+    graph.pointwise(CUDNN_POINTWISE_ADD, &[peak, log_total], F32)?;
+    let shares = graph.pointwise(CUDNN_POINTWISE_DIV, &[weights, total], dtype)?;
     graph.matmul([shares, v, out], &limits(CUDNN_ATTR_OPERATION_MATMUL_GEMM_K_OVERRIDE_DESC))?;
     graph.build(Demands { exact_inputs: false, last_resorts: false })
 }

@@ -51,8 +51,9 @@ impl Graph<'_> {
             ],
         )?;
 
-        let mut refusal =
-            Error::Unsupported("cuDNN has no engine that is accurate enough".to_owned());
+        let mut refusal = Error::Unsupported(
+            "cuDNN has no engine for this graph, or none that is accurate enough".to_owned(),
+        );
         for mode in [CUDNN_HEUR_MODE_A]
             .into_iter()
             .chain(demands.last_resorts.then_some(CUDNN_HEUR_MODE_FALLBACK))
