@@ -130,14 +130,15 @@ impl OpenDevice {
             });
         }
         self.retired.poll();
-        match self.try_allocate(space, bytes) {
-            Err(sdk::Error::OutOfMemory(_)) => {
-                self.retired.drain();
-                self.try_allocate(space, bytes)
+        let freed = self.retired.freed();
+        let mut outcome = self.try_allocate(space, bytes);
+        if matches!(outcome, Err(sdk::Error::OutOfMemory(_))) {
+            self.retired.drain();
+            if self.retired.freed() != freed {
+                outcome = self.try_allocate(space, bytes);
             }
-            outcome => outcome,
         }
-        .map_err(|error| self.error(error))
+        outcome.map_err(|error| self.error(error))
     }
 
     fn try_allocate(&self, space: Space, bytes: usize) -> sdk::Result<Block> {

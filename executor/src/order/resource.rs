@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use parking_lot::{Mutex, ReentrantMutex};
 use smallvec::SmallVec;
@@ -72,6 +73,7 @@ pub(crate) struct Retired {
     entries: Mutex<Vec<(Vec<Use>, Contents)>>,
     /// Held while entries are out of the list, so that `drain` can wait for those too.
     freeing: ReentrantMutex<()>,
+    freed: AtomicUsize,
 }
 
 impl Retired {
@@ -90,6 +92,11 @@ impl Retired {
         self.free(Use::poll);
     }
 
+    /// How many entries any thread has freed so far.
+    pub fn freed(&self) -> usize {
+        self.freed.load(Ordering::Relaxed)
+    }
+
     /// Waits until everything is freed.
     pub fn drain(&self) {
         let _turn = self.freeing.lock();
@@ -103,7 +110,9 @@ impl Retired {
         let Some(_turn) = self.freeing.try_lock() else { return };
         // Contents are dropped outside the list's lock, because they may hold resources themselves.
         let mut entries = std::mem::take(&mut *self.entries.lock());
+        let count = entries.len();
         entries.retain(|(uses, _)| !uses.iter().all(&is_over));
+        self.freed.fetch_add(count - entries.len(), Ordering::Relaxed);
         self.entries.lock().append(&mut entries);
     }
 }
