@@ -7,15 +7,13 @@ use crate::machines::assert_gfx1036_is_refused;
 use crate::programs::{self, Sketch};
 use crate::support::{Machine, assert_only_enqueues, open};
 
-/// The release under test. CI takes 7; set `ROCM_RELEASE=6` for the other.
+/// CI takes ROCm 7. Set `ROCM_RELEASE=6` for the other.
+fn is_rocm_6() -> bool {
+    std::env::var("ROCM_RELEASE").is_ok_and(|release| release == "6")
+}
+
 fn real(gpus: &str) -> Machine {
-    Machine::new(&[
-        "real",
-        "--gpus",
-        gpus,
-        "--rocm",
-        &std::env::var("ROCM_RELEASE").unwrap_or("7".into()),
-    ])
+    Machine::new(&["real", "--gpus", gpus, "--rocm", if is_rocm_6() { "6" } else { "7" }])
 }
 
 /// Checks that the library took every thunk of `ops` itself.
@@ -81,7 +79,12 @@ fn real_libraries_take_whole_models() {
 #[test]
 #[ignore = "downloads AMD's libraries"]
 fn real_hiprtc_compiles_every_portable_kernel_for_six_targets() {
-    real("gfx900:sramecc-:xnack-,gfx906,gfx90a:sramecc+:xnack-,gfx942,gfx1030,gfx1100").run(|| {
+    // Debian's rocBLAS for ROCm 6 has no kernels for gfx942, so the plugin refuses that GPU.
+    let instinct = if is_rocm_6() { "gfx908" } else { "gfx942" };
+    real(&format!(
+        "gfx900:sramecc-:xnack-,gfx906,gfx90a:sramecc+:xnack-,{instinct},gfx1030,gfx1100"
+    ))
+    .run(|| {
         for ordinal in 0..6 {
             assert_only_enqueues(
                 &programs::portable_kernels(),
@@ -177,12 +180,12 @@ fn real_rocfft_logs_the_transform_that_was_meant() {
     let program = Sketch::program(|s| {
         _ = s.input(F32, &[2, 48, 64]).rfft(2).cast(stream_executor::DType::C128).ifft(1)
     });
-    let lines: &[&[&str]] = match std::env::var("ROCM_RELEASE").as_deref() {
-        Ok("6") => &[
+    let lines: &[&[&str]] = match is_rocm_6() {
+        true => &[
             &["--length 48 64 -b 2 -o -t 2 --precision single", "--idist 3072 --odist 1584"],
             &["--length 33 -b 96 -t 1 --precision double"],
         ],
-        _ => &[
+        false => &[
             &[
                 "real_forward_len_48_64_single_op_batch_2_istride_64_1_R_ostride_33_1_HI_idist_3072_odist_1584_ioffset_0_0_ooffset_0_0",
             ],
