@@ -5,6 +5,7 @@
 
 mod double;
 mod faults;
+mod hardware;
 mod machines;
 mod programs;
 mod real;
