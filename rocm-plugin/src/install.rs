@@ -3,7 +3,7 @@
 use stream_executor_gpu::ffi::{Search, SharedLibrary};
 use stream_executor_gpu::load_once;
 use stream_executor_gpu::system::System;
-use stream_executor_sdk::Result;
+use stream_executor_sdk::{Kind, Result};
 
 pub(crate) const HIP_SONAMES: &[&str] = &["libamdhip64.so.7", "libamdhip64.so.6"];
 pub(crate) const HIP_FIX: &str = "install ROCm 6 or 7 (`sudo apt install rocm` from AMD's packages), or `export ROCM_PATH=` where it is";
@@ -56,7 +56,7 @@ impl Component {
     }
 
     pub fn is_vital(&self) -> bool {
-        ["blas", "kernels"].contains(&self.serves)
+        Kind::VITAL.contains(&Kind::new(self.serves))
     }
 
     pub fn fix(&self, major: u64) -> String {

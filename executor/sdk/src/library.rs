@@ -21,6 +21,8 @@ impl Kind {
     pub const KERNELS: Self = Self(Cow::Borrowed("kernels"));
     /// The kinds that together run every op of the program format.
     pub const STANDARD: &[Self] = &[Self::BLAS, Self::DNN, Self::FFT, Self::KERNELS];
+    /// The kinds without which a device can run next to nothing, and so counts as unusable.
+    pub const VITAL: &[Self] = &[Self::BLAS, Self::KERNELS];
 
     /// The kind of this name.
     pub fn new(name: impl Into<String>) -> Self {

@@ -179,7 +179,7 @@ impl Probe {
             jobs.iter().map(|(ordinal, kind)| format!("{platform}:{ordinal} {kind}")).collect();
         for (job, trouble) in self.ask_all(&questions) {
             let (ordinal, kind) = jobs[job];
-            let is_vital = [Kind::BLAS, Kind::KERNELS].contains(kind);
+            let is_vital = Kind::VITAL.contains(kind);
             diagnosis
                 .gpus
                 .iter_mut()

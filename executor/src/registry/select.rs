@@ -115,9 +115,8 @@ impl Registry {
         kinds: &[Kind],
         passed_over: &mut Vec<PassedOver>,
     ) -> Option<Arc<OpenDevice>> {
-        // A driver without these two is a GPU that can run next to nothing.
-        let basics = [Kind::BLAS, Kind::KERNELS];
-        let mut kinds = basics.iter().filter(|kind| self.has(&platform.name, kind)).chain(kinds);
+        let mut kinds =
+            Kind::VITAL.iter().filter(|kind| self.has(&platform.name, kind)).chain(kinds);
         let usable = devices(platform).and_then(|devices| {
             kinds.try_for_each(|kind| {
                 probe(&*self.catalog.factory(&platform.name, kind, None)?)

@@ -4,7 +4,7 @@ use std::{env, io};
 
 use stream_executor_gpu::system::{Access, Capture, System, entries, file_name};
 use stream_executor_sdk::Severity::{Error, Warning};
-use stream_executor_sdk::{Diagnosis, GpuReport};
+use stream_executor_sdk::{Diagnosis, GpuReport, Kind};
 
 use crate::install::{self, COMPONENTS, Component, DRIVER_FIX, DRIVER_SONAME};
 
@@ -156,7 +156,7 @@ fn check_component(
 ) {
     let (Component { name, serves, .. }, search, sonames) =
         (component, component.search(system), component.sonames_for(major));
-    let is_vital = ["blas", "kernels"].contains(serves);
+    let is_vital = Kind::VITAL.contains(&Kind::new(*serves));
     let (severity, loss) = if is_vital {
         (Error, "the GPU is".to_owned())
     } else {
