@@ -60,7 +60,7 @@ unpack() {
     done
 }
 
-header_packages=(libamdhip64-dev librocblas-dev libmiopen-dev librocfft-dev)
+header_packages=(libamdhip64-dev librocblas-dev libmiopen-dev librocfft-dev librccl-dev)
 
 # fetch_headers ROCM FOLDER
 fetch_headers() {
