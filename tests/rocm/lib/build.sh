@@ -54,7 +54,8 @@ build_double() {
     local rocm=$1 folder=$2 library target
     echo "Building the double of ROCm $rocm in $folder (once)"
     link_library "$folder" "libamdhip64.so.$rocm" "$here"/{runtime,double/hip}/*.cc
-    for library in "hiprtc.so.$rocm" "rocblas.so.$((rocm - 2))" MIOpen.so.1 rocfft.so.0; do
+    for library in "hiprtc.so.$rocm" "rocblas.so.$((rocm - 2))" MIOpen.so.1 rocfft.so.0 rccl.so.1
+    do
         local name=${library%%.*}
         link_library "$folder" "lib$library" "$here/double/${name,,}"/*.cc \
             "$folder/libamdhip64.so.$rocm" -Wl,-rpath,\$ORIGIN,--no-undefined

@@ -60,7 +60,9 @@ unpack() {
     done
 }
 
-header_packages=(libamdhip64-dev librocblas-dev libmiopen-dev librocfft-dev librccl-dev)
+# The RCCL in sid is 2.13, which is older than any ROCm 6's and has no non-blocking communicators.
+header_packages=(libamdhip64-dev librocblas-dev libmiopen-dev librocfft-dev
+    "librccl-dev/${suite[7]}")
 
 # fetch_headers ROCM FOLDER
 fetch_headers() {

@@ -46,6 +46,15 @@ Injection read_injection() {
     return injection;
 }
 
+unsigned injected_status(const char* name, unsigned usual_failure, bool numbered) {
+    static const Injection injection = read_injection();
+    static std::atomic<unsigned long> counted{0};
+
+    const bool counts = *injection.name ? std::strcmp(injection.name, name) == 0 : numbered;
+    const bool fails = counts && (++counted == injection.ordinal || injection.every_call);
+    return !fails ? 0 : injection.status ? injection.status : usual_failure;
+}
+
 int open_log() {
     const char* path = std::getenv("ROCM_STANDIN_LOG");
     if (!path || !*path) return -1;
@@ -83,17 +92,17 @@ void complain(const std::string& where, const std::string& why) {
 }
 
 unsigned begin_call(const char* name, const std::string& details, unsigned usual_failure) {
-    static const Injection injection = read_injection();
-    static std::atomic<unsigned long> counted{0};
-
-    const bool counts = !*injection.name || std::strcmp(injection.name, name) == 0;
-    const bool fails = counts && (++counted == injection.ordinal || injection.every_call);
-    const unsigned status = !fails ? 0 : injection.status ? injection.status : usual_failure;
-
+    const unsigned status = injected_status(name, usual_failure, true);
     std::string line = name;
     if (!details.empty()) line += ' ' + details;
-    if (fails) line += format(" INJECTED status=%u", status);
+    if (status) line += format(" INJECTED status=%u", status);
     log_line(line);
+    return status;
+}
+
+unsigned begin_poll(const char* name, unsigned usual_failure) {
+    const unsigned status = injected_status(name, usual_failure, false);
+    if (status) log_line(format("%s INJECTED status=%u", name, status));
     return status;
 }
 

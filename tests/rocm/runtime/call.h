@@ -27,6 +27,10 @@ inline void require(bool condition, unsigned status, const char* reason) {
 // Logs a fallible call. Returns 0, or the status that $ROCM_STANDIN_FAIL has in store for it.
 unsigned begin_call(const char* name, const std::string& details, unsigned usual_failure);
 
+// The same for a call that is made in a loop, at no fixed rate. It can fail only by name, and is
+// logged only then.
+unsigned begin_poll(const char* name, unsigned usual_failure);
+
 // Whether a call does its work although it is made to fail: destroying and waiting do.
 enum class OnFailure { skip, finish };
 

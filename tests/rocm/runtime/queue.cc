@@ -18,10 +18,12 @@ using Clock = std::chrono::steady_clock;
 using Lock = std::unique_lock<std::mutex>;
 
 struct Task {
+    enum class Kind { plain, signal, host_function };
+
     const char* name;
     std::function<void()> work;
     std::vector<Point> after = {};
-    bool on_host = false;
+    Kind kind = Kind::plain;
 };
 
 struct Queue {
@@ -32,8 +34,8 @@ struct Queue {
     std::deque<Task> tasks;
     // Counts of tasks. The worker runs up to `demanded`.
     uint64_t enqueued = 0, demanded = 0, finished = 0;
-    uint64_t last_host_function = 0, first_failed = UINT64_MAX;
-    Clock::time_point host_function_due;
+    uint64_t last_watched = 0, last_hastened = UINT64_MAX, first_failed = UINT64_MAX;
+    Clock::time_point watched_due;
     unsigned polls = 0;
     bool closed = false;
     std::condition_variable wake_worker, progress;
@@ -41,8 +43,8 @@ struct Queue {
 
 namespace {
 
-// A host may wait for its host function without telling HIP, so one is not put off for ever.
-constexpr std::chrono::milliseconds host_function_delay{200};
+// A host may wait for a signal or host function without telling HIP, so neither waits for ever.
+constexpr std::chrono::milliseconds watched_delay{200};
 // A single query is no wait, but a loop of them is.
 constexpr unsigned polls_that_make_a_wait = 3;
 
@@ -85,7 +87,7 @@ void run_next(Lock& lock, Queue& queue) {
     for (const Point& point : task.after) healthy &= reach(lock, point) == hipSuccess;
 
     lock.unlock();
-    if (healthy || task.on_host) healthy &= succeeds(task);
+    if (healthy || task.kind == Task::Kind::host_function) healthy &= succeeds(task);
     lock.lock();
 
     ++queue.finished;
@@ -99,12 +101,15 @@ void serve(std::shared_ptr<Queue> queue) {
     while (!queue->closed || !queue->tasks.empty()) {
         if (queue->finished < queue->demanded) {
             run_next(lock, *queue);
-        } else if (queue->last_host_function <= queue->demanded) {
+        } else if (queue->last_watched <= queue->demanded) {
             queue->wake_worker.wait(lock);
-        } else if (Clock::now() < queue->host_function_due) {
-            queue->wake_worker.wait_until(lock, queue->host_function_due);
+        } else if (queue->finished == queue->last_hastened &&
+                   queue->tasks.front().kind == Task::Kind::signal) {
+            ++queue->demanded;
+        } else if (Clock::now() < queue->watched_due) {
+            queue->wake_worker.wait_until(lock, queue->watched_due);
         } else {
-            queue->demanded = queue->last_host_function;
+            queue->demanded = queue->last_watched;
         }
     }
 }
@@ -134,11 +139,11 @@ Point push(const std::shared_ptr<Queue>& queue, Task task) {
     for (const auto& other : open_queues) {
         if (implicitly_ordered(*queue, *other)) task.after.push_back({other, other->enqueued});
     }
-    if (task.on_host) {
-        if (queue->last_host_function <= queue->demanded) {
-            queue->host_function_due = Clock::now() + host_function_delay;
+    if (task.kind != Task::Kind::plain) {
+        if (queue->last_watched <= queue->demanded) {
+            queue->watched_due = Clock::now() + watched_delay;
         }
-        queue->last_host_function = queue->enqueued + 1;
+        queue->last_watched = queue->enqueued + 1;
         queue->wake_worker.notify_one();
     }
     queue->tasks.push_back(std::move(task));
@@ -164,8 +169,12 @@ Point Stream::enqueue(const char* name, std::function<void()> work) const {
     return push(queue, {name, std::move(work)});
 }
 
+void Stream::enqueue_signal(const char* name, std::function<void()> work) const {
+    push(queue, {name, std::move(work), {}, Task::Kind::signal});
+}
+
 void Stream::enqueue_host_function(std::function<void()> function) const {
-    push(queue, {"host function", std::move(function), {}, true});
+    push(queue, {"host function", std::move(function), {}, Task::Kind::host_function});
 }
 
 void Stream::enqueue_wait(const Point& point) const {
@@ -200,6 +209,13 @@ hipError_t poll(const Point& point) {
         demand(queue, point.count);
     }
     return hipErrorNotReady;
+}
+
+void hasten(const Point& point) {
+    Lock lock(mutex);
+    if (point.count < point.queue->demanded) return;
+    point.queue->last_hastened = point.count;
+    demand(*point.queue, point.count);
 }
 
 hipError_t wait_for_device(int device) {

@@ -40,6 +40,8 @@ struct Stream {
 
     // A failed stream skips its work, but still calls host functions.
     Point enqueue(const char* name, std::function<void()> work) const;
+    // For work that the host may watch for without telling HIP, which is not put off for ever.
+    void enqueue_signal(const char* name, std::function<void()> work) const;
     void enqueue_host_function(std::function<void()> function) const;
     void enqueue_wait(const Point& point) const;
     Point end() const;
@@ -49,6 +51,10 @@ struct Stream {
 // Both give the stream's error, if it failed before `point`. Polling never blocks.
 hipError_t wait_for(const Point& point);
 hipError_t poll(const Point& point);
+
+// Has the stream run up to `point` for another stream's sake, without waiting for it. A signal
+// that comes next runs too, or the host would take the work for stuck.
+void hasten(const Point& point);
 
 hipError_t wait_for_device(int device);
 

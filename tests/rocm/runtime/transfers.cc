@@ -136,9 +136,11 @@ hipError_t hipMemsetAsync(void* to, int value, size_t bytes, hipStream_t stream)
         if (bytes == 0) return;
         const Side target{to, "the destination"};
         target.check_now(queue.device, bytes);
-        queue.enqueue("fill", [=, device = queue.device] {
+        const auto fill = [=, device = queue.device] {
             target.check(device, bytes);
             std::memset(to, value, bytes);
-        });
+        };
+        if (!target.on_device()) return queue.enqueue_signal("fill", fill);
+        queue.enqueue("fill", fill);
     });
 }
