@@ -53,6 +53,19 @@ inline Floats download(const float* pointer, size_t count, hipStream_t stream) {
     return values;
 }
 
+// Captures what `enqueue` puts on `stream`.
+template <class Enqueue>
+hipGraphExec_t capture(hipStream_t stream, Enqueue enqueue) {
+    hipGraph_t graph;
+    hipGraphExec_t executable;
+    OK(hipStreamBeginCapture(stream, hipStreamCaptureModeThreadLocal));
+    enqueue();
+    OK(hipStreamEndCapture(stream, &graph));
+    OK(hipGraphInstantiateWithFlags(&executable, graph, 0));
+    OK(hipGraphDestroy(graph));
+    return executable;
+}
+
 // Small whole numbers, so that sums of their products are exact.
 inline Floats pattern(size_t count, unsigned seed) {
     Floats values(count);

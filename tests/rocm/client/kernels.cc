@@ -50,14 +50,18 @@ hipDeviceProp_tR0600 properties() {
     return it;
 }
 
-hipError_t run(const char* name, float* x, int n, hipStream_t stream, unsigned blocks = 1,
-               unsigned threads = 256) {
+hipModule_t load() {
     std::string code;
     compile(source, std::string("--offload-arch=") + properties().gcnArchName, &code);
     hipModule_t module;
-    hipFunction_t function;
     OK(hipModuleLoadData(&module, code.data()));
-    OK(hipModuleGetFunction(&function, module, name));
+    return module;
+}
+
+hipError_t run(const char* name, float* x, int n, hipStream_t stream, unsigned blocks = 1,
+               unsigned threads = 256) {
+    hipFunction_t function;
+    OK(hipModuleGetFunction(&function, load(), name));
     void* arguments[] = {&x, &n};
     const hipError_t status =
         hipModuleLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, arguments, nullptr);
@@ -112,4 +116,26 @@ CASE(code_is_for_one_target) {
     compile("int x;", "--offload-arch=gfx906", &code);
     hipModule_t module;
     EXPECT(hipModuleLoadData(&module, code.data()) == hipErrorNoBinaryForGpu);
+}
+
+CASE(kernels_replay) {
+    const hipStream_t stream = new_stream();
+    const hipModule_t module = load();
+    hipFunction_t poke;
+    OK(hipModuleGetFunction(&poke, module, "poke"));
+    float* x = device_floats(3);
+    const hipGraphExec_t graph = capture(stream, [&] {
+        for (int n = 0; n < 3; n += 2) {
+            void* arguments[] = {&x, &n};
+            OK(hipModuleLaunchKernel(poke, 1, 1, 1, 1, 1, 1, 0, stream, arguments, nullptr));
+        }
+    });
+    for (int i = 0; i < 2; ++i) {
+        OK(hipMemsetAsync(x, 0, 12, stream));
+        OK(hipGraphLaunch(graph, stream));
+        EXPECT(!computes() || download(x, 3, stream) == Floats({1, 0, 1}));
+    }
+    OK(hipModuleUnload(module));
+    OK(hipGraphLaunch(graph, stream));
+    EXPECT(hipStreamSynchronize(stream) == hipErrorIllegalAddress);
 }

@@ -75,6 +75,29 @@ struct Conv {
     }
 };
 
+// Runs `enqueue`, which also loads its kernels, then captures it. Each replay, on another stream,
+// must fill `out` as that run did.
+template <class Enqueue>
+hipGraphExec_t check_replay(hipStream_t stream, float* out, size_t count, Enqueue enqueue) {
+    enqueue();
+    const Floats expected = download(out, count, stream);
+    const hipGraphExec_t graph = capture(stream, enqueue);
+    const hipStream_t other = new_stream();
+    for (int i = 0; i < 2; ++i) {
+        OK(hipMemsetAsync(out, 0xff, count * 4, other));
+        OK(hipGraphLaunch(graph, other));
+        const Floats seen = download(out, count, other);
+        EXPECT(!computes() || seen == expected);
+    }
+    return graph;
+}
+
+void expect_fault(hipGraphExec_t graph) {
+    const hipStream_t stream = new_stream();
+    OK(hipGraphLaunch(graph, stream));
+    EXPECT(!computes() || hipStreamSynchronize(stream) == hipErrorIllegalAddress);
+}
+
 }  // namespace
 
 CASE(gemm_is_column_major) {
@@ -184,4 +207,75 @@ CASE(miopen_refuses) {
     EXPECT(miopenSetTensorDescriptor(it.x, miopenFloat, 4, empty, nullptr) == miopenStatusBadParm);
     EXPECT(miopenInitConvolutionNdDescriptor(it.conv, 1, empty, empty, empty, miopenConvolution) ==
            miopenStatusBadParm);
+}
+
+CASE(gemms_replay) {
+    const Gemm it;
+    const float *a = upload(it.a, it.stream), *b = upload(it.b, it.stream);
+    rocblas_handle handle;
+    OK(rocblas_create_handle(&handle));
+    OK(rocblas_set_stream(handle, it.stream));
+    float alpha, beta = 0;
+    const auto gemm = [&](rocblas_operation op_b, int ldb) {
+        const auto f32 = rocblas_datatype_f32_r;
+        return rocblas_gemm_strided_batched_ex(handle, rocblas_operation_none, op_b, it.m, it.n,
+                                               it.k, &alpha, a, f32, it.m, 0, b, f32, ldb, 0, &beta,
+                                               it.d, f32, it.m, 0, it.d, f32, it.m, 0, 1, f32,
+                                               rocblas_gemm_algo_standard, 0, 0);
+    };
+    const hipGraphExec_t graph = check_replay(it.stream, it.d, it.m * it.n, [&] {
+        alpha = 2;
+        OK(gemm(rocblas_operation_none, it.k));
+        alpha = 5;
+    });
+    if (!computes()) return;
+
+    // This one has yet to load its kernels.
+    hipGraph_t none;
+    OK(hipStreamBeginCapture(it.stream, hipStreamCaptureModeThreadLocal));
+    EXPECT(gemm(rocblas_operation_transpose, it.n) == rocblas_status_internal_error);
+    EXPECT(hipStreamEndCapture(it.stream, &none) == hipErrorStreamCaptureInvalidated);
+    OK(rocblas_destroy_handle(handle));
+    expect_fault(graph);
+}
+
+CASE(ffts_replay) {
+    const hipStream_t stream = new_stream();
+    const size_t lengths[] = {6, 4};
+    float *x = upload(pattern(24, 1), stream), *input = device_floats(24),
+          *output = device_floats(32);
+    void* work = device_floats(1024);
+    rocfft_plan plan;
+    OK(rocfft_setup());
+    OK(rocfft_plan_create(&plan, rocfft_placement_notinplace, rocfft_transform_type_real_forward,
+                          rocfft_precision_single, 2, lengths, 1, nullptr));
+    const hipGraphExec_t graph = check_replay(stream, output, 32, [&] {
+        rocfft_execution_info info;
+        OK(rocfft_execution_info_create(&info));
+        OK(rocfft_execution_info_set_stream(info, stream));
+        OK(rocfft_execution_info_set_work_buffer(info, work, 4096));
+        OK(hipMemcpyAsync(input, x, 24 * 4, hipMemcpyDeviceToDevice, stream));
+        void *in = input, *out = output;
+        OK(rocfft_execute(plan, &in, &out, info));
+        OK(rocfft_execution_info_destroy(info));
+    });
+    OK(rocfft_plan_destroy(plan));
+    expect_fault(graph);
+}
+
+CASE(convolutions_replay) {
+    const Conv it;
+    miopenConvSolution_t best;
+    size_t count;
+    OK(miopenConvolutionForwardGetSolution(it.handle, it.w, it.x, it.conv, it.y, 1, &count, &best));
+    OK(miopenConvolutionForwardCompileSolution(it.handle, it.w, it.x, it.conv, it.y,
+                                               best.solution_id));
+    const hipGraphExec_t graph = check_replay(it.stream, it.out, 180, [&] {
+        const miopenTensorDescriptor_t x = nhwc({2, 4, 5, 6});
+        OK(miopenConvolutionForwardImmediate(it.handle, it.w, it.w_in, x, it.x_in, it.conv, it.y,
+                                             it.out, it.workspace, 1 << 20, best.solution_id));
+        OK(miopenDestroyTensorDescriptor(x));
+    });
+    OK(miopenDestroy(it.handle));
+    expect_fault(graph);
 }

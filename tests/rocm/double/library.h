@@ -5,6 +5,7 @@
 
 #include <string>
 
+#include "runtime/capture.h"
 #include "runtime/device.h"
 #include "runtime/memory.h"
 #include "runtime/queue.h"
@@ -24,20 +25,22 @@ inline std::string folder_of(const void* symbol) {
     return path.substr(0, path.rfind('/'));
 }
 
-// Logs a call that the real library would make behind its caller's back.
-inline void log_hidden(const char* name, const char* caller) {
+// Logs a call that the real library would make behind its caller's back. A capture allows none of
+// them, and the library then fails with `status`.
+inline void hidden_call(const char* name, const char* caller, unsigned status) {
     log_line(format("%s device=%d by=%s", name, current_device(), caller));
+    forbid_during_capture(status);
 }
 
 inline void* hidden_allocate(size_t bytes, const char* caller, unsigned status) {
     if (devices().empty()) throw Refusal{status};
-    log_hidden("hipMalloc", caller);
+    hidden_call("hipMalloc", caller, status);
     return allocate(bytes, Memory::library, status);
 }
 
-inline void hidden_free(void* pointer, const char* caller) {
+inline void hidden_free(void* pointer, const char* caller, unsigned status) {
     if (!pointer) return;
-    log_hidden("hipFree", caller);
+    hidden_call("hipFree", caller, status);
     release(pointer);
 }
 
@@ -48,6 +51,8 @@ inline Stream stream_for(hipStream_t handle, int device, const char* object, uns
     try {
         const Stream stream = Stream::of(handle);
         require_current(stream.device, "stream", status);
+        require(capture_status(stream) != hipStreamCaptureStatusInvalidated, status,
+                "the capture was invalidated");
         return stream;
     } catch (const Refusal& refusal) {
         throw Refusal{status, refusal.reason};

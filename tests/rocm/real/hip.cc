@@ -6,6 +6,7 @@
 
 #include <utility>
 
+#include "runtime/capture.h"
 #include "runtime/device.h"
 #include "runtime/memory.h"
 #include "runtime/modules.h"
@@ -46,14 +47,18 @@ int attribute_of(const hipDeviceProp_tR0600& properties, hipDeviceAttribute_t at
     return 0;
 }
 
-hipError_t allocating_call(const char* name, void** pointer, size_t bytes) {
-    const auto body = [&] { *pointer = allocate(bytes, Memory::library, hipErrorOutOfMemory); };
+hipError_t allocating_call(const char* name, void** pointer, size_t bytes, bool capturable) {
+    const auto body = [&] {
+        if (!capturable) forbid_during_capture();
+        *pointer = allocate(bytes, Memory::library, hipErrorOutOfMemory);
+    };
     return hip_call(name, format("device=%d bytes=%zu", current_device(), bytes), body,
                     OnFailure::skip, hipErrorOutOfMemory);
 }
 
 hipError_t copy_and_wait(const char* name, const Copy& copy) {
     return hip_call(name, copy.describe(), [&] {
+        forbid_during_capture();
         copy.enqueue();
         wait_for(Stream::of(copy.stream).end());
     });
@@ -87,11 +92,11 @@ hipError_t hipExtGetLastError() {
 }
 
 hipError_t hipMallocManaged(void** pointer, size_t bytes, unsigned) {
-    return allocating_call(__func__, pointer, bytes);
+    return allocating_call(__func__, pointer, bytes, false);
 }
 
 hipError_t hipMallocAsync(void** pointer, size_t bytes, hipStream_t) {
-    return allocating_call(__func__, pointer, bytes);
+    return allocating_call(__func__, pointer, bytes, true);
 }
 
 hipError_t hipFreeAsync(void* pointer, hipStream_t) {
@@ -119,10 +124,6 @@ hipError_t hipMemcpyWithStream(void* to, const void* from, size_t bytes, hipMemc
 hipError_t hipStreamCreate(hipStream_t* stream) {
     return hip_call(__func__, format("device=%d", current_device()),
                     [&] { create_stream(stream, 0); });
-}
-
-hipError_t hipStreamIsCapturing(hipStream_t, hipStreamCaptureStatus* status) {
-    return hip_call(__func__, "", [&] { *status = hipStreamCaptureStatusNone; });
 }
 
 hipError_t hipEventCreate(hipEvent_t* event) {

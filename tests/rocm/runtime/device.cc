@@ -81,11 +81,29 @@ ErrorText text_of(hipError_t error) {
         ERROR_TEXT(hipErrorNoBinaryForGpu, "no kernel image is available for the device");
         ERROR_TEXT(hipErrorFileNotFound, "file not found");
         ERROR_TEXT(hipErrorInvalidHandle, "invalid resource handle");
+        ERROR_TEXT(hipErrorIllegalState, "the operation cannot be performed in the present state");
         ERROR_TEXT(hipErrorNotFound, "named symbol not found");
         ERROR_TEXT(hipErrorNotReady, "device not ready");
         ERROR_TEXT(hipErrorIllegalAddress, "an illegal memory access was encountered");
         ERROR_TEXT(hipErrorLaunchFailure, "unspecified launch failure");
         ERROR_TEXT(hipErrorNotSupported, "operation not supported");
+        ERROR_TEXT(hipErrorStreamCaptureUnsupported,
+                   "operation not permitted when stream is capturing");
+        ERROR_TEXT(hipErrorStreamCaptureInvalidated,
+                   "operation failed due to a previous error during capture");
+        ERROR_TEXT(hipErrorStreamCaptureMerge,
+                   "operation would result in a merge of separate capture sequences");
+        ERROR_TEXT(hipErrorStreamCaptureUnmatched,
+                   "capture was not ended in the same stream as it began");
+        ERROR_TEXT(hipErrorStreamCaptureUnjoined, "capturing stream has unjoined work");
+        ERROR_TEXT(hipErrorStreamCaptureIsolation,
+                   "dependency created on uncaptured work in another stream");
+        ERROR_TEXT(hipErrorStreamCaptureImplicit,
+                   "operation would make the legacy stream depend on a capturing blocking stream");
+        ERROR_TEXT(hipErrorCapturedEvent,
+                   "operation not permitted on an event last recorded in a capturing stream");
+        ERROR_TEXT(hipErrorStreamCaptureWrongThread,
+                   "attempt to terminate a thread-local capture sequence from another thread");
         default:
             return {"hipErrorUnknown", "unknown error"};
     }

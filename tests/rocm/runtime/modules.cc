@@ -3,6 +3,7 @@
 #include <map>
 #include <mutex>
 
+#include "runtime/capture.h"
 #include "runtime/device.h"
 #include "runtime/objects.h"
 #include "runtime/queue.h"
@@ -42,10 +43,15 @@ void check_shape(const Launch& launch) {
 
 void load_module(hipModule_t* handle, const void* image) {
     require(handle && image, hipErrorInvalidValue, "a pointer is null");
+    forbid_during_capture();
     auto module = std::make_shared<Module>();
     module->device = current_device();
     module->code = load_code_object(image);
     publish(handle, module);
+}
+
+bool is_loaded(hipFunction_t function) {
+    return find_object(Function::kind, function) != nullptr;
 }
 
 std::string describe_launch(hipFunction_t handle, const Launch& launch, hipStream_t stream) {
@@ -62,6 +68,7 @@ void launch_kernel(hipFunction_t handle, const Launch& launch, hipStream_t strea
     require_current(stream.device, "stream", hipErrorInvalidHandle);
     check_shape(launch);
     stream.enqueue("kernel", function->kernel(launch));
+    capture_use_of(stream, handle);
 }
 
 }  // namespace standin

@@ -24,6 +24,7 @@ using CodeObject = std::function<Kernel(const std::string&)>;
 CodeObject load_code_object(const void* image);
 
 void load_module(hipModule_t* handle, const void* image);
+bool is_loaded(hipFunction_t function);
 std::string describe_launch(hipFunction_t function, const Launch& launch, hipStream_t stream);
 void launch_kernel(hipFunction_t function, const Launch& launch, hipStream_t stream);
 

@@ -9,6 +9,7 @@
 #include <thread>
 #include <vector>
 
+#include "runtime/capture.h"
 #include "runtime/device.h"
 #include "runtime/objects.h"
 
@@ -133,11 +134,16 @@ bool implicitly_ordered(const Queue& a, const Queue& b) {
            b.kind != Kind::non_blocking;
 }
 
-Point push(const std::shared_ptr<Queue>& queue, Task task) {
+Point push(const Stream& stream, Task task) {
     forbid_in_host_function();
+    if (capture_node(stream, {task.name, task.work, task.kind != Task::Kind::plain})) return {};
+    const auto& queue = stream.queue;
     Lock lock(mutex);
     for (const auto& other : open_queues) {
-        if (implicitly_ordered(*queue, *other)) task.after.push_back({other, other->enqueued});
+        if (!implicitly_ordered(*queue, *other)) continue;
+        forbid_capturing(other.get(), hipErrorStreamCaptureImplicit,
+                         "the null stream would wait for a capturing stream");
+        task.after.push_back({other, other->enqueued});
     }
     if (task.kind != Task::Kind::plain) {
         if (queue->last_watched <= queue->demanded) {
@@ -166,19 +172,19 @@ Stream Stream::of(hipStream_t handle) {
 }
 
 Point Stream::enqueue(const char* name, std::function<void()> work) const {
-    return push(queue, {name, std::move(work)});
+    return push(*this, {name, std::move(work)});
 }
 
 void Stream::enqueue_signal(const char* name, std::function<void()> work) const {
-    push(queue, {name, std::move(work), {}, Task::Kind::signal});
+    push(*this, {name, std::move(work), {}, Task::Kind::signal});
 }
 
 void Stream::enqueue_host_function(std::function<void()> function) const {
-    push(queue, {"host function", std::move(function), {}, Task::Kind::host_function});
+    push(*this, {"host function", std::move(function), {}, Task::Kind::host_function});
 }
 
 void Stream::enqueue_wait(const Point& point) const {
-    push(queue, {"wait", nullptr, {point}});
+    push(*this, {"wait", nullptr, {point}});
 }
 
 Point Stream::end() const {

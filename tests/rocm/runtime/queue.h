@@ -38,7 +38,8 @@ struct Stream {
     // The null handle gives the current device's null stream.
     static Stream of(hipStream_t handle);
 
-    // A failed stream skips its work, but still calls host functions.
+    // A failed stream skips its work, but still calls host functions. A capturing stream records
+    // it, perhaps to run many times, and gives no point.
     Point enqueue(const char* name, std::function<void()> work) const;
     // For work that the host may watch for without telling HIP, which is not put off for ever.
     void enqueue_signal(const char* name, std::function<void()> work) const;

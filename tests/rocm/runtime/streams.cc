@@ -5,6 +5,7 @@
 #include <cstring>
 #include <mutex>
 
+#include "runtime/capture.h"
 #include "runtime/device.h"
 #include "runtime/objects.h"
 #include "runtime/queue.h"
@@ -26,13 +27,44 @@ struct Event {
     int device;
     bool timed;
     std::mutex mutex;
+    // At most one of these two. An event from a capture that has ended orders nothing.
     std::optional<Recording> recording;
+    std::optional<CapturedPoint> captured;
+    std::shared_ptr<Queue> recorded_on;
 
+    // For the host. HIP goes by the event's stream, so it also refuses an event that was recorded
+    // before the capture began.
     std::optional<Recording> latest() {
         std::lock_guard lock(mutex);
+        forbid_capturing(recorded_on.get(), hipErrorCapturedEvent,
+                         "the event's stream is capturing");
         return recording;
     }
 };
+
+void wait_for_event(hipStream_t handle, Event& event) {
+    const Stream stream = Stream::of(handle);
+    std::lock_guard lock(event.mutex);
+    if (event.captured) {
+        require(handle, hipErrorInvalidHandle, "the null stream cannot join a capture");
+        capture_wait(stream, *event.captured);
+    } else if (event.recording) {
+        for (const auto& queue : {stream.queue, event.recorded_on}) {
+            forbid_capturing(queue.get(), hipErrorStreamCaptureIsolation,
+                             "the event is from outside a capture, but a stream is inside");
+        }
+        stream.enqueue_wait(event.recording->point);
+    }
+}
+
+// A stream that the host is about to wait for or ask about.
+Stream observed(hipStream_t handle) {
+    const Stream stream = Stream::of(handle);
+    forbid_capturing(stream.queue.get(), hipErrorStreamCaptureUnsupported,
+                     "the stream is capturing");
+    forbid_during_capture();
+    return stream;
+}
 
 void pass_on(hipError_t status) {
     if (status != hipSuccess) throw Refusal{status};
@@ -73,6 +105,9 @@ void record_event(hipEvent_t handle, hipStream_t stream_handle) {
             "the event and the stream belong to different devices");
     auto time = std::make_shared<Clock::time_point>();
     std::lock_guard lock(event->mutex);
+    event->captured = capture_point(stream);
+    event->recorded_on = stream.queue;
+    if (event->captured) return event->recording.reset();
     event->recording = {stream.enqueue("event", [time] { *time = Clock::now(); }), time};
 }
 
@@ -86,25 +121,28 @@ hipError_t hipStreamCreateWithFlags(hipStream_t* stream, unsigned flags) {
 }
 
 hipError_t hipStreamDestroy(hipStream_t stream) {
-    const auto body = [&] { retire<Stream>(stream)->close(); };
+    const auto body = [&] {
+        const auto retired = retire<Stream>(stream);
+        leave_capture(*retired);
+        retired->close();
+    };
     return hip_call(__func__, describe(stream), body, OnFailure::finish);
 }
 
 hipError_t hipStreamSynchronize(hipStream_t stream) {
     // Enqueued, so that the null stream also waits for the blocking ones.
-    const auto body = [&] { pass_on(wait_for(Stream::of(stream).enqueue("wait", nullptr))); };
+    const auto body = [&] { pass_on(wait_for(observed(stream).enqueue("wait", nullptr))); };
     return hip_call(__func__, describe(stream), body, OnFailure::finish);
 }
 
 hipError_t hipStreamQuery(hipStream_t stream) {
-    return hip_call(__func__, describe(stream), [&] { pass_on(poll(Stream::of(stream).end())); });
+    return hip_call(__func__, describe(stream), [&] { pass_on(poll(observed(stream).end())); });
 }
 
 hipError_t hipStreamWaitEvent(hipStream_t stream, hipEvent_t event, unsigned flags) {
     return hip_call(__func__, describe(stream) + ' ' + describe(event), [&] {
         require(flags == 0, hipErrorInvalidValue, "flags must be 0");
-        const Stream waiter = Stream::of(stream);
-        if (auto recording = lookup<Event>(event)->latest()) waiter.enqueue_wait(recording->point);
+        wait_for_event(stream, *lookup<Event>(event));
     });
 }
 
@@ -116,7 +154,10 @@ hipError_t hipLaunchHostFunc(hipStream_t stream, hipHostFn_t function, void* dat
 }
 
 hipError_t hipDeviceSynchronize() {
-    const auto body = [] { pass_on(wait_for_device(current_device())); };
+    const auto body = [] {
+        forbid_during_any_capture();
+        pass_on(wait_for_device(current_device()));
+    };
     return hip_call(__func__, format("device=%d", current_device()), body, OnFailure::finish);
 }
 
@@ -143,7 +184,9 @@ hipError_t hipEventQuery(hipEvent_t event) {
 
 hipError_t hipEventSynchronize(hipEvent_t event) {
     const auto body = [&] {
-        if (auto recording = lookup<Event>(event)->latest()) pass_on(wait_for(recording->point));
+        const auto recording = lookup<Event>(event)->latest();
+        forbid_during_capture();
+        if (recording) pass_on(wait_for(recording->point));
     };
     return hip_call(__func__, describe(event), body, OnFailure::finish);
 }

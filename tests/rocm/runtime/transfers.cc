@@ -3,6 +3,7 @@
 
 #include <cstring>
 
+#include "runtime/capture.h"
 #include "runtime/device.h"
 #include "runtime/memory.h"
 #include "runtime/queue.h"
@@ -35,6 +36,7 @@ hipError_t allocating_call(const char* name, void** pointer, size_t bytes, Memor
     const auto body = [&] {
         constexpr unsigned both = hipHostMallocCoherent | hipHostMallocNonCoherent;
         require(pointer && (flags & both) != both, hipErrorInvalidValue, "bad argument");
+        forbid_during_capture();
         *pointer = allocate(bytes, memory, hipErrorOutOfMemory);
     };
     return hip_call(name, format("device=%d bytes=%zu", current_device(), bytes), body,
@@ -80,14 +82,16 @@ void Copy::enqueue() const {
     require(first == second || first + bytes <= second || second + bytes <= first,
             hipErrorInvalidValue, "the source and the destination overlap");
 
-    // The device cannot reach pageable memory: HIP is done with it when the call returns.
-    std::string staged = source.pageable() ? std::string(first, bytes) : "";
+    // The device cannot reach pageable memory: HIP is done with it when the call returns. But a
+    // graph keeps only the address.
+    const bool now = capture_status(queue) == hipStreamCaptureStatusNone;
+    std::string staged = now && source.pageable() ? std::string(first, bytes) : "";
     const Point done = queue.enqueue("copy", [=, copy = *this, staged = std::move(staged)] {
-        if (staged.empty()) source.check(from_device, copy.bytes);
+        if (source.allocation) source.check(from_device, copy.bytes);
         if (target.allocation) target.check(to_device, copy.bytes);
         std::memmove(copy.to, staged.empty() ? copy.from : staged.data(), copy.bytes);
     });
-    if (target.pageable()) {
+    if (now && target.pageable()) {
         if (const hipError_t status = wait_for(done)) throw Refusal{status};
     }
 }
@@ -105,13 +109,17 @@ hipError_t hipHostMalloc(void** pointer, size_t bytes, unsigned flags) {
 }
 
 hipError_t hipFree(void* pointer) {
-    return hip_call(
-        __func__, describe_allocation(pointer), [&] { release(pointer); }, OnFailure::finish);
+    const auto body = [&] {
+        forbid_during_capture();
+        release(pointer);
+    };
+    return hip_call(__func__, describe_allocation(pointer), body, OnFailure::finish);
 }
 
 hipError_t hipHostFree(void* pointer) {
     const auto body = [&] {
         require(!Side{pointer, ""}.on_device(), hipErrorInvalidValue, "this is device memory");
+        forbid_during_capture();
         release(pointer);
     };
     return hip_call(__func__, describe_allocation(pointer), body, OnFailure::finish);

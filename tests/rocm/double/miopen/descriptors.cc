@@ -32,7 +32,7 @@ miopenStatus_t miopenCreateWithStream(miopenHandle_t* handle, hipStream_t stream
 
 miopenStatus_t miopenDestroy(miopenHandle_t handle) {
     const auto body = [&, name = __func__] {
-        hidden_free(retire<DnnHandle>(handle)->own_memory, name);
+        hidden_free(retire<DnnHandle>(handle)->own_memory, name, miopenStatusUnknownError);
     };
     return dnn_call(__func__, format("handle=%p", handle), body, OnFailure::finish);
 }

@@ -82,8 +82,10 @@ struct Request {
                                                       const Convolution& problem) {
             const bool direct = find_solution(problem, id).algorithm == miopenConvolutionAlgoDirect;
             require_current(state.device, "handle", miopenStatusUnknownError);
-            if (state.prepared.insert(key_of(problem, id)).second && direct)
-                log_hidden("hipModuleLoadData", name);
+            const std::string key = key_of(problem, id);
+            if (direct && !state.prepared.count(key))
+                hidden_call("hipModuleLoadData", name, miopenStatusUnknownError);
+            state.prepared.insert(key);
         });
     }
 
@@ -101,13 +103,16 @@ struct Request {
             const Stream stream =
                 stream_for(state.stream, state.device, "handle", miopenStatusUnknownError);
             // Compiling does nothing for a GEMM solver, which loads its kernels when first run.
-            if (solution.algorithm == miopenConvolutionAlgoGEMM &&
-                state.executed.insert(key).second)
-                log_hidden("hipModuleLoadData", name);
+            if (solution.algorithm == miopenConvolutionAlgoGEMM && !state.executed.count(key))
+                hidden_call("hipModuleLoadData", name, miopenStatusUnknownError);
+            state.executed.insert(key);
 
             const Extent scratch{"the workspace", workspace, solution.workspace_size};
-            stream.enqueue(name,
-                           [=, device = state.device] { run(problem, device, x, w, y, scratch); });
+            stream.enqueue(name, [=, device = state.device, own = state.own_memory] {
+                // A graph can outlive the handle, which owns the kernels.
+                check_access(device, own, 1, "the handle's memory");
+                run(problem, device, x, w, y, scratch);
+            });
         });
     }
 

@@ -112,10 +112,16 @@ ncclResult_t issue(const Collective& part, ncclComm_t handle, hipStream_t stream
         const Stream queue = through_hip([&] { return Stream::of(stream); });
         require(queue.device == comm.device, ncclUnhandledCudaError,
                 "the communicator and the stream belong to different devices");
+        const auto forbid_capture = [queue] {
+            forbid_capturing(queue.queue.get(), ncclInvalidUsage,
+                             "the double cannot capture a collective");
+        };
+        forbid_capture();
         if (part.count == 0) return;
         const auto enqueue = [=, &comm] {
             require(!stream || find_object(Stream::kind, stream), ncclUnhandledCudaError,
                     "the stream was destroyed while the collective was in progress");
+            forbid_capture();
             through_hip([&] { comm.clique->enqueue(comm.rank, part, queue); });
             return true;
         };
@@ -191,7 +197,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* handle, int ranks, ncclUniqueId 
         try {
             comm->clique->join(rank, ranks, comm->device);
         } catch (const Refusal&) {
-            hidden_free(comm->buffers, name);
+            hidden_free(comm->buffers, name, ncclUnhandledCudaError);
             throw;
         }
         comm->start([clique = comm->clique] { return clique->all_joined(); });
@@ -238,7 +244,7 @@ ncclResult_t ncclCommDestroy(ncclComm_t handle) {
             comm->require_ready();
             retire<Communicator>(handle);
         }
-        through_hip([&] { hidden_free(comm->buffers, name); });
+        hidden_free(comm->buffers, name, ncclUnhandledCudaError);
         return ncclSuccess;
     };
     return rccl_call(__func__, format("comm=%p", handle), body, OnFailure::finish);
@@ -249,7 +255,7 @@ ncclResult_t ncclCommAbort(ncclComm_t handle) {
         if (!handle) return ncclSuccess;
         const auto comm = retire<Communicator>(handle);
         comm->clique->abort(comm->rank);
-        through_hip([&] { hidden_free(comm->buffers, name); });
+        hidden_free(comm->buffers, name, ncclUnhandledCudaError);
         return ncclSuccess;
     };
     return rccl_call(__func__, format("comm=%p", handle), body, OnFailure::finish);

@@ -54,9 +54,10 @@ void load_kernels(const std::string& which, const char* caller) {
     static auto& loaded = *new std::set<std::pair<int, std::string>>;
     std::lock_guard lock(mutex);
     const int device = current_device();
-    if (loaded.count({device, "all"}) || !loaded.insert({device, which}).second) return;
+    if (loaded.count({device, "all"}) || loaded.count({device, which})) return;
     abort_without_tensile_index();
-    log_hidden("hipModuleLoadData", caller);
+    hidden_call("hipModuleLoadData", caller, rocblas_status_internal_error);
+    loaded.insert({device, which});
 }
 
 std::complex<double> read_scalar(const void* scalar, rocblas_datatype type) {
@@ -105,7 +106,11 @@ using namespace standin;
 
 void rocblas_initialize() {
     log_line(format("%s device=%d", __func__, current_device()));
-    load_kernels("all", __func__);
+    try {
+        load_kernels("all", __func__);
+    } catch (const Refusal& refusal) {
+        complain(__func__, refusal.reason);
+    }
 }
 
 rocblas_status rocblas_create_handle(rocblas_handle* handle) {
@@ -118,7 +123,7 @@ rocblas_status rocblas_create_handle(rocblas_handle* handle) {
 
 rocblas_status rocblas_destroy_handle(rocblas_handle handle) {
     const auto body = [&, name = __func__] {
-        hidden_free(retire<Handle>(handle)->own_workspace, name);
+        hidden_free(retire<Handle>(handle)->own_workspace, name, rocblas_status_internal_error);
     };
     return blas_call(__func__, format("handle=%p", handle), body, OnFailure::finish);
 }
@@ -134,7 +139,7 @@ rocblas_status rocblas_set_stream(rocblas_handle handle, hipStream_t stream) {
 rocblas_status rocblas_set_workspace(rocblas_handle handle, void* workspace, size_t bytes) {
     return blas_call(__func__, format("handle=%p bytes=%zu", handle, bytes), [&, name = __func__] {
         const auto state = lookup<Handle>(handle);
-        hidden_free(state->own_workspace, name);
+        hidden_free(state->own_workspace, name, rocblas_status_internal_error);
         state->own_workspace = nullptr;
         state->workspace.start = workspace;
         state->workspace.bytes = workspace ? bytes : 0;
@@ -189,7 +194,10 @@ rocblas_status rocblas_gemm_strided_batched_ex(
         const Stream stream =
             stream_for(state->stream, state->device, "handle", rocblas_status_internal_error);
         load_kernels(format("%u %u %u %u", a_type, d_type, op_a, op_b), name);
+        const Extent own{"the handle's memory", state->own_workspace,
+                         state->own_workspace ? 1u : 0u};
         stream.enqueue(name, [=, device = state->device, workspace = state->workspace] {
+            own.check(device);
             workspace.check(device);
             // Any GEMM may write here. A page of junk shows that, and is cheap.
             if (workspace.bytes)

@@ -113,7 +113,8 @@ void run(const Plan& plan, void* input, void* output, void* work) {
     const Extent in{"the input", input, transform.span_bytes(transform.in)};
     const Extent out{"the output", output, transform.span_bytes(transform.out)};
     const Extent scratch{"the work buffer", work, plan.work_bytes()};
-    for (const Extent& extent : {in, out, scratch}) extent.check(plan.device);
+    const Extent twiddles{"the plan's memory", plan.twiddles, 1};
+    for (const Extent& extent : {in, out, scratch, twiddles}) extent.check(plan.device);
     if (!plan.in_place) out.check_apart_from(in);
     scratch.check_apart_from(in);
     scratch.check_apart_from(out);
@@ -181,13 +182,15 @@ rocfft_status rocfft_plan_create(rocfft_plan* plan, rocfft_result_placement plac
             make_transform(type, precision, {lengths, lengths + rank}, batch, in_place,
                            description ? *lookup<Description>(description) : Description{});
         void* twiddles = hidden_allocate(4096, name, rocfft_status_failure);
-        log_hidden("hipModuleLoadData", name);
+        hidden_call("hipModuleLoadData", name, rocfft_status_failure);
         publish(plan, std::make_shared<Plan>(Plan{transform, in_place, device, twiddles}));
     });
 }
 
 rocfft_status rocfft_plan_destroy(rocfft_plan plan) {
-    const auto body = [&, name = __func__] { hidden_free(retire<Plan>(plan)->twiddles, name); };
+    const auto body = [&, name = __func__] {
+        hidden_free(retire<Plan>(plan)->twiddles, name, rocfft_status_failure);
+    };
     return fft_call(__func__, format("plan=%p", plan), body, OnFailure::finish);
 }
 
@@ -238,6 +241,6 @@ rocfft_status rocfft_execute(rocfft_plan handle, void** in, void** out,
             borrows ? hidden_allocate(plan->work_bytes(), name, rocfft_status_failure) : how.work;
         void *input = *in, *output = plan->in_place ? *in : *out;
         stream.enqueue(name, [=] { run(*plan, input, output, work); });
-        if (borrows) hidden_free(work, name);
+        if (borrows) hidden_free(work, name, rocfft_status_failure);
     });
 }
