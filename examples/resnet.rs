@@ -4,6 +4,7 @@ mod support {
     pub mod hub;
     pub mod labels;
     pub mod photo;
+    pub mod upright;
 }
 
 use std::io::{self, Write};

@@ -4,6 +4,7 @@ mod check;
 mod devices;
 mod doctor;
 mod options;
+mod replicas;
 mod run;
 
 use std::io::{self, Write};

@@ -32,7 +32,7 @@ impl Plugins {
 
 #[derive(Args)]
 pub struct Target {
-    /// `auto`, a platform such as `cpu`, or a device such as `rocm:1`
+    /// `auto`, a platform such as `cpu`, or a device such as `rocm:1`. `run` takes a list, a,b,c
     #[arg(long, default_value = "auto")]
     device: String,
     /// Have this provider serve a kind, as in blas=example
@@ -42,7 +42,20 @@ pub struct Target {
 
 impl Target {
     pub fn open(&self, registry: &Registry, kinds: &[Kind]) -> Result<Device> {
-        let device = registry.open_for(&self.device, kinds)?;
+        self.with_providers(registry.open_for(&self.device, kinds)?)
+    }
+
+    pub fn open_all(
+        &self,
+        registry: &Registry,
+        kinds: &[Kind],
+        local_rank: Option<usize>,
+    ) -> Result<Vec<Device>> {
+        let devices = registry.open_list(&self.device, kinds, local_rank)?;
+        devices.into_iter().map(|device| self.with_providers(device)).collect()
+    }
+
+    fn with_providers(&self, device: Device) -> Result<Device> {
         self.providers
             .iter()
             .try_fold(device, |device, (kind, name)| device.with_provider(kind, name))

@@ -1,16 +1,21 @@
 //! `stream-executor run`.
 
 use std::num::NonZeroUsize;
+use std::panic::resume_unwind;
 use std::path::PathBuf;
+use std::thread;
 use std::time::{Duration, Instant};
 
 use clap::Args;
 use serde_json::{Map, json};
-use stream_executor::program::Role;
-use stream_executor::{Program, Registry, Result, Tensors};
+use stream_executor::program::{BufferSpec, Role};
+use stream_executor::{
+    Buffer, Error, Executable, Job, Program, Registry, Result, Stream, Tensor, Tensors,
+};
 
 use crate::Report;
 use crate::options::Target;
+use crate::replicas::{Spread, own_path, split, stack};
 
 #[derive(Args)]
 pub struct Run {
@@ -27,72 +32,73 @@ pub struct Run {
     repeat: NonZeroUsize,
     #[command(flatten)]
     target: Target,
+    #[command(flatten)]
+    spread: Spread,
+}
+
+type Named<'a> = Vec<(&'a str, Buffer)>;
+
+/// An initialized program with its inputs and outputs.
+struct Replica<'a> {
+    executable: Executable,
+    stream: Stream,
+    inputs: Named<'a>,
+    outputs: Named<'a>,
 }
 
 impl Run {
     pub fn run(&self, registry: &Registry) -> Result<Report> {
-        let program = Program::open(&self.program)?;
+        let (program, job) = (Program::open(&self.program)?, Job::from_environment()?);
         let mut data = Tensors::new();
         for file in &self.data {
-            data.merge(Tensors::open(file)?);
+            data.merge(Tensors::open(own_path(file, job.as_ref()))?);
         }
-        let device = self.target.open(registry, &program.kinds())?;
-        let with_role = |role| program.buffers().iter().filter(move |buffer| buffer.role == role);
-        let inputs = with_role(Role::Input)
-            .map(|spec| {
-                Ok((
-                    spec.name.as_str(),
-                    device.upload_tensor(&data.get_as(&spec.name, spec.dtype, &spec.shape)?)?,
-                ))
-            })
-            .collect::<Result<Vec<_>>>()?;
+        let spread = self.spread.replicas(registry, &self.target, &program.kinds(), job.clone())?;
+        let devices = spread.devices();
+        let mut inputs: Vec<_> = devices.iter().map(|_| Named::new()).collect();
+        for spec in with_role(&program, Role::Input) {
+            for (rank, part) in split(&data, spec, devices.len())?.iter().enumerate() {
+                inputs[rank].push((&spec.name, devices[rank].upload_tensor(part)?));
+            }
+        }
 
         let start = Instant::now();
-        let mut executable = program.initialize(&device, &data)?;
+        let executables = program.initialize_replicas(&spread, &data)?;
         let initialize = start.elapsed();
 
-        let mut outputs = with_role(Role::Output)
-            .map(|spec| Ok((spec.name.as_str(), device.zeros(spec.dtype, spec.elements())?)))
+        let mut replicas = (executables.into_iter().zip(inputs))
+            .map(|(executable, inputs)| Replica::new(&program, executable, inputs))
             .collect::<Result<Vec<_>>>()?;
-        let reads: Vec<_> = inputs.iter().map(|(name, buffer)| (*name, buffer)).collect();
-        let mut writes: Vec<_> = outputs.iter_mut().map(|(name, buffer)| (*name, buffer)).collect();
-        let (stream, mut times) = (device.stream()?, Vec::new());
-        for _ in 0..self.repeat.get() {
-            let start = Instant::now();
-            executable.execute(&stream, &reads, &mut writes)?;
-            stream.synchronize()?;
-            times.push(start.elapsed());
-        }
+        let mut times = execute_all(&mut replicas, self.repeat.get())?;
 
         if let Some(path) = &self.out {
             let mut results = Tensors::new();
-            for (spec, (name, buffer)) in with_role(Role::Output).zip(&outputs) {
-                results.insert(*name, buffer.to_tensor(spec.shape.clone())?);
+            for spec in with_role(&program, Role::Output).chain(with_role(&program, Role::State)) {
+                let parts = replicas.iter().map(|replica| replica.result(spec));
+                results.insert(&spec.name, stack(spec, &parts.collect::<Result<Vec<_>>>()?)?);
             }
-            for spec in with_role(Role::State) {
-                results.insert(
-                    &spec.name,
-                    executable.state(&spec.name)?.to_tensor(spec.shape.clone())?,
-                );
-            }
-            results.save(path)?;
+            results.save(own_path(path, job.as_ref()))?;
         }
 
         let first = times[0];
         times.sort_unstable();
         let median = (times[(times.len() - 1) / 2] + times[times.len() / 2]) / 2;
         let [initialize, first, median] = [initialize, first, median].map(milliseconds);
+        let executable = &replicas[0].executable;
         let providers: Map<_, _> =
             executable.providers().map(|(kind, name)| (kind.to_string(), json!(name))).collect();
+        let listed: String =
+            devices.iter().map(|device| format!("device      {device}\n")).collect();
         Ok(Report {
             text: format!(
-                "device      {device}\ninitialize  {initialize:.3} ms\nfirst       {first:.3} ms\n\
+                "{listed}initialize  {initialize:.3} ms\nfirst       {first:.3} ms\n\
                  median      {median:.3} ms of {}\narena       {} bytes\n",
                 self.repeat,
                 executable.arena_bytes()
             ),
             json: json!({
-                "device": device.name(),
+                "device": devices.iter().map(|device| device.name()).collect::<Vec<_>>().join(","),
+                "replicas": spread.size(),
                 "providers": providers,
                 "initialize_ms": initialize,
                 "first_ms": first,
@@ -101,6 +107,63 @@ impl Run {
             }),
             failed: false,
         })
+    }
+}
+
+fn with_role(program: &Program, role: Role) -> impl Iterator<Item = &BufferSpec> {
+    program.buffers().iter().filter(move |buffer| buffer.role == role)
+}
+
+/// The time that the slowest replica took for each execution.
+fn execute_all(replicas: &mut [Replica<'_>], count: usize) -> Result<Vec<Duration>> {
+    if let [alone] = replicas {
+        return alone.execute(count);
+    }
+    thread::scope(|scope| {
+        let threads: Vec<_> = (replicas.iter_mut())
+            .map(|replica| {
+                thread::Builder::new().spawn_scoped(scope, move || replica.execute(count))
+            })
+            .collect();
+        threads.into_iter().try_fold(Vec::new(), |mut slowest, thread| {
+            let thread = thread.map_err(|error| Error::DeviceFailure {
+                subject: "starting a thread".to_owned(),
+                reason: format!("{error}; raise the limit on processes"),
+            })?;
+            let times = thread.join().unwrap_or_else(|panic| resume_unwind(panic))?;
+            slowest.resize(times.len(), Duration::ZERO);
+            Ok(slowest.into_iter().zip(times).map(|(a, b)| a.max(b)).collect())
+        })
+    })
+}
+
+impl<'a> Replica<'a> {
+    fn new(program: &'a Program, executable: Executable, inputs: Named<'a>) -> Result<Self> {
+        let device = executable.device();
+        let outputs = with_role(program, Role::Output)
+            .map(|spec| Ok((spec.name.as_str(), device.zeros(spec.dtype, spec.elements())?)))
+            .collect::<Result<_>>()?;
+        Ok(Self { stream: device.stream()?, executable, inputs, outputs })
+    }
+
+    fn execute(&mut self, count: usize) -> Result<Vec<Duration>> {
+        let reads: Vec<_> = self.inputs.iter().map(|(name, buffer)| (*name, buffer)).collect();
+        let mut writes: Vec<_> =
+            self.outputs.iter_mut().map(|(name, buffer)| (*name, buffer)).collect();
+        let time = |_| {
+            let start = Instant::now();
+            self.executable.execute(&self.stream, &reads, &mut writes)?;
+            self.stream.synchronize().map(|()| start.elapsed())
+        };
+        (0..count).map(time).collect()
+    }
+
+    /// An output, or a state.
+    fn result(&self, spec: &BufferSpec) -> Result<Tensor> {
+        match self.outputs.iter().find(|(name, _)| *name == spec.name) {
+            Some((_, output)) => output.to_tensor(&*spec.shape),
+            None => self.executable.state(&spec.name)?.to_tensor(&*spec.shape),
+        }
     }
 }
 

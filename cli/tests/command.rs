@@ -121,7 +121,7 @@ fn devices_lists_every_platform_and_why_any_is_unavailable() {
         platforms[2]["available"] == false
             && platforms[2]["reason"].as_str().unwrap().contains("sse9")
     );
-    assert_eq!(platforms[3]["kinds"], json!(["blas", "dnn", "fft", "kernels"]));
+    assert_eq!(platforms[3]["kinds"], json!(["blas", "collectives", "dnn", "fft", "kernels"]));
     assert_eq!(
         (&platforms[3]["reason"], &platforms[3]["devices"][0]["device"]),
         (&Value::Null, &json!("mock:0"))
@@ -153,5 +153,58 @@ fn every_instruction_set_of_this_processor_passes_the_conformance_suite() {
             "{isa}: {log}"
         );
         assert!(report["passed"].as_u64().unwrap() > 200);
+    }
+}
+
+/// Makes the folder's program end with the sum of all replicas' `y`.
+fn sum_over_replicas(folder: &TempDir) {
+    let path = folder.path().join("program.json");
+    let mut program: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+    let sum = json!({"op": "all_reduce", "mode": "sum", "x": "y", "out": "y"});
+    program["thunks"].as_array_mut().unwrap().push(sum);
+    fs::write(path, program.to_string()).unwrap();
+}
+
+#[test]
+fn tensors_gain_an_axis_for_the_devices_of_a_list() {
+    let folder = folder();
+    sum_over_replicas(&folder);
+    let line = "run program.json --data data --out out --device cpu:0,cpu:1,cpu:2 --repeat 2";
+    assert_eq!(call(&folder, line, &[]).1["error"]["code"], "invalid-data");
+
+    let x = Tensor::new([3, 1, 1], &[1.0f32, 2.0, 3.0]).unwrap();
+    let data = Tensors::from_iter([("x", x), ("total", Tensor::new([1, 1], &[1.0f32]).unwrap())]);
+    data.save(folder.path().join("data")).unwrap();
+    let (status, report, _) = call(&folder, line, &[]);
+    assert_eq!((status, &report["device"]), (0, &json!("cpu:0,cpu:1,cpu:2")));
+    let out = Tensors::open(folder.path().join("out")).unwrap();
+    let read =
+        |name| out.get_as(name, stream_executor::DType::F32, &[3, 1, 1]).unwrap().to_vec::<f32>();
+    assert_eq!(["total", "y"].map(|name| read(name).unwrap()), [[3.0, 5.0, 7.0], [83.0; 3]]);
+}
+
+#[test]
+fn each_launchers_variables_give_the_place_in_a_job() {
+    for [rank, size] in [
+        ["RANK", "WORLD_SIZE"],
+        ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"],
+        ["PMI_RANK", "PMI_SIZE"],
+        ["SLURM_PROCID", "SLURM_NTASKS"],
+    ] {
+        let (folder, job) = (folder(), [(rank, "2"), (size, "3")]);
+        let line = "run program.json --data data --out out{rank} --device cpu --timeout 0.05";
+        // With no collective, a process needs no other.
+        assert_eq!(call(&folder, line, &job).0, 0);
+        assert!(folder.path().join("out2").exists());
+
+        sum_over_replicas(&folder);
+        for (options, job, code, words) in [
+            ("", job, "invalid-argument", "--rendezvous"),
+            (" --rendezvous id", job, "timeout", "process 2 of 3"),
+            (" --rendezvous id", [(rank, "two"), job[1]], "invalid-argument", rank),
+        ] {
+            let (status, report, log) = call(&folder, &format!("{line}{options}"), &job);
+            assert!(status == 1 && report["error"]["code"] == code && log.contains(words), "{log}");
+        }
     }
 }

@@ -5,6 +5,7 @@
 
 pub mod bert;
 pub mod command;
+pub mod denoiser;
 pub mod gpt2;
 mod harness;
 pub mod mel;

@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use anyhow::Result;
+use image::RgbImage;
 use image::imageops::{self, FilterType};
-use image::{DynamicImage, ImageDecoder, ImageReader, RgbImage};
 use stream_executor::Tensor;
 use stream_executor_examples::resnet::IMAGE_SIZE;
 
@@ -15,14 +15,11 @@ const DEVIATION: [f32; 3] = [0.229, 0.224, 0.225];
 
 /// The middle of a photo, upright and normalized, as `[1, IMAGE_SIZE, IMAGE_SIZE, 3]`.
 pub fn load(path: &Path) -> Result<Tensor> {
-    let mut decoder = ImageReader::open(path)?.with_guessed_format()?.into_decoder()?;
-    let orientation = decoder.orientation()?;
-    let mut photo = DynamicImage::from_decoder(decoder)?;
-    photo.apply_orientation(orientation);
+    let photo = super::upright::open(path)?;
 
     // Scaling up all of a thin strip could take gigabytes.
     let shorter = photo.width().min(photo.height());
-    let photo = middle(&photo.into_rgb8(), shorter.saturating_mul(4));
+    let photo = middle(&photo, shorter.saturating_mul(4));
 
     let target = (IMAGE_SIZE as f64 / CROP) as u64;
     let scaled = |side| (u64::from(side) * target / u64::from(shorter.max(1))) as u32;

@@ -104,6 +104,12 @@ impl Buffer {
         Tensor::from_bytes(self.dtype, shape, self.download()?)
     }
 
+    /// Waits for the work that writes it, and copies it to a device of any platform, through the
+    /// host. Within one platform, [`Stream::copy`](crate::Stream::copy) does not wait.
+    pub fn to_device(&self, device: &Device) -> Result<Self> {
+        device.upload_tensor(&self.to_tensor([self.len])?)
+    }
+
     /// Waits for the work that uses it, and replaces its contents.
     pub fn write<T: Element>(&mut self, values: &[T]) -> Result<()> {
         self.check_holds(T::DTYPE, values.len(), || "the buffer".to_owned())?;

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 use parking_lot::Mutex;
 use stream_executor_sdk::{self as sdk, Space};
 
-use crate::order::{Claim, Queue, Resource, Retired, refuse_in_callback};
+use crate::order::{Claim, Member, Queue, Resource, Retired, refuse_in_callback};
 use crate::plugin::{RawDevice, RawFactory, RawLibrary, RawMemory, RawStream};
 use crate::registry::Catalog;
 use crate::{DeviceInfo, Error, Kind, Library, PassedOver, Result};
@@ -26,6 +26,8 @@ pub struct Device {
 struct Choices {
     passed_over: Vec<PassedOver>,
     providers: HashMap<Kind, String>,
+    /// Its place among replicas: the resource of a [`Member`].
+    seat: Option<Arc<Resource>>,
 }
 
 /// Holds a library once it is open. Locking it waits for whoever is opening that library.
@@ -201,7 +203,35 @@ impl Drop for OpenDevice {
 
 impl Device {
     pub(crate) fn new(open: Arc<OpenDevice>, passed_over: Vec<PassedOver>) -> Self {
-        Self { open, choices: Arc::new(Choices { passed_over, providers: HashMap::new() }) }
+        let choices = Choices { passed_over, providers: HashMap::new(), seat: None };
+        Self { open, choices: Arc::new(choices) }
+    }
+
+    /// A handle to the same device whose collectives are those of `member`.
+    pub(crate) fn seated(&self, member: Arc<Member>) -> Self {
+        let mut device = self.clone();
+        Arc::make_mut(&mut device.choices).seat =
+            Some(Resource::of_member(member, &self.open.retired));
+        device
+    }
+
+    pub(crate) fn member(&self) -> Option<&Arc<Member>> {
+        self.choices.seat.as_ref()?.member.as_ref()
+    }
+
+    /// What a submission with collectives claims.
+    pub(crate) fn claim_seat(&self) -> Option<Claim> {
+        self.choices.seat.as_ref().map(Claim::write)
+    }
+
+    /// Its number among the [connected](crate::Replicas::connect) replicas. Otherwise it is 0.
+    pub fn rank(&self) -> usize {
+        self.member().map_or(0, |member| member.rank)
+    }
+
+    /// The number of replicas that its collectives span, in all processes.
+    pub fn replicas(&self) -> usize {
+        self.member().map_or(1, |member| member.size)
     }
 
     /// As in `rocm:0`.
@@ -240,6 +270,9 @@ impl Device {
 
     /// The library of a kind. It is opened at the first call.
     pub fn library(&self, kind: &Kind) -> Result<Library> {
+        if let Some(member) = self.member().filter(|_| *kind == Kind::COLLECTIVES) {
+            return Ok(Library { raw: member.library.clone(), device: self.clone() });
+        }
         let asked = self.choices.providers.get(kind).map(String::as_str);
         let factory = self.open.catalog.factory(self.platform(), kind, asked)?;
         Ok(Library { raw: self.open.library(&factory)?, device: self.clone() })
@@ -263,6 +296,11 @@ impl Device {
     /// The library for `map`, `reduce`, `gather` and `scatter`.
     pub fn kernels(&self) -> Result<Library> {
         self.library(&Kind::KERNELS)
+    }
+
+    /// The library for `all_reduce`, `all_gather`, `reduce_scatter` and `broadcast`.
+    pub fn collectives(&self) -> Result<Library> {
+        self.library(&Kind::COLLECTIVES)
     }
 
     /// Refuses `what` unless its device, `owner`, is this one.

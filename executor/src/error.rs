@@ -106,6 +106,22 @@ pub enum Error {
     #[error("{subject} failed: {reason}")]
     DeviceFailure { subject: String, reason: String },
 
+    #[error(
+        "{subject} timed out: {reason}; check that every replica has started and runs the same \
+         work, or raise the timeout"
+    )]
+    Timeout { subject: String, reason: String },
+
+    /// Its group is aborted, so every replica has to be initialized again.
+    #[error("replica {rank} failed: {cause}")]
+    ReplicaFailed { rank: usize, cause: Arc<Error> },
+
+    #[error("replica {other} runs another program than replica {rank}; start all with the same")]
+    ReplicaMismatch { rank: usize, other: usize },
+
+    #[error("cannot share the communicator's id with the job's other processes: {cause}")]
+    Exchange { cause: Arc<std::io::Error> },
+
     #[error("the stream failed earlier, so use a new one and write its results again: {cause}")]
     StreamFailed { cause: Arc<Error> },
 
@@ -155,8 +171,10 @@ impl Error {
             Self::Unsupported { .. } => "unsupported",
             Self::OutOfMemory { .. } | Self::OutOfHostMemory { .. } => "out-of-memory",
             Self::Vendor { .. } | Self::DeviceFailure { .. } => "device-failure",
-            Self::StreamFailed { cause } => cause.code(),
-            Self::Io { .. } => "io",
+            Self::Timeout { .. } => "timeout",
+            Self::ReplicaMismatch { .. } => "replica-mismatch",
+            Self::StreamFailed { cause } | Self::ReplicaFailed { cause, .. } => cause.code(),
+            Self::Io { .. } | Self::Exchange { .. } => "io",
         }
     }
 
@@ -171,6 +189,7 @@ impl Error {
                 Self::Vendor { subject, library, call, status, message }
             }
             sdk::Error::Panicked(message) => Self::PluginPanicked { subject, message },
+            sdk::Error::Timeout(reason) => Self::Timeout { subject, reason },
             other => Self::DeviceFailure { subject, reason: other.to_string() },
         }
     }

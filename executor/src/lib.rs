@@ -39,8 +39,10 @@ mod plugin;
 pub mod program;
 mod recipe;
 mod registry;
+mod replicas;
 mod stream;
 mod tensors;
+mod warm_up;
 
 // `inventory` does not see a dependency that nothing names.
 #[cfg(feature = "cpu")]
@@ -66,7 +68,8 @@ pub use plan::Plan;
 #[doc(no_inline)]
 pub use program::{Executable, Program, ProgramBuilder, Value};
 pub use registry::{PassedOver, Provider, Registry};
+pub use replicas::{Job, Replicas};
 pub use stream::Stream;
-pub use stream_executor_sdk::ops::Activation;
+pub use stream_executor_sdk::ops::{Activation, Combine};
 pub use stream_executor_sdk::{Access, Attribute, DType, Descriptor, DeviceInfo, Kind, Layout};
 pub use tensors::{Tensor, Tensors};

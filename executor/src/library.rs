@@ -9,6 +9,7 @@ use stream_executor_sdk::quoted;
 
 use crate::plugin::RawLibrary;
 use crate::recipe::Recipe;
+use crate::warm_up::Rehearsal;
 use crate::{Buffer, Descriptor, Device, Error, Kind, Plan, Result};
 
 /// Makes plans for one kind of op on one device.
@@ -47,6 +48,9 @@ impl Library {
     /// Builds a plan. All compiling, loading, allocating and warming up happens here.
     ///
     /// Every op takes every legal view: where the library cannot, the plan stages a copy.
+    ///
+    /// Warming a collective up runs it, so connected replicas all plan theirs in the same order,
+    /// each on a thread of its own.
     pub fn plan(&self, descriptor: &Descriptor) -> Result<Plan> {
         self.plan_with_constants(descriptor, &[])
     }
@@ -66,7 +70,9 @@ impl Library {
             let wrong = || Error::argument(quoted(name), "is no operand that the plan only reads");
             operand.ok_or_else(wrong)?.constant = true;
         }
-        Plan::new(self, Recipe::new(self, &descriptor)?, descriptor, constants)
+        let recipe = Recipe::new(self, &descriptor)?;
+        Rehearsal::new(&self.device, [&recipe])?.run()?;
+        Plan::new(self, recipe, descriptor, constants)
     }
 }
 
@@ -92,7 +98,10 @@ impl Device {
     }
 }
 
-fn invalid_descriptor(descriptor: &Descriptor, Invalid { field, reason, .. }: Invalid) -> Error {
+pub(crate) fn invalid_descriptor(
+    descriptor: &Descriptor,
+    Invalid { field, reason, .. }: Invalid,
+) -> Error {
     Error::InvalidDescriptor { op: descriptor.op.clone(), field, reason }
 }
 

@@ -12,7 +12,7 @@ use crate::device::Block;
 use crate::error::list;
 use crate::order::{Claim, Resource};
 use crate::recipe::{Recipe, Slot};
-use crate::{Buffer, Descriptor, Device, Error, Library, Result, Stream};
+use crate::{Buffer, Descriptor, Device, Error, Kind, Library, Result, Stream};
 
 /// One operation, built for one device, with its own workspace.
 ///
@@ -154,6 +154,9 @@ impl Stream {
             return Err(plan.misbound(&missing.name, "is missing"));
         }
         claims.push(Claim::write(&plan.resource));
+        if *plan.library.kind() == Kind::COLLECTIVES {
+            claims.extend(plan.library.device.claim_seat());
+        }
 
         let address = |slot: &Slot| match *slot {
             Slot::Operand(index) => addresses[operands[index].same_as.unwrap_or(index)],

@@ -5,13 +5,15 @@
 
 use std::sync::Arc;
 
-use stream_executor_sdk::ops::{Map, Schema};
+use stream_executor_sdk::ops::{Map, Op, Schema};
 use stream_executor_sdk::{self as sdk, ALIGNMENT, Space};
 
 use crate::device::{Block, OpenDevice};
+use crate::library::invalid_descriptor;
 use crate::order::Claim;
 use crate::plugin::{RawPacking, RawPlan};
-use crate::{Access, Descriptor, Device, Error, Layout, Library, Result};
+use crate::warm_up::WarmUp;
+use crate::{Access, Descriptor, Device, Error, Kind, Layout, Library, Result};
 
 /// Where one argument of a launch points.
 #[derive(Clone, Copy, Debug)]
@@ -43,14 +45,16 @@ pub(crate) struct Recipe {
     pub preparations: Vec<Preparation>,
     pub scratch_bytes: usize,
     pub algorithm: String,
+    /// That of a collective, which has to wait until the other replicas are ready for it.
+    pub warm_up: Option<WarmUp>,
 }
 
 /// Hands out aligned ranges of one allocation. Sizes saturate, so too much is simply refused.
 #[derive(Default)]
-struct Bump(usize);
+pub(crate) struct Bump(pub usize);
 
 impl Bump {
-    fn take(&mut self, bytes: usize) -> usize {
+    pub fn take(&mut self, bytes: usize) -> usize {
         let start = self.0;
         self.0 = start.saturating_add(aligned(bytes));
         start
@@ -64,6 +68,10 @@ pub(crate) fn aligned(bytes: usize) -> usize {
 impl Recipe {
     /// `descriptor` has been validated.
     pub fn new(library: &Library, descriptor: &Descriptor) -> Result<Self> {
+        if let Ok(Op::Collective(op)) = Op::parse(descriptor) {
+            let checked = op.check_replicas(library.device.replicas());
+            checked.map_err(|invalid| invalid_descriptor(descriptor, invalid))?;
+        }
         let mut written = descriptor.operands.iter().filter(|operand| operand.is_written());
         if Schema::of(&descriptor.op).is_ok() && written.all(|operand| operand.is_empty()) {
             // Vendors disagree on what an empty result means, so they never see one.
@@ -121,11 +129,12 @@ impl Recipe {
                 planned => break Arc::new(planned.map_err(|error| device.open.error(error))?),
             }
         };
-        if plan.needs_warm_up {
-            warm_up(&device.open, &plan, &staged)?;
+        let mut warm_up = plan.needs_warm_up.then(|| WarmUp::new(&plan, &staged));
+        if let Some(now) = warm_up.take_if(|_| *library.kind() != Kind::COLLECTIVES) {
+            now.run(&device.open, &device.open.allocate(Space::Device, now.bytes)?, None)?;
         }
 
-        let mut recipe = Self { algorithm: algorithm.to_owned(), ..Self::default() };
+        let mut recipe = Self { algorithm: algorithm.to_owned(), warm_up, ..Self::default() };
         let (mut scratch, mut arguments, mut after) = (Bump::default(), Vec::new(), Vec::new());
         for (operand, dense) in given.operands.iter().zip(&staged.operands) {
             let (index, bytes) = (operand.index, dense.byte_range().end);
@@ -200,40 +209,6 @@ fn copy_plan(device: &Device, to: &Layout, from: &Layout) -> Result<Arc<RawPlan>
         .set("expr", "x");
     let step = Recipe::new(&device.kernels()?, &descriptor)?.steps.pop();
     step.map(|step| step.plan).ok_or_else(|| Error::argument("an empty view", "needs no copy"))
-}
-
-/// Launches a plan on zeros, so that a vendor does now what it would defer to the first launch.
-fn warm_up(device: &OpenDevice, plan: &RawPlan, descriptor: &Descriptor) -> Result<()> {
-    // Each operand keeps its offset from an aligned address, and all that are read share memory.
-    let range = |operand: &sdk::Operand| match plan.packing(operand.index) {
-        Some(packing) => 0..packing.bytes,
-        None => {
-            let (start, bytes) =
-                (operand.byte_range().start % ALIGNMENT, operand.byte_range().len());
-            start..start + bytes
-        }
-    };
-    let operands = &descriptor.operands;
-    let read_bytes = operands.iter().filter(|o| !o.is_written()).map(|o| range(o).end).max();
-    let mut memory = Bump(aligned(read_bytes.unwrap_or(0)));
-    let own: Vec<_> = (operands.iter())
-        .map(|o| {
-            range(o).start.saturating_add(if o.is_written() {
-                memory.take(range(o).end)
-            } else {
-                0
-            })
-        })
-        .collect();
-    let workspace = memory.take(plan.workspace_bytes);
-    let offsets = operands.iter().map(|o| own[o.same_as.unwrap_or(o.index)]).chain([workspace]);
-
-    let block = device.allocate(Space::Device, memory.0)?;
-    // SAFETY: every argument lies in the claimed block, and `run_now` returns after the launch.
-    device.run_now(&mut [Claim::write(&block.resource)], |stream| unsafe {
-        stream.zero(block.address, memory.0)?;
-        stream.launch(plan.execute, offsets.map(|offset| block.address + offset))
-    })
 }
 
 impl Preparation {

@@ -2,7 +2,10 @@
 
 use std::fmt;
 use std::mem::ManuallyDrop;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+
+use parking_lot::Mutex;
 
 use stream_executor_sdk::{self as sdk, Direction};
 
@@ -20,6 +23,8 @@ use crate::{Buffer, Device, Element, HostBuffer, Result};
 pub struct Stream {
     queue: ManuallyDrop<Queue>,
     device: Device,
+    /// The other devices whose memory it has read. They must outlive its work.
+    peers: Mutex<Vec<Device>>,
 }
 
 impl Device {
@@ -27,7 +32,7 @@ impl Device {
     pub fn stream(&self) -> Result<Stream> {
         let queue = ManuallyDrop::new(self.open.queue()?);
         self.open.streams.fetch_add(1, Relaxed);
-        Ok(Stream { queue, device: self.clone() })
+        Ok(Stream { queue, device: self.clone(), peers: Mutex::default() })
     }
 }
 
@@ -46,12 +51,23 @@ impl Stream {
         outcome
     }
 
-    /// Enqueues a copy between two buffers of one type and length.
+    /// Enqueues a copy between two buffers of one type and length. The source may be on another
+    /// device of the same platform.
     pub fn copy(&self, to: &mut Buffer, from: &Buffer) -> Result<()> {
-        self.device.check_owns(from.device(), || "the source".to_owned())?;
+        let (own, source) = (&self.device, from.device());
+        let mut direction = Direction::OnDevice;
+        if source != own && Arc::ptr_eq(&source.open.raw.platform, &own.open.raw.platform) {
+            direction = Direction::FromPeer;
+            let mut peers = self.peers.lock();
+            if !peers.contains(source) {
+                peers.push(source.clone());
+            }
+        } else {
+            own.check_owns(source, || "the source".to_owned())?;
+        }
         check_disjoint([("from", from, false), ("to", &*to, true)].into_iter())?;
         self.check_side(to, from.dtype(), from.len())?;
-        self.transfer(Direction::OnDevice, &to.block, &from.block, to.bytes())
+        self.transfer(direction, &to.block, &from.block, to.bytes())
     }
 
     /// Enqueues a copy from the host.
@@ -91,7 +107,7 @@ impl Stream {
         buffer.check_holds(dtype, len, || "the buffer".to_owned())
     }
 
-    /// Both blocks are this device's, hold `bytes`, and lie where `direction` says.
+    /// Both blocks hold `bytes`, and lie where `direction` says.
     fn transfer(&self, direction: Direction, to: &Block, from: &Block, bytes: usize) -> Result<()> {
         let mut claims = [Claim::write(&to.resource), Claim::read(&from.resource)];
         // SAFETY: the callers have checked the above, and both blocks are claimed.
@@ -136,7 +152,11 @@ impl Drop for Stream {
         device.streams.fetch_sub(1, Relaxed);
         if in_callback() {
             // Waiting here could be waiting for this very callback.
-            device.retired.defer((queue, self.device.clone()));
+            device.retired.defer((
+                queue,
+                self.device.clone(),
+                std::mem::take(self.peers.get_mut()),
+            ));
         } else {
             drop(queue);
             device.retired.sweep();

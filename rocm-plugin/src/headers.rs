@@ -4,7 +4,7 @@ use std::mem::offset_of;
 use std::process::{Command, Stdio};
 
 use stream_executor_gpu::ffi::headers::{compile, signature, values};
-use stream_executor_gpu::{CompilerApi, RuntimeApi};
+use stream_executor_gpu::{CompilerApi, Nccl, RuntimeApi};
 
 use crate::hip::{self, Properties};
 use crate::miopen::api::{self as miopen, Solution};
@@ -16,6 +16,7 @@ const HEADERS: &[&str] = &[
     "rocblas/rocblas.h",
     "miopen/miopen.h",
     "rocfft/rocfft.h",
+    "rccl/rccl.h",
 ];
 
 fn assertions() -> String {
@@ -36,6 +37,7 @@ fn assertions() -> String {
         rocblas::RocblasApi::assertions(&[]),
         miopen::MiopenApi::assertions(&[]),
         rocfft::RocfftApi::assertions(&[]),
+        Nccl::assertions(),
         values(
             &[hip::CONSTANTS, rocblas::CONSTANTS, miopen::CONSTANTS, rocfft::CONSTANTS].concat(),
         ),

@@ -6,12 +6,12 @@ use std::{env, fs};
 
 use stream_executor_gpu::ffi::{Handle, Meaning, Names, Statuses, text, text_in};
 use stream_executor_gpu::{
-    Blas, Compiler, Context, Dnn, Fft, Gpu, RuntimeApi, Vendor, load_once, vendor_api,
+    Blas, Compiler, Context, Dnn, Fft, Gpu, Nccl, RuntimeApi, Vendor, load_once, vendor_api,
     vendor_constants,
 };
 use stream_executor_sdk::{DeviceInfo, Direction, Error, Kind, Result};
 
-use crate::install::Install;
+use crate::install::{Install, RCCL};
 use crate::{hiprtc, miopen, rocblas, rocfft, target};
 
 vendor_api! {
@@ -174,15 +174,15 @@ impl Vendor for Hip {
         let kind = match direction {
             Direction::ToDevice => hipMemcpyHostToDevice,
             Direction::ToHost => hipMemcpyDeviceToHost,
-            Direction::OnDevice => hipMemcpyDeviceToDevice,
+            Direction::OnDevice | Direction::FromPeer => hipMemcpyDeviceToDevice,
         };
         // SAFETY: the caller's promise.
         unsafe { self.api.hipMemcpyAsync(to, from, bytes, kind, stream) }
     }
 
-    unsafe fn zero(&self, stream: Handle, to: Handle, bytes: usize) -> Result<()> {
+    unsafe fn fill(&self, stream: Handle, to: Handle, value: u8, bytes: usize) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.api.hipMemsetAsync(to, 0, bytes, stream) }
+        unsafe { self.api.hipMemsetAsync(to, value.into(), bytes, stream) }
     }
 
     /// Under an override from another family, HIP's own kernels do not load, and it blames memory.
@@ -228,6 +228,11 @@ impl Vendor for Hip {
 
     fn fft(&self, context: Context) -> Result<Box<dyn Fft>> {
         rocfft::open(context)
+    }
+
+    fn nccl(&self) -> Result<&'static Nccl> {
+        // SAFETY: a library of this name is RCCL.
+        load_once!(Nccl, unsafe { Nccl::load(&RCCL.open()?, RCCL.name) })
     }
 }
 

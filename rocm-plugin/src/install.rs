@@ -48,6 +48,14 @@ pub(crate) const ROCFFT: Component = Component {
     serves: "fft",
     package: "rocfft",
 };
+pub(crate) const RCCL: Component = Component {
+    name: "RCCL",
+    sonames: ["librccl.so.1"; 2],
+    older: &[],
+    serves: "collectives",
+    package: "rccl",
+};
+/// What work on one GPU needs.
 pub(crate) const COMPONENTS: &[Component] = &[HIPRTC, ROCBLAS, MIOPEN, ROCFFT];
 
 impl Component {

@@ -1,4 +1,4 @@
-//! The ROCm plugin, for ROCm 6 and 7: HIP, hiprtc, rocBLAS, MIOpen and rocFFT.
+//! The ROCm plugin, for ROCm 6 and 7: HIP, hiprtc, rocBLAS, MIOpen, rocFFT and RCCL.
 //!
 //! AMD's libraries are opened at run time. Without them the plugin still loads and registers, and
 //! says why its platform is unavailable.

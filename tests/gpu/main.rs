@@ -9,4 +9,5 @@ mod hardware;
 mod machines;
 mod programs;
 mod real;
+mod replicas;
 mod support;

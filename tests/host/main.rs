@@ -1,11 +1,14 @@
 //! The executor as a host sees it, on the CPU and on the mock.
 
 mod builder;
+mod collectives;
 mod eager;
+mod jobs;
 mod json;
 mod loading;
 mod programs;
 mod registry;
+mod replicas;
 mod streams;
 mod support;
 mod tensors;

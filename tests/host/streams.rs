@@ -156,7 +156,8 @@ fn what_belongs_to_another_device_or_has_another_size_is_refused() {
     let [ours, theirs] = ["cpu:0", "cpu:1"].map(|name| registry.open(name).unwrap());
     let (stream, mut buffer) = (ours.stream().unwrap(), ours.zeros(F32, 4).unwrap());
     for outcome in [
-        stream.copy(&mut buffer, &theirs.zeros(F32, 4).unwrap()),
+        stream.copy(&mut theirs.zeros(F32, 4).unwrap(), &buffer),
+        stream.copy(&mut buffer, &cpu().zeros(F32, 4).unwrap()),
         stream.copy(&mut buffer, &ours.zeros(F32, 5).unwrap()),
         stream.copy(&mut buffer, &ours.zeros(I32, 4).unwrap()),
         stream.wait(&theirs.stream().unwrap().record().unwrap()),

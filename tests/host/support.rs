@@ -18,6 +18,50 @@ pub fn mock() -> (MockPlatform, Device) {
     (mock, device)
 }
 
+pub fn open_each(registry: &Registry, platform: &str, count: usize) -> Vec<Device> {
+    (0..count).map(|ordinal| registry.open(&format!("{platform}:{ordinal}")).unwrap()).collect()
+}
+
+pub fn cpus(count: usize) -> Vec<Device> {
+    open_each(&Registry::discover().unwrap(), "cpu", count)
+}
+
+pub fn mocks(count: usize) -> (MockPlatform, Vec<Device>) {
+    let info = stream_executor::DeviceInfo::new("Mock device", "mock", 1 << 30);
+    let mock = MockPlatform::new().with_devices(vec![info; count]);
+    let devices = open_each(&Registry::with(&mock).unwrap(), "mock", count);
+    (mock, devices)
+}
+
+/// Gives each item a thread of its own.
+pub fn on_threads<T: Send, R: Send>(
+    items: impl IntoIterator<Item = T>,
+    work: impl Fn(T) -> R + Sync,
+) -> Vec<R> {
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = items.into_iter().map(|item| scope.spawn(|| work(item))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+/// From `x` of `len` `f32` to `y`, their sum over all replicas.
+pub fn summing(len: usize) -> Program {
+    let p = ProgramBuilder::new();
+    p.output("y", p.input("x", F32, [len]).all_reduce(stream_executor::Combine::Sum));
+    p.build().unwrap()
+}
+
+/// Executes a program from `x` to `y` of the same length, and waits for it.
+pub fn execute(
+    executable: &mut stream_executor::Executable,
+    x: &[f32],
+) -> stream_executor::Result<Vec<f32>> {
+    let device = executable.device().clone();
+    let (stream, mut y) = (device.stream()?, device.zeros(F32, x.len())?);
+    executable.execute(&stream, &[("x", &device.upload(x)?)], &mut [("y", &mut y)])?;
+    y.to_vec()
+}
+
 /// A plugin's shared library, which Cargo builds beside the tests.
 pub fn library(plugin: &str) -> PathBuf {
     std::env::current_exe().unwrap().with_file_name(format!("libstream_executor_{plugin}.so"))

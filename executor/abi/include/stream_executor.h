@@ -35,6 +35,8 @@ extern "C" {
 #define SE_ALIGNMENT 256
 /* The most pointers that one launch carries. */
 #define SE_MAX_ARGUMENTS 24
+/* The size of what names a group of replicas. */
+#define SE_GROUP_ID_BYTES 128
 
 typedef int32_t se_status;
 enum {
@@ -45,14 +47,15 @@ enum {
   SE_ABSENT = 4,             /* this machine has no such hardware */
   SE_UNAVAILABLE = 5,        /* something that the hardware needs is missing or broken */
   SE_OUT_OF_MEMORY = 6,
-  SE_PANICKED = 7            /* a bug in the plugin */
+  SE_PANICKED = 7,           /* a bug in the plugin */
+  SE_TIMEOUT = 8             /* another replica did not take part in time */
 };
 
 enum { SE_F16, SE_BF16, SE_F32, SE_F64, SE_C64, SE_C128, SE_I32, SE_I64, SE_U8 };
 enum { SE_READ, SE_WRITE, SE_UPDATE /* written in part; the rest is kept */ };
 enum { SE_INTEGER, SE_REAL, SE_TEXT, SE_INTEGERS };
 enum { SE_DEVICE_MEMORY, SE_PINNED_MEMORY };
-enum { SE_TO_DEVICE, SE_TO_HOST, SE_ON_DEVICE };
+enum { SE_TO_DEVICE, SE_TO_HOST, SE_ON_DEVICE, SE_FROM_PEER /* another device of the platform */ };
 enum { SE_SEVERITY_ERROR, SE_SEVERITY_WARNING, SE_SEVERITY_INFO };
 enum { SE_LOG_ERROR = 1, SE_LOG_WARN, SE_LOG_INFO, SE_LOG_DEBUG, SE_LOG_TRACE };
 
@@ -134,6 +137,15 @@ typedef struct se_plan {
   int32_t needs_warm_up; /* 1 to have it launched once, on zeros, before any real launch */
 } se_plan;
 
+/* One replica's place in a group. */
+typedef struct se_membership {
+  size_t struct_size;
+  const uint8_t *id; /* SE_GROUP_ID_BYTES, as create_group gave them to one of the replicas */
+  size_t rank;
+  size_t size;
+  double timeout_seconds; /* the longest that joining, or a collective, waits for the others */
+} se_membership;
+
 typedef struct se_library {
   size_t struct_size;
   void *self;
@@ -144,6 +156,18 @@ typedef struct se_library {
   /* Puts one se_plan. */
   se_status (*create_plan)(void *self, const se_descriptor *descriptor, const char *algorithm,
                            se_sink plan, se_sink errors);
+
+  /* The rest is for collectives, and otherwise NULL. As it is opened, a library is a group of one.
+   * The launches of all plans of one group never overlap on the device. */
+
+  /* Writes the SE_GROUP_ID_BYTES that name a new group. */
+  se_status (*create_group)(void *self, uint8_t *id, se_sink errors);
+  /* Puts one se_library, whose plans work with those of the group's other replicas. */
+  se_status (*join)(void *self, const se_membership *membership, se_sink library, se_sink errors);
+  /* Fails once a collective may have ended without its result. It does not block. */
+  se_status (*check_group)(void *self, se_sink errors);
+  /* Makes this replica's collectives end soon, and fail from then on. It does not block. */
+  se_status (*abort_group)(void *self, se_sink errors);
 } se_library;
 
 typedef struct se_factory {
@@ -180,7 +204,7 @@ typedef struct se_device {
   /* Has `function` called on the host in stream order, at most once. */
   se_status (*call_host)(void *stream, void (*function)(void *), void *data, se_sink errors);
   se_status (*record)(void *stream, void *event, se_sink errors);
-  /* Later work waits for what the event has recorded by now. */
+  /* Later work waits for what the event, of any device of the platform, has recorded by now. */
   se_status (*wait)(void *stream, void *event, se_sink errors);
   /* On return, failure included, nothing enqueued before the call will touch memory again. */
   se_status (*synchronize)(void *stream, se_sink errors);

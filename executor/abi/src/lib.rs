@@ -14,6 +14,7 @@ pub const ABI_MAJOR: u32 = 1;
 pub const ABI_MINOR: u32 = 0;
 pub const ALIGNMENT: usize = 256;
 pub const MAX_ARGUMENTS: usize = 24;
+pub const GROUP_ID_BYTES: usize = 128;
 
 /// The symbol that a plugin library exports, of type [`Entry`].
 pub const ENTRY_SYMBOL: &str = "stream_executor_plugin";
@@ -99,12 +100,12 @@ macro_rules! growable {
 
 constants! {
     OK = 0, FAILED = 1, UNSUPPORTED = 2, UNSUPPORTED_LAYOUT = 3, ABSENT = 4, UNAVAILABLE = 5,
-    OUT_OF_MEMORY = 6, PANICKED = 7,
+    OUT_OF_MEMORY = 6, PANICKED = 7, TIMEOUT = 8,
     F16 = 0, BF16 = 1, F32 = 2, F64 = 3, C64 = 4, C128 = 5, I32 = 6, I64 = 7, U8 = 8,
     READ = 0, WRITE = 1, UPDATE = 2,
     INTEGER = 0, REAL = 1, TEXT = 2, INTEGERS = 3,
     DEVICE_MEMORY = 0, PINNED_MEMORY = 1,
-    TO_DEVICE = 0, TO_HOST = 1, ON_DEVICE = 2,
+    TO_DEVICE = 0, TO_HOST = 1, ON_DEVICE = 2, FROM_PEER = 3,
     SEVERITY_ERROR = 0, SEVERITY_WARNING = 1, SEVERITY_INFO = 2,
     LOG_ERROR = 1, LOG_WARN = 2, LOG_INFO = 3, LOG_DEBUG = 4, LOG_TRACE = 5,
 }
@@ -167,6 +168,12 @@ growable! {
         packing_count: usize,
         needs_warm_up: i32,
     }
+    Membership as se_membership {
+        id: *const u8,
+        rank: usize,
+        size: usize,
+        timeout_seconds: f64,
+    }
     Library as se_library {
         this: Handle,
         release: Option<Release>,
@@ -174,6 +181,10 @@ growable! {
             Option<unsafe extern "C" fn(Handle, *const Descriptor, Sink, Sink) -> Status>,
         create_plan:
             Option<unsafe extern "C" fn(Handle, *const Descriptor, Text, Sink, Sink) -> Status>,
+        create_group: Option<unsafe extern "C" fn(Handle, *mut u8, Sink) -> Status>,
+        join: Option<unsafe extern "C" fn(Handle, *const Membership, Sink, Sink) -> Status>,
+        check_group: Option<unsafe extern "C" fn(Handle, Sink) -> Status>,
+        abort_group: Option<unsafe extern "C" fn(Handle, Sink) -> Status>,
     }
     Factory as se_factory {
         this: Handle,

@@ -40,6 +40,7 @@ fn the_header_agrees_on_every_field_and_constant() {
     same("SE_ABI_MINOR".into(), abi::ABI_MINOR as usize);
     same("SE_ALIGNMENT".into(), abi::ALIGNMENT);
     same("SE_MAX_ARGUMENTS".into(), abi::MAX_ARGUMENTS);
+    same("SE_GROUP_ID_BYTES".into(), abi::GROUP_ID_BYTES);
 
     compiles(&source).unwrap_or_else(|log| panic!("{log}"));
     assert!(compiles("_Static_assert(sizeof(se_sink) == 1, \"\");").is_err());

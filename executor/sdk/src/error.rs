@@ -41,6 +41,9 @@ pub enum Error {
     /// The device failed.
     #[error("{0}")]
     Failed(String),
+    /// Another replica did not take part in time.
+    #[error("{0}")]
+    Timeout(String),
     /// The plugin panicked.
     #[error("the plugin panicked: {0}; this is a bug in the plugin, please report it")]
     Panicked(String),

@@ -83,6 +83,7 @@ fn decode_error(status: abi::Status, (texts, vendor_status): ([String; 4], i64))
         abi::UNAVAILABLE => Error::Unavailable(message),
         abi::OUT_OF_MEMORY => Error::OutOfMemory(message),
         abi::PANICKED => Error::Panicked(message),
+        abi::TIMEOUT => Error::Timeout(message),
         _ if library.is_empty() => Error::Failed(message),
         _ => Error::Vendor { library, call, status: vendor_status, message },
     }
@@ -111,6 +112,7 @@ unsafe fn report(errors: abi::Sink, error: &Error) -> abi::Status {
         Error::OutOfMemory(message) => plain(abi::OUT_OF_MEMORY, message),
         Error::Failed(message) => plain(abi::FAILED, message),
         Error::Panicked(message) => plain(abi::PANICKED, message),
+        Error::Timeout(message) => plain(abi::TIMEOUT, message),
         Error::UnsupportedLayout { operand } => (abi::UNSUPPORTED_LAYOUT, ["", operand, "", ""], 0),
         Error::Vendor { library, call, status, message } => {
             (abi::FAILED, [message, "", library, call], *status)
@@ -275,6 +277,7 @@ mod tests {
             Error::Vendor { library: "l".into(), call: "c".into(), status: -7, message: text() },
             Error::Failed(text()),
             Error::Panicked(text()),
+            Error::Timeout(text()),
         ] {
             // SAFETY: `checked` gives a sink of errors.
             let crossed = checked(|errors| unsafe { answer(errors, || Err(error.clone())) });

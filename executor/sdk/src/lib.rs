@@ -14,6 +14,7 @@ pub mod export;
 pub mod expr;
 #[doc(hidden)]
 pub mod ffi;
+mod host_group;
 mod layout;
 mod library;
 pub mod ops;
@@ -23,8 +24,9 @@ mod plugin;
 pub use descriptor::{Access, Attribute, Descriptor, Operand};
 pub use diagnosis::{Diagnosis, Finding, GpuReport, LibraryReport, Severity};
 pub use error::{Error, Result};
+pub use host_group::{HostGroup, Operands};
 pub use layout::{Axis, DType, Layout, coalesce};
-pub use library::{Factory, Kind, Library, NativeStream, Packing, Plan};
+pub use library::{Factory, GroupId, Kind, Library, Membership, NativeStream, Packing, Plan};
 pub use platform::{
     Device, DeviceInfo, Direction, Event, HostCall, Launch, Memory, Platform, Space, Stream,
 };

@@ -3,6 +3,9 @@
 use std::borrow::Cow;
 use std::ffi::c_void;
 use std::fmt;
+use std::time::Duration;
+
+use stream_executor_abi as abi;
 
 use crate::{Descriptor, Error, Result};
 
@@ -19,7 +22,9 @@ impl Kind {
     pub const FFT: Self = Self(Cow::Borrowed("fft"));
     /// Element-wise expressions, reductions and indexing.
     pub const KERNELS: Self = Self(Cow::Borrowed("kernels"));
-    /// The kinds that together run every op of the program format.
+    /// Exchanges between the replicas of a program.
+    pub const COLLECTIVES: Self = Self(Cow::Borrowed("collectives"));
+    /// The kinds that together run every op of the program format that needs only one device.
     pub const STANDARD: &[Self] = &[Self::BLAS, Self::DNN, Self::FFT, Self::KERNELS];
     /// The kinds without which a device can run next to nothing, and so counts as unusable.
     pub const VITAL: &[Self] = &[Self::BLAS, Self::KERNELS];
@@ -64,6 +69,54 @@ pub trait Library: Send + Sync {
     ///
     /// The host never asks for an operation that writes no element.
     fn plan(&self, descriptor: &Descriptor, algorithm: &str) -> Result<Box<dyn Plan>>;
+
+    /// Names a new group of replicas. This and the methods below are for collectives, whose library
+    /// is a group of one as it is opened.
+    fn create_group(&self) -> Result<GroupId> {
+        Err(no_groups())
+    }
+
+    /// A library whose plans work with those of the group's other replicas. The launches of all its
+    /// plans never overlap on the device.
+    fn join(&self, _membership: &Membership) -> Result<Box<dyn Library>> {
+        Err(no_groups())
+    }
+
+    /// Fails once a collective may have ended without its result. It does not block.
+    fn check_group(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Makes this replica's collectives end soon, and fail from then on. It does not block.
+    fn abort_group(&self) {}
+}
+
+fn no_groups() -> Error {
+    Error::Unsupported("this library forms no groups of replicas".to_owned())
+}
+
+/// What names a group of replicas.
+pub type GroupId = [u8; abi::GROUP_ID_BYTES];
+
+/// One replica's place in a group.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Membership {
+    /// As [`Library::create_group`] gave it to one of the replicas.
+    pub id: GroupId,
+    /// This replica's number, below `size`.
+    pub rank: usize,
+    /// The number of replicas.
+    pub size: usize,
+    /// The longest that joining, or a collective, waits for the others.
+    pub timeout: Duration,
+}
+
+impl Membership {
+    /// The place `rank` of `size` in the group `id`.
+    pub fn new(id: GroupId, rank: usize, size: usize, timeout: Duration) -> Self {
+        Self { id, rank, size, timeout }
+    }
 }
 
 /// The platform's own handle of a stream, such as a `hipStream_t`. It is null on the CPU.

@@ -81,6 +81,8 @@ pub enum Direction {
     ToHost = abi::TO_HOST,
     /// Within the device.
     OnDevice = abi::ON_DEVICE,
+    /// From another device of the platform.
+    FromPeer = abi::FROM_PEER,
 }
 
 /// An open device.
@@ -137,7 +139,7 @@ pub trait Stream: Send + Sync + 'static {
     /// Makes `event` stand for the work enqueued so far.
     fn record(&self, event: &Self::Event) -> Result<()>;
 
-    /// Makes later work wait for what `event` stands for now.
+    /// Makes later work wait for what `event`, of any device of the platform, stands for now.
     fn wait(&self, event: &Self::Event) -> Result<()>;
 
     /// Blocks until no work enqueued so far will touch memory again, even if some failed.

@@ -7,7 +7,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use parking_lot::{Mutex, ReentrantMutex};
 use smallvec::SmallVec;
 
-use super::{Queue, Use, in_callback, refuse_in_callback};
+use super::member::Members;
+use super::{Member, Queue, Use, in_callback, refuse_in_callback};
 use crate::Result;
 
 type Contents = Box<dyn Any + Send + Sync>;
@@ -31,12 +32,27 @@ pub(crate) struct Resource {
     uses: Mutex<Uses>,
     contents: Option<Contents>,
     retired: Arc<Retired>,
+    /// What a submission that claims this resource runs collectives with.
+    pub member: Option<Arc<Member>>,
 }
 
 impl Resource {
     pub fn new(contents: impl Any + Send + Sync, retired: &Arc<Retired>) -> Arc<Self> {
-        let (uses, contents) = (Mutex::default(), Some(Box::new(contents) as Contents));
-        Arc::new(Self { uses, contents, retired: retired.clone() })
+        Self::holding(Box::new(contents), None, retired)
+    }
+
+    /// Each of a member's collectives claims this, so they run one after another.
+    pub fn of_member(member: Arc<Member>, retired: &Arc<Retired>) -> Arc<Self> {
+        Self::holding(Box::new(member.clone()), Some(member), retired)
+    }
+
+    fn holding(
+        contents: Contents,
+        member: Option<Arc<Member>>,
+        retired: &Arc<Retired>,
+    ) -> Arc<Self> {
+        let (uses, contents) = (Mutex::default(), Some(contents));
+        Arc::new(Self { uses, contents, retired: retired.clone(), member })
     }
 
     /// Blocks until the host may read the resource, or write it.
@@ -166,14 +182,21 @@ impl<'a> Held<'a> {
         })
     }
 
-    pub fn precede(&mut self, queue: &Queue) -> Result<()> {
-        self.uses().try_for_each(|(uses, reads, writes)| {
+    /// Orders `queue` behind the earlier uses, and gives the members that its work then depends on.
+    pub fn precede(&mut self, queue: &Queue) -> Result<Members> {
+        let mut members: Members =
+            self.0.iter().filter_map(|c| c.resource.member.clone()).collect();
+        for (uses, reads, writes) in self.uses() {
             let check_write = || uses.write.iter().filter(|_| reads).try_for_each(Use::outcome);
             check_write()?;
+            if let Some(write) = uses.write.as_ref().filter(|_| reads) {
+                write.add_members(&mut members);
+            }
             uses.conflicts(writes).try_for_each(|earlier| earlier.precede(queue))?;
             // Another thread may have seen the write fail meanwhile, and then there was no wait.
-            check_write()
-        })
+            check_write()?;
+        }
+        Ok(members)
     }
 
     pub fn note(&mut self, submission: &Use) {

@@ -6,14 +6,19 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
+use smallvec::SmallVec;
 use stream_executor_sdk as sdk;
 
-use super::{Callback, Claim, refuse_in_callback, resource};
+use super::member::Members;
+use super::{Callback, Claim, Member, refuse_in_callback, resource};
 use crate::plugin::{RawDevice, RawEvent, RawStream};
 use crate::{Error, Result};
 
 /// Events are made with the stream and reused in turn, so that submitting never creates one.
 const FENCES: usize = 8;
+
+/// A member, and the last submission that depends on its collectives.
+type Watched = (Arc<Member>, u64);
 
 /// The progress of one stream. It outlives the stream while some resource remembers a use on it.
 pub(super) struct Timeline {
@@ -25,6 +30,7 @@ pub(super) struct Timeline {
     /// Submissions up to this one are known to have given their results.
     succeeded: AtomicU64,
     failure: OnceLock<Arc<Error>>,
+    watched: Mutex<SmallVec<[Watched; 4]>>,
     /// `None` once the stream is gone, and so is all its work.
     fences: Mutex<Option<Fences>>,
 }
@@ -38,27 +44,55 @@ struct Fences {
 impl Timeline {
     /// Makes the stream stay failed, and gives the error to return.
     pub fn fail(&self, error: sdk::Error) -> Error {
-        let error = Error::from_plugin(&self.device, error);
+        self.fail_with(Error::from_plugin(&self.device, error))
+    }
+
+    fn fail_with(&self, error: Error) -> Error {
+        // The other replicas would wait for collectives that this stream will now skip.
+        let watched = self.watched.lock().clone();
+        let error = watched.iter().fold(error, |error, (member, _)| member.abort(error));
         self.failure.get_or_init(|| Arc::new(error.clone()));
         error
+    }
+
+    /// Numbers a submission that has been enqueued.
+    fn number(&self, members: Members) -> u64 {
+        if members.is_empty() {
+            return self.submitted.fetch_add(1, SeqCst) + 1;
+        }
+        // No thread may see it finished before it sees what it depends on.
+        let mut watched = self.watched.lock();
+        let number = self.submitted.fetch_add(1, SeqCst) + 1;
+        for member in members {
+            watched.retain(|(known, _)| !Arc::ptr_eq(known, &member));
+            watched.push((member, number));
+        }
+        number
     }
 
     fn health(&self) -> Result<()> {
         self.failure.get().map_or(Ok(()), |cause| Err(Error::StreamFailed { cause: cause.clone() }))
     }
 
-    fn advance(&self, number: u64) {
+    /// Notes that the device has passed submission `number`. Fails if a collective did not succeed.
+    fn advance(&self, number: u64) -> Result<()> {
+        let watched = self.watched.lock().clone();
+        let checked = watched.iter().try_for_each(|(member, _)| member.check());
+        let checked = checked.map_err(|error| self.fail_with(error));
         if self.failure.get().is_none() {
             self.succeeded.fetch_max(number, SeqCst);
         }
         self.finished.fetch_max(number, SeqCst);
+        if !watched.is_empty() {
+            self.watched.lock().retain(|(_, last)| *last > number);
+        }
+        checked
     }
 
     fn synchronize(&self, stream: &RawStream) -> Result<()> {
         let number = self.submitted.load(SeqCst);
         let outcome = stream.synchronize().map_err(|error| self.fail(error));
-        self.advance(number);
-        outcome
+        outcome.and(self.advance(number))
     }
 
     /// The first event behind submission `number`, recorded now if there is none.
@@ -112,7 +146,7 @@ impl Use {
         {
             let fence = timeline.fence(fences, self.number);
             match fence.and_then(|(event, number)| Ok(event.is_done()?.then_some(*number))) {
-                Ok(Some(number)) => timeline.advance(number),
+                Ok(Some(number)) => drop(timeline.advance(number)),
                 Ok(None) => {}
                 Err(error) => drop(timeline.fail(error)),
             }
@@ -131,11 +165,22 @@ impl Use {
             None => return,
         };
         match fence.and_then(|(event, number)| event.synchronize().map(|()| number)) {
-            Ok(number) => timeline.advance(number),
+            Ok(number) => drop(timeline.advance(number)),
             Err(error) => {
                 timeline.fail(error);
                 // Only this call promises that a failed stream has let go of its memory.
                 _ = timeline.synchronize(&stream);
+            }
+        }
+    }
+
+    /// Adds the members whose collectives may yet spoil its result.
+    pub(super) fn add_members(&self, members: &mut Members) {
+        if !self.is_finished() {
+            for (member, _) in self.timeline.watched.lock().iter() {
+                if !members.iter().any(|known| Arc::ptr_eq(known, member)) {
+                    members.push(member.clone());
+                }
             }
         }
     }
@@ -172,6 +217,7 @@ impl Queue {
             finished: AtomicU64::new(0),
             succeeded: AtomicU64::new(0),
             failure: OnceLock::new(),
+            watched: Mutex::default(),
             fences: Mutex::new(Some(fences)),
         });
         Ok(Self { stream, timeline, callbacks: Mutex::default() })
@@ -191,11 +237,14 @@ impl Queue {
         refuse_in_callback()?;
         self.timeline.health()?;
         let mut held = resource::hold(claims);
-        held.precede(self)?;
-        let outcome = enqueue(&self.stream).map_err(|error| self.timeline.fail(error));
-        // Part of the work may be queued even after a failure.
-        let number = self.timeline.submitted.fetch_add(1, SeqCst) + 1;
-        let this = Use { timeline: self.timeline.clone(), number };
+        let members = held.precede(self)?;
+        let outcome = enqueue(&self.stream);
+        // Part of the work may be queued even after a failure, and must not be seen to succeed.
+        let outcome = outcome.map_err(|error| {
+            let error = Error::from_plugin(&self.timeline.device, error);
+            self.timeline.fail_with(members.iter().fold(error, |error, member| member.abort(error)))
+        });
+        let this = Use { timeline: self.timeline.clone(), number: self.timeline.number(members) };
         held.note(&this);
         outcome.map(|()| this)
     }

@@ -189,8 +189,9 @@ impl RawStream {
     }
 
     pub fn wait(&self, event: &RawEvent) -> Result<()> {
-        let event = event.handle_on(&self.device)?;
-        // SAFETY: both are this device's.
+        let is_peer = Arc::ptr_eq(&self.device.platform, &event.device.platform);
+        let event = event.handle_on(if is_peer { &event.device } else { &self.device })?;
+        // SAFETY: both are this platform's.
         unsafe { call!(self.device.table, wait(self.object.handle, event)) }
     }
 

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::sync::Arc;
 
 use stream_executor_abi::{self as abi, Growable};
-use stream_executor_sdk::{Descriptor, Error, Kind, Result, ffi};
+use stream_executor_sdk::{Descriptor, Error, GroupId, Kind, Membership, Result, ffi};
 
 use super::{Object, RawDevice, Shared, call, missing, object, receive};
 
@@ -44,12 +44,7 @@ impl RawFactory {
     }
 
     pub fn open(self: &Arc<Self>, device: &Arc<RawDevice>, ordinal: usize) -> Result<RawLibrary> {
-        let adopt = |table: abi::Library| RawLibrary {
-            table: Shared(table),
-            _object: object(table.this, table.release),
-            factory: self.clone(),
-            _device: device.clone(),
-        };
+        let adopt = |table| RawLibrary::adopt(table, self, device);
         // SAFETY: see the parent module.
         unsafe { receive(|sink| call!(self.table, open(self.table.this, ordinal, sink)), adopt) }
     }
@@ -59,10 +54,53 @@ pub(crate) struct RawLibrary {
     table: Shared<abi::Library>,
     _object: Shared<Object>,
     pub factory: Arc<RawFactory>,
-    _device: Arc<RawDevice>,
+    pub device: Arc<RawDevice>,
+    /// The library that it was joined from.
+    _parent: Option<Arc<Self>>,
 }
 
 impl RawLibrary {
+    fn adopt(table: abi::Library, factory: &Arc<RawFactory>, device: &Arc<RawDevice>) -> Self {
+        Self {
+            table: Shared(table),
+            _object: object(table.this, table.release),
+            factory: factory.clone(),
+            device: device.clone(),
+            _parent: None,
+        }
+    }
+
+    pub fn create_group(&self) -> Result<GroupId> {
+        let mut id: GroupId = [0; _];
+        // SAFETY: see the parent module.
+        unsafe { call!(self.table, create_group(self.table.this, id.as_mut_ptr())) }.map(|()| id)
+    }
+
+    pub fn join(self: &Arc<Self>, membership: &Membership) -> Result<Self> {
+        let raw = abi::Membership {
+            struct_size: abi::Membership::SIZE,
+            id: membership.id.as_ptr(),
+            rank: membership.rank,
+            size: membership.size,
+            timeout_seconds: membership.timeout.as_secs_f64(),
+        };
+        let adopt = |table| Self {
+            _parent: Some(self.clone()),
+            ..Self::adopt(table, &self.factory, &self.device)
+        };
+        // SAFETY: see the parent module.
+        unsafe { receive(|sink| call!(self.table, join(self.table.this, &raw, sink)), adopt) }
+    }
+
+    pub fn check_group(&self) -> Result<()> {
+        // SAFETY: see the parent module.
+        unsafe { call!(self.table, check_group(self.table.this)) }
+    }
+
+    pub fn abort_group(&self) {
+        // SAFETY: see the parent module. If this fails, the group's timeout is still there.
+        _ = unsafe { call!(self.table, abort_group(self.table.this)) };
+    }
     pub fn algorithms(&self, descriptor: &Descriptor) -> Result<Vec<String>> {
         let mut names = Vec::new();
         // SAFETY: see the parent module.

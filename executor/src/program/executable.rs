@@ -12,7 +12,7 @@ use stream_executor_sdk::{Operand, quoted};
 use super::{BufferSpec, InitializedThunk, Role};
 use crate::buffer::{bindings, check_disjoint};
 use crate::error::list;
-use crate::order::{Claim, Resource};
+use crate::order::{Claim, Member, Resource};
 use crate::plugin::Entry;
 use crate::{Buffer, DType, Device, Error, Kind, Result, Stream};
 
@@ -144,7 +144,7 @@ impl Executable {
         summary: Summary,
     ) -> Self {
         let port_named = ports.iter().enumerate().map(|(i, port)| (port.name.clone(), i)).collect();
-        let claims = Vec::with_capacity(ports.len() + state.len() + owned.len());
+        let claims = Vec::with_capacity(ports.len() + state.len() + owned.len() + 1);
         let resources = state.iter().map(|(_, buffer)| &buffer.block.resource).chain(&owned);
         let mut own_memory: Vec<_> =
             resources.map(|resource| Arc::as_ptr(resource).addr()).collect();
@@ -165,6 +165,8 @@ impl Executable {
     /// Enqueues one execution, with a buffer for each input and each output.
     ///
     /// It builds no plan, allocates nothing, and blocks only if the stream's queue is full.
+    /// Replicas may fill theirs while they wait for each other, so give each a thread of its own.
+    /// One that fails here aborts its group, unless it is only given the wrong buffers.
     pub fn execute(
         &mut self,
         stream: &Stream,
@@ -175,9 +177,21 @@ impl Executable {
         check_disjoint(bindings(inputs, outputs))?;
         // A host's thunk may have panicked out of the last execution.
         self.unbind();
-        let outcome = self.bind(bindings(inputs, outputs)).and_then(|()| self.enqueue(stream));
+        let outcome = self.bind(bindings(inputs, outputs)).and_then(|()| {
+            self.enqueue(stream).map_err(|error| match self.member() {
+                Some(member) => member.abort(error),
+                None => error,
+            })
+        });
         self.unbind();
         outcome
+    }
+
+    /// Its place in a group, if it has collectives.
+    fn member(&self) -> Option<&Arc<Member>> {
+        self.device
+            .member()
+            .filter(|_| self.providers().any(|(kind, _)| *kind == Kind::COLLECTIVES))
     }
 
     fn bind<'a>(&mut self, given: impl Iterator<Item = (&'a str, &'a Buffer, bool)>) -> Result<()> {
@@ -203,6 +217,7 @@ impl Executable {
         }
         self.claims.extend(self.state.values().map(|state| Claim::update(&state.block.resource)));
         self.claims.extend(self.owned.iter().map(Claim::write));
+        self.claims.extend(self.member().and_then(|_| self.device.claim_seat()));
         Ok(())
     }
 

@@ -12,6 +12,7 @@ use super::{Executable, Node, Program, Role, Store, ThunkInfo};
 use crate::device::Block;
 use crate::order::Resource;
 use crate::recipe::{Recipe, Slot};
+use crate::warm_up::Rehearsal;
 use crate::{Buffer, Descriptor, Device, Result, Tensors};
 
 impl Program {
@@ -23,6 +24,12 @@ impl Program {
 
     /// Like [`Self::initialize`], sharing state and constants with the other programs of `store`.
     pub fn initialize_in(&self, store: &mut Store<'_>) -> Result<Executable> {
+        let (executable, rehearsal) = self.build(store)?;
+        rehearsal.run().map(|()| executable)
+    }
+
+    /// Does all of initializing that needs no other replica, and gives the rest.
+    pub(crate) fn build(&self, store: &mut Store<'_>) -> Result<(Executable, Rehearsal)> {
         let device = store.device.clone();
         // The quick refusals come before any plan is built.
         let (temps, lasting): (Vec<_>, Vec<_>) =
@@ -73,11 +80,13 @@ impl Program {
         }
 
         let Binder { ports, state, constants, steps, .. } = binder;
+        let rehearsal = Rehearsal::new(&device, recipes.iter().map(|recipe| &**recipe))?;
         let owned = Resource::new((known, constants), &device.open.retired);
         let providers =
             libraries.iter().map(|l| (l.kind().clone(), l.provider().to_owned())).collect();
         let summary = Summary { thunks, providers, arena_bytes };
-        Ok(Executable::new(device, steps, ports, state, [owned, arena.resource], summary))
+        let owned = [owned, arena.resource];
+        Ok((Executable::new(device, steps, ports, state, owned, summary), rehearsal))
     }
 
     /// What a library is asked to plan for a thunk.

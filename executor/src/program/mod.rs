@@ -28,6 +28,7 @@ mod thunk;
 mod validate;
 
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 pub use builder::{Call, ProgramBuilder, Value, op};
@@ -148,6 +149,16 @@ impl Program {
     /// Each thunk's descriptor, and the buffer behind each of its operands.
     pub(crate) fn operations(&self) -> impl Iterator<Item = (&Descriptor, &[usize])> {
         self.thunks.iter().map(|node| (&node.descriptor, node.buffers.as_slice()))
+    }
+
+    /// A number that programs share only if they do the same, whatever they call their parts.
+    pub(crate) fn fingerprint(&self) -> u64 {
+        let mut hasher = xxhash_rust::xxh3::Xxh3Default::new();
+        for BufferSpec { dtype, shape, role, .. } in &self.buffers {
+            (dtype, shape, role.name()).hash(&mut hasher);
+        }
+        self.operations().for_each(|operation| operation.hash(&mut hasher));
+        hasher.finish()
     }
 
     /// The kinds of library that its thunks need.

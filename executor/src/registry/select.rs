@@ -62,10 +62,9 @@ impl Registry {
             device: name.to_owned(),
             available: (0..devices.len()).map(|i| format!("{}:{i}", platform.name)).collect(),
         };
-        let rank = |&i: &usize| (devices[i].problem.is_some(), devices[i].integrated);
         let ordinal = match ordinal {
             Some(text) => text.parse().ok(),
-            None => (0..devices.len()).min_by_key(rank),
+            None => (0..devices.len()).min_by_key(|&i| drawbacks(&devices[i])),
         };
         let ordinal = ordinal.ok_or_else(no_such_device)?;
         // A platform may open more devices than it lists, as the CPU does. They are like its first.
@@ -76,6 +75,30 @@ impl Registry {
             }
             opened => Ok(Device::new(opened?, Vec::new())),
         }
+    }
+
+    /// Opens each of a list such as `rocm:0,rocm:1`, as [`Self::open_for`] does.
+    ///
+    /// With the [`local_rank`](crate::Job::local_rank) of a job's process, a lone name that gives no
+    /// ordinal takes the platform's usable devices in turn, so that each process has its own.
+    pub fn open_list(
+        &self,
+        names: &str,
+        kinds: &[Kind],
+        local_rank: Option<usize>,
+    ) -> Result<Vec<Device>> {
+        let Some(rank) = local_rank.filter(|_| !names.contains([',', ':'])) else {
+            return names.split(',').map(|name| self.open_for(name.trim(), kinds)).collect();
+        };
+        let platform = match names {
+            "auto" => self.open_auto(kinds)?.platform().to_owned(),
+            platform => platform.to_owned(),
+        };
+        let devices = self.devices(&platform)?;
+        let best = devices.iter().map(drawbacks).min();
+        let ordinals: Vec<_> =
+            (0..devices.len()).filter(|&i| Some(drawbacks(&devices[i])) == best).collect();
+        Ok(vec![self.open(&format!("{platform}:{}", ordinals[rank % ordinals.len()]))?])
     }
 
     fn open_auto(&self, kinds: &[Kind]) -> Result<Device> {
@@ -155,6 +178,11 @@ impl Registry {
             OpenDevice::new(raw, ordinal, info.clone(), self.catalog.clone())
         })
     }
+}
+
+/// The best device has the least.
+fn drawbacks(info: &DeviceInfo) -> (bool, bool) {
+    (info.problem.is_some(), info.integrated)
 }
 
 fn unavailable(platform: &RawPlatform, error: sdk::Error) -> Error {

@@ -3,6 +3,7 @@
 //! Each stream has a thread that runs its plans in order, and each plan spreads over the cores.
 //! The instruction set is chosen at run time, so one binary serves every machine.
 
+mod collectives;
 mod machine;
 mod math;
 mod memory;
@@ -28,6 +29,7 @@ impl Plugin for CpuPlugin {
         for kind in Kind::STANDARD {
             registrar.factory("cpu", kind, "cpu", ops::Ops);
         }
+        registrar.factory("cpu", &Kind::COLLECTIVES, "cpu", collectives::Collectives);
         Ok(())
     }
 }

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use stream_executor_gpu::ffi::{Handle, Meaning, Names, SharedLibrary, Statuses, text, text_in};
 use stream_executor_gpu::system::System;
 use stream_executor_gpu::{
-    Blas, Compiler, Context, Dnn, Fft, Gpu, RuntimeApi, Vendor, load_once, vendor_api,
+    Blas, Compiler, Context, Dnn, Fft, Gpu, Nccl, RuntimeApi, Vendor, load_once, vendor_api,
     vendor_constants,
 };
 use stream_executor_sdk::{DeviceInfo, Direction, Error, Kind, Result};
@@ -204,9 +204,9 @@ impl Vendor for Driver {
         unsafe { self.api.cuMemcpyAsync(to, from, bytes, stream) }
     }
 
-    unsafe fn zero(&self, stream: Handle, to: Handle, bytes: usize) -> Result<()> {
+    unsafe fn fill(&self, stream: Handle, to: Handle, value: u8, bytes: usize) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.api.cuMemsetD8Async(to, 0, bytes, stream) }
+        unsafe { self.api.cuMemsetD8Async(to, value, bytes, stream) }
     }
 
     fn probe(&self, kind: &Kind) -> Result<()> {
@@ -233,5 +233,10 @@ impl Vendor for Driver {
 
     fn fft(&self, context: Context) -> Result<Box<dyn Fft>> {
         cufft::open(context)
+    }
+
+    fn nccl(&self) -> Result<&'static Nccl> {
+        // SAFETY: a library of this name is NCCL.
+        load_once!(Nccl, unsafe { Nccl::load(&install::NCCL.open()?, install::NCCL.name) })
     }
 }

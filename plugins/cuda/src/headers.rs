@@ -3,14 +3,14 @@
 use std::mem::offset_of;
 
 use stream_executor_gpu::ffi::headers::{compile, values};
-use stream_executor_gpu::{CompilerApi, RuntimeApi};
+use stream_executor_gpu::{CompilerApi, Nccl, RuntimeApi};
 
 use crate::cublaslt::{self, Choice};
 use crate::cudnn::api as cudnn;
 use crate::{cufft, driver, nvrtc};
 
 #[test]
-#[ignore = "needs the headers of CUDA and cuDNN on CPATH"]
+#[ignore = "needs the headers of CUDA, cuDNN and NCCL on CPATH"]
 fn nvidia_headers_agree() {
     let assertions = [
         // The newer name of this function is missing from older drivers.
@@ -23,6 +23,7 @@ fn nvidia_headers_agree() {
         cublaslt::CublasLtApi::assertions(&[]),
         cudnn::CudnnApi::assertions(&[]),
         cufft::CufftApi::assertions(&[]),
+        Nccl::assertions(),
         values(&[driver::CONSTANTS, cublaslt::CONSTANTS, cudnn::CONSTANTS, cufft::CONSTANTS].concat()),
         values(&[
             ("sizeof(cublasLtMatmulHeuristicResult_t)", size_of::<Choice>() as i64),
@@ -33,6 +34,6 @@ fn nvidia_headers_agree() {
             ("CUDA_ERROR_NOT_READY", RuntimeApi::NOT_READY),
         ]),
     ];
-    let headers = ["cuda.h", "nvrtc.h", "cublasLt.h", "cudnn.h", "cufftXt.h"];
+    let headers = ["cuda.h", "nvrtc.h", "cublasLt.h", "cudnn.h", "cufftXt.h", "nccl.h"];
     compile(&[], &headers, &assertions.concat()).unwrap_or_else(|log| panic!("{log}"));
 }

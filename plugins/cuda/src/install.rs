@@ -50,6 +50,9 @@ pub(crate) const CUFFT: Component = Component {
     serves: "fft",
     wheel: "cufft",
 };
+pub(crate) const NCCL: Component =
+    Component { name: "NCCL", sonames: ["libnccl.so.2"; 2], serves: "collectives", wheel: "nccl" };
+/// What work on one GPU needs.
 pub(crate) const COMPONENTS: &[Component] = &[NVRTC, CUBLASLT, CUDNN, CUFFT];
 
 impl Component {
@@ -74,10 +77,10 @@ impl Component {
 
     pub fn fix(&self, major: i32) -> String {
         let package = self.wheel.replace('_', "-");
-        // From CUDA 13 on, only cuDNN's package names the release.
+        // From CUDA 13 on, only the packages of cuDNN and NCCL name the release.
         let suffix = match (major, self.wheel) {
             (..13, _) => "-cu12",
-            (_, "cudnn") => "-cu13",
+            (_, "cudnn" | "nccl") => "-cu13",
             _ => "",
         };
         format!(

@@ -1,4 +1,4 @@
-//! The CUDA plugin, for CUDA 12 and 13: the driver API, NVRTC, cuBLASLt, cuDNN 9 and cuFFT.
+//! The CUDA plugin, for CUDA 12 and 13: the driver API, NVRTC, cuBLASLt, cuDNN 9, cuFFT and NCCL.
 //!
 //! NVIDIA's libraries are opened at run time. Without them the plugin still loads and registers,
 //! and says why its platform is unavailable.

@@ -5,6 +5,7 @@
 //! [`register`]. Whatever a vendor's library lacks, a plan supplies from the portable kernels on
 //! the same device.
 
+mod collectives;
 mod compiler;
 mod context;
 pub mod ffi;
@@ -15,6 +16,7 @@ mod platform;
 pub mod system;
 mod vendor;
 
+pub use collectives::Nccl;
 pub use compiler::{Compiler, CompilerApi};
 pub use context::{Context, Owned, RuntimeApi};
 pub use libraries::{AttentionCall, Blas, ConvCall, Dnn, Epilogue, Fft, FftCall, GemmCall, Matrix};
@@ -34,4 +36,5 @@ pub fn register(
     for kind in Kind::STANDARD {
         registrar.factory(name, kind, name, libraries::GpuFactory { start, kind });
     }
+    registrar.factory(name, &Kind::COLLECTIVES, name, collectives::Collectives(start));
 }

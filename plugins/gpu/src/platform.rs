@@ -48,20 +48,7 @@ impl Device for GpuDevice {
     type Stream = GpuStream;
 
     fn allocate(&self, space: Space, bytes: usize) -> Result<Memory> {
-        let api = self.0.runtime();
-        // SAFETY: see the module's header.
-        let owner = unsafe {
-            match space {
-                Space::Device => {
-                    Owned::new(self.0, |out| api.allocate(out, bytes), |memory| api.free(memory))
-                }
-                Space::Pinned => Owned::new(
-                    self.0,
-                    |out| api.allocate_host(out, bytes, RuntimeApi::PORTABLE),
-                    |memory| api.free_host(memory),
-                ),
-            }
-        }?;
+        let owner = allocate(self.0, space, bytes)?;
         let address = NonNull::new(owner.get().cast::<u8>())
             .filter(|address| address.addr().get() % ALIGNMENT == 0);
         let address = address
@@ -93,6 +80,23 @@ impl Device for GpuDevice {
     }
 }
 
+pub(crate) fn allocate(context: Context, space: Space, bytes: usize) -> Result<Owned> {
+    let api = context.runtime();
+    // SAFETY: see the module's header.
+    unsafe {
+        match space {
+            Space::Device => {
+                Owned::new(context, |out| api.allocate(out, bytes), |memory| api.free(memory))
+            }
+            Space::Pinned => Owned::new(
+                context,
+                |out| api.allocate_host(out, bytes, RuntimeApi::PORTABLE),
+                |memory| api.free_host(memory),
+            ),
+        }
+    }
+}
+
 /// Makes a call on a handle, with its GPU current.
 fn on<T>(owned: &Owned, call: impl FnOnce(&RuntimeApi, Handle) -> Result<T>) -> Result<T> {
     let context = owned.context();
@@ -118,7 +122,9 @@ impl Stream for GpuStream {
 
     unsafe fn zero(&self, to: *mut u8, bytes: usize) -> Result<()> {
         // SAFETY: the caller's promise.
-        on(&self.0, |_, stream| unsafe { self.0.context().vendor.zero(stream, to.cast(), bytes) })
+        on(&self.0, |_, stream| unsafe {
+            self.0.context().vendor.fill(stream, to.cast(), 0, bytes)
+        })
     }
 
     unsafe fn launch(&self, launch: &Launch) -> Result<()> {

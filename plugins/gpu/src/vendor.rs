@@ -8,7 +8,7 @@ use stream_executor_sdk::{
 
 use crate::ffi::Handle;
 use crate::system::{Capture, System};
-use crate::{Blas, Compiler, Context, Dnn, Fft, RuntimeApi};
+use crate::{Blas, Compiler, Context, Dnn, Fft, Nccl, RuntimeApi};
 
 /// Starts the vendor's runtime, once for the process, or says why it cannot work here.
 pub type Start = fn() -> Result<&'static dyn Vendor>;
@@ -80,11 +80,11 @@ pub trait Vendor: Send + Sync {
         bytes: usize,
     ) -> Result<()>;
 
-    /// Enqueues a fill with zeros.
+    /// Enqueues a fill of device memory or pinned memory.
     ///
     /// # Safety
     /// As for [`Stream::zero`](stream_executor_sdk::Stream::zero), on a stream of the current GPU.
-    unsafe fn zero(&self, stream: Handle, to: Handle, bytes: usize) -> Result<()>;
+    unsafe fn fill(&self, stream: Handle, to: Handle, value: u8, bytes: usize) -> Result<()>;
 
     /// Gives the real cause of a failure to create a stream, where the runtime's own misleads.
     fn explain_stream_failure(&self, error: Error) -> Error {
@@ -106,4 +106,7 @@ pub trait Vendor: Send + Sync {
 
     /// Opens the library of Fourier transforms.
     fn fft(&self, context: Context) -> Result<Box<dyn Fft>>;
+
+    /// Loads the library of collectives.
+    fn nccl(&self) -> Result<&'static Nccl>;
 }

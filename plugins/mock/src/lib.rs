@@ -2,7 +2,8 @@
 //!
 //! [`MockPlatform`] is a whole platform that records every call and fails where it is told to. Its
 //! memory and copies are real, and its work is done as soon as it is enqueued. Its plans compute
-//! nothing, unless a test scripts their results.
+//! nothing, unless a test scripts their results. Its collectives wait for every replica, and those
+//! that only move data do move it.
 //!
 //! ```
 //! use stream_executor::{DType::F32, Error, ProgramBuilder, Registry, Tensors};
@@ -60,13 +61,13 @@ impl Default for MockPlatform {
 }
 
 impl MockPlatform {
-    /// The platform `mock`, with one device of 1 GiB and every standard kind. `auto` never takes it.
+    /// The platform `mock`, with one device of 1 GiB and every built-in kind. `auto` never takes it.
     pub fn new() -> Self {
         let devices = vec![DeviceInfo::new("Mock device", "mock", 1 << 30)];
         Self {
             name: "mock".to_owned(),
             priority: -1,
-            kinds: Kind::STANDARD.to_vec(),
+            kinds: [Kind::STANDARD, &[Kind::COLLECTIVES]].concat(),
             devices,
             script: Arc::default(),
         }
@@ -93,6 +94,16 @@ impl MockPlatform {
     /// Has `respond` called at each launch of `op`, to look at its inputs and write its results.
     pub fn on_launch(&self, op: &str, respond: impl Fn(&mut Launched<'_>) + Send + Sync + 'static) {
         self.script.state.lock().responses.insert(op.to_owned(), Arc::new(respond));
+    }
+
+    /// Has `hook` called at each call, on the caller's thread, to delay it or to fail it.
+    pub fn on_call(&self, hook: impl Fn(&Call) -> Result<()> + Send + Sync + 'static) {
+        self.script.state.lock().hook = Some(Arc::new(hook));
+    }
+
+    /// Makes building a plan block while any collective is in flight, as it does in cuDNN 9.
+    pub fn stall_plans_during_collectives(&self) {
+        self.script.state.lock().plans_stall = true;
     }
 
     /// Fails the next call of this kind.

@@ -3,8 +3,10 @@
 use std::sync::Arc;
 
 use bytemuck::Pod;
+use stream_executor_sdk::ops::{Collective, Op};
 use stream_executor_sdk::{
-    Descriptor, Factory, Kind, Library, NativeStream, Operand, Plan, Result,
+    Descriptor, Factory, GroupId, HostGroup, Kind, Library, Membership, NativeStream, Operand,
+    Plan, Result,
 };
 
 use crate::CallKind;
@@ -21,31 +23,69 @@ impl Factory for Opener {
     }
 
     fn open(&self, _ordinal: usize) -> Result<Box<dyn Library>> {
-        Ok(Box::new(ScriptedLibrary(self.script.create(
-            CallKind::OpenLibrary,
-            self.kind.name(),
-            0,
-        )?)))
+        let script = self.script.create(CallKind::OpenLibrary, self.kind.name(), 0)?;
+        Ok(Box::new(ScriptedLibrary { script, group: Arc::new(HostGroup::alone()) }))
     }
 }
 
-struct ScriptedLibrary(Live);
+struct ScriptedLibrary {
+    script: Live,
+    group: Arc<HostGroup>,
+}
 
 impl Library for ScriptedLibrary {
     fn plan(&self, descriptor: &Descriptor, _algorithm: &str) -> Result<Box<dyn Plan>> {
-        let script = self.0.create(CallKind::Plan, &descriptor.op, 0)?;
-        Ok(Box::new(ScriptedPlan { script, descriptor: descriptor.clone() }))
+        let script = self.script.create(CallKind::Plan, &descriptor.op, 0)?;
+        script.wait_to_plan();
+        let collective = match Op::parse(descriptor) {
+            Ok(Op::Collective(op)) => {
+                op.require_dense(self.group.size())?;
+                Some((op, self.group.clone()))
+            }
+            _ => None,
+        };
+        Ok(Box::new(ScriptedPlan { script, descriptor: descriptor.clone(), collective }))
+    }
+
+    fn create_group(&self) -> Result<GroupId> {
+        self.script.call(CallKind::CreateGroup, "", 0).map(|()| HostGroup::create())
+    }
+
+    fn join(&self, membership: &Membership) -> Result<Box<dyn Library>> {
+        let script = self.script.create(CallKind::Join, "", 0)?;
+        Ok(Box::new(Self { script, group: Arc::new(HostGroup::join(membership)?) }))
+    }
+
+    fn check_group(&self) -> Result<()> {
+        self.group.check()
+    }
+
+    fn abort_group(&self) {
+        // Aborting has no way to fail.
+        _ = self.script.call(CallKind::AbortGroup, "", 0);
+        self.group.abort();
     }
 }
 
 struct ScriptedPlan {
     script: Live,
     descriptor: Descriptor,
+    collective: Option<(Collective, Arc<HostGroup>)>,
 }
 
 impl Plan for ScriptedPlan {
+    /// As with the vendors' collectives, which connect at their first launch.
+    fn needs_warm_up(&self) -> bool {
+        self.collective.as_ref().is_some_and(|(_, group)| group.size() > 1)
+    }
+
     unsafe fn execute(&self, _: NativeStream, arguments: &[*mut u8]) -> Result<()> {
+        let _flight = self.collective.as_ref().map(|_| self.script.start_collective());
         self.script.call(CallKind::Launch, &self.descriptor.op, 0)?;
+        if let Some((op, group)) = &self.collective {
+            // SAFETY: the caller's promise, and `plan` has checked the op.
+            unsafe { group.run(op, arguments, |_, _| {}) }?;
+        }
         let response = self.script.state.lock().responses.get(&self.descriptor.op).cloned();
         if let Some(respond) = response {
             respond(&mut Launched { descriptor: &self.descriptor, arguments });

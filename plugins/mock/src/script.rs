@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use parking_lot::{Condvar, Mutex};
 use stream_executor_sdk::{Error, Result};
 
 use crate::Launched;
@@ -31,6 +31,9 @@ pub enum CallKind {
     Probe,
     OpenLibrary,
     Plan,
+    CreateGroup,
+    Join,
+    AbortGroup,
 }
 
 /// One call into the mock.
@@ -47,9 +50,12 @@ pub struct Call {
 
 pub(crate) type Response = Arc<dyn Fn(&mut Launched<'_>) + Send + Sync>;
 
+pub(crate) type Hook = Arc<dyn Fn(&Call) -> Result<()> + Send + Sync>;
+
 #[derive(Default)]
 pub(crate) struct Script {
     pub state: Mutex<State>,
+    landed: Condvar,
 }
 
 #[derive(Default)]
@@ -60,7 +66,10 @@ pub(crate) struct State {
     pub faults: Vec<(CallKind, usize, Error)>,
     pub is_lost: bool,
     pub responses: HashMap<String, Response>,
+    pub hook: Option<Hook>,
     pub live: usize,
+    pub plans_stall: bool,
+    collectives_in_flight: usize,
 }
 
 impl Script {
@@ -78,7 +87,20 @@ impl Script {
         for later in state.faults.iter_mut().filter(|fault| fault.0 == kind) {
             later.1 = later.1.saturating_sub(1);
         }
-        fault.map_or(Ok(()), Err)
+        fault.map_or(Ok(()), Err)?;
+        let Some(hook) = state.hook.clone() else { return Ok(()) };
+        drop(state);
+        hook(&Call { kind, subject: subject.to_owned(), bytes })
+    }
+
+    pub fn start_collective(&self) -> Flight<'_> {
+        self.state.lock().collectives_in_flight += 1;
+        Flight(self)
+    }
+
+    pub fn wait_to_plan(&self) {
+        let stalls = |state: &mut State| state.plans_stall && state.collectives_in_flight > 0;
+        self.landed.wait_while(&mut self.state.lock(), stalls);
     }
 
     /// A call that makes an object.
@@ -86,6 +108,16 @@ impl Script {
         self.call(kind, subject, bytes)?;
         self.state.lock().live += 1;
         Ok(Live(self.clone()))
+    }
+}
+
+/// Counts as a collective in flight until it is dropped.
+pub(crate) struct Flight<'a>(&'a Script);
+
+impl Drop for Flight<'_> {
+    fn drop(&mut self) {
+        self.0.state.lock().collectives_in_flight -= 1;
+        self.0.landed.notify_all();
     }
 }
 

@@ -1,13 +1,15 @@
 //! The tables of factories, libraries and plans.
 
+use std::ops::Deref;
 use std::ptr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use stream_executor_abi::{self as abi, Growable, Handle, Sink, Status};
 
-use super::{borrow, into_handle, release};
+use super::{borrow, entries, into_handle, release};
 use crate::ffi::{self, answer, c_string};
-use crate::{Factory, Library, Plan};
+use crate::{Factory, GroupId, Library, Membership, Plan};
 
 /// # Safety
 /// The sink is valid, and takes factories.
@@ -27,48 +29,63 @@ pub(crate) unsafe fn put_factory<F: Factory>(sink: Sink, names: [&str; 3], facto
     unsafe { ffi::put(sink, &table) }
 }
 
-unsafe extern "C" fn probe<F: Factory>(this: Handle, errors: Sink) -> Status {
-    // SAFETY: see the parent module.
-    unsafe { answer(errors, || borrow::<F>(this).probe()) }
-}
-
-unsafe extern "C" fn open<F: Factory>(
-    this: Handle,
-    ordinal: usize,
-    library: Sink,
-    errors: Sink,
-) -> Status {
-    // SAFETY: see the parent module.
-    unsafe {
-        answer(errors, || {
-            let table = abi::Library {
-                struct_size: abi::Library::SIZE,
-                this: into_handle(borrow::<F>(this).open(ordinal)?),
-                release: Some(release::<Box<dyn Library>>),
-                list_algorithms: Some(list_algorithms),
-                create_plan: Some(create_plan),
-            };
-            ffi::put(library, &table);
-            Ok(())
-        })
+fn library_table<L: Deref<Target = dyn Library>>(library: L) -> abi::Library {
+    abi::Library {
+        struct_size: abi::Library::SIZE,
+        this: into_handle(library),
+        release: Some(release::<L>),
+        list_algorithms: Some(list_algorithms::<L>),
+        create_plan: Some(create_plan::<L>),
+        create_group: Some(create_group::<L>),
+        join: Some(join::<L>),
+        check_group: Some(check_group::<L>),
+        abort_group: Some(abort_group::<L>),
     }
 }
 
-unsafe extern "C" fn list_algorithms(
-    this: Handle,
-    descriptor: *const abi::Descriptor,
-    names: Sink,
-    errors: Sink,
-) -> Status {
-    // SAFETY: see the parent module.
-    unsafe {
-        answer(errors, || {
-            let library = borrow::<Box<dyn Library>>(this);
-            for name in library.algorithms(&ffi::descriptor(descriptor)?)? {
-                ffi::put(names, c_string(&name).as_ptr());
-            }
-            Ok(())
-        })
+entries! {
+    fn probe<F: Factory>(factory) {
+        factory.probe()?;
+    }
+
+    fn open<F: Factory>(factory, ordinal: usize, library: Sink) {
+        ffi::put(library, &library_table(factory.open(ordinal)?));
+    }
+
+    fn list_algorithms<L: Deref<Target = dyn Library>>(
+        library, descriptor: *const abi::Descriptor, names: Sink
+    ) {
+        for name in library.algorithms(&ffi::descriptor(descriptor)?)? {
+            ffi::put(names, c_string(&name).as_ptr());
+        }
+    }
+
+    fn create_plan<L: Deref<Target = dyn Library>>(
+        library, descriptor: *const abi::Descriptor, algorithm: abi::Text, plan: Sink
+    ) {
+        let made = library.plan(&ffi::descriptor(descriptor)?, &ffi::string(algorithm))?;
+        with_plan_table(made, |table| ffi::put(plan, table));
+    }
+
+    fn create_group<L: Deref<Target = dyn Library>>(library, id: *mut u8) {
+        id.cast::<GroupId>().write(library.create_group()?);
+    }
+
+    fn join<L: Deref<Target = dyn Library>>(
+        library, membership: *const abi::Membership, joined: Sink
+    ) {
+        let abi::Membership { id, rank, size, timeout_seconds, .. } = Growable::read(membership);
+        let timeout = Duration::try_from_secs_f64(timeout_seconds).unwrap_or_default();
+        let membership = Membership::new(id.cast::<GroupId>().read(), rank, size, timeout);
+        ffi::put(joined, &library_table(library.join(&membership)?));
+    }
+
+    fn check_group<L: Deref<Target = dyn Library>>(library) {
+        library.check_group()?;
+    }
+
+    fn abort_group<L: Deref<Target = dyn Library>>(library) {
+        library.abort_group();
     }
 }
 
@@ -81,24 +98,6 @@ struct ExportedPlan {
 struct Packer {
     plan: Arc<dyn Plan>,
     operand: usize,
-}
-
-unsafe extern "C" fn create_plan(
-    this: Handle,
-    descriptor: *const abi::Descriptor,
-    algorithm: abi::Text,
-    plan: Sink,
-    errors: Sink,
-) -> Status {
-    // SAFETY: see the parent module.
-    unsafe {
-        answer(errors, || {
-            let library = borrow::<Box<dyn Library>>(this);
-            let made = library.plan(&ffi::descriptor(descriptor)?, &ffi::string(algorithm))?;
-            with_plan_table(made, |table| ffi::put(plan, table));
-            Ok(())
-        })
-    }
 }
 
 /// Calls `receive` with the table of `plan`, which it must release.

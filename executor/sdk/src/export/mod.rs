@@ -60,6 +60,30 @@ unsafe extern "C" fn register<P: Plugin>(
     }
 }
 
+/// Defines table entries. The first parameter is a handle, borrowed as the generic type, and each
+/// entry also takes the sink that its error or panic goes to.
+macro_rules! entries {
+    ($(fn $name:ident<$type:ident: $bound:path>($this:ident $(, $argument:ident: $kind:ty)*)
+        $body:block)*) => {$(
+        unsafe extern "C" fn $name<$type: $bound>(
+            $this: Handle,
+            $($argument: $kind,)*
+            errors: Sink,
+        ) -> Status {
+            // SAFETY: see the module's header. Where a trait's method is unsafe, the header asks of
+            // the host what that method asks of its caller.
+            unsafe {
+                let $this = borrow::<$type>($this);
+                answer(errors, || {
+                    $body;
+                    Ok(())
+                })
+            }
+        }
+    )*};
+}
+use entries;
+
 fn into_handle<T>(value: T) -> abi::Handle {
     Box::into_raw(Box::new(value)).cast()
 }

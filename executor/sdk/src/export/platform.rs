@@ -5,7 +5,7 @@ use std::ptr;
 
 use stream_executor_abi::{self as abi, Growable, Handle, Sink, Status};
 
-use super::{borrow, diagnosis, into_handle, release};
+use super::{borrow, diagnosis, entries, into_handle, release};
 use crate::ffi::{self, answer, c_string};
 use crate::{Device, Direction, Error, Event, HostCall, Launch, Memory, Platform, Space, Stream};
 
@@ -52,29 +52,6 @@ fn device_table<D: Device>(device: D) -> abi::Device {
         synchronize_event: Some(synchronize_event::<EventOf<D>>),
         elapsed: Some(elapsed::<EventOf<D>>),
     }
-}
-
-/// Defines table entries. The first parameter is a handle, borrowed as the generic type, and each
-/// entry also takes the sink that its error or panic goes to.
-macro_rules! entries {
-    ($(fn $name:ident<$type:ident: $bound:ident>($this:ident $(, $argument:ident: $kind:ty)*)
-        $body:block)*) => {$(
-        unsafe extern "C" fn $name<$type: $bound>(
-            $this: Handle,
-            $($argument: $kind,)*
-            errors: Sink,
-        ) -> Status {
-            // SAFETY: see the parent module. Where a trait's method is unsafe, the header asks of
-            // the host what that method asks of its caller.
-            unsafe {
-                let $this = borrow::<$type>($this);
-                answer(errors, || {
-                    $body;
-                    Ok(())
-                })
-            }
-        }
-    )*};
 }
 
 fn unknown(what: &str, code: i32) -> Error {
@@ -132,6 +109,7 @@ entries! {
             abi::TO_DEVICE => Direction::ToDevice,
             abi::TO_HOST => Direction::ToHost,
             abi::ON_DEVICE => Direction::OnDevice,
+            abi::FROM_PEER => Direction::FromPeer,
             other => return Err(unknown("copy direction", other)),
         };
         stream.copy(direction, to.cast(), from.cast(), bytes)?;

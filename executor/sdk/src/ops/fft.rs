@@ -35,7 +35,7 @@ impl Fft {
 
     pub(super) fn parse(fields: &mut Fields<'_>) -> Checked<Self> {
         let (x, out) = (fields.operand("x")?, fields.operand("out")?);
-        let (mode, rank) = (fields.mode()?, fields.count("rank")?);
+        let (mode, rank) = (fields.mode()?, fields.whole("rank", 1)?);
         if rank > 3 {
             return Err(Invalid::new("rank", format!("is {rank}, but must be 1, 2 or 3")));
         }

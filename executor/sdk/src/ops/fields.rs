@@ -129,14 +129,14 @@ impl<'a> Fields<'a> {
         Ok(self.attribute(name, || "true or false".to_owned(), convert)?.unwrap_or(false))
     }
 
-    /// A whole number from 1 up, which is 1 by default.
-    pub fn count(&mut self, name: &'static str) -> Checked<usize> {
+    /// A whole number from `least` up, which is also its default.
+    pub fn whole(&mut self, name: &'static str, least: usize) -> Checked<usize> {
         let convert = |value: &Attribute| match *value {
-            Attribute::Integer(value @ 1..=LARGEST) => Some(value as usize),
+            Attribute::Integer(value @ 0..=LARGEST) => Some(value as usize).filter(|&n| n >= least),
             _ => None,
         };
-        let expected = || format!("a whole number from 1 to {LARGEST}");
-        Ok(self.attribute(name, expected, convert)?.unwrap_or(1))
+        let expected = || format!("a whole number from {least} to {LARGEST}");
+        Ok(self.attribute(name, expected, convert)?.unwrap_or(least))
     }
 
     /// A list of whole numbers from `least` up.

@@ -7,6 +7,7 @@
 #![allow(missing_docs)]
 
 mod attention;
+mod collective;
 mod fft;
 mod fields;
 mod gemm;
@@ -15,6 +16,7 @@ mod rows;
 mod window;
 
 pub use attention::Attention;
+pub use collective::{Collective, Combine, Pattern};
 pub use fft::{Fft, FftMode};
 use fields::Fields;
 pub use fields::Invalid;
@@ -68,6 +70,7 @@ pub enum Op {
     Reduce(Reduce),
     Gather(Gather),
     Scatter(Scatter),
+    Collective(Collective),
 }
 
 /// What must be known of an op before its fields can be read.
@@ -110,6 +113,10 @@ schemas! {
     KERNELS "reduce" ["x"] [] ["out"] Reduce(Reduce::parse);
     KERNELS "gather" ["table", "indices"] [] ["out"] Gather(Gather::parse);
     KERNELS "scatter" ["updates", "indices"] [] ["out"] Scatter(Scatter::parse);
+    COLLECTIVES "all_reduce" [] ["x"] ["out"] Collective(Collective::all_reduce);
+    COLLECTIVES "all_gather" ["x"] [] ["out"] Collective(Collective::all_gather);
+    COLLECTIVES "reduce_scatter" ["x"] [] ["out"] Collective(Collective::reduce_scatter);
+    COLLECTIVES "broadcast" [] ["x"] ["out"] Collective(Collective::broadcast);
 }
 
 impl Schema {

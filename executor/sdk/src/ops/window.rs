@@ -167,7 +167,8 @@ impl Conv {
         w.expect_type(&[x.dtype])?;
         w.expect_rank(x.rank()..=x.rank())?;
         let last = x.rank() - 1;
-        let (groups, channels, sizes) = (fields.count("groups")?, x.shape[last], &w.shape[1..last]);
+        let (groups, channels, sizes) =
+            (fields.whole("groups", 1)?, x.shape[last], &w.shape[1..last]);
         if channels % groups != 0 || w.shape[0] % groups != 0 {
             let counts = format!("{channels} channels and {} filters", w.shape[0]);
             return Err(Invalid::new("groups", format!("is {groups}, but must divide {counts}")));

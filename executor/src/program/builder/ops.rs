@@ -3,7 +3,7 @@
 use stream_executor_sdk::ops::{FftMode, Gemm, NormMode, PoolMode, Precision, ReduceMode, Window};
 
 use super::{Call, Value};
-use crate::{Activation, Attribute, DType, Descriptor};
+use crate::{Activation, Attribute, Combine, DType, Descriptor};
 
 /// The ops that a [`Call`] can stand for. Each has its own options.
 pub mod op {
@@ -369,6 +369,35 @@ impl<'p> Value<'p> {
     pub fn scatter(self, indices: Value<'_>, updates: Value<'_>) {
         let call = Call::<()>::new(self.builder, "scatter", self.dtype(), |_| Vec::new());
         call.operand("updates", updates).operand("indices", indices).emit_into(self);
+    }
+
+    /// The reduction of this value over all replicas.
+    #[track_caller]
+    #[must_use]
+    pub fn all_reduce(self, mode: Combine) -> Self {
+        self.call::<()>("all_reduce", "x", self.shape()).attribute("mode", mode).emit()
+    }
+
+    /// This value of each of the `replicas`, along a new first axis.
+    #[track_caller]
+    #[must_use]
+    pub fn all_gather(self, replicas: usize) -> Self {
+        self.call::<()>("all_gather", "x", [vec![replicas], self.shape()].concat()).emit()
+    }
+
+    /// For replica `r`, the reduction over all replicas of entry `r` of the first axis.
+    #[track_caller]
+    #[must_use]
+    pub fn reduce_scatter(self, mode: Combine) -> Self {
+        let shape = self.shape().into_iter().skip(1).collect();
+        self.call::<()>("reduce_scatter", "x", shape).attribute("mode", mode).emit()
+    }
+
+    /// This value of the replica `root`.
+    #[track_caller]
+    #[must_use]
+    pub fn broadcast_from(self, root: usize) -> Self {
+        self.call::<()>("broadcast", "x", self.shape()).attribute("root", root).emit()
     }
 }
 

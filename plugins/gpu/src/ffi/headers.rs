@@ -74,6 +74,9 @@ template <size_t N> struct Word {
 template <size_t N> struct Float {
   template <class T> static constexpr bool fits = std::is_floating_point_v<T> && size_of<T>() == N;
 };
+template <size_t N> struct Record {
+  template <class T> static constexpr bool fits = std::is_class_v<T> && size_of<T>() == N;
+};
 template <size_t N> struct PointerTo {
   template <class T> static constexpr bool fits =
       std::is_pointer_v<T> && size_of<std::remove_pointer_t<T>>() == N;

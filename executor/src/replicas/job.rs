@@ -1,0 +1,132 @@
+//! This process's place among several, and how they agree on a communicator.
+
+use std::path::PathBuf;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+use std::{env, fmt, io};
+
+use stream_executor_sdk::{GroupId, quoted};
+
+use super::file;
+use super::phase::{GRACE, detach};
+use crate::{Error, Result};
+
+type Exchange = dyn Fn(&mut [u8], Duration) -> io::Result<()> + Send + Sync;
+
+/// The variables with the rank, the size and the rank on this host, by launcher. An inner launcher
+/// comes before one that may have started it.
+const LAUNCHERS: &[[&str; 3]] = &[
+    ["RANK", "WORLD_SIZE", "LOCAL_RANK"],
+    ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"],
+    ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"],
+    ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"],
+    ["SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID"],
+];
+
+/// One process of a job. It needs a way to reach the others before it can form a group.
+#[derive(Clone)]
+pub struct Job {
+    rank: usize,
+    size: usize,
+    local_rank: Option<usize>,
+    exchange: Option<Arc<Exchange>>,
+}
+
+impl Job {
+    /// The most processes that a job may have.
+    pub const MAX_SIZE: usize = 1 << 20;
+
+    /// Process `rank` of `size`.
+    pub fn new(rank: usize, size: usize) -> Result<Self> {
+        if rank >= size || size > Self::MAX_SIZE {
+            let reason =
+                format!("needs a rank below the size, and a size up to {}", Self::MAX_SIZE);
+            return Err(Error::argument(format!("process {rank} of {size}"), reason));
+        }
+        Ok(Self { rank, size, local_rank: None, exchange: None })
+    }
+
+    /// The place that `torchrun`, `mpirun` or `srun` gave this process, if one of them started it.
+    pub fn from_environment() -> Result<Option<Self>> {
+        let number = |name: &str| {
+            let text = env::var_os(name).unwrap_or_default();
+            let text = text.to_string_lossy();
+            let wrong =
+                |_| Error::argument(name, format!("is {}, not a whole number", quoted(&text)));
+            (!text.is_empty()).then(|| text.trim().parse().map_err(wrong)).transpose()
+        };
+        let is_set = |name: &&str| env::var_os(name).is_some_and(|value| !value.is_empty());
+        let Some([rank, size, local]) =
+            LAUNCHERS.iter().find(|names| names[..2].iter().all(is_set))
+        else {
+            return Ok(None);
+        };
+        let job = Self::new(number(rank)?.unwrap_or(0), number(size)?.unwrap_or(1))?;
+        Ok(Some(Self { local_rank: number(local)?, ..job }))
+    }
+
+    /// Reaches the others through the host's own channel. Like `MPI_Bcast`, `exchange` gives every
+    /// process the bytes that it is called with in process 0. It is called once for each group, on
+    /// another thread, and should give up after the time that it is told.
+    #[must_use]
+    pub fn through(
+        self,
+        exchange: impl Fn(&mut [u8], Duration) -> io::Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        Self { exchange: Some(Arc::new(exchange)), ..self }
+    }
+
+    /// Reaches the others through a file that all of them see, and others beside it whose names
+    /// start with its own. What an earlier job left there does no harm, but jobs that run at the
+    /// same time need a path each.
+    #[must_use]
+    pub fn through_file(self, path: impl Into<PathBuf>) -> Self {
+        let (path, Self { rank, size, .. }) = (path.into(), &self);
+        let (rank, size) = (*rank, *size);
+        self.through(move |id, timeout| file::exchange(&path, rank, size, id, timeout))
+    }
+
+    /// This process's number.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// The number of processes.
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// Its number among the processes on this host, if the launcher told it.
+    pub fn local_rank(&self) -> Option<usize> {
+        self.local_rank
+    }
+
+    /// The id that process 0 has.
+    pub(super) fn share(&self, mut id: GroupId, timeout: Duration) -> Result<GroupId> {
+        let subject = format!("process {} of {}", self.rank, self.size);
+        let Some(exchange) = self.exchange.clone() else {
+            let reason = "has no way to reach the others; give it a file on shared storage \
+                          (`--rendezvous`, or `Job::through_file`)";
+            return Err(Error::argument(subject, reason));
+        };
+        let (sender, receiver) = mpsc::channel();
+        detach(move || _ = sender.send(exchange(&mut id, timeout).map(|()| id)))?;
+        let shared = receiver.recv_timeout(timeout + GRACE).unwrap_or_else(|error| match error {
+            mpsc::RecvTimeoutError::Timeout => {
+                let reason = format!("the exchange of the id still ran after {timeout:?}");
+                Err(io::Error::new(io::ErrorKind::TimedOut, reason))
+            }
+            mpsc::RecvTimeoutError::Disconnected => Err(io::Error::other("the exchange panicked")),
+        });
+        shared.map_err(|cause| match cause.kind() {
+            io::ErrorKind::TimedOut => Error::Timeout { subject, reason: cause.to_string() },
+            _ => Error::Exchange { cause: Arc::new(cause) },
+        })
+    }
+}
+
+impl fmt::Debug for Job {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Job({} of {})", self.rank, self.size)
+    }
+}

@@ -1,0 +1,188 @@
+//! One program on several devices, in one process or in many.
+//!
+//! Vendors hold up building a plan while a collective runs, and a collective waits for every
+//! replica. So initializing goes in phases, and no replica starts one before all have ended the
+//! last: join the group, build every plan, and only then run the first collective.
+
+mod file;
+mod job;
+mod phase;
+mod roll_call;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use job::Job;
+use phase::Phase;
+use roll_call::RollCall;
+use stream_executor_sdk::{GroupId, Membership};
+
+use crate::order::{Group, Member};
+use crate::program::Store;
+use crate::{Device, Error, Executable, Kind, Program, Result, Tensors};
+
+/// The devices of this process that run one program together.
+///
+/// ```
+/// use stream_executor::{Combine, DType::F32, ProgramBuilder, Registry, Replicas, Tensors};
+///
+/// let p = ProgramBuilder::new();
+/// p.output("total", p.input("x", F32, [1]).all_reduce(Combine::Sum));
+/// let registry = Registry::discover()?;
+/// let replicas = Replicas::new([registry.open("cpu:0")?, registry.open("cpu:1")?]);
+///
+/// let threads = p.build()?.initialize_replicas(&replicas, &Tensors::new())?.into_iter().map(|mut replica| {
+///     std::thread::spawn(move || {
+///         let device = replica.device().clone();
+///         let (x, mut total) = (device.upload(&[1.0 + device.rank() as f32])?, device.zeros(F32, 1)?);
+///         replica.execute(&device.stream()?, &[("x", &x)], &mut [("total", &mut total)])?;
+///         total.to_vec::<f32>()
+///     })
+/// });
+/// for thread in threads.collect::<Vec<_>>() {
+///     assert_eq!(thread.join().unwrap()?, [3.0]);
+/// }
+/// # Ok::<(), stream_executor::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Replicas {
+    devices: Vec<Device>,
+    job: Option<Job>,
+    timeout: Duration,
+}
+
+impl Replicas {
+    /// The timeout, unless another is set.
+    pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
+
+    /// A replica on each of `devices`, which is also the order of their ranks.
+    pub fn new(devices: impl IntoIterator<Item = Device>) -> Self {
+        Self { devices: devices.into_iter().collect(), job: None, timeout: Self::DEFAULT_TIMEOUT }
+    }
+
+    /// Adds those of a job's other processes. Each process has as many devices as this one.
+    #[must_use]
+    pub fn in_job(self, job: Job) -> Self {
+        Self { job: Some(job), ..self }
+    }
+
+    /// The longest that any replica waits for another, at initialize and in each collective.
+    #[must_use]
+    pub fn timeout(self, timeout: Duration) -> Self {
+        // Any longer, and a deadline could overflow the clock.
+        Self { timeout: timeout.min(Duration::from_secs(u32::MAX.into())), ..self }
+    }
+
+    /// The devices of this process.
+    pub fn devices(&self) -> &[Device] {
+        &self.devices
+    }
+
+    /// The ranks of the replicas of this process.
+    pub fn ranks(&self) -> std::ops::Range<usize> {
+        let first = self.job.as_ref().map_or(0, Job::rank) * self.devices.len();
+        first..first + self.devices.len()
+    }
+
+    /// The number of replicas in all processes.
+    pub fn size(&self) -> usize {
+        self.job.as_ref().map_or(1, Job::size) * self.devices.len()
+    }
+
+    /// Forms a new group, and gives a handle to each device whose
+    /// [collectives](Device::collectives) span it. Programs do this themselves.
+    pub fn connect(&self) -> Result<Vec<Device>> {
+        self.check()?;
+        self.join(&Arc::default())
+    }
+
+    fn check(&self) -> Result<()> {
+        let devices = &self.devices;
+        if devices.is_empty() {
+            return Err(Error::argument("the list of devices", "is empty; name at least one"));
+        }
+        match devices.iter().enumerate().find(|&(i, device)| devices[..i].contains(device)) {
+            Some((_, twice)) => Err(Error::argument(twice.name(), "is listed twice; list it once")),
+            None => Ok(()),
+        }
+    }
+
+    fn join(&self, group: &Arc<Group>) -> Result<Vec<Device>> {
+        if self.size() == 1 {
+            return Ok(self.devices.clone());
+        }
+        let open = |device: Device| device.collectives();
+        let libraries = self.phase("opening its library", group).run(self.devices.clone(), open)?;
+        let first = &libraries[0];
+        let differs =
+            |other: &&crate::Library| !Arc::ptr_eq(&other.raw.factory, &first.raw.factory);
+        if let Some(other) = libraries.iter().find(differs) {
+            let reason = format!(
+                "has another library of collectives than {}; use devices of one platform",
+                first.device.name()
+            );
+            return Err(Error::argument(other.device.name(), reason));
+        }
+
+        let mut id: GroupId = [0; _];
+        if self.ranks().start == 0 {
+            id = first.raw.create_group().map_err(|error| first.device.open.error(error))?;
+        }
+        if let Some(job) = self.job.as_ref().filter(|job| job.size() > 1) {
+            id = job.share(id, self.timeout)?;
+        }
+        let (size, timeout, shared) = (self.size(), self.timeout, group.clone());
+        let places = self.ranks().map(|rank| Membership::new(id, rank, size, timeout));
+        self.phase("joining the group", group).run(
+            libraries.into_iter().zip(places).collect(),
+            move |(library, place)| {
+                Ok(library.device.seated(Member::join(&shared, &library, &place)?))
+            },
+        )
+    }
+
+    fn phase<'a>(&'a self, doing: &'a str, group: &'a Group) -> Phase<'a> {
+        Phase { replicas: self, doing, group }
+    }
+}
+
+impl Program {
+    /// Initializes it on each device at once, and gives the executables by rank. All take their
+    /// constants and their initial state from `data`.
+    ///
+    /// It returns when every replica, in any process, is ready. If one fails, is late or has another
+    /// program, all get an error. A program with no collective does not involve other processes.
+    pub fn initialize_replicas(
+        &self,
+        replicas: &Replicas,
+        data: &Tensors,
+    ) -> Result<Vec<Executable>> {
+        replicas.check()?;
+        if replicas.size() == 1 {
+            return Ok(vec![self.initialize(&replicas.devices[0], data)?]);
+        }
+        let group = Arc::default();
+        let devices = match self.kinds().contains(&Kind::COLLECTIVES) {
+            true => replicas.join(&group)?,
+            false => replicas.devices.clone(),
+        };
+        let (program, data, fingerprint) = (self.clone(), data.clone(), self.fingerprint());
+        let built = replicas.phase("building its plans", &group).run(devices, move |device| {
+            let (executable, rehearsal) = program.build(&mut Store::new(&device, &data))?;
+            let roll_call = device.member().map(|_| RollCall::new(&device, fingerprint));
+            Ok((executable, rehearsal, roll_call.transpose()?))
+        })?;
+        let ready =
+            replicas.phase("warming up its collectives", &group).run(built, |mut built| {
+                if let (_, rehearsal, Some(roll_call)) = &mut built {
+                    // The collectives of different programs must never meet.
+                    roll_call.take()?;
+                    rehearsal.run()?;
+                    roll_call.take()?;
+                }
+                // Freeing memory waits for the device, so that is left until no collective runs.
+                Ok(built)
+            })?;
+        Ok(ready.into_iter().map(|(executable, ..)| executable).collect())
+    }
+}

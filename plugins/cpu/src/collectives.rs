@@ -1,0 +1,117 @@
+//! Collectives between the CPU devices of one process.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use stream_executor_sdk::ops::{Collective, Combine, Op, Pattern};
+use stream_executor_sdk::{
+    DType, Descriptor, Error, Factory, GroupId, HostGroup, Library, Membership, NativeStream,
+    Operands, Plan, Result,
+};
+
+use crate::machine::Machine;
+use crate::memory::Address;
+use crate::number::Real;
+use crate::view::{BLOCK, Line};
+
+pub(crate) struct Collectives;
+
+impl Factory for Collectives {
+    fn open(&self, _ordinal: usize) -> Result<Box<dyn Library>> {
+        Ok(Box::new(Member(Arc::new(HostGroup::alone()))))
+    }
+}
+
+struct Member(Arc<HostGroup>);
+
+impl Library for Member {
+    fn algorithms(&self, _: &Descriptor) -> Result<Vec<String>> {
+        Ok(vec!["shared-memory".to_owned()])
+    }
+
+    fn plan(&self, descriptor: &Descriptor, _algorithm: &str) -> Result<Box<dyn Plan>> {
+        let Op::Collective(op) = Op::parse(descriptor)? else {
+            return Err(Error::Unsupported(format!("`{}` is no collective", descriptor.op)));
+        };
+        op.require_dense(self.0.size())?;
+        Ok(Box::new(Exchange { op, group: self.0.clone(), machine: Machine::get()? }))
+    }
+
+    fn create_group(&self) -> Result<GroupId> {
+        Ok(HostGroup::create())
+    }
+
+    fn join(&self, membership: &Membership) -> Result<Box<dyn Library>> {
+        Ok(Box::new(Self(Arc::new(HostGroup::join(membership)?))))
+    }
+
+    fn check_group(&self) -> Result<()> {
+        self.0.check()
+    }
+
+    fn abort_group(&self) {
+        self.0.abort();
+    }
+}
+
+struct Exchange {
+    op: Collective,
+    group: Arc<HostGroup>,
+    machine: &'static Machine,
+}
+
+impl Plan for Exchange {
+    unsafe fn execute(&self, _: NativeStream, arguments: &[*mut u8]) -> Result<()> {
+        let reduce = |combine, all: &[Operands]| {
+            // SAFETY: the group gives every replica's operands, and each task has its own part.
+            self.machine.threads.split(self.op.count(), all.len(), &|part, _| unsafe {
+                match self.op.x.dtype {
+                    DType::F64 => self.reduce::<f64>(combine, all, part),
+                    _ => self.reduce::<f32>(combine, all, part),
+                }
+            });
+        };
+        // SAFETY: the caller's promise, and `plan` has checked the op.
+        unsafe { self.group.run(&self.op, arguments, reduce) }
+    }
+}
+
+impl Exchange {
+    /// Combines in the order of the ranks, so every run and every replica gets the same bits.
+    ///
+    /// # Safety
+    /// `all` are the operands of each replica, and nothing else uses this part of any share.
+    unsafe fn reduce<T: Real>(&self, combine: Combine, all: &[Operands], part: Range<usize>) {
+        let (isa, dtype) = (self.machine.isa, self.op.x.dtype);
+        let line =
+            |start, first| Line { start: Address::new(start).add(first, dtype), dtype, step: 1 };
+        // The replicas that get each share of `x`.
+        let is_scattered = matches!(self.op.pattern, Pattern::ReduceScatter(_));
+        let shares = all.chunks(if is_scattered { 1 } else { all.len() });
+        let (mut totals, mut buffer) = ([T::ZERO; BLOCK], [T::ZERO; BLOCK]);
+        for (share, receivers) in shares.enumerate() {
+            for first in part.clone().step_by(BLOCK) {
+                let count = BLOCK.min(part.end - first);
+                let totals = &mut totals[..count];
+                let x = |of: &Operands| line(of.x.cast_mut(), share * self.op.count() + first);
+                // SAFETY: the caller's promise. A block is read from all before any is written.
+                unsafe {
+                    x(&all[0]).read(isa, totals);
+                    for other in &all[1..] {
+                        let pairs =
+                            totals.iter_mut().zip(x(other).borrow(isa, &mut buffer[..count]));
+                        match combine {
+                            Combine::Max => pairs.for_each(|(total, &x)| *total = total.larger(x)),
+                            _ => pairs.for_each(|(total, &x)| *total = *total + x),
+                        }
+                    }
+                    if combine == Combine::Mean {
+                        let replicas = T::from_i64(all.len() as i64);
+                        totals.iter_mut().for_each(|total| *total = *total / replicas);
+                    }
+                    receivers.iter().for_each(|to| line(to.out, first).write(isa, totals));
+                }
+            }
+        }
+    }
+}

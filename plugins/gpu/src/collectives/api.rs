@@ -1,0 +1,146 @@
+//! The part of NCCL's C API that is used. RCCL has the very same names.
+
+use std::ffi::{c_char, c_int, c_uint};
+
+use stream_executor_sdk::ops::Combine;
+use stream_executor_sdk::{DType, Error, GroupId, Result};
+
+use crate::ffi::headers::{CType, values};
+use crate::ffi::{Handle, Meaning, SharedLibrary, Statuses, text};
+use crate::vendor_api;
+
+vendor_api! {
+    /// Each status is left to [`Nccl::check`], since one that is not 0 may only mean "not yet".
+    pub(super) struct Api {
+        fn ncclGetErrorString(status: c_int) -> *const c_char;
+        fn ncclGetLastError(communicator: Handle) -> *const c_char;
+        fn ncclGetUniqueId(id: *mut UniqueId) -> c_int;
+        fn ncclCommInitRankConfig(
+            communicator: *mut Handle, size: c_int, id: UniqueId, rank: c_int, config: Handle,
+        ) -> c_int;
+        fn ncclCommGetAsyncError(communicator: Handle, status: *mut c_int) -> c_int;
+        fn ncclCommFinalize(communicator: Handle) -> c_int;
+        fn ncclCommDestroy(communicator: Handle) -> c_int;
+        fn ncclCommAbort(communicator: Handle) -> c_int;
+        fn ncclAllReduce(
+            x: Handle, out: Handle, count: usize, dtype: c_int, combine: c_int,
+            communicator: Handle, stream: Handle,
+        ) -> c_int;
+        fn ncclReduceScatter(
+            x: Handle, out: Handle, count: usize, dtype: c_int, combine: c_int,
+            communicator: Handle, stream: Handle,
+        ) -> c_int;
+        fn ncclAllGather(
+            x: Handle, out: Handle, count: usize, dtype: c_int, communicator: Handle, stream: Handle,
+        ) -> c_int;
+        fn ncclBroadcast(
+            x: Handle, out: Handle, count: usize, dtype: c_int, root: c_int,
+            communicator: Handle, stream: Handle,
+        ) -> c_int;
+    }
+}
+
+pub(super) const IN_PROGRESS: c_int = 7;
+
+const TYPES: &[(DType, &str, c_int)] = &[
+    (DType::U8, "ncclUint8", 1),
+    (DType::I32, "ncclInt32", 2),
+    (DType::I64, "ncclInt64", 4),
+    (DType::F16, "ncclFloat16", 6),
+    (DType::F32, "ncclFloat32", 7),
+    (DType::F64, "ncclFloat64", 8),
+    (DType::Bf16, "ncclBfloat16", 9),
+];
+
+pub(super) fn datatype(dtype: DType) -> Result<c_int> {
+    let known = TYPES.iter().find(|entry| entry.0 == dtype).map(|entry| entry.2);
+    known.ok_or_else(|| Error::Unsupported(format!("collectives take no {dtype}")))
+}
+
+pub(super) fn operator(combine: Combine) -> c_int {
+    match combine {
+        Combine::Sum => 0,
+        Combine::Max => 2,
+        Combine::Mean => 4,
+    }
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub(super) struct UniqueId(pub GroupId);
+
+impl CType for UniqueId {
+    fn shape() -> String {
+        format!("Record<{}>", size_of::<Self>())
+    }
+}
+
+/// `ncclConfig_t` as it first was. The library gives later fields their defaults.
+#[repr(C)]
+pub(super) struct Config {
+    size: usize,
+    magic: c_uint,
+    version: c_uint,
+    blocking: c_int,
+}
+
+impl Config {
+    /// Only a communicator whose calls never block can be aborted safely.
+    pub const NON_BLOCKING: Self = Self {
+        size: std::mem::offset_of!(Self, blocking) + size_of::<c_int>(),
+        magic: 0xcafe_beef,
+        version: 21400,
+        blocking: 0,
+    };
+}
+
+/// NCCL or RCCL, loaded.
+pub struct Nccl {
+    pub(super) name: &'static str,
+    pub(super) api: Api,
+}
+
+impl Nccl {
+    /// `name` is the library's in messages.
+    ///
+    /// # Safety
+    /// `library` is NCCL or RCCL.
+    pub unsafe fn load(library: &SharedLibrary, name: &'static str) -> Result<Self> {
+        let statuses = Statuses { library: name, explain: |_| (Meaning::Failure, String::new()) };
+        // SAFETY: the caller's promise. Each plugin's header test holds these declarations.
+        Ok(Self { name, api: unsafe { Api::load(library, &[], statuses) }? })
+    }
+
+    /// Accepts a call that is done, or that goes on in the background.
+    pub(super) fn check(&self, call: &str, status: c_int) -> Result<()> {
+        let status = if status == IN_PROGRESS { 0 } else { status };
+        let mut checked = self.api.statuses.check(call, status);
+        if let Err(Error::Vendor { message, .. }) = &mut checked {
+            // SAFETY: both give static strings, and the second looks at no communicator.
+            let [meaning, detail] = unsafe {
+                [self.api.ncclGetErrorString(status), self.api.ncclGetLastError(Handle::default())]
+                    .map(|part| text(part))
+            };
+            *message = format!("{meaning} {detail}").trim_end().to_owned();
+        }
+        checked
+    }
+
+    /// C++ that compiles only if the vendor's header agrees with this file.
+    #[doc(hidden)]
+    pub fn assertions() -> String {
+        let types = TYPES.iter().map(|&(_, name, value)| (name, value.into()));
+        let others = [
+            ("ncclInProgress", IN_PROGRESS.into()),
+            ("ncclSum", operator(Combine::Sum).into()),
+            ("ncclMax", operator(Combine::Max).into()),
+            ("ncclAvg", operator(Combine::Mean).into()),
+            ("offsetof(ncclConfig_t, magic)", std::mem::offset_of!(Config, magic) as i64),
+            ("offsetof(ncclConfig_t, version)", std::mem::offset_of!(Config, version) as i64),
+            ("offsetof(ncclConfig_t, blocking)", std::mem::offset_of!(Config, blocking) as i64),
+            ("ncclConfig_t NCCL_CONFIG_INITIALIZER.magic", Config::NON_BLOCKING.magic.into()),
+            ("NCCL_VERSION(2, 14, 0)", Config::NON_BLOCKING.version.into()),
+        ];
+        Api::assertions(&[]) + &values(&types.chain(others).collect::<Vec<_>>())
+    }
+}

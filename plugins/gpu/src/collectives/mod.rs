@@ -1,0 +1,133 @@
+//! Collectives through NCCL or RCCL.
+
+mod api;
+mod communicator;
+
+use std::ffi::c_int;
+use std::sync::Arc;
+
+pub use api::Nccl;
+use api::{UniqueId, datatype, operator};
+use communicator::Communicator;
+use stream_executor_sdk::ops::{Collective, Op, Pattern};
+use stream_executor_sdk::{
+    Descriptor, Direction, Error, Factory, GroupId, Library, Membership, NativeStream, Plan, Result,
+};
+
+use crate::ffi::Handle;
+use crate::{Context, Start};
+
+pub(crate) struct Collectives(pub Start);
+
+impl Factory for Collectives {
+    fn probe(&self) -> Result<()> {
+        (self.0)()?.nccl().map(drop)
+    }
+
+    fn open(&self, ordinal: usize) -> Result<Box<dyn Library>> {
+        let context = Context::new((self.0)()?, ordinal)?;
+        Ok(Box::new(Member { context, nccl: context.vendor.nccl()?, size: 1, communicator: None }))
+    }
+}
+
+#[derive(Clone)]
+struct Member {
+    context: Context,
+    nccl: &'static Nccl,
+    size: usize,
+    /// A group of one has none, and only copies.
+    communicator: Option<Arc<Communicator>>,
+}
+
+impl Library for Member {
+    fn algorithms(&self, _: &Descriptor) -> Result<Vec<String>> {
+        Ok(vec![self.communicator.as_ref().map_or("copy", |_| self.nccl.name).to_lowercase()])
+    }
+
+    fn plan(&self, descriptor: &Descriptor, _algorithm: &str) -> Result<Box<dyn Plan>> {
+        let Op::Collective(op) = Op::parse(descriptor)? else {
+            return Err(Error::Unsupported(format!("`{}` is no collective", descriptor.op)));
+        };
+        op.require_dense(self.size)?;
+        Ok(Box::new(Exchange { datatype: datatype(op.x.dtype)?, op, member: self.clone() }))
+    }
+
+    fn create_group(&self) -> Result<GroupId> {
+        let mut id = UniqueId([0; _]);
+        // SAFETY: it only writes the id.
+        let status =
+            self.context.enter(|| Ok(unsafe { self.nccl.api.ncclGetUniqueId(&mut id) }))?;
+        self.nccl.check("ncclGetUniqueId", status).map(|()| id.0)
+    }
+
+    fn join(&self, membership: &Membership) -> Result<Box<dyn Library>> {
+        let joined =
+            self.context.enter(|| Communicator::join(self.context, self.nccl, membership))?;
+        Ok(Box::new(Self { size: membership.size, communicator: Some(Arc::new(joined)), ..*self }))
+    }
+
+    fn check_group(&self) -> Result<()> {
+        self.communicator.as_deref().map_or(Ok(()), Communicator::check)
+    }
+
+    fn abort_group(&self) {
+        if let Some(communicator) = &self.communicator {
+            communicator.fail(Error::Failed("the group of replicas was aborted".to_owned()));
+        }
+    }
+}
+
+struct Exchange {
+    op: Collective,
+    datatype: c_int,
+    member: Member,
+}
+
+impl Plan for Exchange {
+    /// The library connects to its peers at the first collective that needs each route.
+    fn needs_warm_up(&self) -> bool {
+        self.member.communicator.is_some()
+    }
+
+    unsafe fn execute(&self, stream: NativeStream, arguments: &[*mut u8]) -> Result<()> {
+        let Self { op, datatype, member: Member { context, nccl, communicator, .. } } = self;
+        let [x, out]: [Handle; 2] = [&op.x, &op.out].map(|operand| arguments[operand.index].cast());
+        let (api, count, datatype) = (&nccl.api, op.count(), *datatype);
+        // SAFETY: the caller's promise, and `plan` has checked the operands against the group.
+        unsafe {
+            let Some(communicator) = communicator else {
+                let bytes = count * op.x.dtype.size();
+                let copy = || context.vendor.copy(stream, Direction::OnDevice, out, x, bytes);
+                return if x == out { Ok(()) } else { copy() };
+            };
+            match op.pattern {
+                Pattern::AllReduce(combine) => {
+                    communicator.enqueue(stream, "ncclAllReduce", |it| {
+                        api.ncclAllReduce(x, out, count, datatype, operator(combine), it, stream)
+                    })
+                }
+                Pattern::ReduceScatter(combine) => {
+                    communicator.enqueue(stream, "ncclReduceScatter", |it| {
+                        api.ncclReduceScatter(
+                            x,
+                            out,
+                            count,
+                            datatype,
+                            operator(combine),
+                            it,
+                            stream,
+                        )
+                    })
+                }
+                Pattern::AllGather => communicator.enqueue(stream, "ncclAllGather", |it| {
+                    api.ncclAllGather(x, out, count, datatype, it, stream)
+                }),
+                Pattern::Broadcast { root } => {
+                    communicator.enqueue(stream, "ncclBroadcast", |it| {
+                        api.ncclBroadcast(x, out, count, datatype, root as c_int, it, stream)
+                    })
+                }
+            }
+        }
+    }
+}

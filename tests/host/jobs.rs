@@ -1,0 +1,124 @@
+//! Jobs of several processes. Threads stand in for them, since CPU devices meet only within one.
+
+use std::path::Path;
+use std::time::Duration;
+use std::{fs, io, thread};
+
+use stream_executor::{Error, Executable, Job, Program, Replicas, Result, Tensors};
+
+use crate::support::{cpus, execute, on_threads, summing};
+
+const SHORT: Duration = Duration::from_millis(200);
+
+fn start(
+    program: &Program,
+    job: Job,
+    devices: usize,
+    timeout: Duration,
+) -> Result<Vec<Executable>> {
+    let replicas = Replicas::new(cpus(devices)).in_job(job).timeout(timeout);
+    program.initialize_replicas(&replicas, &Tensors::new())
+}
+
+fn job(rank: usize, size: usize, path: &Path) -> Job {
+    Job::new(rank, size).unwrap().through_file(path)
+}
+
+/// Three processes with two devices each add up their ranks. `late` starts after the others.
+fn assert_meet(path: &Path, late: usize) {
+    on_threads(0..3, |process| {
+        thread::sleep(if process == late { SHORT } else { Duration::ZERO });
+        let replicas = start(&summing(1), job(process, 3, path), 2, Replicas::DEFAULT_TIMEOUT);
+        let totals = on_threads(replicas.unwrap(), |mut replica| {
+            let rank = replica.device().rank();
+            (rank, execute(&mut replica, &[rank as f32]).unwrap()[0])
+        });
+        assert_eq!(totals, [(2 * process, 15.0), (2 * process + 1, 15.0)]);
+    });
+}
+
+#[test]
+fn processes_meet_through_a_file_whatever_an_earlier_job_left_there() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("job.id");
+    // What the files hold when two processes of three are killed while they wait for the last.
+    let leftovers = thread::scope(|scope| {
+        for rank in 0..2 {
+            let job = job(rank, 3, &path);
+            scope.spawn(move || start(&summing(1), job, 1, 10 * SHORT).unwrap_err());
+        }
+        loop {
+            match fs::read(&path) {
+                Ok(bytes) if bytes[bytes.len() - 16..] != [0; 16] => break bytes,
+                _ => thread::yield_now(),
+            }
+        }
+    });
+    let magic = leftovers.split_inclusive(|&byte| byte == b'\n').next().unwrap();
+    for late in 0..3 {
+        fs::write(&path, &leftovers).unwrap();
+        fs::write(
+            path.with_added_extension("1"),
+            [magic, &leftovers[leftovers.len() - 16..][..8]].concat(),
+        )
+        .unwrap();
+        fs::write(path.with_added_extension("2"), magic).unwrap();
+        assert_meet(&path, late);
+        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
+    }
+}
+
+#[test]
+fn a_file_with_other_contents_is_left_alone() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, "weights").unwrap();
+    for rank in 0..2 {
+        let error = start(&summing(1), job(rank, 2, file.path()), 1, SHORT).unwrap_err();
+        assert!(matches!(error, Error::Exchange { .. }), "{error}");
+    }
+    assert_eq!(fs::read(&file).unwrap(), b"weights");
+}
+
+#[test]
+fn a_missing_process_is_named() {
+    let folder = tempfile::tempdir().unwrap();
+    for rank in 0..2 {
+        let error =
+            start(&summing(1), job(rank, 2, &folder.path().join("id")), 1, SHORT).unwrap_err();
+        let missing = format!("process {} did not answer", 1 - rank);
+        assert!(
+            matches!(&error, Error::Timeout { reason, .. } if reason.contains(&missing)),
+            "{error}"
+        );
+    }
+}
+
+#[test]
+fn every_process_learns_that_one_has_another_program() {
+    let folder = tempfile::tempdir().unwrap();
+    on_threads(0..3, |rank| {
+        let (program, job) = (summing(1 + rank / 2), job(rank, 3, &folder.path().join("id")));
+        let error = start(&program, job, 1, Replicas::DEFAULT_TIMEOUT).unwrap_err();
+        let expected = if rank == 2 { 0 } else { 2 };
+        assert!(
+            matches!(error, Error::ReplicaMismatch { other, .. } if other == expected),
+            "{error}"
+        );
+    });
+}
+
+#[test]
+fn a_hosts_own_exchange_cannot_hang_or_crash_initialize() {
+    let code = |job| start(&summing(1), job, 1, SHORT).unwrap_err().code();
+    let job = Job::new(1, 2).unwrap();
+    assert_eq!(code(job.clone()), "invalid-argument");
+    assert_eq!(code(job.clone().through(|_, _| Err(io::Error::other("no route")))), "io");
+    assert_eq!(code(job.clone().through(|_, _| panic!("a bug"))), "io");
+    assert_eq!(
+        code(job.through(|_, _| loop {
+            thread::park()
+        })),
+        "timeout"
+    );
+    assert!(Job::new(2, 2).is_err());
+}
