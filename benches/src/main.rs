@@ -1,37 +1,50 @@
-//! Times a model on a device, and prints the result as one line of JSON.
+//! Times stream-executor, and prints each result as one line of JSON.
 
+mod bandwidth;
+mod idle;
+mod overhead;
+mod time;
 mod workload;
 
 use std::io::{self, Write};
-use std::num::NonZeroUsize;
-use std::path::PathBuf;
 use std::process::ExitCode;
-use std::time::Instant;
 
 use anyhow::Result;
-use clap::Parser;
-use serde_json::json;
-use stream_executor::Registry;
-use stream_executor_examples::{Harness, command::exit_code};
-use workload::Workload;
+use clap::{Parser, Subcommand};
+use serde_json::Value;
+use stream_executor::{DType, Registry};
+use stream_executor_examples::command::{exit_code, float_type};
+use tracing::Level;
 
-/// Times a model from submit to completion, with its inputs already on the device
+/// Times stream-executor
 #[derive(Parser)]
 struct Options {
-    #[command(flatten)]
-    workload: Workload,
-    /// Write the outputs to this safetensors file
-    #[arg(long, value_name = "FILE")]
-    outputs: Option<PathBuf>,
-    /// The runs to make, after the first, before any is timed
-    #[arg(long, value_name = "N", default_value = "10")]
-    warmup: usize,
-    /// The runs to take the median of
-    #[arg(long, value_name = "N", default_value = "50")]
-    runs: NonZeroUsize,
+    #[command(subcommand)]
+    command: Command,
     /// `auto`, a platform, or PLATFORM:INDEX
-    #[arg(long, default_value = "auto")]
+    #[arg(long, global = true, default_value = "auto")]
     device: String,
+    /// Log the time of each algorithm that is tried
+    #[arg(short, long, global = true)]
+    verbose: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// A program from submit to completion, with its inputs already on the device
+    Time(time::Time),
+    /// The ops that only stream through memory, beside a copy
+    Kernels,
+    /// GPT-2's tokens a second, beside the bound that memory sets
+    Decode {
+        /// The type to compute in: f32, f16 or bf16
+        #[arg(long, default_value = "f32", value_parser = float_type)]
+        dtype: DType,
+    },
+    /// What the executor itself adds to a launch, on a platform that does nothing
+    Overhead,
+    /// How initializing, executing and the arena grow from 5,000 thunks to 50,000
+    Scaling,
 }
 
 fn main() -> ExitCode {
@@ -39,38 +52,36 @@ fn main() -> ExitCode {
 }
 
 fn run(options: &Options) -> Result<()> {
-    let (name, program, data) = options.workload.build()?;
-    let device = Registry::discover()?.open_for(&options.device, &program.kinds())?;
-
-    let start = Instant::now();
-    let mut harness = Harness::new(&program, &device, &data)?;
-    let initialize = milliseconds_since(start);
-
-    let mut time = || {
-        let start = Instant::now();
-        harness.run().map(|()| milliseconds_since(start))
-    };
-    let first = time()?;
-    for _ in 0..options.warmup {
-        time()?;
+    let level = if options.verbose { Level::DEBUG } else { Level::WARN };
+    tracing_subscriber::fmt()
+        .with_writer(io::stderr)
+        .with_max_level(level)
+        .with_target(false)
+        .init();
+    let open = || Registry::discover()?.open(&options.device);
+    match &options.command {
+        Command::Time(time) => time.run(&options.device),
+        Command::Kernels => bandwidth::kernels(&open()?),
+        Command::Decode { dtype } => bandwidth::decode(&open()?, *dtype),
+        Command::Overhead => overhead::launch(),
+        Command::Scaling => overhead::scaling(&open()?),
     }
-    let mut times = (0..options.runs.get()).map(|_| time()).collect::<Result<Vec<_>, _>>()?;
-    times.sort_by(f64::total_cmp);
-
-    if let Some(path) = &options.outputs {
-        harness.outputs()?.save(path)?;
-    }
-    let report = json!({
-        "work": name,
-        "device": device.to_string(),
-        "initialize_ms": initialize,
-        "first_ms": first,
-        "fastest_ms": times[0],
-        "median_ms": times[times.len() / 2],
-    });
-    Ok(writeln!(io::stdout(), "{report}")?)
 }
 
-fn milliseconds_since(start: Instant) -> f64 {
-    start.elapsed().as_nanos() as f64 / 1e6
+fn print(result: Value) -> Result<()> {
+    Ok(writeln!(io::stdout(), "{result}")?)
+}
+
+/// The seconds that `work` takes.
+fn seconds<T, E>(work: impl FnOnce() -> Result<T, E>) -> Result<(T, f64), E> {
+    let start = std::time::Instant::now();
+    work().map(|result| (result, start.elapsed().as_secs_f64()))
+}
+
+/// The median seconds of `runs` runs.
+fn median<E>(runs: usize, mut work: impl FnMut() -> Result<(), E>) -> Result<f64, E> {
+    let times = (0..runs).map(|_| Ok(seconds(&mut work)?.1));
+    let mut times = times.collect::<Result<Vec<_>, E>>()?;
+    times.sort_by(f64::total_cmp);
+    Ok(times[runs / 2])
 }

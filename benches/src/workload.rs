@@ -6,7 +6,10 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::{Args, ValueEnum};
 use fastrand::Rng;
-use stream_executor::{DType, DType::I32, Element, Program, ProgramBuilder, Tensor, Tensors};
+use stream_executor::program::{BufferSpec, Role};
+use stream_executor::{
+    DType, DType::I32, Element, Program, ProgramBuilder, Tensor, Tensors, Value,
+};
 use stream_executor_examples::bert::Bert;
 use stream_executor_examples::resnet::{IMAGE_SIZE, ResNet};
 use stream_executor_examples::{command::float_type, weights};
@@ -23,6 +26,9 @@ pub struct Workload {
     /// The tokens in a sentence
     #[arg(long, value_name = "N", default_value = "128")]
     tokens: NonZeroUsize,
+    /// The side of the matrices, and the length and the number of the transforms
+    #[arg(long, value_name = "N", default_value = "4096")]
+    size: NonZeroUsize,
     /// A safetensors checkpoint with PyTorch's names, in place of random weights
     #[arg(long, value_name = "FILE")]
     weights: Option<PathBuf>,
@@ -42,6 +48,12 @@ enum Model {
     BertBase,
     /// all-MiniLM-L6-v2, with the inputs and output of bert-base
     Minilm,
+    /// The product `y` of the inputs `a` and `b`
+    Gemm,
+    /// The input `a` times the input `b`, 200 times over
+    Chain,
+    /// The complex transform `y` of each row of the input `a`
+    Fft,
 }
 
 /// A name, a program, and the program's constants and inputs.
@@ -56,7 +68,30 @@ impl Workload {
             Model::Resnet => self.resnet(checkpoint, inputs, rng),
             Model::BertBase => self.bert("bert-base", &Bert::BASE, checkpoint, inputs, rng),
             Model::Minilm => self.bert("minilm", &Bert::MINI_LM, checkpoint, inputs, rng),
+            Model::Gemm => self.primitive("gemm", inputs, rng, |[a, b]| a().matmul(b()).emit()),
+            Model::Chain => self.primitive("chain", inputs, rng, |[a, b]| {
+                let b = b();
+                (0..200).fold(a(), |x, _| x.matmul(b).emit())
+            }),
+            Model::Fft => self.primitive("fft", inputs, rng, |[a, _]| a().fft(1)),
         }
+    }
+
+    /// `write` is given what declares the square inputs `a` and `b`.
+    fn primitive(
+        &self,
+        name: &str,
+        inputs: Option<Tensors>,
+        rng: &mut Rng,
+        write: impl for<'p> FnOnce([&dyn Fn() -> Value<'p>; 2]) -> Value<'p>,
+    ) -> Result<Built> {
+        let (p, size) = (ProgramBuilder::new(), self.size.get());
+        let dtype = if matches!(self.model, Model::Fft) { DType::C64 } else { self.dtype };
+        let input = |name| p.input(name, dtype, [size, size]);
+        p.output("y", write([&|| input("a"), &|| input("b")]));
+        let program = p.build()?;
+        let data = inputs.map_or_else(|| random_inputs(&program, rng), Ok)?;
+        Ok((format!("{name} {dtype} {size}"), program, data))
     }
 
     fn resnet(
@@ -105,6 +140,20 @@ impl Workload {
         }
         Ok((format!("{name} {} b{} s{}", self.dtype, self.batch, self.tokens), program, data))
     }
+}
+
+/// Values from -1 to 1 for every input. They repeat, since a large one would take long to make.
+pub fn random_inputs(program: &Program, rng: &mut Rng) -> Result<Tensors> {
+    let pattern: Vec<_> = (0..100_003).map(|_| 2.0 * rng.f32() - 1.0).collect();
+    let inputs = program.buffers().iter().filter(|spec| spec.role == Role::Input);
+    let tensor = |spec: &BufferSpec| {
+        let bytes = Tensor::new([pattern.len()], &pattern)?.convert(spec.dtype.real())?;
+        let (bytes, size) = (bytes.bytes()?, spec.elements() * spec.dtype.size());
+        let mut all = bytes.repeat(size.div_ceil(bytes.len()));
+        all.truncate(size);
+        Ok((spec.name.clone(), Tensor::from_bytes(spec.dtype, &*spec.shape, all)?))
+    };
+    inputs.map(tensor).collect()
 }
 
 fn filled<T: Element>(shape: &[usize], next: impl FnMut() -> T) -> Result<Tensor> {

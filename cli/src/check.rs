@@ -1,7 +1,6 @@
 //! `stream-executor check`.
 
 use std::fs;
-use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 
 use clap::Args;
@@ -9,8 +8,8 @@ use serde_json::{Value, json};
 use stream_executor::check::{Outcome, Reproduction, Suite};
 use stream_executor::{Device, Error, Registry, Result};
 
-use crate::Report;
 use crate::options::{Plugins, Target};
+use crate::{Report, progress};
 
 /// One fault tends to fail many cases, and a few of their programs are enough to read.
 const PROGRAMS_SHOWN: usize = 3;
@@ -34,12 +33,13 @@ pub struct Check {
 impl Check {
     pub fn run(&self, registry: &Registry, plugins: &Plugins) -> Result<Report> {
         let device = self.target.open(registry, &[])?;
+        let device = device.with_options(self.target.options());
         let suite = self.suite()?;
         let total = suite.names().len();
         let report = suite.run_with_progress(&device, |position, name| {
-            show_progress(&format!("[{}/{total}] {name}", position + 1));
+            progress::show(&format!("[{}/{total}] {name}", position + 1));
         });
-        show_progress("");
+        progress::show("");
 
         let mut cases = Vec::new();
         for (name, outcome) in report.outcomes() {
@@ -177,13 +177,6 @@ fn details(cases: &[Case<'_>]) -> String {
         text += "--save DIR writes every failing program with its data, ready for `run`\n";
     }
     text
-}
-
-/// Replaces the current line of a terminal. If a plugin hangs or crashes, the line names the case.
-fn show_progress(line: &str) {
-    if io::stderr().is_terminal() {
-        _ = write!(io::stderr(), "\r\x1b[K{line}");
-    }
 }
 
 fn save(reproduction: &Reproduction, program: &str, folder: &Path) -> Result<()> {

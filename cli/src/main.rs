@@ -3,7 +3,9 @@
 mod check;
 mod devices;
 mod doctor;
+mod explain;
 mod options;
+mod progress;
 mod replicas;
 mod run;
 

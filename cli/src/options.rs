@@ -1,9 +1,10 @@
 //! The options that several commands share.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::Args;
-use stream_executor::{Device, Kind, Registry, Result};
+use stream_executor::{Device, Kind, Options, Registry, Result};
 
 #[derive(Args)]
 pub struct Plugins {
@@ -38,9 +39,26 @@ pub struct Target {
     /// Have this provider serve a kind, as in blas=example
     #[arg(long = "provider", value_name = "KIND=NAME", value_parser = provider)]
     pub providers: Vec<(Kind, String)>,
+    /// The time to spend on trying algorithms out [default: 30]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    tune: Option<Duration>,
+    /// Give the same bits on every run, with no tuning
+    #[arg(long, conflicts_with = "tune")]
+    deterministic: bool,
+    /// Keep every thunk apart
+    #[arg(long)]
+    no_fusion: bool,
+    /// Launch thunks one by one
+    #[arg(long)]
+    no_graphs: bool,
 }
 
 impl Target {
+    pub fn options(&self) -> Options {
+        let options = Options::default().deterministic(self.deterministic);
+        let options = options.fusion(!self.no_fusion).graphs(!self.no_graphs);
+        self.tune.into_iter().fold(options, Options::tuning_budget)
+    }
     pub fn open(&self, registry: &Registry, kinds: &[Kind]) -> Result<Device> {
         self.with_providers(registry.open_for(&self.device, kinds)?)
     }
@@ -60,6 +78,11 @@ impl Target {
             .iter()
             .try_fold(device, |device, (kind, name)| device.with_provider(kind, name))
     }
+}
+
+pub fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let time = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    time.ok_or("expected a number of seconds, as in 30 or 0.5")
 }
 
 fn provider(text: &str) -> Result<(Kind, String), &'static str> {

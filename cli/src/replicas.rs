@@ -1,13 +1,17 @@
 //! Which devices and processes a run spans, and its tensors' axis of replicas.
 
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use clap::Args;
 use stream_executor::program::BufferSpec;
-use stream_executor::{Job, Kind, Registry, Replicas, Result, Tensor, Tensors};
+use stream_executor::{Job, Kind, Progress, Registry, Replicas, Result, Tensor, Tensors};
 
-use crate::options::Target;
+use crate::options::{Target, seconds};
+use crate::progress;
+
+/// An initialize that is over sooner shows no progress.
+const QUIET: Duration = Duration::from_millis(500);
 
 #[derive(Args)]
 pub struct Spread {
@@ -29,6 +33,14 @@ impl Spread {
     ) -> Result<Replicas> {
         let local_rank = job.as_ref().and_then(Job::local_rank);
         let devices = target.open_all(registry, kinds, local_rank)?;
+        let start = Instant::now();
+        let options =
+            target.options().on_progress(move |Progress { stage, done, total, .. }| {
+                if start.elapsed() > QUIET {
+                    progress::show(&format!("{stage}: {done} of {total}"));
+                }
+            });
+        let devices = devices.iter().map(|device| device.with_options(options.clone()));
         let replicas =
             Replicas::new(devices).timeout(self.timeout.unwrap_or(Replicas::DEFAULT_TIMEOUT));
         Ok(match (job, &self.rendezvous) {
@@ -37,11 +49,6 @@ impl Spread {
             (None, _) => replicas,
         })
     }
-}
-
-pub fn seconds(text: &str) -> Result<Duration, &'static str> {
-    let time = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    time.ok_or("expected a number of seconds, as in 30 or 0.5")
 }
 
 /// The path with the process's rank in place of `{rank}`.

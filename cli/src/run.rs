@@ -1,6 +1,7 @@
 //! `stream-executor run`.
 
 use std::num::NonZeroUsize;
+use std::ops::Range;
 use std::panic::resume_unwind;
 use std::path::PathBuf;
 use std::thread;
@@ -13,9 +14,9 @@ use stream_executor::{
     Buffer, Error, Executable, Job, Program, Registry, Result, Stream, Tensor, Tensors,
 };
 
-use crate::Report;
 use crate::options::Target;
 use crate::replicas::{Spread, own_path, split, stack};
+use crate::{Report, explain, progress};
 
 #[derive(Args)]
 pub struct Run {
@@ -30,6 +31,12 @@ pub struct Run {
     /// Execute the program this many times
     #[arg(long, value_name = "N", default_value = "1")]
     repeat: NonZeroUsize,
+    /// List each thunk's provider, algorithm and workspace
+    #[arg(long)]
+    explain: bool,
+    /// Time each thunk of the last execution on the device, and write a trace for Perfetto
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
     #[command(flatten)]
     target: Target,
     #[command(flatten)]
@@ -44,6 +51,8 @@ struct Replica<'a> {
     stream: Stream,
     inputs: Named<'a>,
     outputs: Named<'a>,
+    /// When each thunk ran in a traced execution.
+    spans: Vec<Range<Duration>>,
 }
 
 impl Run {
@@ -63,13 +72,14 @@ impl Run {
         }
 
         let start = Instant::now();
-        let executables = program.initialize_replicas(&spread, &data)?;
+        let executables = program.initialize_replicas(&spread, &data);
         let initialize = start.elapsed();
+        progress::show("");
 
-        let mut replicas = (executables.into_iter().zip(inputs))
+        let mut replicas = (executables?.into_iter().zip(inputs))
             .map(|(executable, inputs)| Replica::new(&program, executable, inputs))
             .collect::<Result<Vec<_>>>()?;
-        let mut times = execute_all(&mut replicas, self.repeat.get())?;
+        let mut times = execute_all(&mut replicas, self.repeat.get(), self.trace.is_some())?;
 
         if let Some(path) = &self.out {
             let mut results = Tensors::new();
@@ -78,6 +88,11 @@ impl Run {
                 results.insert(&spec.name, stack(spec, &parts.collect::<Result<Vec<_>>>()?)?);
             }
             results.save(own_path(path, job.as_ref()))?;
+        }
+
+        if let Some(path) = &self.trace {
+            let traced = replicas.iter().map(|replica| (&replica.executable, &*replica.spans));
+            explain::save_trace(&own_path(path, job.as_ref()), traced)?;
         }
 
         let first = times[0];
@@ -89,7 +104,7 @@ impl Run {
             executable.providers().map(|(kind, name)| (kind.to_string(), json!(name))).collect();
         let listed: String =
             devices.iter().map(|device| format!("device      {device}\n")).collect();
-        Ok(Report {
+        let mut report = Report {
             text: format!(
                 "{listed}initialize  {initialize:.3} ms\nfirst       {first:.3} ms\n\
                  median      {median:.3} ms of {}\narena       {} bytes\n",
@@ -106,7 +121,12 @@ impl Run {
                 "arena_bytes": executable.arena_bytes(),
             }),
             failed: false,
-        })
+        };
+        if self.explain {
+            report.text = format!("{}\n{}", explain::table(executable.thunks()), report.text);
+            report.json["thunks"] = explain::json(executable.thunks());
+        }
+        Ok(report)
     }
 }
 
@@ -115,14 +135,14 @@ fn with_role(program: &Program, role: Role) -> impl Iterator<Item = &BufferSpec>
 }
 
 /// The time that the slowest replica took for each execution.
-fn execute_all(replicas: &mut [Replica<'_>], count: usize) -> Result<Vec<Duration>> {
+fn execute_all(replicas: &mut [Replica<'_>], count: usize, traces: bool) -> Result<Vec<Duration>> {
     if let [alone] = replicas {
-        return alone.execute(count);
+        return alone.execute(count, traces);
     }
     thread::scope(|scope| {
         let threads: Vec<_> = (replicas.iter_mut())
             .map(|replica| {
-                thread::Builder::new().spawn_scoped(scope, move || replica.execute(count))
+                thread::Builder::new().spawn_scoped(scope, move || replica.execute(count, traces))
             })
             .collect();
         threads.into_iter().try_fold(Vec::new(), |mut slowest, thread| {
@@ -143,14 +163,18 @@ impl<'a> Replica<'a> {
         let outputs = with_role(program, Role::Output)
             .map(|spec| Ok((spec.name.as_str(), device.zeros(spec.dtype, spec.elements())?)))
             .collect::<Result<_>>()?;
-        Ok(Self { stream: device.stream()?, executable, inputs, outputs })
+        Ok(Self { stream: device.stream()?, executable, inputs, outputs, spans: Vec::new() })
     }
 
-    fn execute(&mut self, count: usize) -> Result<Vec<Duration>> {
+    fn execute(&mut self, count: usize, traces: bool) -> Result<Vec<Duration>> {
         let reads: Vec<_> = self.inputs.iter().map(|(name, buffer)| (*name, buffer)).collect();
         let mut writes: Vec<_> =
             self.outputs.iter_mut().map(|(name, buffer)| (*name, buffer)).collect();
-        let time = |_| {
+        let time = |number| {
+            if traces && number + 1 == count {
+                self.spans = self.executable.profile(&self.stream, &reads, &mut writes)?;
+                return Ok(self.spans.last().map_or(Duration::ZERO, |span| span.end));
+            }
             let start = Instant::now();
             self.executable.execute(&self.stream, &reads, &mut writes)?;
             self.stream.synchronize().map(|()| start.elapsed())

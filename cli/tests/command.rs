@@ -208,3 +208,47 @@ fn each_launchers_variables_give_the_place_in_a_job() {
         }
     }
 }
+
+#[test]
+fn explain_and_trace_name_each_thunk_and_add_no_execution() {
+    let (folder, name) = (folder(), "a \"quoted\"\n\u{1b}name");
+    let path = folder.path().join("program.json");
+    let mut program: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+    let relu =
+        json!({"op": "map", "name": name, "inputs": {"y": "y"}, "out": "y", "expr": "relu(y)"});
+    program["thunks"].as_array_mut().unwrap().push(relu);
+    fs::write(path, program.to_string()).unwrap();
+
+    let line =
+        "run program.json --data data --out out --device cpu --repeat 3 --explain --trace trace";
+    let (status, report, _) = call(&folder, line, &[]);
+    let thunks = report["thunks"].as_array().unwrap();
+    assert!(
+        status == 0
+            && thunks.iter().all(|it| it["provider"] == "cpu" && it["workspace_bytes"].is_u64())
+    );
+    assert_eq!(
+        thunks.iter().map(|it| it["fused_into"].as_u64()).collect::<Vec<_>>(),
+        [None, Some(2), None]
+    );
+    let out = Tensors::open(folder.path().join("out")).unwrap();
+    assert_eq!(out.get("total").unwrap().to_vec::<f32>().unwrap(), [6.0]);
+
+    let trace: Value =
+        serde_json::from_slice(&fs::read(folder.path().join("trace")).unwrap()).unwrap();
+    let spans: Vec<_> =
+        trace["traceEvents"].as_array().unwrap().iter().filter(|it| it["ph"] == "X").collect();
+    assert_eq!(
+        spans.iter().map(|span| span["name"].as_str().unwrap()).collect::<Vec<_>>(),
+        ["map", name]
+    );
+    assert_eq!(spans[0]["dur"], spans[1]["ts"]);
+
+    let mut command = Command::new(env!("CARGO_BIN_EXE_stream-executor"));
+    let text = command.args(line.split(' ')).current_dir(&folder).output().unwrap().stdout;
+    let text = String::from_utf8(text).unwrap();
+    assert!(
+        text.contains("fused into 2") && text.contains(&name.escape_debug().to_string()),
+        "{text}"
+    );
+}

@@ -26,6 +26,16 @@ pub struct Gpt2 {
 }
 
 impl Gpt2 {
+    /// The smallest GPT-2, of 124 million weights.
+    pub const SMALL: Self = Self {
+        vocab_size: 50257,
+        n_positions: 1024,
+        n_embd: 768,
+        n_head: 12,
+        n_layer: 12,
+        layer_norm_epsilon: 1e-5,
+        eos_token_id: 50256,
+    };
     /// Reads a `config.json`.
     pub fn from_config(json: &str) -> Result<Self> {
         let config: serde_json::Value = serde_json::from_str(json)?;

@@ -30,11 +30,26 @@ impl Harness {
 
     /// Executes the program once, and waits for it.
     pub fn run(&mut self) -> Result<()> {
+        self.with_buffers(|executable, stream, inputs, outputs| {
+            executable.execute(stream, inputs, outputs)?;
+            stream.synchronize()
+        })
+    }
+
+    /// Lends the executable with its stream, inputs and outputs.
+    pub fn with_buffers<T>(
+        &mut self,
+        call: impl FnOnce(&mut Executable, &Stream, &[(&str, &Buffer)], &mut [(&str, &mut Buffer)]) -> T,
+    ) -> T {
         let inputs: Vec<_> = self.inputs.iter().map(|(spec, b)| (&*spec.name, b)).collect();
         let mut outputs: Vec<_> =
             self.outputs.iter_mut().map(|(spec, b)| (&*spec.name, b)).collect();
-        self.executable.execute(&self.stream, &inputs, &mut outputs)?;
-        self.stream.synchronize()
+        call(&mut self.executable, &self.stream, &inputs, &mut outputs)
+    }
+
+    /// The initialized program.
+    pub fn executable(&self) -> &Executable {
+        &self.executable
     }
 
     /// The outputs of the last run.

@@ -12,7 +12,7 @@ use stream_executor_sdk::{self as sdk, Space};
 use crate::order::{Claim, Member, Queue, Resource, Retired, refuse_in_callback};
 use crate::plugin::{RawDevice, RawFactory, RawLibrary, RawMemory, RawStream};
 use crate::registry::Catalog;
-use crate::{DeviceInfo, Error, Kind, Library, PassedOver, Result};
+use crate::{DeviceInfo, Error, Kind, Library, Options, PassedOver, Result};
 
 /// A handle to an open device. Clones are cheap, and any thread may use one.
 #[derive(Clone)]
@@ -26,6 +26,7 @@ pub struct Device {
 struct Choices {
     passed_over: Vec<PassedOver>,
     providers: HashMap<Kind, String>,
+    options: Options,
     /// Its place among replicas: the resource of a [`Member`].
     seat: Option<Arc<Resource>>,
 }
@@ -38,6 +39,8 @@ pub(crate) struct OpenDevice {
     helpers: Mutex<Vec<Queue>>,
     libraries: Mutex<HashMap<(Kind, String), LibrarySlot>>,
     pub retired: Arc<Retired>,
+    /// Held during a warm-up, so that plans built at once do not each need memory for one.
+    pub warming_up: Mutex<()>,
     /// The number of streams that the host has.
     pub streams: AtomicUsize,
     in_use: Arc<AtomicU64>,
@@ -79,6 +82,7 @@ impl OpenDevice {
             helpers: Mutex::default(),
             libraries: Mutex::default(),
             retired: Arc::default(),
+            warming_up: Mutex::default(),
             streams: AtomicUsize::new(0),
             in_use: Arc::default(),
             raw,
@@ -203,7 +207,12 @@ impl Drop for OpenDevice {
 
 impl Device {
     pub(crate) fn new(open: Arc<OpenDevice>, passed_over: Vec<PassedOver>) -> Self {
-        let choices = Choices { passed_over, providers: HashMap::new(), seat: None };
+        let choices = Choices {
+            passed_over,
+            providers: HashMap::new(),
+            options: Options::default(),
+            seat: None,
+        };
         Self { open, choices: Arc::new(choices) }
     }
 
@@ -266,6 +275,18 @@ impl Device {
         let mut device = self.clone();
         Arc::make_mut(&mut device.choices).providers.insert(kind.clone(), provider.to_owned());
         Ok(device)
+    }
+
+    /// A handle to the same device that builds its plans and programs with `options`.
+    #[must_use]
+    pub fn with_options(&self, options: Options) -> Self {
+        let mut device = self.clone();
+        Arc::make_mut(&mut device.choices).options = options;
+        device
+    }
+
+    pub(crate) fn options(&self) -> &Options {
+        &self.choices.options
     }
 
     /// The library of a kind. It is opened at the first call.

@@ -32,8 +32,11 @@ pub mod doctor;
 mod element;
 mod error;
 mod event;
+mod graph;
 mod library;
+mod options;
 mod order;
+mod parallel;
 mod plan;
 mod plugin;
 pub mod program;
@@ -42,6 +45,7 @@ mod registry;
 mod replicas;
 mod stream;
 mod tensors;
+mod tune;
 mod warm_up;
 
 // `inventory` does not see a dependency that nothing names.
@@ -64,6 +68,7 @@ pub use event::Event;
 pub use half::{bf16, f16};
 pub use library::{KernelSource, Library};
 pub use num_complex::{Complex32, Complex64};
+pub use options::{Options, Progress};
 pub use plan::Plan;
 #[doc(no_inline)]
 pub use program::{Executable, Program, ProgramBuilder, Value};

@@ -9,6 +9,7 @@ use stream_executor_sdk::quoted;
 
 use crate::plugin::RawLibrary;
 use crate::recipe::Recipe;
+use crate::tune::{self, Request};
 use crate::warm_up::Rehearsal;
 use crate::{Buffer, Descriptor, Device, Error, Kind, Plan, Result};
 
@@ -70,7 +71,10 @@ impl Library {
             let wrong = || Error::argument(quoted(name), "is no operand that the plan only reads");
             operand.ok_or_else(wrong)?.constant = true;
         }
-        let recipe = Recipe::new(self, &descriptor)?;
+        let request = Request { library: self, descriptor, uses: 1 };
+        let recipes = tune::plan_all(&self.device, std::slice::from_ref(&request));
+        let (recipe, descriptor) =
+            (recipes.map_err(|(_, error)| error)?.remove(0), request.descriptor);
         Rehearsal::new(&self.device, [&recipe])?.run()?;
         Plan::new(self, recipe, descriptor, constants)
     }

@@ -1,12 +1,12 @@
 //! Turns a descriptor into launches, before any memory is bound.
 //!
-//! This is where an algorithm is chosen and warmed up, and where views that the library cannot
+//! This is where an algorithm is built and warmed up, and where views that the library cannot
 //! take are staged through dense copies. Eager plans and programs both start from a recipe.
 
 use std::sync::Arc;
 
 use stream_executor_sdk::ops::{Map, Op, Schema};
-use stream_executor_sdk::{self as sdk, ALIGNMENT, Space};
+use stream_executor_sdk::{self as sdk, ALIGNMENT, Algorithm, Space};
 
 use crate::device::{Block, OpenDevice};
 use crate::library::invalid_descriptor;
@@ -45,7 +45,7 @@ pub(crate) struct Recipe {
     pub preparations: Vec<Preparation>,
     pub scratch_bytes: usize,
     pub algorithm: String,
-    /// That of a collective, which has to wait until the other replicas are ready for it.
+    /// One that is still due. A collective's has to wait until the other replicas are ready for it.
     pub warm_up: Option<WarmUp>,
 }
 
@@ -66,44 +66,83 @@ pub(crate) fn aligned(bytes: usize) -> usize {
 }
 
 impl Recipe {
-    /// `descriptor` has been validated.
+    /// The library's first choice that works. `descriptor` has been validated.
     pub fn new(library: &Library, descriptor: &Descriptor) -> Result<Self> {
+        Menu::new(library, descriptor)?.first_that_works()
+    }
+
+    /// Whether it has launches, and all can be in a graph.
+    pub fn is_capturable(&self) -> bool {
+        !self.steps.is_empty() && self.steps.iter().all(|step| step.plan.is_capturable)
+    }
+}
+
+/// The algorithms that a library offers for one operation.
+pub(crate) struct Menu<'a> {
+    library: &'a Library,
+    pub descriptor: &'a Descriptor,
+    /// As the library would take it.
+    staged: Descriptor,
+    pub algorithms: Vec<Algorithm>,
+    writes_nothing: bool,
+}
+
+pub(crate) fn log_passed_over(algorithm: &str, descriptor: &Descriptor, error: &Error) {
+    match error {
+        Error::Unsupported { .. } => {
+            tracing::debug!("passing over {algorithm} for {descriptor}: {error}")
+        }
+        _ => tracing::warn!("passing over {algorithm} for {descriptor}: {error}"),
+    }
+}
+
+impl<'a> Menu<'a> {
+    /// `descriptor` has been validated.
+    pub fn new(library: &'a Library, descriptor: &'a Descriptor) -> Result<Self> {
         if let Ok(Op::Collective(op)) = Op::parse(descriptor) {
             let checked = op.check_replicas(library.device.replicas());
             checked.map_err(|invalid| invalid_descriptor(descriptor, invalid))?;
         }
         let mut written = descriptor.operands.iter().filter(|operand| operand.is_written());
-        if Schema::of(&descriptor.op).is_ok() && written.all(|operand| operand.is_empty()) {
-            // Vendors disagree on what an empty result means, so they never see one.
-            return Ok(Self { algorithm: "empty".to_owned(), ..Self::default() });
-        }
-        let device = &library.device.open;
+        let writes_nothing = Schema::of(&descriptor.op).is_ok() && written.all(|it| it.is_empty());
         let mut staged = descriptor.clone();
         let algorithms = loop {
-            match library.raw.algorithms(&staged) {
+            // Vendors disagree on what an empty result means, so they never see one.
+            match if writes_nothing { Ok(Vec::new()) } else { library.raw.algorithms(&staged) } {
                 Err(error) if stage(&mut staged, &error) => {}
-                listed => break listed.map_err(|error| device.error(error))?,
+                listed => break listed.map_err(|error| library.device.open.error(error))?,
             }
         };
+        Ok(Self { library, descriptor, staged, algorithms, writes_nothing })
+    }
 
-        let mut failures: Vec<(String, Error)> = Vec::new();
-        for algorithm in algorithms {
-            match Self::build(library, descriptor, staged.clone(), &algorithm) {
+    pub fn worth_timing(&self) -> impl Iterator<Item = &str> {
+        self.algorithms.iter().filter(|it| !it.is_last_resort).map(|it| it.name.as_str())
+    }
+
+    /// The first algorithm that builds, and that survives its warm-up.
+    pub fn first_that_works(&self) -> Result<Recipe> {
+        let Self { library, descriptor, .. } = *self;
+        if self.writes_nothing {
+            return Ok(Recipe { algorithm: "empty".to_owned(), ..Recipe::default() });
+        }
+        let (device, mut failures) = (&library.device.open, Vec::new());
+        let warm_up = |mut recipe: Recipe| {
+            if let Some(now) = recipe.warm_up.take_if(|_| *library.kind() != Kind::COLLECTIVES) {
+                let _turn = device.warming_up.lock();
+                now.run(device, &device.allocate(Space::Device, now.bytes)?, None)?;
+            }
+            Ok(recipe)
+        };
+        for Algorithm { name, .. } in &self.algorithms {
+            match self.build(name).and_then(warm_up) {
                 Ok(recipe) => {
-                    for (failed, error) in failures {
-                        if matches!(error, Error::Unsupported { .. }) {
-                            tracing::debug!(
-                                "using {algorithm}, not {failed}, for {descriptor}: {error}"
-                            );
-                        } else {
-                            tracing::warn!(
-                                "using {algorithm}, not {failed}, for {descriptor}: {error}"
-                            );
-                        }
-                    }
+                    failures.iter().for_each(|(failed, error): &(&str, _)| {
+                        log_passed_over(failed, descriptor, error)
+                    });
                     return Ok(recipe);
                 }
-                Err(error) => failures.push((algorithm, error)),
+                Err(error) => failures.push((name, error)),
             }
         }
         // A real failure says more than an algorithm that does not apply.
@@ -116,12 +155,9 @@ impl Recipe {
         ))
     }
 
-    fn build(
-        library: &Library,
-        given: &Descriptor,
-        mut staged: Descriptor,
-        algorithm: &str,
-    ) -> Result<Self> {
+    /// A recipe that has not been warmed up.
+    pub fn build(&self, algorithm: &str) -> Result<Recipe> {
+        let (library, given, mut staged) = (self.library, self.descriptor, self.staged.clone());
         let device = &library.device;
         let plan = loop {
             match library.raw.plan(&staged, algorithm) {
@@ -129,12 +165,14 @@ impl Recipe {
                 planned => break Arc::new(planned.map_err(|error| device.open.error(error))?),
             }
         };
-        let mut warm_up = plan.needs_warm_up.then(|| WarmUp::new(&plan, &staged));
-        if let Some(now) = warm_up.take_if(|_| *library.kind() != Kind::COLLECTIVES) {
-            now.run(&device.open, &device.open.allocate(Space::Device, now.bytes)?, None)?;
+        if device.options().is_deterministic && !plan.is_reproducible {
+            let reason =
+                format!("{algorithm} is not reproducible; turn the deterministic mode off");
+            return Err(device.open.error(sdk::Error::Unsupported(reason)));
         }
 
-        let mut recipe = Self { algorithm: algorithm.to_owned(), warm_up, ..Self::default() };
+        let warm_up = plan.needs_warm_up.then(|| WarmUp::new(&plan, &staged));
+        let mut recipe = Recipe { algorithm: algorithm.to_owned(), warm_up, ..Recipe::default() };
         let (mut scratch, mut arguments, mut after) = (Bump::default(), Vec::new(), Vec::new());
         for (operand, dense) in given.operands.iter().zip(&staged.operands) {
             let (index, bytes) = (operand.index, dense.byte_range().end);

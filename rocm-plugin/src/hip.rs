@@ -48,6 +48,13 @@ pub(crate) const RUNTIME_NAMES: Names = &[
     ("unload_module", "hipModuleUnload"),
     ("get_function", "hipModuleGetFunction"),
     ("launch", "hipModuleLaunchKernel"),
+    ("begin_capture", "hipStreamBeginCapture"),
+    ("end_capture", "hipStreamEndCapture"),
+    ("destroy_graph", "hipGraphDestroy"),
+    ("instantiate_graph", "hipGraphInstantiateWithFlags"),
+    ("destroy_executable", "hipGraphExecDestroy"),
+    ("upload_graph", "hipGraphUpload"),
+    ("launch_graph", "hipGraphLaunch"),
 ];
 
 vendor_constants! {
@@ -201,14 +208,15 @@ impl Vendor for Hip {
         ))
     }
 
-    fn probe(&self, kind: &Kind) -> Result<()> {
-        hiprtc::api()?;
-        match kind {
-            kind if *kind == Kind::BLAS => rocblas::api().map(drop),
-            kind if *kind == Kind::DNN => miopen::api().map(drop),
-            kind if *kind == Kind::FFT => rocfft::api().map(drop),
-            _ => Ok(()),
-        }
+    fn probe(&self, kind: &Kind) -> Result<String> {
+        let compiler = hiprtc::api()?.version();
+        let library = match kind {
+            kind if *kind == Kind::BLAS => rocblas::api()?.version(),
+            kind if *kind == Kind::DNN => miopen::api()?.version(),
+            kind if *kind == Kind::FFT => rocfft::api()?.version(),
+            _ => "",
+        };
+        Ok(format!("{compiler}, {library}"))
     }
 
     fn compiler(&self, gpu: &Gpu) -> Result<Compiler> {

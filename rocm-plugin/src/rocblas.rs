@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use stream_executor_gpu::ffi::{Handle, Meaning, SharedLibrary, Statuses, narrow, text};
 use stream_executor_gpu::system::System;
 use stream_executor_gpu::{
-    Blas, Call, Context, GemmCall, Matrix, Owned, load_once, vendor_api, vendor_constants,
+    Blas, Call, Context, Epilogue, GemmCall, Matrix, Owned, load_once, vendor_api, vendor_constants,
 };
 use stream_executor_sdk::{ALIGNMENT, DType, Result};
 
@@ -20,6 +20,7 @@ vendor_api! {
         fn rocblas_status_to_string(status: c_int) -> *const c_char;
         fn rocblas_create_handle(handle: *mut Handle);
         fn rocblas_destroy_handle(handle: Handle);
+        fn rocblas_set_atomics_mode(handle: Handle, mode: c_int);
         fn rocblas_set_stream(handle: Handle, stream: Handle);
         fn rocblas_set_workspace(handle: Handle, address: Handle, bytes: usize);
         fn rocblas_gemm_strided_batched_ex(
@@ -41,7 +42,7 @@ vendor_constants! {
         rocblas_operation_none = 111, rocblas_operation_transpose = 112,
         rocblas_datatype_f16_r = 150, rocblas_datatype_f32_r = 151, rocblas_datatype_f64_r = 152,
         rocblas_datatype_f32_c = 154, rocblas_datatype_f64_c = 155, rocblas_datatype_bf16_r = 168,
-        rocblas_gemm_algo_standard = 0,
+        rocblas_gemm_algo_standard = 0, rocblas_atomics_not_allowed = 0,
     }
 }
 
@@ -93,6 +94,8 @@ pub(crate) fn open(context: Context) -> Result<Box<dyn Blas>> {
             |handle| api.rocblas_destroy_handle(handle),
         )?
     };
+    // SAFETY: as above. This is ROCm 7's default, and makes every product reproducible.
+    unsafe { api.rocblas_set_atomics_mode(handle.get(), rocblas_atomics_not_allowed) }?;
     Ok(Box::new(Rocblas { api, handle: Arc::new(Mutex::new(handle)) }))
 }
 
@@ -108,11 +111,11 @@ fn datatype(dtype: DType) -> c_int {
 }
 
 impl Blas for Rocblas {
-    fn name(&self) -> &'static str {
-        "rocblas"
+    fn algorithms(&self, _: DType, _: DType, epilogue: Epilogue) -> Vec<String> {
+        if epilogue == Epilogue::default() { vec!["rocblas".to_owned()] } else { Vec::new() }
     }
 
-    fn gemm(&self, call: &GemmCall) -> Result<Box<dyn Call>> {
+    fn gemm(&self, call: &GemmCall, _algorithm: &str) -> Result<Box<dyn Call>> {
         // The 64-bit entry is newer than some of ROCm 6.
         let GemmCall { m, n, k, batch, a, b, c, out, .. } = *call;
         for size in [m, n, k, batch, a.leading, b.leading, c.leading, out.leading] {

@@ -28,7 +28,9 @@ fn this_machines_nvidia_libraries_take_the_ops_of_common_models() {
         _ = x.attention(keys, keys).lengths(lengths).causal().emit();
     });
     let executable = program.initialize(&open("cuda").unwrap(), &Tensors::new()).unwrap();
-    let algorithms: Vec<_> =
-        executable.thunks().iter().map(|thunk| thunk.algorithm.as_str()).collect();
+    // Tuning may take any of a library's numbered kernels.
+    let algorithms: Vec<_> = (executable.thunks().iter())
+        .map(|thunk| thunk.algorithm.replace(|c: char| c == '#' || c.is_ascii_digit(), ""))
+        .collect();
     assert_eq!(algorithms, ["cublaslt+epilogue", "cudnn+epilogue", "cudnn", "cudnn", "cudnn"]);
 }

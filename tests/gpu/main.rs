@@ -5,9 +5,13 @@
 
 mod double;
 mod faults;
+mod graphs;
 mod hardware;
+#[path = "../logs.rs"]
+mod logs;
 mod machines;
 mod programs;
 mod real;
 mod replicas;
 mod support;
+mod tuning;

@@ -17,6 +17,10 @@ impl Sketch {
         sketch.0.build().unwrap()
     }
 
+    pub fn constant(&self, dtype: DType, shape: &[usize]) -> Value<'_> {
+        self.0.constant(&format!("x{}", self.1.replace(self.1.get() + 1)), dtype, shape)
+    }
+
     pub fn input(&self, dtype: DType, shape: &[usize]) -> Value<'_> {
         self.0.input(&format!("x{}", self.1.replace(self.1.get() + 1)), dtype, shape)
     }

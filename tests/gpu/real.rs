@@ -1,11 +1,13 @@
 //! AMD's own libraries, over a HIP that records calls and runs no kernel. Their caches start cold.
 
+use std::time::Duration;
+
 use stream_executor::DType::{Bf16, F16, F32, F64};
-use stream_executor::{Executable, Program, Tensors};
+use stream_executor::{Executable, Options, Program, Tensors};
 
 use crate::machines::assert_gfx1036_is_refused;
 use crate::programs::{self, Sketch};
-use crate::support::{Machine, assert_only_enqueues, open};
+use crate::support::{Machine, assert_only_enqueues, open, warnings};
 
 /// CI takes ROCm 7. Set `ROCM_RELEASE=6` for the other.
 fn is_rocm_6() -> bool {
@@ -98,6 +100,24 @@ fn real_hiprtc_compiles_every_portable_kernel_for_six_targets() {
 #[ignore = "downloads AMD's libraries"]
 fn real_rocblas_is_not_given_the_chance_to_abort() {
     real("gfx1036,gfx90a").run(assert_gfx1036_is_refused);
+}
+
+#[test]
+#[ignore = "downloads AMD's libraries"]
+fn real_miopen_gives_no_answer_to_trust_so_its_first_choice_stays() {
+    real("gfx90a").run(|| {
+        let program = Sketch::program(|s| {
+            _ = s.input(F16, &[1, 16, 16, 16]).conv(s.input(F16, &[16, 3, 3, 16])).pad(1).emit();
+        });
+        let algorithm = |device| {
+            program.initialize(&device, &Tensors::new()).unwrap().thunks()[0].algorithm.clone()
+        };
+        let device = open("rocm").unwrap();
+        let first =
+            algorithm(device.with_options(Options::default().tuning_budget(Duration::ZERO)));
+        let log = warnings(|| assert_eq!(algorithm(device), first));
+        assert!(log.contains(&format!("first choice, {first}")), "{log}");
+    });
 }
 
 /// Checks that one of the lines that a library logs about `program` has all of `parts`.

@@ -1,9 +1,12 @@
 use std::process::Command;
+use std::time::Duration;
 use std::{env, fs, thread};
 
 use stream_executor::program::Role;
-use stream_executor::{Device, Executable, Program, Registry, Result, Tensors};
+use stream_executor::{Device, Executable, Options, Program, Registry, Result, Tensors};
 use stream_executor_examples::{Harness, weights};
+
+pub use crate::logs::warnings;
 
 /// A machine with stand-in GPUs.
 pub struct Machine {
@@ -121,6 +124,8 @@ const ENQUEUES: &[&str] = &[
     "hipModuleLaunchKernel",
     "hipExtModuleLaunchKernel",
     "hipLaunchKernel",
+    "hipGraphLaunch",
+    "hipMemcpyAsync",
     "hipMemsetAsync",
     "hipEventRecord",
     "hipModuleGetFunction",
@@ -149,6 +154,15 @@ const ENQUEUES: &[&str] = &[
 /// Initializes a program, and checks that its first two executions, on a stream that the libraries
 /// have not seen, do not compile, load, allocate or wait.
 pub fn assert_only_enqueues(program: &Program, device: &Device) -> Executable {
+    // Where no kernel runs, tuning would compile every candidate and learn nothing.
+    let options = Options::default().tuning_budget(Duration::ZERO);
+    let one_by_one =
+        assert_only_enqueues_on(program, &device.with_options(options.clone().graphs(false)));
+    assert!(one_by_one.thunks().iter().all(|thunk| !thunk.is_in_graph));
+    assert_only_enqueues_on(program, &device.with_options(options))
+}
+
+fn assert_only_enqueues_on(program: &Program, device: &Device) -> Executable {
     let mut executable = program
         .initialize(device, &weights::random(program, &mut fastrand::Rng::with_seed(1)).unwrap())
         .unwrap();
@@ -169,11 +183,14 @@ pub fn assert_only_enqueues(program: &Program, device: &Device) -> Executable {
     let calls = log().split_off(before);
     let others: Vec<_> =
         calls.lines().filter(|line| !ENQUEUES.contains(&line.split(' ').next().unwrap())).collect();
-    assert!(others.is_empty(), "{others:#?}");
+    assert!(others.is_empty() && !calls.contains("pageable"), "{others:#?}\n{calls}");
     let launches = calls.lines().filter(|line| {
         ["Launch", "gemm", "Immediate", "execute"].iter().any(|part| line.contains(part))
     });
-    assert!(launches.count() >= 2 * executable.thunks().len());
+    let thunks = executable.thunks().iter().filter(|thunk| thunk.fused_into.is_none());
+    let (replayed, alone): (Vec<_>, Vec<_>) = thunks.partition(|thunk| thunk.is_in_graph);
+    assert!(launches.count() >= 2 * alone.len());
+    assert_eq!(calls.contains("hipGraphLaunch"), !replayed.is_empty());
     stream.synchronize().unwrap();
     executable
 }

@@ -135,7 +135,7 @@ fn an_algorithm_that_fails_its_warm_up_gives_way_to_the_next_with_a_warning() {
     let mut library = MockLibrary::new();
     library
         .expect_algorithms()
-        .returning(|_| Ok(["absent", "crashes", "works"].map(String::from).to_vec()));
+        .returning(|_| Ok(["absent", "crashes", "works"].map(Into::into).to_vec()));
     library.expect_plan().returning(|_, algorithm| {
         let outcome = match algorithm {
             "absent" => return Err(Fault::Unsupported("not for this shape".into())),

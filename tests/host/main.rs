@@ -3,12 +3,16 @@
 mod builder;
 mod collectives;
 mod eager;
+mod fusion;
 mod jobs;
 mod json;
 mod loading;
+#[path = "../logs.rs"]
+mod logs;
 mod programs;
 mod registry;
 mod replicas;
 mod streams;
 mod support;
 mod tensors;
+mod tuning;

@@ -94,7 +94,10 @@ fn a_failure_at_any_call_of_a_run_is_an_error_and_leaks_nothing() {
 #[test]
 fn an_unsupported_thunk_is_named() {
     let ((mock, device), (program, constants)) = (mock(), every_kind());
-    mock.fail_after(CallKind::Plan, 3, Fault::Unsupported("only squares".into()));
+    mock.on_call(|call| match (call.kind, &*call.subject) {
+        (CallKind::Plan, "gemm" | "map") => Err(Fault::Unsupported("only squares".into())),
+        _ => Ok(()),
+    });
     let error = program.initialize(&device, &constants).unwrap_err();
     assert!(
         matches!(&error, Error::Unsupported { subject, .. } if subject == "thunk 3 (gemm) on mock:0"),
@@ -105,7 +108,7 @@ fn an_unsupported_thunk_is_named() {
 #[test]
 fn like_thunks_share_a_plan_and_a_chain_shares_its_memory() {
     let ((mock, device), p) = (mock(), ProgramBuilder::new());
-    p.output("y", (0..2000).fold(p.input("x", F32, [256]), |x, _| x + 1.0));
+    p.output("y", (0..2000).fold(p.input("x", F32, [256]), |x, _| x.softmax()));
     let model = p.build().unwrap().initialize(&device, &Tensors::new()).unwrap();
     assert_eq!((mock.count(CallKind::Plan), model.arena_bytes()), (1, 2048));
 }

@@ -2,11 +2,12 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::path::PathBuf;
 use std::sync::mpsc::{Sender, channel};
-use std::sync::{Arc, Mutex};
 
 use stream_executor::DType::F32;
 use stream_executor::{Device, Program, ProgramBuilder, Registry, Stream, Tensor, Tensors};
 use stream_executor_mock::MockPlatform;
+
+pub use crate::logs::{logged, warnings};
 
 pub fn cpu() -> Device {
     Registry::discover().unwrap().open("cpu").unwrap()
@@ -87,31 +88,6 @@ pub fn every_kind() -> (Program, Tensors) {
         p.build().unwrap(),
         Tensors::from_iter([("w", constant(&[4, 3, 2])), ("m", constant(&[16, 2]))]),
     )
-}
-
-/// What `body` logs at the level of a warning or above.
-pub fn warnings(body: impl FnOnce()) -> String {
-    logged(tracing::Level::WARN, body)
-}
-
-pub fn logged(level: tracing::Level, body: impl FnOnce()) -> String {
-    struct Shared(Arc<Mutex<Vec<u8>>>);
-    impl std::io::Write for Shared {
-        fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
-            self.0.lock().unwrap().write(bytes)
-        }
-        fn flush(&mut self) -> std::io::Result<()> {
-            Ok(())
-        }
-    }
-    let log = Arc::<Mutex<Vec<u8>>>::default();
-    let writer = log.clone();
-    let subscriber =
-        tracing_subscriber::fmt().with_max_level(level).with_writer(move || Shared(writer.clone()));
-    // With a single subscriber, `tracing` lets a thread that has none decide for all of them.
-    let _second = tracing::Dispatch::new(tracing_subscriber::registry());
-    tracing::subscriber::with_default(subscriber.finish(), body);
-    String::from_utf8(log.lock().unwrap().clone()).unwrap()
 }
 
 thread_local! {

@@ -135,7 +135,15 @@ typedef struct se_plan {
   const se_packing *const *packings;
   size_t packing_count;
   int32_t needs_warm_up; /* 1 to have it launched once, on zeros, before any real launch */
+  int32_t capturable;    /* 1 if `execute` only enqueues work that a graph can replay */
+  int32_t irreproducible; /* 1 if the same inputs may give other bits at another launch */
 } se_plan;
+
+typedef struct se_algorithm {
+  size_t struct_size;
+  const char *name;    /* it means the same for as long as se_library.version does */
+  int32_t last_resort; /* 1 if it is not worth timing */
+} se_algorithm;
 
 /* One replica's place in a group. */
 typedef struct se_membership {
@@ -150,12 +158,16 @@ typedef struct se_library {
   size_t struct_size;
   void *self;
   void (*release)(void *self);
-  /* Puts each algorithm's name (the item is the string), the most promising first. */
-  se_status (*list_algorithms)(void *self, const se_descriptor *descriptor, se_sink names,
+  /* Puts each se_algorithm, the most promising first. */
+  se_status (*list_algorithms)(void *self, const se_descriptor *descriptor, se_sink algorithms,
                                se_sink errors);
   /* Puts one se_plan. */
   se_status (*create_plan)(void *self, const se_descriptor *descriptor, const char *algorithm,
                            se_sink plan, se_sink errors);
+
+  /* Changes whenever the best algorithm may, as with the driver or a vendor's library. Without it,
+   * no choice is kept on disk. */
+  const char *version;
 
   /* The rest is for collectives, and otherwise NULL. As it is opened, a library is a group of one.
    * The launches of all plans of one group never overlap on the device. */
@@ -214,6 +226,14 @@ typedef struct se_device {
   se_status (*query_event)(void *event, int32_t *done, se_sink errors);
   se_status (*synchronize_event)(void *event, se_sink errors);
   se_status (*elapsed)(void *start, void *end, double *seconds, se_sink errors);
+
+  /* Graphs; NULL if there are none. From begin_capture to end_capture, on one thread, launches of
+   * capturable plans and copies on the device are not run but noted. Other streams take part by
+   * waiting for an event of this one, and it waits for theirs before the end. */
+  se_status (*begin_capture)(void *stream, se_sink errors);
+  /* Ends the capture, whatever became of it, and puts one se_plan that takes no arguments and
+   * replays the work. After a failure the host only releases the streams and events that took part. */
+  se_status (*end_capture)(void *stream, se_sink plan, se_sink errors);
 } se_device;
 
 typedef struct se_device_info {

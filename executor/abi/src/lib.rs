@@ -167,6 +167,12 @@ growable! {
         packings: *const *const Packing,
         packing_count: usize,
         needs_warm_up: i32,
+        capturable: i32,
+        irreproducible: i32,
+    }
+    Algorithm as se_algorithm {
+        name: Text,
+        last_resort: i32,
     }
     Membership as se_membership {
         id: *const u8,
@@ -181,6 +187,7 @@ growable! {
             Option<unsafe extern "C" fn(Handle, *const Descriptor, Sink, Sink) -> Status>,
         create_plan:
             Option<unsafe extern "C" fn(Handle, *const Descriptor, Text, Sink, Sink) -> Status>,
+        version: Text,
         create_group: Option<unsafe extern "C" fn(Handle, *mut u8, Sink) -> Status>,
         join: Option<unsafe extern "C" fn(Handle, *const Membership, Sink, Sink) -> Status>,
         check_group: Option<unsafe extern "C" fn(Handle, Sink) -> Status>,
@@ -218,6 +225,8 @@ growable! {
         query_event: Option<unsafe extern "C" fn(Handle, *mut i32, Sink) -> Status>,
         synchronize_event: Option<unsafe extern "C" fn(Handle, Sink) -> Status>,
         elapsed: Option<unsafe extern "C" fn(Handle, Handle, *mut f64, Sink) -> Status>,
+        begin_capture: Option<unsafe extern "C" fn(Handle, Sink) -> Status>,
+        end_capture: Option<unsafe extern "C" fn(Handle, Sink, Sink) -> Status>,
     }
     DeviceInfo as se_device_info {
         name: Text,

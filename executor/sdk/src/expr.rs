@@ -41,7 +41,7 @@ named! {
     Unary {
         Negate "-", Abs "abs", Sqrt "sqrt", Rsqrt "rsqrt", Exp "exp", Log "log", Sin "sin",
         Cos "cos", Tanh "tanh", Erf "erf", Floor "floor", Sigmoid "sigmoid", Relu "relu",
-        Gelu "gelu", GeluTanh "gelu_tanh", Silu "silu",
+        Gelu "gelu", GeluTanh "gelu_tanh", Silu "silu", RoundF16 "round_f16", RoundBf16 "round_bf16",
     }
 }
 
@@ -126,6 +126,30 @@ impl Expr {
             Some(*height)
         });
         heights.max().unwrap_or(0)
+    }
+
+    /// A text that parses to it, with `input` for the text of each input.
+    pub fn to_text(&self, input: impl Fn(usize) -> String) -> String {
+        let mut stack = Vec::new();
+        for step in &self.0 {
+            let mut take =
+                |count: usize, between: &str| stack.split_off(stack.len() - count).join(between);
+            let text = match *step {
+                Step::Real(value) if value.is_finite() => format!("{value:?}"),
+                Step::Real(_) => "1e999".to_owned(),
+                Step::Integer(value) => value.to_string(),
+                Step::Input(place) => input(place),
+                Step::Index(axis) => format!("index({axis})"),
+                Step::Unary(function) => format!("{}({})", function.name(), take(1, "")),
+                Step::Binary(call @ (Binary::Pow | Binary::Min | Binary::Max)) => {
+                    format!("{}({})", call.name(), take(2, ","))
+                }
+                Step::Binary(operator) => format!("({})", take(2, operator.name())),
+                Step::Select => format!("select({})", take(3, ",")),
+            };
+            stack.push(text);
+        }
+        stack.concat()
     }
 
     /// Whether it asks for a position.

@@ -6,6 +6,7 @@
 //!
 //! A library is given a [`Descriptor`]. [`ops::Op::parse`] checks one and gives its typed form.
 
+pub mod cache;
 mod descriptor;
 mod diagnosis;
 mod error;
@@ -26,7 +27,9 @@ pub use diagnosis::{Diagnosis, Finding, GpuReport, LibraryReport, Severity};
 pub use error::{Error, Result};
 pub use host_group::{HostGroup, Operands};
 pub use layout::{Axis, DType, Layout, coalesce};
-pub use library::{Factory, GroupId, Kind, Library, Membership, NativeStream, Packing, Plan};
+pub use library::{
+    Algorithm, Factory, GroupId, Kind, Library, Membership, NativeStream, Packing, Plan,
+};
 pub use platform::{
     Device, DeviceInfo, Direction, Event, HostCall, Launch, Memory, Platform, Space, Stream,
 };

@@ -57,12 +57,41 @@ pub trait Factory: Send + Sync + 'static {
     fn open(&self, ordinal: usize) -> Result<Box<dyn Library>>;
 }
 
+/// One way to compute an operation.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Algorithm {
+    /// What [`Library::plan`] is given.
+    pub name: String,
+    /// Whether it is only for when no other works, and so not worth timing.
+    pub is_last_resort: bool,
+}
+
+impl Algorithm {
+    /// One that is only for when no other works.
+    pub fn last_resort(name: impl Into<String>) -> Self {
+        Self { name: name.into(), is_last_resort: true }
+    }
+}
+
+impl<Name: Into<String>> From<Name> for Algorithm {
+    fn from(name: Name) -> Self {
+        Self { name: name.into(), is_last_resort: false }
+    }
+}
+
 /// Makes plans for one device.
 pub trait Library: Send + Sync {
     /// The ways to compute `descriptor`, the most promising first. The host moves on to the next
-    /// when one cannot be built or fails its warm-up.
-    fn algorithms(&self, _descriptor: &Descriptor) -> Result<Vec<String>> {
-        Ok(vec!["default".to_owned()])
+    /// when one cannot be built or fails its warm-up, and may time them.
+    fn algorithms(&self, _descriptor: &Descriptor) -> Result<Vec<Algorithm>> {
+        Ok(vec!["default".into()])
+    }
+
+    /// Changes whenever the best algorithm may, as with the driver or a vendor's library. Without
+    /// it, no choice is kept on disk.
+    fn version(&self) -> Option<String> {
+        None
     }
 
     /// Does everything that can compile, load, allocate or search.
@@ -143,6 +172,16 @@ pub trait Plan: Send + Sync {
     /// Whether the host should launch it once on zeros, because a vendor defers work until then.
     fn needs_warm_up(&self) -> bool {
         false
+    }
+
+    /// Whether [`Self::execute`] only enqueues work that a graph can replay.
+    fn is_capturable(&self) -> bool {
+        false
+    }
+
+    /// Whether the same inputs give the same bits at every launch.
+    fn is_reproducible(&self) -> bool {
+        true
     }
 
     /// The constant operands that [`Self::execute`] takes in packed form.

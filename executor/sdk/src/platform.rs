@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use stream_executor_abi as abi;
 
-use crate::{ALIGNMENT, Diagnosis, Error, NativeStream, Result, ffi};
+use crate::{ALIGNMENT, Diagnosis, Error, NativeStream, Plan, Result, ffi};
 
 /// What a platform says of one device.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -144,6 +144,23 @@ pub trait Stream: Send + Sync + 'static {
 
     /// Blocks until no work enqueued so far will touch memory again, even if some failed.
     fn synchronize(&self) -> Result<()>;
+
+    /// Starts to note, and not to run, the work that this thread enqueues: launches of
+    /// [capturable](Plan::is_capturable) plans, and copies on the device. Other streams take part by
+    /// waiting for an event of this one, and it waits for theirs before the end.
+    fn begin_capture(&self) -> Result<()> {
+        Err(no_graphs())
+    }
+
+    /// Ends the capture, whatever became of it, and gives a plan that takes no arguments and replays
+    /// the work.
+    fn end_capture(&self) -> Result<Box<dyn Plan>> {
+        Err(no_graphs())
+    }
+}
+
+fn no_graphs() -> Error {
+    Error::Unsupported("this platform has no graphs".to_owned())
 }
 
 /// A point in a stream.

@@ -34,6 +34,10 @@ impl Array {
         self.bytes.len() / self.dtype.size()
     }
 
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
     pub fn bits(&self, at: usize) -> &[u8] {
         let size = self.dtype.size();
         &self.bytes[at * size..(at + 1) * size]

@@ -20,11 +20,13 @@ mod draft;
 mod hold;
 mod reference;
 mod report;
+mod spot;
 mod trial;
 
 use std::fmt;
 
 pub use report::{Failure, Outcome, Report, Reproduction};
+pub(crate) use spot::SpotCheck;
 
 use crate::{Device, Error, Kind};
 

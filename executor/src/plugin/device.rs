@@ -10,7 +10,7 @@ use stream_executor_abi::{self as abi, Growable, Handle};
 use stream_executor_sdk::export::{c_path, receive_diagnosis};
 use stream_executor_sdk::{DeviceInfo, Diagnosis, Direction, Result, Space, ffi};
 
-use super::{Entry, Object, Shared, call, object, receive};
+use super::{Entry, Object, RawPlan, Shared, call, object, receive};
 
 pub(crate) struct RawPlatform {
     pub name: String,
@@ -198,6 +198,21 @@ impl RawStream {
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: see the parent module.
         unsafe { call!(self.device.table, synchronize(self.object.handle)) }
+    }
+
+    pub fn begin_capture(&self) -> Result<()> {
+        // SAFETY: see the parent module.
+        unsafe { call!(self.device.table, begin_capture(self.object.handle)) }
+    }
+
+    pub fn end_capture(&self) -> Result<RawPlan> {
+        // SAFETY: see the parent module.
+        unsafe {
+            receive(
+                |sink| call!(self.device.table, end_capture(self.object.handle, sink)),
+                |plan| RawPlan::adopt(plan, &[], self.device.clone()),
+            )?
+        }
     }
 }
 

@@ -1,10 +1,13 @@
 //! A plugin's factories, libraries and plans.
 
+use std::any::Any;
 use std::ffi::c_void;
 use std::sync::Arc;
 
 use stream_executor_abi::{self as abi, Growable};
-use stream_executor_sdk::{Descriptor, Error, GroupId, Kind, Membership, Result, ffi};
+use stream_executor_sdk::{
+    Algorithm, Descriptor, Error, GroupId, Kind, Membership, Operand, Result, ffi,
+};
 
 use super::{Object, RawDevice, Shared, call, missing, object, receive};
 
@@ -44,7 +47,8 @@ impl RawFactory {
     }
 
     pub fn open(self: &Arc<Self>, device: &Arc<RawDevice>, ordinal: usize) -> Result<RawLibrary> {
-        let adopt = |table| RawLibrary::adopt(table, self, device);
+        // SAFETY: the table is one that the plugin is handing over.
+        let adopt = |table| unsafe { RawLibrary::adopt(table, self, device) };
         // SAFETY: see the parent module.
         unsafe { receive(|sink| call!(self.table, open(self.table.this, ordinal, sink)), adopt) }
     }
@@ -55,17 +59,26 @@ pub(crate) struct RawLibrary {
     _object: Shared<Object>,
     pub factory: Arc<RawFactory>,
     pub device: Arc<RawDevice>,
+    pub version: Option<String>,
     /// The library that it was joined from.
     _parent: Option<Arc<Self>>,
 }
 
 impl RawLibrary {
-    fn adopt(table: abi::Library, factory: &Arc<RawFactory>, device: &Arc<RawDevice>) -> Self {
+    /// # Safety
+    /// `table` is a library that a plugin is handing over.
+    unsafe fn adopt(
+        table: abi::Library,
+        factory: &Arc<RawFactory>,
+        device: &Arc<RawDevice>,
+    ) -> Self {
         Self {
             table: Shared(table),
             _object: object(table.this, table.release),
             factory: factory.clone(),
             device: device.clone(),
+            // SAFETY: the caller's promise.
+            version: (!table.version.is_null()).then(|| unsafe { ffi::string(table.version) }),
             _parent: None,
         }
     }
@@ -86,7 +99,8 @@ impl RawLibrary {
         };
         let adopt = |table| Self {
             _parent: Some(self.clone()),
-            ..Self::adopt(table, &self.factory, &self.device)
+            // SAFETY: the table is one that the plugin is handing over.
+            ..unsafe { Self::adopt(table, &self.factory, &self.device) }
         };
         // SAFETY: see the parent module.
         unsafe { receive(|sink| call!(self.table, join(self.table.this, &raw, sink)), adopt) }
@@ -101,14 +115,22 @@ impl RawLibrary {
         // SAFETY: see the parent module. If this fails, the group's timeout is still there.
         _ = unsafe { call!(self.table, abort_group(self.table.this)) };
     }
-    pub fn algorithms(&self, descriptor: &Descriptor) -> Result<Vec<String>> {
-        let mut names = Vec::new();
+    pub fn algorithms(&self, descriptor: &Descriptor) -> Result<Vec<Algorithm>> {
+        let mut algorithms = Vec::new();
         // SAFETY: see the parent module.
         ffi::with_descriptor(descriptor, |descriptor| unsafe {
-            let mut put = |name: *const c_void| names.push(ffi::string(name.cast()));
+            let mut put = |item: *const c_void| {
+                let abi::Algorithm { name, last_resort, .. } = Growable::read(item.cast());
+                let name = ffi::string(name);
+                algorithms.push(if last_resort == 0 {
+                    name.into()
+                } else {
+                    Algorithm::last_resort(name)
+                });
+            };
             call!(self.table, list_algorithms(self.table.this, descriptor, ffi::sink(&mut put)))
         })?;
-        Ok(names)
+        Ok(algorithms)
     }
 
     pub fn plan(self: &Arc<Self>, descriptor: &Descriptor, algorithm: &str) -> Result<RawPlan> {
@@ -117,7 +139,7 @@ impl RawLibrary {
         ffi::with_descriptor(descriptor, |raw| unsafe {
             receive(
                 |sink| call!(table, create_plan(table.this, raw, algorithm.as_ptr(), sink)),
-                |plan| RawPlan::adopt(plan, descriptor, self),
+                |plan| RawPlan::adopt(plan, &descriptor.operands, self.clone()),
             )?
         })
     }
@@ -138,15 +160,22 @@ pub(crate) struct RawPlan {
     pub execute: Entry,
     pub workspace_bytes: usize,
     pub needs_warm_up: bool,
+    pub is_capturable: bool,
+    pub is_reproducible: bool,
     pub packings: Vec<RawPacking>,
     _object: Shared<Object>,
-    _library: Arc<RawLibrary>,
+    /// The library that made it, or for a graph the device.
+    _maker: Arc<dyn Any + Send + Sync>,
 }
 
 impl RawPlan {
     /// # Safety
     /// `table` is a plan that a plugin is handing over.
-    unsafe fn adopt(table: abi::Plan, of: &Descriptor, library: &Arc<RawLibrary>) -> Result<Self> {
+    pub(super) unsafe fn adopt(
+        table: abi::Plan,
+        operands: &[Operand],
+        maker: Arc<dyn Any + Send + Sync>,
+    ) -> Result<Self> {
         let owned = object(table.this, table.release);
         let entry = |run: Option<abi::Run>, this, name| {
             run.map(|run| Entry(Shared((run, this)))).ok_or_else(|| missing(name))
@@ -156,7 +185,7 @@ impl RawPlan {
         unsafe {
             for &packing in ffi::slice(table.packings, table.packing_count) {
                 let abi::Packing { operand, bytes, key, this, pack, .. } = Growable::read(packing);
-                if !of.operands.get(operand).is_some_and(|operand| operand.constant) {
+                if !operands.get(operand).is_some_and(|operand| operand.constant) {
                     return Err(Error::Failed(format!(
                         "the plan packs operand {operand}, no constant"
                     )));
@@ -169,9 +198,11 @@ impl RawPlan {
             execute: entry(table.execute, table.this, "execute")?,
             workspace_bytes: table.workspace_bytes,
             needs_warm_up: table.needs_warm_up != 0,
+            is_capturable: table.capturable != 0,
+            is_reproducible: table.irreproducible == 0,
             packings,
             _object: owned,
-            _library: library.clone(),
+            _maker: maker,
         })
     }
 

@@ -2,19 +2,19 @@
 
 use std::collections::HashMap;
 use std::fmt;
-use std::sync::Arc;
+use std::ops::Range;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
 
 use indexmap::IndexMap;
-use smallvec::SmallVec;
-use stream_executor_abi::MAX_ARGUMENTS;
-use stream_executor_sdk::{Operand, quoted};
+use stream_executor_sdk::quoted;
 
-use super::{BufferSpec, InitializedThunk, Role};
+use super::launch::{Launch, Port, Step};
 use crate::buffer::{bindings, check_disjoint};
 use crate::error::list;
-use crate::order::{Claim, Member, Resource};
-use crate::plugin::Entry;
-use crate::{Buffer, DType, Device, Error, Kind, Result, Stream};
+use crate::order::{Claim, Member, Resource, refuse_in_callback};
+use crate::plugin::{RawEvent, RawStream};
+use crate::{Buffer, Device, Error, Kind, Result, Stream};
 
 /// A program with all its plans and memory, for one device.
 ///
@@ -50,88 +50,16 @@ pub struct ThunkInfo {
     pub algorithm: String,
     /// The scratch memory that it needs, staged copies included.
     pub workspace_bytes: usize,
+    /// The position of the later thunk whose plan does its work too.
+    pub fused_into: Option<usize>,
+    /// Whether it is replayed as part of a graph.
+    pub is_in_graph: bool,
 }
 
 pub(super) struct Summary {
     pub thunks: Vec<ThunkInfo>,
     pub providers: Vec<(Kind, String)>,
     pub arena_bytes: usize,
-}
-
-/// An input or an output.
-pub(super) struct Port {
-    name: String,
-    dtype: DType,
-    len: usize,
-    written: bool,
-    /// The host's buffer, during an execution.
-    bound: Option<Buffer>,
-}
-
-impl Port {
-    pub fn new(spec: &BufferSpec) -> Self {
-        let (name, written) = (spec.name.clone(), spec.role == Role::Output);
-        Self { name, dtype: spec.dtype, len: spec.elements(), written, bound: None }
-    }
-}
-
-#[derive(Clone, Copy)]
-pub(super) enum Address {
-    Fixed(usize),
-    InPort { port: usize, offset: usize },
-}
-
-pub(super) struct Launch {
-    pub entry: Entry,
-    pub arguments: Box<[Address]>,
-}
-
-pub(super) enum Step {
-    /// Launches that are submitted as one.
-    Launches(Vec<Launch>),
-    Host(HostStep),
-}
-
-/// Where a host's thunk gets one of its buffers.
-pub(super) enum Source {
-    Own(Buffer),
-    Port(usize),
-}
-
-pub(super) struct HostStep {
-    thunk: Box<dyn InitializedThunk>,
-    reads: Vec<(String, Source)>,
-    writes: Vec<(String, Source)>,
-}
-
-impl HostStep {
-    pub fn new(thunk: Box<dyn InitializedThunk>) -> Self {
-        Self { thunk, reads: Vec::new(), writes: Vec::new() }
-    }
-
-    pub fn add(&mut self, operand: &Operand, source: Source) {
-        let list = if operand.is_written() { &mut self.writes } else { &mut self.reads };
-        list.push((operand.name.clone(), source));
-    }
-
-    fn execute(&mut self, stream: &Stream, ports: &[Port]) -> Result<()> {
-        type List<'a, B> = SmallVec<[(&'a str, B); MAX_ARGUMENTS]>;
-        fn resolve<'a>(list: &'a [(String, Source)], ports: &'a [Port]) -> List<'a, &'a Buffer> {
-            let resolved = list.iter().filter_map(|(name, source)| match source {
-                Source::Own(buffer) => Some((name.as_str(), buffer)),
-                Source::Port(port) => Some((name, ports[*port].bound.as_ref()?)),
-            });
-            resolved.collect()
-        }
-        // The thunk gets handles of its own, so it cannot swap out the ones that launches rely on.
-        let mut handles: List<'_, Buffer> = resolve(&self.writes, ports)
-            .into_iter()
-            .map(|(name, buffer)| (name, buffer.alias()))
-            .collect();
-        let mut writes: List<'_, _> =
-            handles.iter_mut().map(|(name, buffer)| (*name, buffer)).collect();
-        self.thunk.execute(stream, &resolve(&self.reads, ports), &mut writes)
-    }
 }
 
 impl Executable {
@@ -173,12 +101,49 @@ impl Executable {
         inputs: &[(&str, &Buffer)],
         outputs: &mut [(&str, &mut Buffer)],
     ) -> Result<()> {
+        self.with_bound(stream, inputs, outputs, |this| this.enqueue(stream))
+    }
+
+    /// Executes once, thunk by thunk and with no graph, and waits for that. Gives the time on the
+    /// device's clock in which each thunk ran. That of one that is fused into another is empty.
+    pub fn profile(
+        &mut self,
+        stream: &Stream,
+        inputs: &[(&str, &Buffer)],
+        outputs: &mut [(&str, &mut Buffer)],
+    ) -> Result<Vec<Range<Duration>>> {
+        refuse_in_callback()?;
+        let device = self.device.open.clone();
+        let events = (0..=self.thunks().len()).map(|_| device.raw.create_event(true));
+        let events = events.collect::<Result<Vec<_>, _>>().map_err(|error| device.error(error))?;
+        let enqueued =
+            self.with_bound(stream, inputs, outputs, |this| this.enqueue_timed(stream, &events));
+        enqueued.and(stream.synchronize())?;
+
+        let (mut spans, mut end) = (Vec::new(), Duration::ZERO);
+        for (thunk, event) in self.thunks().iter().zip(&events[1..]) {
+            let start = end;
+            if thunk.fused_into.is_none() {
+                end = event.elapsed_since(&events[0]).map_err(|error| device.error(error))?;
+            }
+            spans.push(start..end);
+        }
+        Ok(spans)
+    }
+
+    fn with_bound(
+        &mut self,
+        stream: &Stream,
+        inputs: &[(&str, &Buffer)],
+        outputs: &mut [(&str, &mut Buffer)],
+        enqueue: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<()> {
         self.device.check_owns(stream.device(), || "the stream".to_owned())?;
         check_disjoint(bindings(inputs, outputs))?;
         // A host's thunk may have panicked out of the last execution.
         self.unbind();
         let outcome = self.bind(bindings(inputs, outputs)).and_then(|()| {
-            self.enqueue(stream).map_err(|error| match self.member() {
+            enqueue(self).map_err(|error| match self.member() {
                 Some(member) => member.abort(error),
                 None => error,
             })
@@ -227,22 +192,36 @@ impl Executable {
     }
 
     fn enqueue(&mut self, stream: &Stream) -> Result<()> {
-        let ports = &self.ports;
-        let resolve = |address: &Address| match *address {
-            Address::Fixed(address) => address,
-            Address::InPort { port, offset } => {
-                ports[port].bound.as_ref().map_or(0, Buffer::address) + offset
+        let Self { steps, ports, claims, .. } = self;
+        steps.iter_mut().try_for_each(|step| match step {
+            Step::Launches { all, .. } => {
+                // SAFETY: `bind` has checked and claimed every buffer, the plans and the arena.
+                stream.submit_marked(claims, |stream| unsafe { enqueue_all(all, stream, ports) })
             }
-        };
-        self.steps.iter_mut().try_for_each(|step| match step {
-            Step::Launches(launches) => stream.submit_marked(&mut self.claims, |stream| {
-                // SAFETY: validation keeps each view inside its buffer and clear of what the thunk
-                // writes. `bind` has checked and claimed every buffer, the plans and the arena.
-                launches.iter().try_for_each(|launch| unsafe {
-                    stream.launch(launch.entry, launch.arguments.iter().map(resolve))
+            Step::Host(_, step) => step.execute(stream, ports),
+        })
+    }
+
+    /// Records the first of `events` at the start, and one more for each position after its thunk.
+    fn enqueue_timed(&mut self, stream: &Stream, events: &[RawEvent]) -> Result<()> {
+        // The device is held back, or it would wait for the host between short thunks. That cannot
+        // last, since the queue may fill up.
+        let (_held, released) = mpsc::channel::<()>();
+        stream.call_host(move || _ = released.recv_timeout(Duration::from_millis(250)))?;
+        let Self { steps, ports, claims, .. } = self;
+        let record = |index: usize| stream.submit(&mut [], |stream| stream.record(&events[index]));
+        stream.submit(claims, |_| Ok(())).and_then(|()| record(0))?;
+        steps.iter_mut().try_for_each(|step| match step {
+            Step::Launches { each, .. } => stream.submit(claims, |stream| {
+                each.iter().try_for_each(|(position, launches)| {
+                    // SAFETY: as in `enqueue`.
+                    unsafe { enqueue_all(launches, stream, ports) }?;
+                    stream.record(&events[position + 1])
                 })
             }),
-            Step::Host(step) => step.execute(stream, ports),
+            Step::Host(position, step) => {
+                step.execute(stream, ports).and_then(|()| record(*position + 1))
+            }
         })
     }
 
@@ -281,6 +260,17 @@ impl Executable {
     pub fn arena_bytes(&self) -> usize {
         self.summary.arena_bytes
     }
+}
+
+/// # Safety
+/// As for [`Launch::enqueue`].
+unsafe fn enqueue_all(
+    launches: &[Launch],
+    stream: &RawStream,
+    ports: &[Port],
+) -> stream_executor_sdk::Result<()> {
+    // SAFETY: the caller's promise.
+    launches.iter().try_for_each(|launch| unsafe { launch.enqueue(stream, ports) })
 }
 
 impl fmt::Debug for Executable {

@@ -1,19 +1,21 @@
-//! Builds every plan of a program, and gives each operand its memory.
+//! Builds every plan of a program, and lays its memory out.
 
-use std::collections::hash_map::{Entry, HashMap};
 use std::sync::Arc;
 
+use indexmap::IndexMap;
 use stream_executor_sdk::{ALIGNMENT, Space};
 
 use super::arena::{self, Lifetime};
-use super::executable::{Address, HostStep, Launch, Port, Source, Step, Summary};
-use super::thunk::AnyThunk;
+use super::bind::Binder;
+use super::executable::Summary;
+use super::fuse::Fused;
+use super::replay::{LEAST_THUNKS, Replayer};
 use super::{Executable, Node, Program, Role, Store, ThunkInfo};
-use crate::device::Block;
 use crate::order::Resource;
-use crate::recipe::{Recipe, Slot};
+use crate::recipe::Recipe;
+use crate::tune::{self, Request};
 use crate::warm_up::Rehearsal;
-use crate::{Buffer, Descriptor, Device, Result, Tensors};
+use crate::{Descriptor, Device, Error, Library, Result, Tensors};
 
 impl Program {
     /// Builds every plan, binds the constants and the initial state from `data`, and lays the
@@ -32,61 +34,92 @@ impl Program {
     pub(crate) fn build(&self, store: &mut Store<'_>) -> Result<(Executable, Rehearsal)> {
         let device = store.device.clone();
         // The quick refusals come before any plan is built.
-        let (temps, lasting): (Vec<_>, Vec<_>) =
-            self.buffers.iter().partition(|buffer| buffer.role == Role::Temp);
-        let largest_temp = temps.iter().map(|buffer| buffer.bytes()).max().unwrap_or(0);
-        let lasting_bytes =
-            lasting.iter().map(|buffer| buffer.bytes()).fold(0, usize::saturating_add);
-        device.open.check_fits(lasting_bytes.saturating_add(largest_temp))?;
+        let temps = self.buffers.iter().filter(|buffer| buffer.role == Role::Temp);
+        self.check_fits(&device, temps.map(|buffer| buffer.bytes()).max().unwrap_or(0))?;
         self.buffers.iter().try_for_each(|buffer| store.check(buffer))?;
         let libraries = self.kinds().into_iter().map(|kind| device.library(&kind));
         let libraries = libraries.collect::<Result<Vec<_>>>()?;
 
-        // Like thunks share one recipe.
-        let mut known = HashMap::<Descriptor, Arc<Recipe>>::new();
-        let (mut recipes, mut thunks) = (Vec::new(), Vec::new());
-        for (position, node) in self.thunks.iter().enumerate() {
-            let library = libraries.iter().find(|library| Some(library.kind()) == node.kind());
-            let recipe = match library {
-                Some(library) => match known.entry(self.descriptor(node)) {
-                    Entry::Occupied(entry) => entry.get().clone(),
-                    Entry::Vacant(entry) => {
-                        let recipe = Recipe::new(library, entry.key());
-                        let recipe =
-                            recipe.map_err(|error| error.in_thunk(&node.place(position)))?;
-                        entry.insert(Arc::new(recipe)).clone()
-                    }
-                },
-                None => Arc::default(),
-            };
-            thunks.push(ThunkInfo {
-                name: node.name.clone(),
-                op: node.descriptor.op.clone(),
-                provider: library.map_or("host", |library| library.provider()).to_owned(),
-                algorithm: recipe.algorithm.clone(),
-                workspace_bytes: recipe.scratch_bytes,
-            });
-            recipes.push(recipe);
-        }
+        let mut thunks = if device.options().fuses { self.fused() } else { self.unfused() };
+        let recipes = match self.recipes(&device, &libraries, &running(&thunks)) {
+            Err(Error::Unsupported { reason, .. }) if running(&thunks).len() < thunks.len() => {
+                tracing::info!("trying again with no fusion: {reason}");
+                thunks = self.unfused();
+                self.recipes(&device, &libraries, &running(&thunks))
+            }
+            planned => planned,
+        }?;
 
-        let (offsets, arena_bytes) = arena::lay_out(&self.lifetimes(&recipes));
-        device.open.check_fits(lasting_bytes.saturating_add(arena_bytes))?;
+        let nodes = running(&thunks);
+        let capturable = recipes.iter().filter(|recipe| recipe.is_capturable());
+        let replays = device.options().replays && capturable.count() >= LEAST_THUNKS;
+        let mirrors = if replays { self.mirrors(&nodes) } else { vec![false; self.buffers.len()] };
+        let (offsets, arena_bytes) = arena::lay_out(&self.lifetimes(&nodes, &recipes, &mirrors));
+        self.check_fits(&device, arena_bytes)?;
         let arena = device.open.allocate(Space::Device, arena_bytes)?;
-        let mut binder = Binder::new(self, store, &arena, offsets)?;
-        for (position, (node, recipe)) in self.thunks.iter().zip(&recipes).enumerate() {
-            binder
-                .bind(position, node, recipe)
-                .map_err(|error| error.in_thunk(&node.place(position)))?;
-        }
 
-        let Binder { ports, state, constants, steps, .. } = binder;
+        let mut binder = Binder::new(self, store, &arena, offsets, mirrors)?;
+        for (index, (&(position, node), recipe)) in nodes.iter().zip(&recipes).enumerate() {
+            device.options().report("loading constants", index, nodes.len());
+            let bound = binder.bind(index, position, node, recipe);
+            bound.map_err(|error| error.in_thunk(&self.thunks[position].place(position)))?;
+        }
+        let mut replayer = Replayer::new(&device, &arena, replays);
+        let steps = binder.steps(&mut replayer)?;
+
+        let (Binder { ports, state, constants, .. }, Replayer { graphs, captured, .. }) =
+            (binder, replayer);
+        let summary = Summary {
+            thunks: self.describe(&thunks, &libraries, &recipes, &captured),
+            providers: libraries
+                .iter()
+                .map(|l| (l.kind().clone(), l.provider().to_owned()))
+                .collect(),
+            arena_bytes,
+        };
         let rehearsal = Rehearsal::new(&device, recipes.iter().map(|recipe| &**recipe))?;
-        let owned = Resource::new((known, constants), &device.open.retired);
-        let providers =
-            libraries.iter().map(|l| (l.kind().clone(), l.provider().to_owned())).collect();
-        let summary = Summary { thunks, providers, arena_bytes };
-        let owned = [owned, arena.resource];
+        // A graph goes before the plans and the memory that it names.
+        let owned =
+            [Resource::new((graphs, recipes, constants), &device.open.retired), arena.resource];
         Ok((Executable::new(device, steps, ports, state, owned, summary), rehearsal))
+    }
+
+    fn check_fits(&self, device: &Device, arena_bytes: usize) -> Result<()> {
+        let lasting = self.buffers.iter().filter(|buffer| buffer.role != Role::Temp);
+        device.open.check_fits(
+            lasting.map(|buffer| buffer.bytes()).fold(arena_bytes, usize::saturating_add),
+        )
+    }
+
+    /// A recipe for each node. Like thunks share one.
+    fn recipes(
+        &self,
+        device: &Device,
+        libraries: &[Library],
+        nodes: &[(usize, &Node)],
+    ) -> Result<Vec<Arc<Recipe>>> {
+        let mut distinct = IndexMap::<Descriptor, (&Library, usize, usize)>::new();
+        let mut place = |&(position, node): &(usize, &Node)| {
+            let library = library_of(node, libraries)?;
+            let entry = distinct.entry(self.descriptor(node));
+            let place = entry.index();
+            entry.or_insert((library, position, 0)).2 += 1;
+            Some(place)
+        };
+        let places: Vec<_> = nodes.iter().map(&mut place).collect();
+        let (requests, positions): (Vec<_>, Vec<_>) = (distinct.into_iter())
+            .map(|(descriptor, (library, position, uses))| {
+                (Request { library, descriptor, uses }, position)
+            })
+            .unzip();
+        let recipes = tune::plan_all(device, &requests).map_err(|(index, error)| {
+            error.in_thunk(&self.thunks[positions[index]].place(positions[index]))
+        })?;
+        let recipes: Vec<_> = recipes.into_iter().map(Arc::new).collect();
+        Ok(places
+            .iter()
+            .map(|place| place.map_or_else(Arc::default, |it| recipes[it].clone()))
+            .collect())
     }
 
     /// What a library is asked to plan for a thunk.
@@ -101,125 +134,79 @@ impl Program {
         descriptor
     }
 
-    /// The lifetime of each buffer, empty unless it is a temporary, then of each thunk's scratch.
-    fn lifetimes(&self, recipes: &[Arc<Recipe>]) -> Vec<Lifetime> {
+    /// The lifetime of each buffer, empty unless it is in the arena, then of each node's scratch.
+    fn lifetimes(
+        &self,
+        nodes: &[(usize, &Node)],
+        recipes: &[Arc<Recipe>],
+        mirrors: &[bool],
+    ) -> Vec<Lifetime> {
         let mut lifetimes =
             vec![Lifetime { bytes: 0, first: usize::MAX, last: 0 }; self.buffers.len()];
-        for (position, node) in self.thunks.iter().enumerate() {
-            for &buffer in node.buffers.iter().filter(|&&b| self.buffers[b].role == Role::Temp) {
-                let (bytes, first) =
-                    (self.buffers[buffer].bytes(), lifetimes[buffer].first.min(position));
-                lifetimes[buffer] = Lifetime { bytes, first, last: position };
+        for (index, (_, node)) in nodes.iter().enumerate() {
+            for &buffer in &node.buffers {
+                let (spec, first) = (&self.buffers[buffer], lifetimes[buffer].first.min(index));
+                let (first, last) = match spec.role {
+                    Role::Temp => (first, index),
+                    Role::Input if mirrors[buffer] => (0, index),
+                    Role::Output if mirrors[buffer] => (first, nodes.len()),
+                    _ => continue,
+                };
+                lifetimes[buffer] = Lifetime { bytes: spec.bytes(), first, last };
             }
         }
         let scratch = recipes.iter().map(|recipe| recipe.scratch_bytes).enumerate();
         lifetimes.extend(scratch.map(|(at, bytes)| Lifetime { bytes, first: at, last: at }));
         lifetimes
     }
-}
 
-/// Turns recipes into launches with addresses.
-struct Binder<'a, 'data> {
-    program: &'a Program,
-    store: &'a mut Store<'data>,
-    arena: &'a Block,
-    /// Into the arena, in the order of [`Program::lifetimes`].
-    offsets: Vec<usize>,
-    /// Each buffer's place in `ports` or in `state`.
-    places: Vec<usize>,
-    ports: Vec<Port>,
-    state: Vec<(String, Buffer)>,
-    constants: Vec<Block>,
-    steps: Vec<Step>,
-}
-
-impl<'a, 'data> Binder<'a, 'data> {
-    fn new(
-        program: &'a Program,
-        store: &'a mut Store<'data>,
-        arena: &'a Block,
-        offsets: Vec<usize>,
-    ) -> Result<Self> {
-        let (mut places, mut ports, mut state) = (Vec::new(), Vec::new(), Vec::new());
-        for spec in &program.buffers {
-            places.push(if spec.role == Role::State { state.len() } else { ports.len() });
-            match spec.role {
-                Role::Input | Role::Output => ports.push(Port::new(spec)),
-                Role::State => state.push((spec.name.clone(), store.state(spec)?)),
-                Role::Constant | Role::Temp => {}
-            }
-        }
-        let (constants, steps) = (Vec::new(), Vec::new());
-        Ok(Self { program, store, arena, offsets, places, ports, state, constants, steps })
-    }
-
-    /// The memory of a buffer, unless each execution brings its own.
-    fn memory(&mut self, buffer: usize) -> Result<Option<Block>> {
-        let spec = &self.program.buffers[buffer];
-        Ok(match spec.role {
-            Role::Input | Role::Output => None,
-            Role::State => Some(self.state[self.places[buffer]].1.block.clone()),
-            Role::Temp => Some(Block {
-                address: self.arena.address + self.offsets[buffer],
-                ..self.arena.clone()
-            }),
-            Role::Constant => {
-                let block = self.store.constant(spec)?;
-                self.constants.push(block.clone());
-                Some(block)
-            }
-        })
-    }
-
-    fn bind(&mut self, position: usize, node: &Node, recipe: &Recipe) -> Result<()> {
-        if let Some(thunk) = &node.host {
-            return self.bind_host(node, &**thunk);
-        }
-        let mut operands = Vec::new();
-        for (operand, &buffer) in node.descriptor.operands.iter().zip(&node.buffers) {
-            let offset = operand.byte_range().start;
-            let preparation = recipe.preparations.iter().find(|p| p.operand == operand.index);
-            operands.push(if let Some(preparation) = preparation {
-                let block =
-                    self.store.prepared(&self.program.buffers[buffer], operand, preparation)?;
-                self.constants.push(block.clone());
-                Address::Fixed(block.address)
-            } else if let Some(block) = self.memory(buffer)? {
-                Address::Fixed(block.address + offset)
-            } else {
-                Address::InPort { port: self.places[buffer], offset }
+    /// `recipes` are those of the thunks that run, and `captured` is sorted.
+    fn describe(
+        &self,
+        thunks: &[Fused<'_>],
+        libraries: &[Library],
+        recipes: &[Arc<Recipe>],
+        captured: &[usize],
+    ) -> Vec<ThunkInfo> {
+        let (mut infos, mut recipes) = (Vec::<ThunkInfo>::new(), recipes.iter().rev());
+        for (position, (given, thunk)) in self.thunks.iter().zip(thunks).enumerate().rev() {
+            let (name, op) = (given.name.clone(), given.descriptor.op.clone());
+            infos.push(match thunk {
+                Fused::Into(later) => {
+                    let host = infos[thunks.len() - 1 - later].clone();
+                    let fused_into = host.fused_into.or(Some(*later));
+                    ThunkInfo { name, op, workspace_bytes: 0, fused_into, ..host }
+                }
+                Fused::Runs(node) => {
+                    let recipe = recipes.next().cloned().unwrap_or_default();
+                    ThunkInfo {
+                        name,
+                        op,
+                        provider: library_of(node, libraries)
+                            .map_or("host", Library::provider)
+                            .to_owned(),
+                        algorithm: recipe.algorithm.clone(),
+                        workspace_bytes: recipe.scratch_bytes,
+                        fused_into: None,
+                        is_in_graph: captured.binary_search(&position).is_ok(),
+                    }
+                }
             });
         }
-        let scratch = self.arena.address + self.offsets[self.program.buffers.len() + position];
-        let address = |slot: &Slot| match *slot {
-            Slot::Operand(index) => operands[index],
-            Slot::Scratch(offset) => Address::Fixed(scratch + offset),
-        };
-        let launches = recipe.steps.iter().map(|step| Launch {
-            entry: step.plan.execute,
-            arguments: step.arguments.iter().map(address).collect(),
-        });
-        match self.steps.last_mut() {
-            Some(Step::Launches(run)) => run.extend(launches),
-            _ => self.steps.push(Step::Launches(launches.collect())),
-        }
-        Ok(())
+        infos.reverse();
+        infos
     }
+}
 
-    fn bind_host(&mut self, node: &Node, thunk: &dyn AnyThunk) -> Result<()> {
-        let device = self.store.device.clone();
-        let mut step = HostStep::new(thunk.initialize_any(&device, &node.descriptor)?);
-        for (operand, &buffer) in node.descriptor.operands.iter().zip(&node.buffers) {
-            let spec = &self.program.buffers[buffer];
-            let source = match self.memory(buffer)? {
-                Some(block) => {
-                    Source::Own(Buffer::within(block, spec.dtype, spec.elements(), &device))
-                }
-                None => Source::Port(self.places[buffer]),
-            };
-            step.add(operand, source);
-        }
-        self.steps.push(Step::Host(step));
-        Ok(())
-    }
+/// The thunks that run, with their positions.
+fn running<'a>(thunks: &'a [Fused<'_>]) -> Vec<(usize, &'a Node)> {
+    let node = |(position, thunk): (usize, &'a Fused<'_>)| match thunk {
+        Fused::Runs(node) => Some((position, &**node)),
+        Fused::Into(_) => None,
+    };
+    thunks.iter().enumerate().filter_map(node).collect()
+}
+
+fn library_of<'a>(node: &Node, libraries: &'a [Library]) -> Option<&'a Library> {
+    libraries.iter().find(|library| Some(library.kind()) == node.kind())
 }

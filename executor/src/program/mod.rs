@@ -19,10 +19,15 @@
 //! ```
 
 mod arena;
+mod bind;
 mod builder;
 mod executable;
+mod fuse;
 mod initialize;
 mod json;
+mod lanes;
+mod launch;
+mod replay;
 mod store;
 mod thunk;
 mod validate;
@@ -35,10 +40,10 @@ pub use builder::{Call, ProgramBuilder, Value, op};
 pub use executable::{Executable, ThunkInfo};
 pub use store::Store;
 use stream_executor_sdk::ops::Schema;
-use stream_executor_sdk::quoted;
+use stream_executor_sdk::{Operand, quoted};
 pub use thunk::{InitializedThunk, Thunk};
 
-use crate::{DType, Descriptor, Kind, Layout};
+use crate::{Access, DType, Descriptor, Kind, Layout};
 
 /// A valid program, not yet tied to a device.
 #[derive(Clone, Debug)]
@@ -95,6 +100,11 @@ impl BufferSpec {
         Layout::dense(self.dtype, self.shape.clone())
     }
 
+    /// Whether writing `view`, a valid view of it, leaves nothing of its old contents.
+    fn is_replaced_by(&self, view: &Operand) -> bool {
+        view.access == Access::Write && view.is_dense() && view.byte_range() == (0..self.bytes())
+    }
+
     fn bytes(&self) -> usize {
         self.elements().saturating_mul(self.dtype.size())
     }
@@ -126,6 +136,12 @@ impl fmt::Display for Place<'_> {
 }
 
 impl Node {
+    fn add(&mut self, field: &str, access: Access, view: Layout, buffer: usize) {
+        let descriptor = std::mem::replace(&mut self.descriptor, Descriptor::new(""));
+        self.descriptor = descriptor.with(field, access, view);
+        self.buffers.push(buffer);
+    }
+
     fn place(&self, position: usize) -> String {
         Place { position, op: &self.descriptor.op, name: self.name.as_deref() }.to_string()
     }

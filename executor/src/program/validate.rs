@@ -45,18 +45,23 @@ pub(super) fn buffer_error(name: &str, reason: impl std::fmt::Display) -> Error 
     Error::program(format!("buffer {}", quoted(name)), reason)
 }
 
-fn check_thunk(
-    node: &mut Node,
-    buffers: &[BufferSpec],
-    filled: &mut [bool],
-) -> Result<(), Invalid> {
+/// Checks what does not depend on the other thunks. Gives the op, unless it is the host's own.
+pub(super) fn check_alone(node: &mut Node, buffers: &[BufferSpec]) -> Result<Option<Op>, Invalid> {
     normalize(&mut node.descriptor)?;
     for (operand, &buffer) in node.descriptor.operands.iter().zip(&node.buffers) {
         check_view(operand, &buffers[buffer])
             .map_err(|reason| Invalid::new(&operand.name, reason))?;
     }
     find_in_place(node, buffers)?;
-    let op = node.host.is_none().then(|| Op::parse(&node.descriptor)).transpose()?;
+    node.host.is_none().then(|| Op::parse(&node.descriptor)).transpose()
+}
+
+fn check_thunk(
+    node: &mut Node,
+    buffers: &[BufferSpec],
+    filled: &mut [bool],
+) -> Result<(), Invalid> {
+    let op = check_alone(node, buffers)?;
     // With a `beta` of 0, `c` is named but not read.
     let unread = matches!(op, Some(Op::Gemm(gemm)) if gemm.c.is_none()).then_some("c");
 

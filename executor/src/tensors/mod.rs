@@ -6,6 +6,8 @@ use std::borrow::Cow;
 use std::fmt;
 use std::sync::Arc;
 
+use bytemuck::{try_cast_slice, try_cast_slice_mut};
+use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use indexmap::IndexMap;
 use stream_executor_sdk::quoted;
@@ -90,13 +92,21 @@ impl Tensor {
             });
         }
         let (source, size) = (self.bytes()?, self.dtype.real().size());
+        let mut bytes = zeroed(source.len() / size * dtype.real().size())?;
+        // Checkpoints are mostly `f32`, and large enough for vector instructions to matter.
+        if (self.dtype, dtype) == (DType::F32, DType::F16)
+            && let (Ok(from), Ok(to)) =
+                (try_cast_slice(&source), try_cast_slice_mut::<_, f16>(&mut bytes))
+        {
+            to.convert_from_f32_slice(from);
+            return Self::from_bytes(dtype, self.shape(), bytes);
+        }
         let read: fn(&[u8]) -> f64 = match self.dtype.real() {
             DType::F16 => |bytes| bytemuck::pod_read_unaligned::<f16>(bytes).into(),
             DType::Bf16 => |bytes| bytemuck::pod_read_unaligned::<bf16>(bytes).into(),
             DType::F32 => |bytes| bytemuck::pod_read_unaligned::<f32>(bytes).into(),
             _ => bytemuck::pod_read_unaligned,
         };
-        let mut bytes = zeroed(source.len() / size * dtype.real().size())?;
         for (to, from) in bytes.chunks_exact_mut(dtype.real().size()).zip(source.chunks_exact(size))
         {
             match dtype.real() {

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use stream_executor_sdk::ops::{Collective, Combine, Op, Pattern};
 use stream_executor_sdk::{
-    DType, Descriptor, Error, Factory, GroupId, HostGroup, Library, Membership, NativeStream,
-    Operands, Plan, Result,
+    Algorithm, DType, Descriptor, Error, Factory, GroupId, HostGroup, Library, Membership,
+    NativeStream, Operands, Plan, Result,
 };
 
 use crate::machine::Machine;
@@ -25,8 +25,8 @@ impl Factory for Collectives {
 struct Member(Arc<HostGroup>);
 
 impl Library for Member {
-    fn algorithms(&self, _: &Descriptor) -> Result<Vec<String>> {
-        Ok(vec!["shared-memory".to_owned()])
+    fn algorithms(&self, _: &Descriptor) -> Result<Vec<Algorithm>> {
+        Ok(vec!["shared-memory".into()])
     }
 
     fn plan(&self, descriptor: &Descriptor, _algorithm: &str) -> Result<Box<dyn Plan>> {

@@ -182,6 +182,8 @@ macro_rules! real {
                     Unary::Sin => each(values, Self::sin),
                     Unary::Cos => each(values, Self::cos),
                     Unary::Floor => each(values, Self::floor),
+                    Unary::RoundF16 => each(values, |x| half::f16::from_f32(x.to_f32()).into()),
+                    Unary::RoundBf16 => each(values, |x| half::bf16::from_f32(x.to_f32()).into()),
                     Unary::Relu => each(values, |x| if x < 0.0 { 0.0 } else { x }),
                     Unary::Exp => apply!(x => $exp(x)),
                     Unary::Tanh => apply!(x => $tanh(x)),

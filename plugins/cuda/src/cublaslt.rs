@@ -7,7 +7,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use stream_executor_gpu::ffi::{Handle, Meaning, Statuses, narrow, text};
 use stream_executor_gpu::{
-    Blas, Call, Context, GemmCall, Matrix, Owned, load_once, vendor_api, vendor_constants,
+    Call, Context, GemmCall, Matrix, Owned, load_once, vendor_api, vendor_constants,
 };
 use stream_executor_sdk::ops::{Activation, Precision};
 use stream_executor_sdk::{DType, Error, Result};
@@ -91,19 +91,10 @@ fn explain(status: c_int) -> (Meaning, String) {
 }
 
 #[derive(Clone)]
-struct CublasLt {
+pub(crate) struct CublasLt {
     api: &'static CublasLtApi,
     /// Any number of threads may use it.
     handle: Arc<Owned>,
-}
-
-pub(crate) fn open(context: Context) -> Result<Box<dyn Blas>> {
-    let api = api()?;
-    // SAFETY: see the crate's header.
-    let handle = unsafe {
-        Owned::new(context, |out| api.cublasLtCreate(out), |handle| api.cublasLtDestroy(handle))
-    }?;
-    Ok(Box::new(CublasLt { api, handle: Arc::new(handle) }))
 }
 
 fn datatype(dtype: DType) -> c_int {
@@ -120,6 +111,14 @@ fn datatype(dtype: DType) -> c_int {
 type Setter = unsafe fn(&CublasLtApi, Handle, c_int, *const c_void, usize) -> Result<()>;
 
 impl CublasLt {
+    pub fn open(context: Context) -> Result<Self> {
+        let api = api()?;
+        // SAFETY: see the crate's header.
+        let handle = unsafe {
+            Owned::new(context, |out| api.cublasLtCreate(out), |handle| api.cublasLtDestroy(handle))
+        }?;
+        Ok(Self { api, handle: Arc::new(handle) })
+    }
     /// # Safety
     /// `setter` is that of `object`. It checks the size of the value itself.
     unsafe fn set<T>(
@@ -249,23 +248,9 @@ impl CublasLt {
             Ok(preference)
         }
     }
-}
 
-impl Blas for CublasLt {
-    fn name(&self) -> &'static str {
-        "cublaslt"
-    }
-
-    /// Its GELU is the tanh one, and too coarse for more than 16 bits.
-    fn fuses(&self, dtype: DType, activation: Option<Activation>) -> bool {
-        match activation {
-            None | Some(Activation::Relu) => true,
-            Some(Activation::GeluTanh) => dtype.size() == 2,
-            Some(_) => false,
-        }
-    }
-
-    fn gemm(&self, call: &GemmCall) -> Result<Box<dyn Call>> {
+    /// Prepares the kernel that has the place `variant` in cuBLASLt's ranking. Its GELU is the tanh one.
+    pub fn gemm(&self, call: &GemmCall, variant: usize) -> Result<Box<dyn Call>> {
         let GemmCall { m, n, k, input, output, .. } = *call;
         let layouts = [
             self.layout(call, input, &call.a, [m, k])?,
@@ -274,9 +259,11 @@ impl Blas for CublasLt {
             self.layout(call, output, &call.out, [m, n])?,
         ];
         let (product, preference) = (self.product(call)?, self.preference(call)?);
-        let ([a, b, c, d], mut choice, mut count) =
-            (layouts.each_ref().map(Owned::get), Choice::default(), 0);
-        // SAFETY: see the crate's header. There is room for the one choice that is asked for.
+        let ([a, b, c, d], mut choices, mut count) =
+            (layouts.each_ref().map(Owned::get), [Choice::default(); 16], 0);
+        // The first choice alone is much quicker to find.
+        let wanted = if variant == 0 { 1 } else { choices.len() };
+        // SAFETY: see the crate's header. There is room for the choices that are asked for.
         unsafe {
             self.api.cublasLtMatmulAlgoGetHeuristic(
                 self.handle.get(),
@@ -286,14 +273,16 @@ impl Blas for CublasLt {
                 c,
                 d,
                 preference.get(),
-                1,
-                &mut choice,
+                wanted as c_int,
+                choices.as_mut_ptr(),
                 &mut count,
             )?;
         }
-        if count == 0 {
-            return Err(Error::Unsupported("cuBLASLt has no kernel for this product".to_owned()));
-        }
+        let Some(&choice) = choices[..count as usize].get(variant) else {
+            return Err(Error::Unsupported(
+                "cuBLASLt has no such kernel for this product".to_owned(),
+            ));
+        };
         Ok(Box::new(Gemm {
             product: Mutex::new(product),
             layouts,

@@ -12,7 +12,7 @@ use stream_executor_gpu::{
 };
 use stream_executor_sdk::{DeviceInfo, Direction, Error, Kind, Result};
 
-use crate::{cublaslt, cudnn, cufft, install, nvrtc};
+use crate::{blas, cublaslt, cudnn, cufft, install, nvrtc};
 
 vendor_api! {
     pub(crate) struct DriverApi {
@@ -52,6 +52,13 @@ pub(crate) const RUNTIME_NAMES: Names = &[
     ("unload_module", "cuModuleUnload"),
     ("get_function", "cuModuleGetFunction"),
     ("launch", "cuLaunchKernel"),
+    ("begin_capture", "cuStreamBeginCapture_v2"),
+    ("end_capture", "cuStreamEndCapture"),
+    ("destroy_graph", "cuGraphDestroy"),
+    ("instantiate_graph", "cuGraphInstantiateWithFlags"),
+    ("destroy_executable", "cuGraphExecDestroy"),
+    ("upload_graph", "cuGraphUpload"),
+    ("launch_graph", "cuGraphLaunch"),
 ];
 
 vendor_constants! {
@@ -209,14 +216,18 @@ impl Vendor for Driver {
         unsafe { self.api.cuMemsetD8Async(to, value, bytes, stream) }
     }
 
-    fn probe(&self, kind: &Kind) -> Result<()> {
-        nvrtc::api()?;
-        match kind {
-            kind if *kind == Kind::BLAS => cublaslt::api().map(drop),
-            kind if *kind == Kind::DNN => cudnn::api::api().map(drop),
-            kind if *kind == Kind::FFT => cufft::api().map(drop),
-            _ => Ok(()),
-        }
+    fn probe(&self, kind: &Kind) -> Result<String> {
+        let compiler = nvrtc::api()?.version();
+        let library = match kind {
+            // Some products go to cuDNN, which is not loaded until one does.
+            kind if *kind == Kind::BLAS => {
+                &(cublaslt::api()?.version().to_owned() + &install::CUDNN.build()?)
+            }
+            kind if *kind == Kind::DNN => cudnn::api::api()?.version(),
+            kind if *kind == Kind::FFT => cufft::api()?.version(),
+            _ => "",
+        };
+        Ok(format!("{compiler}, {library}"))
     }
 
     fn compiler(&self, gpu: &Gpu) -> Result<Compiler> {
@@ -224,11 +235,11 @@ impl Vendor for Driver {
     }
 
     fn blas(&self, context: Context) -> Result<Box<dyn Blas>> {
-        cublaslt::open(context)
+        blas::open(context)
     }
 
     fn dnn(&self, context: Context) -> Result<Box<dyn Dnn>> {
-        cudnn::open(context)
+        Ok(Box::new(cudnn::Cudnn::open(context)?))
     }
 
     fn fft(&self, context: Context) -> Result<Box<dyn Fft>> {

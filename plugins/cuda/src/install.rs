@@ -90,6 +90,13 @@ impl Component {
         )
     }
 
+    /// Names the build that [`Self::open`] would try first, if there is one.
+    pub fn build(&self) -> Result<String> {
+        let (system, major) = (&System::LIVE, driver::major_version()?);
+        let located = self.search(system).locate(system, self.sonames_for(major));
+        Ok(located.map(|library| library.build()).unwrap_or_default())
+    }
+
     pub fn open(&self) -> Result<SharedLibrary> {
         let major = driver::major_version()?;
         // SAFETY: libraries of these names are NVIDIA's.

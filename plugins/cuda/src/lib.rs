@@ -6,6 +6,7 @@
 //! Every vendor call is made with its GPU current, on handles that are destroyed only when their
 //! owner is dropped, and with pointers that the shared layer has matched to the call's description.
 
+mod blas;
 mod cublaslt;
 mod cudnn;
 mod cufft;

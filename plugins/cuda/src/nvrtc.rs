@@ -42,6 +42,12 @@ pub(crate) struct Nvrtc {
     capabilities: Vec<c_int>,
 }
 
+impl Nvrtc {
+    pub fn version(&self) -> &str {
+        self.native.version()
+    }
+}
+
 pub(crate) fn api() -> Result<&'static Nvrtc> {
     load_once!(Nvrtc, {
         let library = install::NVRTC.open()?;

@@ -58,6 +58,11 @@ impl Compiler {
         }
     }
 
+    /// What it is told besides the source.
+    pub(crate) fn options(&self) -> &[CString] {
+        &self.options
+    }
+
     /// The image of a module.
     pub(crate) fn compile(&self, source: &str) -> Result<Vec<u8>> {
         let (api, source, mut handle) = (self.api, c_string(source), ptr::null_mut());

@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_uint, c_void};
 use std::{fmt, ptr};
 
-use stream_executor_sdk::{Error, Result};
+use stream_executor_sdk::{Error, Kind, Result};
 
 use crate::ffi::Handle;
 use crate::{Gpu, Vendor, vendor_api};
@@ -29,6 +29,13 @@ vendor_api! {
         fn load_module(module: *mut Handle, image: *const c_void);
         fn unload_module(module: Handle);
         fn get_function(function: *mut Handle, module: Handle, name: *const c_char);
+        fn begin_capture(stream: Handle, mode: c_uint);
+        fn end_capture(stream: Handle, graph: *mut Handle);
+        fn destroy_graph(graph: Handle);
+        fn instantiate_graph(executable: *mut Handle, graph: Handle, flags: u64);
+        fn destroy_executable(executable: Handle);
+        fn upload_graph(executable: Handle, stream: Handle);
+        fn launch_graph(executable: Handle, stream: Handle);
         fn launch(
             function: Handle, grid_x: c_uint, grid_y: c_uint, grid_z: c_uint,
             block_x: c_uint, block_y: c_uint, block_z: c_uint, shared_bytes: c_uint,
@@ -45,6 +52,8 @@ impl RuntimeApi {
     pub const UNTIMED: c_uint = 2;
     /// Host memory that is pinned for every GPU.
     pub const PORTABLE: c_uint = 1;
+    /// A capture that restricts only its own thread.
+    pub const THREAD_LOCAL: c_uint = 1;
     /// The status of a query about work that is not done.
     pub const NOT_READY: i64 = 600;
 }
@@ -69,6 +78,18 @@ impl Context {
     /// The GPU.
     pub fn gpu(&self) -> &'static Gpu {
         self.gpu
+    }
+
+    /// Names this GPU, this plugin and the vendor's libraries for `kind`, for the keys of the cache.
+    pub fn version(&self, kind: &Kind) -> Result<String> {
+        let (info, own) = (&self.gpu.info, env!("CARGO_PKG_VERSION"));
+        let libraries = self.vendor.probe(kind)?;
+        Ok(format!(
+            "{} {}, plugin {own}, {}, {libraries}",
+            info.name,
+            info.target,
+            self.runtime().version()
+        ))
     }
 
     pub(crate) fn runtime(&self) -> &'static RuntimeApi {

@@ -9,6 +9,7 @@ mod collectives;
 mod compiler;
 mod context;
 pub mod ffi;
+mod graph;
 mod kernels;
 mod libraries;
 mod pipeline;
@@ -19,7 +20,10 @@ mod vendor;
 pub use collectives::Nccl;
 pub use compiler::{Compiler, CompilerApi};
 pub use context::{Context, Owned, RuntimeApi};
-pub use libraries::{AttentionCall, Blas, ConvCall, Dnn, Epilogue, Fft, FftCall, GemmCall, Matrix};
+pub use libraries::{
+    AttentionCall, Blas, ConvCall, Dnn, Epilogue, Fft, FftCall, GemmCall, Matrix, variant_of,
+    variants,
+};
 pub use pipeline::Call;
 use stream_executor_sdk::{Kind, Registrar};
 pub use vendor::{Doctor, Gpu, Start, Vendor};

@@ -2,7 +2,7 @@
 
 use std::ptr;
 
-use stream_executor_sdk::{ALIGNMENT, DType, Layout, NativeStream, Operand, Plan, Result};
+use stream_executor_sdk::{ALIGNMENT, DType, Layout, NativeStream, Operand, Packing, Plan, Result};
 
 use crate::ffi::Handle;
 
@@ -14,6 +14,11 @@ pub trait Call: Send + Sync {
     /// The scratch memory that it needs.
     fn workspace_bytes(&self) -> usize {
         0
+    }
+
+    /// Whether the same inputs give the same bits at every launch.
+    fn is_reproducible(&self) -> bool {
+        true
     }
 
     /// Enqueues it. `pointers` are in the order that the call's description gives; one for an
@@ -88,6 +93,10 @@ struct Step {
 pub(crate) struct Pipeline {
     steps: Vec<Step>,
     scratch_bytes: usize,
+    /// Each with what makes it: a pipeline whose only scratch tensor is the packed form.
+    packings: Vec<(Packing, Self)>,
+    /// Whether one of its portable kernels has a race whose winner shows.
+    pub has_race: bool,
 }
 
 impl Pipeline {
@@ -98,6 +107,13 @@ impl Pipeline {
             layout.byte_range().end.saturating_add(ALIGNMENT - 1) & !(ALIGNMENT - 1),
         );
         Tensor { base: Base::Scratch(start), base_alignment: ALIGNMENT, layout }
+    }
+
+    /// Has a constant replaced by `form`, the only scratch tensor of `packer`, and gives that.
+    pub fn packed(&mut self, constant: &Operand, packer: Self, form: &Tensor) -> Tensor {
+        let (operand, bytes, key) = (constant.index, packer.scratch_bytes, form.layout.to_string());
+        self.packings.push((Packing { operand, bytes, key }, packer));
+        Tensor { base: Base::Operand(operand), ..form.clone() }
     }
 
     pub fn push<'a>(
@@ -127,6 +143,32 @@ impl Plan for Pipeline {
     /// Both vendors load and compile lazily, whatever they were asked to prepare.
     fn needs_warm_up(&self) -> bool {
         true
+    }
+
+    fn is_capturable(&self) -> bool {
+        true
+    }
+
+    fn is_reproducible(&self) -> bool {
+        !self.has_race && self.steps.iter().all(|step| step.call.is_reproducible())
+    }
+
+    fn packings(&self) -> Vec<Packing> {
+        self.packings.iter().map(|(packing, _)| packing.clone()).collect()
+    }
+
+    unsafe fn pack(
+        &self,
+        stream: NativeStream,
+        operand: usize,
+        from: *const u8,
+        to: *mut u8,
+    ) -> Result<()> {
+        let mut arguments = [from.cast_mut(); MOST_POINTERS];
+        arguments[MOST_POINTERS - 1] = to;
+        let mut packers = self.packings.iter().filter(|(packing, _)| packing.operand == operand);
+        // SAFETY: the caller's promise. A packer reads only its operand, and writes only its scratch.
+        packers.try_for_each(|(_, packer)| unsafe { packer.execute(stream, &arguments) })
     }
 
     unsafe fn execute(&self, stream: NativeStream, arguments: &[*mut u8]) -> Result<()> {

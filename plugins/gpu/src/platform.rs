@@ -9,10 +9,11 @@ use std::time::Duration;
 
 use stream_executor_sdk::{
     ALIGNMENT, Device, DeviceInfo, Diagnosis, Direction, Error, Event, HostCall, Launch, Memory,
-    Platform, Result, Space, Stream,
+    Plan, Platform, Result, Space, Stream,
 };
 
 use crate::ffi::Handle;
+use crate::graph::Graph;
 use crate::system::{Capture, System};
 use crate::{Context, Doctor, Owned, RuntimeApi, Start};
 
@@ -152,6 +153,15 @@ impl Stream for GpuStream {
         let context = self.0.context();
         // SAFETY: see the module's header.
         context.enter_regardless(|| unsafe { context.runtime().synchronize_stream(self.0.get()) })
+    }
+
+    fn begin_capture(&self) -> Result<()> {
+        // SAFETY: see the module's header.
+        on(&self.0, |api, stream| unsafe { api.begin_capture(stream, RuntimeApi::THREAD_LOCAL) })
+    }
+
+    fn end_capture(&self) -> Result<Box<dyn Plan>> {
+        Ok(Box::new(Graph::end_capture(&self.0)?))
     }
 }
 

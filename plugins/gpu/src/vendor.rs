@@ -91,8 +91,9 @@ pub trait Vendor: Send + Sync {
         error
     }
 
-    /// Loads what a kind needs besides the runtime. Every kind needs the compiler.
-    fn probe(&self, kind: &Kind) -> Result<()>;
+    /// Loads what a kind needs besides the runtime, and gives its versions. Every kind needs the
+    /// compiler.
+    fn probe(&self, kind: &Kind) -> Result<String>;
 
     /// The compiler, set for one GPU.
     fn compiler(&self, gpu: &Gpu) -> Result<Compiler>;

@@ -80,7 +80,7 @@ mock! {
 mock! {
     pub Library {}
     impl sdk::Library for Library {
-        fn algorithms(&self, descriptor: &Descriptor) -> Result<Vec<String>>;
+        fn algorithms(&self, descriptor: &Descriptor) -> Result<Vec<sdk::Algorithm>>;
         fn plan(&self, descriptor: &Descriptor, algorithm: &str) -> Result<Box<dyn sdk::Plan>>;
     }
 }

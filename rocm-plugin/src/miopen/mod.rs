@@ -13,7 +13,7 @@ pub(crate) use api::api;
 use api::*;
 use parking_lot::Mutex;
 use stream_executor_gpu::ffi::{Handle, narrow};
-use stream_executor_gpu::{Call, Context, ConvCall, Dnn, Owned};
+use stream_executor_gpu::{Call, Context, ConvCall, Dnn, Epilogue, Owned};
 use stream_executor_sdk::ops::{ConvPass, Window};
 use stream_executor_sdk::{DType, Error, Layout, Result};
 
@@ -155,6 +155,9 @@ impl Miopen {
 
 impl Dnn for Miopen {
     fn conv_algorithms(&self, call: &ConvCall) -> Result<Vec<String>> {
+        if call.residual || call.epilogue != Epilogue::default() {
+            return Ok(Vec::new());
+        }
         let problem = self.problem(call)?;
         let (([a, b, out], convolution), handle) = (problem.handles(), self.for_planning()?);
         let (mut solutions, mut count) = ([Solution::default(); 8], 0);
@@ -231,6 +234,11 @@ struct Convolution {
 impl Call for Convolution {
     fn workspace_bytes(&self) -> usize {
         self.workspace_bytes
+    }
+
+    /// Some solvers of every pass add partial sums atomically, and MIOpen does not say which.
+    fn is_reproducible(&self) -> bool {
+        false
     }
 
     unsafe fn enqueue(&self, stream: Handle, pointers: &[Handle], workspace: Handle) -> Result<()> {

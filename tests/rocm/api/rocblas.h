@@ -33,6 +33,12 @@ enum rocblas_gemm_algo_ : unsigned {
     rocblas_gemm_algo_standard = 0,
 };
 
+enum rocblas_atomics_mode_ : unsigned {
+    rocblas_atomics_not_allowed = 0,
+    rocblas_atomics_allowed = 1,
+};
+
+using rocblas_atomics_mode = rocblas_atomics_mode_;
 using rocblas_status = rocblas_status_;
 using rocblas_datatype = rocblas_datatype_;
 using rocblas_operation = rocblas_operation_;
@@ -43,6 +49,7 @@ extern "C" {
 void rocblas_initialize();
 rocblas_status rocblas_create_handle(rocblas_handle* handle);
 rocblas_status rocblas_destroy_handle(rocblas_handle handle);
+rocblas_status rocblas_set_atomics_mode(rocblas_handle handle, rocblas_atomics_mode mode);
 rocblas_status rocblas_set_stream(rocblas_handle handle, hipStream_t stream);
 rocblas_status rocblas_set_workspace(rocblas_handle handle, void* workspace, size_t bytes);
 const char* rocblas_status_to_string(rocblas_status status);

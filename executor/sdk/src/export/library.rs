@@ -29,8 +29,12 @@ pub(crate) unsafe fn put_factory<F: Factory>(sink: Sink, names: [&str; 3], facto
     unsafe { ffi::put(sink, &table) }
 }
 
-fn library_table<L: Deref<Target = dyn Library>>(library: L) -> abi::Library {
-    abi::Library {
+/// # Safety
+/// The sink is valid, and takes libraries.
+unsafe fn put_library<L: Deref<Target = dyn Library>>(sink: Sink, library: L) {
+    let version = library.version().as_deref().map(c_string);
+    let table = abi::Library {
+        version: version.as_ref().map_or(ptr::null(), |version| version.as_ptr()),
         struct_size: abi::Library::SIZE,
         this: into_handle(library),
         release: Some(release::<L>),
@@ -40,7 +44,9 @@ fn library_table<L: Deref<Target = dyn Library>>(library: L) -> abi::Library {
         join: Some(join::<L>),
         check_group: Some(check_group::<L>),
         abort_group: Some(abort_group::<L>),
-    }
+    };
+    // SAFETY: the caller's promise.
+    unsafe { ffi::put(sink, &table) }
 }
 
 entries! {
@@ -49,14 +55,16 @@ entries! {
     }
 
     fn open<F: Factory>(factory, ordinal: usize, library: Sink) {
-        ffi::put(library, &library_table(factory.open(ordinal)?));
+        put_library(library, factory.open(ordinal)?);
     }
 
     fn list_algorithms<L: Deref<Target = dyn Library>>(
-        library, descriptor: *const abi::Descriptor, names: Sink
+        library, descriptor: *const abi::Descriptor, algorithms: Sink
     ) {
-        for name in library.algorithms(&ffi::descriptor(descriptor)?)? {
-            ffi::put(names, c_string(&name).as_ptr());
+        for algorithm in library.algorithms(&ffi::descriptor(descriptor)?)? {
+            let (name, last_resort) = (c_string(&algorithm.name), algorithm.is_last_resort.into());
+            let struct_size = abi::Algorithm::SIZE;
+            ffi::put(algorithms, &abi::Algorithm { struct_size, name: name.as_ptr(), last_resort });
         }
     }
 
@@ -77,7 +85,7 @@ entries! {
         let abi::Membership { id, rank, size, timeout_seconds, .. } = Growable::read(membership);
         let timeout = Duration::try_from_secs_f64(timeout_seconds).unwrap_or_default();
         let membership = Membership::new(id.cast::<GroupId>().read(), rank, size, timeout);
-        ffi::put(joined, &library_table(library.join(&membership)?));
+        put_library(joined, library.join(&membership)?);
     }
 
     fn check_group<L: Deref<Target = dyn Library>>(library) {
@@ -101,7 +109,7 @@ struct Packer {
 }
 
 /// Calls `receive` with the table of `plan`, which it must release.
-fn with_plan_table<T>(plan: Box<dyn Plan>, receive: impl FnOnce(&abi::Plan) -> T) -> T {
+pub(super) fn with_plan_table<T>(plan: Box<dyn Plan>, receive: impl FnOnce(&abi::Plan) -> T) -> T {
     let plan: Arc<dyn Plan> = plan.into();
     let packings = plan.packings();
     let keys: Vec<_> = packings.iter().map(|packing| c_string(&packing.key)).collect();
@@ -123,6 +131,8 @@ fn with_plan_table<T>(plan: Box<dyn Plan>, receive: impl FnOnce(&abi::Plan) -> T
         struct_size: abi::Plan::SIZE,
         workspace_bytes: plan.workspace_bytes(),
         needs_warm_up: plan.needs_warm_up().into(),
+        capturable: plan.is_capturable().into(),
+        irreproducible: (!plan.is_reproducible()).into(),
         packings: tables.as_ptr(),
         packing_count: tables.len(),
         this: into_handle(ExportedPlan { plan, _packers: packers }),

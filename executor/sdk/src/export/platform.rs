@@ -5,6 +5,7 @@ use std::ptr;
 
 use stream_executor_abi::{self as abi, Growable, Handle, Sink, Status};
 
+use super::library::with_plan_table;
 use super::{borrow, diagnosis, entries, into_handle, release};
 use crate::ffi::{self, answer, c_string};
 use crate::{Device, Direction, Error, Event, HostCall, Launch, Memory, Platform, Space, Stream};
@@ -51,6 +52,8 @@ fn device_table<D: Device>(device: D) -> abi::Device {
         query_event: Some(query_event::<EventOf<D>>),
         synchronize_event: Some(synchronize_event::<EventOf<D>>),
         elapsed: Some(elapsed::<EventOf<D>>),
+        begin_capture: Some(begin_capture::<D::Stream>),
+        end_capture: Some(end_capture::<D::Stream>),
     }
 }
 
@@ -139,6 +142,14 @@ entries! {
 
     fn synchronize<S: Stream>(stream) {
         stream.synchronize()?;
+    }
+
+    fn begin_capture<S: Stream>(stream) {
+        stream.begin_capture()?;
+    }
+
+    fn end_capture<S: Stream>(stream, plan: Sink) {
+        with_plan_table(stream.end_capture()?, |table| ffi::put(plan, table));
     }
 
     fn query_event<E: Event>(event, done: *mut i32) {

@@ -41,6 +41,8 @@ impl Number for f64 {
             Unary::Tanh => x.tanh(),
             Unary::Erf => libm::erf(x),
             Unary::Floor => x.floor(),
+            Unary::RoundF16 => half::f16::from_f32(x as f32).into(),
+            Unary::RoundBf16 => half::bf16::from_f32(x as f32).into(),
             Unary::Sigmoid => 1.0 / (1.0 + (-x).exp()),
             Unary::Relu => max(x, 0.0),
             Unary::Gelu => x / 2.0 * (1.0 + libm::erf(x / SQRT_2)),
@@ -89,7 +91,7 @@ impl Number for i64 {
     }
 }
 
-pub(super) fn activate(activation: Option<Activation>, x: f64) -> f64 {
+pub(in crate::check) fn activate(activation: Option<Activation>, x: f64) -> f64 {
     activation.map_or(x, |activation| x.unary(activation.into()))
 }
 

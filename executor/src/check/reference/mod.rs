@@ -12,6 +12,7 @@ mod rows;
 mod tests;
 mod window;
 
+pub(super) use kernels::activate;
 use num_complex::Complex64;
 use stream_executor_sdk::Operand;
 use stream_executor_sdk::ops::Op;

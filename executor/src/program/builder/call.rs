@@ -76,8 +76,7 @@ impl<'p, O> Call<'p, O> {
 
 fn with_operand(mut node: Node, field: &str, view: View) -> Node {
     let access = Schema::of(&node.descriptor.op).ok().and_then(|schema| schema.access(field));
-    node.descriptor = node.descriptor.with(field, access.unwrap_or(Access::Read), view.layout);
-    node.buffers.push(view.buffer);
+    node.add(field, access.unwrap_or(Access::Read), view.layout, view.buffer);
     node
 }
 

@@ -15,7 +15,7 @@ mod rows;
 mod window;
 
 use stream_executor_sdk::ops::{Op, SOURCE_KERNEL};
-use stream_executor_sdk::{DType, Descriptor, Error, Factory, Library, Plan, Result};
+use stream_executor_sdk::{Algorithm, DType, Descriptor, Error, Factory, Library, Plan, Result};
 
 use crate::machine::Machine;
 
@@ -45,8 +45,8 @@ macro_rules! typed {
 }
 
 impl Library for Ops {
-    fn algorithms(&self, _: &Descriptor) -> Result<Vec<String>> {
-        Ok(vec![Machine::get()?.isa.name().to_owned()])
+    fn algorithms(&self, _: &Descriptor) -> Result<Vec<Algorithm>> {
+        Ok(vec![Machine::get()?.isa.name().into()])
     }
 
     fn plan(&self, descriptor: &Descriptor, _algorithm: &str) -> Result<Box<dyn Plan>> {

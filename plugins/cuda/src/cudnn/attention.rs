@@ -65,7 +65,7 @@ pub(super) fn plan(library: &Cudnn, call: &AttentionCall) -> Result<Box<dyn Call
     graph.pointwise(CUDNN_POINTWISE_ADD, &[peak, log_total], F32)?;
     let shares = graph.pointwise(CUDNN_POINTWISE_DIV, &[weights, total], dtype)?;
     graph.matmul([shares, v, out], &limits(CUDNN_ATTR_OPERATION_MATMUL_GEMM_K_OVERRIDE_DESC))?;
-    graph.build(Demands { exact_inputs: false, last_resorts: false })
+    graph.build(call, Demands { exact_inputs: false, last_resorts: false, variant: 0 })
 }
 
 fn keep(graph: &mut Graph<'_>, scores: Tensor, mask: Tensor) -> Result<Tensor> {

@@ -1,9 +1,7 @@
 //! The graph of a convolution, with as much of its epilogue as was asked for.
 
-use std::ffi::c_int;
-
 use stream_executor_gpu::{Call, ConvCall};
-use stream_executor_sdk::ops::{Activation, ConvPass, Precision, Window};
+use stream_executor_sdk::ops::{ConvPass, Precision, Window};
 use stream_executor_sdk::{DType, Layout, Result};
 
 use super::Cudnn;
@@ -12,47 +10,28 @@ use super::descriptor::Value;
 use super::engine::Demands;
 use super::graph::{Graph, Tensor, signed, type_value};
 
-pub(super) fn plan(library: &Cudnn, call: &ConvCall) -> Result<Box<dyn Call>> {
+pub(super) fn plan(library: &Cudnn, call: &ConvCall, variant: usize) -> Result<Box<dyn Call>> {
     let (mut graph, [x, w, y]) = (Graph::new(library), call.layouts());
     let (x, w, out) = (graph.operand(x, 0)?, graph.operand(w, 1)?, graph.operand(y.clone(), 2)?);
 
-    // Each step of the epilogue, with its second input.
-    let mut steps = Vec::new();
+    let mut addends = Vec::new();
     if call.residual {
-        steps.push((CUDNN_POINTWISE_ADD, Some(graph.operand(y.clone(), 3)?)));
+        addends.push(graph.operand(y.clone(), 3)?);
     }
     if call.epilogue.bias {
         let along = |channels, others| {
             (0..y.rank()).map(|axis| if axis == 1 { channels } else { others }).collect::<Vec<_>>()
         };
         let bias = Layout::strided(call.dtype, along(call.filters, 1), along(1, call.filters));
-        steps.push((CUDNN_POINTWISE_ADD, Some(graph.operand(bias, 4)?)));
+        addends.push(graph.operand(bias, 4)?);
     }
-    steps.extend(call.epilogue.activation.map(|activation| (mode(activation), None)));
 
-    let mut value = if steps.is_empty() { out } else { graph.like(out, DType::F32)? };
+    let is_plain = addends.is_empty() && call.epilogue.activation.is_none();
+    let value = if is_plain { out } else { graph.like(out, DType::F32)? };
     convolve(&mut graph, call, [x, w, value])?;
-    for (index, &(mode, other)) in steps.iter().enumerate() {
-        let result = if index + 1 == steps.len() { out } else { graph.like(out, DType::F32)? };
-        let keep_nan = (
-            CUDNN_ATTR_POINTWISE_NAN_PROPAGATION,
-            Value::Enum(CUDNN_TYPE_NAN_PROPOGATION, CUDNN_PROPAGATE_NAN),
-        );
-        let extra = (mode == CUDNN_POINTWISE_RELU_FWD).then_some(keep_nan);
-        value =
-            graph.pointwise_into(mode, extra, &[&[value], other.as_slice()].concat(), result)?;
-    }
+    graph.epilogue(value, &addends, call.epilogue.activation, out)?;
     let exact_inputs = call.dtype == DType::F32 && call.precision == Precision::Full;
-    graph.build(Demands { exact_inputs, last_resorts: steps.is_empty() })
-}
-
-fn mode(activation: Activation) -> c_int {
-    match activation {
-        Activation::Relu => CUDNN_POINTWISE_RELU_FWD,
-        Activation::Gelu => CUDNN_POINTWISE_GELU_FWD,
-        Activation::GeluTanh => CUDNN_POINTWISE_GELU_APPROX_TANH_FWD,
-        Activation::Silu => CUDNN_POINTWISE_SWISH_FWD,
-    }
+    graph.build(call, Demands { exact_inputs, last_resorts: is_plain, variant })
 }
 
 fn convolve(graph: &mut Graph<'_>, call: &ConvCall, [x, w, y]: [Tensor; 3]) -> Result<()> {

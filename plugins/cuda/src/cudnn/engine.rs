@@ -1,16 +1,17 @@
-//! Picks an engine for a graph, and launches it.
+//! Picks an engine for a graph. Some are compiled for it, so each is also kept on disk.
 
 use std::ffi::c_int;
-use std::ptr;
+use std::fmt::Debug;
 
 use stream_executor_gpu::ffi::Handle;
 use stream_executor_gpu::{Call, Owned};
-use stream_executor_sdk::{Error, Result};
+use stream_executor_sdk::{Error, Result, cache};
 
 use super::Cudnn;
 use super::api::*;
-use super::descriptor::{Value, fill};
-use super::graph::{Binding, Graph};
+use super::descriptor::Value;
+use super::graph::Graph;
+use super::launch::Launcher;
 
 /// What no engine may do, since each loses digits that the format promises.
 const INACCURATE: &[c_int] = &[
@@ -25,40 +26,63 @@ const ROUNDING: &[c_int] =
     &[CUDNN_NUMERICAL_NOTE_TENSOR_CORE, CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS];
 
 const MOST_WORKSPACE_BYTES: usize = 1 << 30;
-const MOST_BINDINGS: usize = 12;
 
 /// How freely an engine is chosen.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub(super) struct Demands {
     /// Whether the inputs are `f32` that must not be rounded.
     pub exact_inputs: bool,
     /// Whether to take cuDNN's slow last resorts. A graph that can be split does better split.
     pub last_resorts: bool,
+    /// Its place among the accurate engines in cuDNN's ranking. 0 is the first that builds.
+    pub variant: usize,
+}
+
+pub(super) struct Engine {
+    pub plan: Owned,
+    pub workspace_bytes: usize,
+    pub is_reproducible: bool,
+    /// What the plan was made from.
+    _parts: Vec<Owned>,
 }
 
 impl Graph<'_> {
-    /// Builds the first engine that cuDNN's heuristics offer and that meets the demands.
-    pub fn build(self, demands: Demands) -> Result<Box<dyn Call>> {
-        let (library, handle) = (self.library, self.library.handle.lock());
-        // SAFETY: see the crate's header. The stream of the handle's last launch may be gone by now.
-        unsafe { library.api.cudnnSetStream(handle.get(), ptr::null_mut()) }?;
-        let operations: Vec<_> = self.operations.iter().map(Owned::get).collect();
-        let graph = library.describe(
+    /// Builds the engine that meets the demands. `problem` is all that the graph was made from.
+    pub fn build(self, problem: &impl Debug, demands: Demands) -> Result<Box<dyn Call>> {
+        let library = self.library;
+        let cached = cache::Entry::new((&library.version, format!("{problem:?} {demands:?}")));
+        let engine = library.with_builder(|handle| {
+            if let Some(engine) = cached.read().and_then(|saved| library.restore(handle, &saved)) {
+                return Ok(engine);
+            }
+            let engine = library.search(handle, &self.operations, demands)?;
+            // Not every engine can be saved.
+            if let Ok(saved) = library.save(&engine) {
+                cached.write(&saved);
+            }
+            Ok(engine)
+        })?;
+        Ok(Box::new(Launcher::new(engine, self)))
+    }
+}
+
+impl Cudnn {
+    fn search(&self, handle: &Owned, operations: &[Owned], demands: Demands) -> Result<Engine> {
+        let operations: Vec<_> = operations.iter().map(Owned::get).collect();
+        let graph = self.describe(
             CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR,
             &[
                 (CUDNN_ATTR_OPERATIONGRAPH_OPS, Value::Descriptors(&operations)),
                 (CUDNN_ATTR_OPERATIONGRAPH_HANDLE, Value::Handle(handle.get())),
             ],
         )?;
-
         let mut refusal = Error::Unsupported(
             "cuDNN has no engine for this graph, or none that is accurate enough".to_owned(),
         );
-        for mode in [CUDNN_HEUR_MODE_A]
-            .into_iter()
-            .chain(demands.last_resorts.then_some(CUDNN_HEUR_MODE_FALLBACK))
-        {
-            let candidates = match library.candidates(&graph, mode) {
+        let fallback = demands.last_resorts.then_some(CUDNN_HEUR_MODE_FALLBACK);
+        let mut places = 0..;
+        for mode in [CUDNN_HEUR_MODE_A].into_iter().chain(fallback) {
+            let candidates = match self.candidates(&graph, mode) {
                 Err(error @ Error::Unsupported(_)) => {
                     refusal = error;
                     continue;
@@ -66,40 +90,27 @@ impl Graph<'_> {
                 listed => listed?,
             };
             for candidate in candidates {
-                match library.try_engine(handle.get(), &candidate, demands) {
-                    Ok(None) => {}
-                    Ok(Some((plan, workspace_bytes))) => {
-                        let bound = self
-                            .tensors
-                            .iter()
-                            .zip(1..)
-                            .filter_map(|(tensor, id)| Some((id, tensor.2?)));
-                        let (ids, bindings) = bound.unzip();
-                        let parts = [candidate, graph]
-                            .into_iter()
-                            .chain(self.operations)
-                            .chain(self.settings);
-                        let _parts =
-                            parts.chain(self.tensors.into_iter().map(|tensor| tensor.0)).collect();
-                        return Ok(Box::new(Engine {
-                            plan,
-                            _parts,
-                            ids,
-                            bindings,
-                            workspace_bytes,
-                            library: library.clone(),
-                        }));
-                    }
+                let notes = self.notes(&candidate)?;
+                let is_barred = |note| {
+                    INACCURATE.contains(note) || (demands.exact_inputs && ROUNDING.contains(note))
+                };
+                if notes.iter().any(is_barred) || places.next() < Some(demands.variant) {
+                    continue;
+                }
+                let source =
+                    (CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, Value::Descriptor(&candidate));
+                let is_reproducible = !notes.contains(&CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC);
+                match self.engine(handle, source, is_reproducible) {
+                    Ok(engine) => return Ok(Engine { _parts: vec![candidate, graph], ..engine }),
                     // Heuristics also offer engines that turn out not to build.
-                    Err(error) => refusal = error,
+                    Err(error) if demands.variant == 0 => refusal = error,
+                    Err(error) => return Err(Error::Unsupported(error.to_string())),
                 }
             }
         }
         Err(refusal)
     }
-}
 
-impl Cudnn {
     fn candidates(&self, graph: &Owned, mode: c_int) -> Result<Vec<Owned>> {
         let heuristics = self.describe(
             CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR,
@@ -125,23 +136,13 @@ impl Cudnn {
         Ok(candidates)
     }
 
-    /// The plan of a candidate and the size of its workspace, unless it fails the demands.
-    fn try_engine(
-        &self,
-        handle: Handle,
-        candidate: &Owned,
-        demands: Demands,
-    ) -> Result<Option<(Owned, usize)>> {
-        let (engine, mut notes, mut workspace_bytes) =
-            (self.blank(CUDNN_BACKEND_ENGINE_DESCRIPTOR)?, [0; 32], [0i64]);
+    /// What cuDNN says of a candidate's arithmetic.
+    fn notes(&self, candidate: &Owned) -> Result<Vec<c_int>> {
+        let (engine, mut notes) = (self.blank(CUDNN_BACKEND_ENGINE_DESCRIPTOR)?, vec![0; 32]);
         // SAFETY: an engine is a descriptor, and a note is an enum.
         let count = unsafe {
-            self.read(
-                candidate,
-                CUDNN_ATTR_ENGINECFG_ENGINE,
-                CUDNN_TYPE_BACKEND_DESCRIPTOR,
-                &mut [engine.get()],
-            )?;
+            let into = &mut [engine.get()];
+            self.read(candidate, CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_TYPE_BACKEND_DESCRIPTOR, into)?;
             self.read(
                 &engine,
                 CUDNN_ATTR_ENGINE_NUMERICAL_NOTE,
@@ -149,83 +150,54 @@ impl Cudnn {
                 &mut notes,
             )?
         };
-        let is_barred =
-            |note| INACCURATE.contains(note) || (demands.exact_inputs && ROUNDING.contains(note));
-        if notes.iter().take(count).any(is_barred) {
-            return Ok(None);
-        }
-        let plan = self.describe(
-            CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR,
-            &[
-                (CUDNN_ATTR_EXECUTION_PLAN_HANDLE, Value::Handle(handle)),
-                (CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, Value::Descriptor(candidate)),
-            ],
-        )?;
+        notes.truncate(count);
+        Ok(notes)
+    }
+
+    /// Builds the execution plan that the attribute `source` describes.
+    fn engine(
+        &self,
+        handle: &Owned,
+        source: (c_int, Value<'_>),
+        is_reproducible: bool,
+    ) -> Result<Engine> {
+        let handle = (CUDNN_ATTR_EXECUTION_PLAN_HANDLE, Value::Handle(handle.get()));
+        let plan = self.describe(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR, &[handle, source])?;
+        let mut bytes = [0i64];
         // SAFETY: the size is an `i64`.
         unsafe {
-            self.read(
-                &plan,
-                CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE,
-                CUDNN_TYPE_INT64,
-                &mut workspace_bytes,
-            )
+            self.read(&plan, CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, CUDNN_TYPE_INT64, &mut bytes)
         }?;
-        Ok(Some((plan, workspace_bytes[0] as usize))
-            .filter(|(_, bytes)| *bytes <= MOST_WORKSPACE_BYTES))
-    }
-}
-
-struct Engine {
-    plan: Owned,
-    /// What the plan was made from.
-    _parts: Vec<Owned>,
-    ids: Vec<i64>,
-    bindings: Vec<Binding>,
-    workspace_bytes: usize,
-    library: Cudnn,
-}
-
-impl Call for Engine {
-    fn workspace_bytes(&self) -> usize {
-        self.workspace_bytes
+        match bytes[0] as usize {
+            workspace_bytes @ ..=MOST_WORKSPACE_BYTES => {
+                Ok(Engine { plan, workspace_bytes, is_reproducible, _parts: Vec::new() })
+            }
+            bytes => {
+                Err(Error::Unsupported(format!("cuDNN's engine needs {bytes} bytes of workspace")))
+            }
+        }
     }
 
-    unsafe fn enqueue(&self, stream: Handle, pointers: &[Handle], workspace: Handle) -> Result<()> {
-        #[repr(align(16))]
-        #[derive(Clone, Copy)]
-        struct Aligned(u32);
-        let (mut data, mut scalars) =
-            ([ptr::null_mut(); MOST_BINDINGS], [Aligned(0); MOST_BINDINGS]);
-        for ((data, scalar), binding) in data.iter_mut().zip(&mut scalars).zip(&self.bindings) {
-            *data = match *binding {
-                Binding::Pointer(index) => pointers[index],
-                Binding::Scalar(bits) => {
-                    scalar.0 = bits;
-                    ptr::from_mut(scalar).cast()
-                }
-            };
-        }
-        let (api, handle, mut pack) =
-            (self.library.api, self.library.handle.lock(), ptr::null_mut());
-        // SAFETY: the caller's promise. cuDNN has read the pack and the scalars when it returns.
-        unsafe {
-            api.cudnnSetStream(handle.get(), stream)?;
-            api.cudnnBackendCreateDescriptor(CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR, &mut pack)?;
-            let filled = fill(
-                api,
-                pack,
-                &[
-                    (CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, Value::Integers(&self.ids)),
-                    (
-                        CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS,
-                        Value::Pointers(&data[..self.ids.len()]),
-                    ),
-                    (CUDNN_ATTR_VARIANT_PACK_WORKSPACE, Value::Pointers(&[workspace])),
-                ],
-            );
-            let launched =
-                filled.and_then(|()| api.cudnnBackendExecute(handle.get(), self.plan.get(), pack));
-            launched.and(api.cudnnBackendDestroyDescriptor(pack))
-        }
+    /// Whether it is reproducible, and then cuDNN's own form of it, with any code that it compiled.
+    fn save(&self, engine: &Engine) -> Result<Vec<u8>> {
+        // SAFETY: the attribute is text.
+        let read = |into: &mut [u8]| unsafe {
+            self.read(
+                &engine.plan,
+                CUDNN_ATTR_EXECUTION_PLAN_JSON_REPRESENTATION,
+                CUDNN_TYPE_CHAR,
+                into,
+            )
+        };
+        let mut saved = vec![0; 1 + read(&mut [])?];
+        saved[0] = engine.is_reproducible.into();
+        read(&mut saved[1..]).map(|_| saved)
+    }
+
+    fn restore(&self, handle: &Owned, saved: &[u8]) -> Option<Engine> {
+        let (&is_reproducible, text) = saved.split_first()?;
+        let source = (CUDNN_ATTR_EXECUTION_PLAN_JSON_REPRESENTATION, Value::Text(text));
+        let restored = self.engine(handle, source, is_reproducible != 0);
+        restored.inspect_err(|error| tracing::debug!("building a cached engine anew: {error}")).ok()
     }
 }

@@ -3,6 +3,7 @@
 use std::ffi::c_int;
 
 use stream_executor_gpu::Owned;
+use stream_executor_sdk::ops::Activation;
 use stream_executor_sdk::{DType, Layout, Result};
 
 use super::Cudnn;
@@ -152,6 +153,35 @@ impl<'a> Graph<'a> {
     pub fn pointwise(&mut self, mode: c_int, inputs: &[Tensor], dtype: DType) -> Result<Tensor> {
         let out = self.like(inputs[0], dtype)?;
         self.pointwise_into(mode, None, inputs, out)
+    }
+
+    /// Adds each of `addends` to `value`, and applies `activation`. The last of these writes `out`.
+    pub fn epilogue(
+        &mut self,
+        mut value: Tensor,
+        addends: &[Tensor],
+        activation: Option<Activation>,
+        out: Tensor,
+    ) -> Result<()> {
+        let mode = |activation| match activation {
+            Activation::Relu => CUDNN_POINTWISE_RELU_FWD,
+            Activation::Gelu => CUDNN_POINTWISE_GELU_FWD,
+            Activation::GeluTanh => CUDNN_POINTWISE_GELU_APPROX_TANH_FWD,
+            Activation::Silu => CUDNN_POINTWISE_SWISH_FWD,
+        };
+        let additions = addends.iter().map(|&addend| (CUDNN_POINTWISE_ADD, Some(addend)));
+        let mut steps = additions.chain(activation.map(|it| (mode(it), None))).peekable();
+        while let Some((mode, other)) = steps.next() {
+            let result = if steps.peek().is_none() { out } else { self.like(out, DType::F32)? };
+            let keep_nan = (
+                CUDNN_ATTR_POINTWISE_NAN_PROPAGATION,
+                Value::Enum(CUDNN_TYPE_NAN_PROPOGATION, CUDNN_PROPAGATE_NAN),
+            );
+            let extra = (mode == CUDNN_POINTWISE_RELU_FWD).then_some(keep_nan);
+            value =
+                self.pointwise_into(mode, extra, &[&[value], other.as_slice()].concat(), result)?;
+        }
+        Ok(())
     }
 
     /// Each element's position along an axis of `of`.

@@ -1,53 +1,81 @@
-//! Convolutions and attention through the graph API of cuDNN 9.
+//! Convolutions, attention and some fused products through the graph API of cuDNN 9.
 
 pub(crate) mod api;
 mod attention;
 mod conv;
 mod descriptor;
 mod engine;
+mod gemm;
 mod graph;
+mod launch;
 
 use std::sync::Arc;
 
 use api::CudnnApi;
 use parking_lot::Mutex;
-use stream_executor_gpu::{AttentionCall, Call, Context, ConvCall, Dnn, Owned};
+use stream_executor_gpu::{
+    AttentionCall, Call, Context, ConvCall, Dnn, Epilogue, GemmCall, Owned, variant_of, variants,
+};
 use stream_executor_sdk::ops::Activation;
-use stream_executor_sdk::{DType, Result};
+use stream_executor_sdk::{DType, Kind, Result};
+
+pub(crate) const NAME: &str = "cudnn";
 
 #[derive(Clone)]
-struct Cudnn {
+pub(crate) struct Cudnn {
     api: &'static CudnnApi,
     context: Context,
-    /// It takes one call at a time.
+    version: Arc<str>,
+    /// For launches. A handle takes one call at a time.
     handle: Arc<Mutex<Owned>>,
+    /// Idle handles for building plans, which may compile and so must hold up nothing else.
+    builders: Arc<Mutex<Vec<Owned>>>,
 }
 
-pub(crate) fn open(context: Context) -> Result<Box<dyn Dnn>> {
-    let api = api::api()?;
+fn create_handle(api: &'static CudnnApi, context: Context) -> Result<Owned> {
     // SAFETY: see the crate's header.
-    let handle = unsafe {
-        Owned::new(context, |out| api.cudnnCreate(out), |handle| api.cudnnDestroy(handle))
-    }?;
-    Ok(Box::new(Cudnn { api, context, handle: Arc::new(Mutex::new(handle)) }))
+    unsafe { Owned::new(context, |out| api.cudnnCreate(out), |handle| api.cudnnDestroy(handle)) }
+}
+
+impl Cudnn {
+    pub fn open(context: Context) -> Result<Self> {
+        let (api, version) = (api::api()?, context.version(&Kind::DNN)?.into());
+        let handle = Arc::new(Mutex::new(create_handle(api, context)?));
+        Ok(Self { api, context, version, handle, builders: Arc::default() })
+    }
+
+    pub fn gemm(&self, call: &GemmCall, variant: usize) -> Result<Box<dyn Call>> {
+        gemm::plan(self, call, variant)
+    }
+
+    fn with_builder<T>(&self, build: impl FnOnce(&Owned) -> Result<T>) -> Result<T> {
+        let idle = self.builders.lock().pop();
+        let handle = idle.map_or_else(|| create_handle(self.api, self.context), Ok)?;
+        let built = build(&handle);
+        self.builders.lock().push(handle);
+        built
+    }
 }
 
 impl Dnn for Cudnn {
-    fn conv_algorithms(&self, _: &ConvCall) -> Result<Vec<String>> {
-        Ok(vec!["cudnn".to_owned()])
+    /// Its activations other than ReLU are approximations, too coarse for more than 16 bits.
+    fn conv_algorithms(&self, call: &ConvCall) -> Result<Vec<String>> {
+        let is_plain = !call.residual && call.epilogue == Epilogue::default();
+        let is_exact =
+            call.dtype == DType::F32 && call.epilogue.activation == Some(Activation::Relu);
+        Ok(if is_plain || is_exact || call.dtype.size() == 2 {
+            variants(NAME, 12)
+        } else {
+            Vec::new()
+        })
     }
 
-    /// Its other activations are approximations, too coarse for more than 16 bits.
-    fn fuses(&self, dtype: DType, activation: Option<Activation>) -> bool {
-        dtype.size() == 2 || (dtype == DType::F32 && activation == Some(Activation::Relu))
-    }
-
-    fn conv(&self, call: &ConvCall, _algorithm: &str) -> Result<Box<dyn Call>> {
-        conv::plan(self, call)
+    fn conv(&self, call: &ConvCall, algorithm: &str) -> Result<Box<dyn Call>> {
+        conv::plan(self, call, variant_of(algorithm).1)
     }
 
     fn attention_algorithm(&self, call: &AttentionCall) -> Option<&'static str> {
-        attention::is_supported(self, call).then_some("cudnn")
+        attention::is_supported(self, call).then_some(NAME)
     }
 
     fn attention(&self, call: &AttentionCall) -> Result<Box<dyn Call>> {

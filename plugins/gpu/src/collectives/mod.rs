@@ -11,7 +11,8 @@ use api::{UniqueId, datatype, operator};
 use communicator::Communicator;
 use stream_executor_sdk::ops::{Collective, Op, Pattern};
 use stream_executor_sdk::{
-    Descriptor, Direction, Error, Factory, GroupId, Library, Membership, NativeStream, Plan, Result,
+    Algorithm, Descriptor, Direction, Error, Factory, GroupId, Library, Membership, NativeStream,
+    Plan, Result,
 };
 
 use crate::ffi::Handle;
@@ -40,8 +41,10 @@ struct Member {
 }
 
 impl Library for Member {
-    fn algorithms(&self, _: &Descriptor) -> Result<Vec<String>> {
-        Ok(vec![self.communicator.as_ref().map_or("copy", |_| self.nccl.name).to_lowercase()])
+    fn algorithms(&self, _: &Descriptor) -> Result<Vec<Algorithm>> {
+        Ok(vec![
+            self.communicator.as_ref().map_or("copy", |_| self.nccl.name).to_lowercase().into(),
+        ])
     }
 
     fn plan(&self, descriptor: &Descriptor, _algorithm: &str) -> Result<Box<dyn Plan>> {

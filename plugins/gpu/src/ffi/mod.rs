@@ -105,6 +105,7 @@ macro_rules! vendor_api {
         #[allow(non_snake_case)]
         $visibility struct $api {
             statuses: $crate::ffi::Statuses,
+            version: String,
             $($function: (&'static str, unsafe extern "C" fn($($type),*) -> $crate::vendor_api!(@raw $($result)?)),)*
         }
 
@@ -121,12 +122,19 @@ macro_rules! vendor_api {
             ) -> ::stream_executor_sdk::Result<Self> {
                 Ok(Self {
                     statuses,
+                    version: library.version($crate::ffi::symbol_name(names, [$(stringify!($function)),*][0])),
                     $($function: {
                         let symbol = $crate::ffi::symbol_name(names, stringify!($function));
                         // SAFETY: the caller's promise.
                         (symbol, unsafe { library.function(symbol) }?)
                     },)*
                 })
+            }
+
+            /// Tells this build of the library from any other.
+            #[allow(dead_code, reason = "several tables may come from one library")]
+            pub fn version(&self) -> &str {
+                &self.version
             }
 
             /// C++ that compiles only if the vendor's header agrees with these signatures.

@@ -134,6 +134,11 @@ impl SharedLibrary {
         }
     }
 
+    /// As [`Located::build`], for the file that holds `symbol`.
+    pub fn version(&self, symbol: &str) -> String {
+        self.path(symbol).map(|path| Located { path }.build()).unwrap_or_default()
+    }
+
     /// The file that holds `symbol`, as the dynamic loader names it.
     pub fn path(&self, symbol: &str) -> Option<PathBuf> {
         let mut info = MaybeUninit::<libc::Dl_info>::zeroed();
@@ -157,6 +162,12 @@ impl Located {
     /// The name of the file that the soname links to, which has the whole version.
     pub fn full_name(&self) -> String {
         file_name(&self.path.canonicalize().unwrap_or_else(|_| self.path.clone()))
+    }
+
+    /// Tells this build from any other, also where the name has no more than the major version.
+    pub fn build(&self) -> String {
+        let file = fs::metadata(&self.path).ok().map(|file| (file.len(), file.modified().ok()));
+        format!("{} {file:?}", self.full_name())
     }
 
     /// What follows `.so.` in that name.

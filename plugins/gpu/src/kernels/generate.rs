@@ -1,10 +1,10 @@
 //! Specializes each fixed kernel to an op, and chooses how threads share its work.
 
 use stream_executor_sdk::ops::{
-    Attention, Conv, ConvPass, Fft, Gather, Gemm, Map, Norm, NormMode, Pool, PoolMode, Reduce,
-    ReduceMode, Scatter, Softmax,
+    Attention, Conv, ConvPass, Fft, Gather, Gemm, Map, Norm, NormMode, Pool, PoolMode, Scatter,
+    Softmax, Window,
 };
-use stream_executor_sdk::{DType, Layout, Operand, Result, coalesce};
+use stream_executor_sdk::{DType, Operand, Result};
 
 use super::source::THREADS;
 use super::{Planner, Source};
@@ -14,99 +14,7 @@ fn optional(operand: &Option<Operand>) -> Option<Tensor> {
     operand.as_ref().map(Tensor::from)
 }
 
-/// The length and the stride of the innermost loop over a layout.
-fn inner(layout: &Layout) -> (usize, usize) {
-    coalesce(&layout.shape, &[&layout.strides])
-        .pop()
-        .map_or((1, 0), |axis| (axis.size, axis.strides[0]))
-}
-
-/// One launch of the reduction kernel.
-struct Reduction<'a> {
-    mode: ReduceMode,
-    x: &'a Tensor,
-    /// For the second launch of an `argmax`, where each value of `x` was found.
-    found: Option<&'a Tensor>,
-    kept: &'a Layout,
-    reduced: &'a Layout,
-}
-
-impl Reduction<'_> {
-    fn across_outputs(&self) -> bool {
-        let ((outputs, between_outputs), (inputs, between_inputs)) =
-            (inner(self.kept), inner(self.reduced));
-        outputs > 1 && (between_outputs < between_inputs || inputs == 1)
-    }
-
-    /// The threads that share one output.
-    fn team(&self) -> usize {
-        let most = if self.across_outputs() {
-            THREADS / self.kept.len().next_power_of_two().min(64)
-        } else {
-            THREADS
-        };
-        (self.reduced.len() / 4).next_power_of_two().min(most)
-    }
-
-    fn blocks(&self) -> usize {
-        self.kept.len().div_ceil(THREADS / self.team())
-    }
-
-    fn source(
-        &self,
-        parts: usize,
-        divisor: usize,
-        values: Option<&Tensor>,
-        positions: Option<&Tensor>,
-    ) -> Source {
-        let Self { mode, x, found, kept, reduced } = *self;
-        let mut source = Source::new("reduce", include_str!("reduce.cu"), x.dtype.accumulator());
-        source.blocks = self.blocks() * parts;
-        source
-            .sizes(&[
-                ("OUTPUTS", kept.len()),
-                ("INPUTS", reduced.len()),
-                ("TEAM", self.team()),
-                ("PARTS", parts),
-            ])
-            .real("DIVISOR", divisor as f64)
-            .flag("ACROSS_OUTPUTS", self.across_outputs())
-            .flag("IS_SUM", matches!(mode, ReduceMode::Sum | ReduceMode::Mean))
-            .flag("IS_MIN", mode == ReduceMode::Min)
-            .flag("IS_ARGMAX", mode == ReduceMode::Argmax)
-            .offsets("kept_at", &kept.shape, &kept.strides)
-            .offsets("reduced_at", &reduced.shape, &reduced.strides)
-            .tensor("x", x)
-            .tensor("found", found)
-            .tensor("values", values)
-            .tensor("positions", positions);
-        source
-    }
-}
-
 impl Planner<'_> {
-    pub fn reduce(&mut self, op: &Reduce) -> Result<()> {
-        /// About as many blocks as a large GPU runs at once.
-        const ENOUGH_BLOCKS: usize = 1024;
-        let (x, out, is_argmax) =
-            (Tensor::from(&op.x), Tensor::from(&op.out), op.mode == ReduceMode::Argmax);
-        let (values, positions) = if is_argmax { (None, Some(&out)) } else { (Some(&out), None) };
-        let divisor = if op.mode == ReduceMode::Mean { op.reduced.len() } else { 1 };
-        let whole =
-            Reduction { mode: op.mode, x: &x, found: None, kept: &op.kept, reduced: &op.reduced };
-        let parts = (ENOUGH_BLOCKS / whole.blocks()).min(op.reduced.len() / (32 * whole.team()));
-        if parts <= 1 {
-            return self.launch(&whole.source(1, divisor, values, positions));
-        }
-        let partial = self.pipeline.scratch(x.dtype.accumulator(), [out.len(), parts]);
-        let found = is_argmax.then(|| self.pipeline.scratch(DType::I64, [out.len(), parts]));
-        self.launch(&whole.source(parts, 1, Some(&partial), found.as_ref()))?;
-        let (kept, reduced) =
-            (&Layout::strided(x.dtype, [out.len()], [parts]), &Layout::dense(x.dtype, [parts]));
-        let rest = Reduction { mode: op.mode, x: &partial, found: found.as_ref(), kept, reduced };
-        self.launch(&rest.source(1, divisor, values, positions))
-    }
-
     pub fn norm(&mut self, op: &Norm) -> Result<()> {
         let mut source = Source::new("norm", include_str!("rows.cu"), op.x.dtype.accumulator());
         source
@@ -145,9 +53,10 @@ impl Planner<'_> {
             .runs(width, &others.chain([("x", Some(&x)), ("out", Some(&out))]).collect::<Vec<_>>());
         // Many rows fill the GPU with a few pieces for each thread. A few rows need every thread.
         let (rows, pieces) = (x.len() / width, width / lanes);
-        let team =
-            pieces.div_ceil(if rows < 1024 { 1 } else { 4 }).next_power_of_two().min(THREADS);
-        source.blocks = rows.div_ceil(THREADS / team);
+        let wanted = pieces.div_ceil(if rows < 1024 { 1 } else { 4 }).next_power_of_two();
+        source.threads = if width > 32 * THREADS { 4 * THREADS } else { THREADS };
+        let team = wanted.min(source.threads);
+        source.blocks = rows.div_ceil(source.threads / team);
         source.sizes(&[("ROWS", rows), ("WIDTH", width), ("TEAM", team)]);
         self.launch(&source)
     }
@@ -167,19 +76,42 @@ impl Planner<'_> {
         self.launch(&source)
     }
 
-    pub fn gather(&mut self, op: &Gather) -> Result<()> {
-        self.launch(&indexing("gather", [&op.indices, &op.table, &op.out], None))
+    /// `x` as rows of pixels with `channels`, where each position of `window` becomes one pixel with
+    /// the channels of all its taps, and zeros up to `padded`.
+    pub fn unfold(
+        &mut self,
+        x: &Operand,
+        window: Window,
+        channels: usize,
+        padded: usize,
+    ) -> Result<Tensor> {
+        let rows = x.len() / (window.input * channels);
+        let out = self.pipeline.scratch(x.dtype, [rows, window.output(), padded]);
+        let mut source = Source::new("unfold", include_str!("unfold.cu"), x.dtype.accumulator());
+        let lanes = source.runs(padded, &[("out", Some(&out))]);
+        source
+            .items(out.len() / lanes)
+            .sizes(&[("COUNT", out.len()), ("CHANNELS", channels), ("PADDED", padded)])
+            .windows(&[window])
+            .tensor("x", &Tensor::from(x));
+        self.launch(&source).map(|()| out)
     }
 
-    pub fn scatter(&mut self, op: &Scatter) -> Result<()> {
+    pub fn gather(&mut self, op: &Gather) -> Result<()> {
+        self.launch(&indexing("gather", [&op.indices, &op.table, &op.out], None, false))
+    }
+
+    /// If it `is_ordered`, the last of equal indices wins, at a cost of their number squared.
+    pub fn scatter(&mut self, op: &Scatter, is_ordered: bool) -> Result<()> {
         let operands = [&op.indices, &op.out, &op.updates];
-        // Rows of one element cannot be mixed, and neither can a single row.
-        let may_mix = op.indices.len() > 1 && op.updates.len() > op.indices.len();
+        self.pipeline.has_race = !is_ordered && op.indices.len() > 1;
+        // Rows of one element cannot be mixed.
+        let may_mix = self.pipeline.has_race && op.updates.len() > op.indices.len();
         let claims = may_mix.then(|| self.pipeline.scratch(DType::I64, [op.out.shape[0]]));
         if may_mix {
-            self.launch(&indexing("claim", operands, claims.as_ref()))?;
+            self.launch(&indexing("claim", operands, claims.as_ref(), false))?;
         }
-        self.launch(&indexing("scatter", operands, claims.as_ref()))
+        self.launch(&indexing("scatter", operands, claims.as_ref(), is_ordered))
     }
 
     /// With `shorter_than`, only for the sequences that have fewer keys than that.
@@ -283,7 +215,12 @@ fn product(name: &'static str, [a, b, out]: [&Tensor; 3], depth: usize, alpha: f
 }
 
 /// `step` is `gather`, `claim` or `scatter`.
-fn indexing(step: &'static str, operands: [&Operand; 3], claims: Option<&Tensor>) -> Source {
+fn indexing(
+    step: &'static str,
+    operands: [&Operand; 3],
+    claims: Option<&Tensor>,
+    is_ordered: bool,
+) -> Source {
     let [indices, table, list] = operands.map(Tensor::from);
     let (width, is_claim) = (table.shape[1..].iter().product(), step == "claim");
     let mut source = Source::new(step, include_str!("indexing.cu"), Map::arithmetic([table.dtype]));
@@ -294,6 +231,7 @@ fn indexing(step: &'static str, operands: [&Operand; 3], claims: Option<&Tensor>
         .tensor("claims", claims)
         .sizes(&[("COUNT", list.len()), ("WIDTH", width), ("ROWS", table.shape[0])])
         .flag("IS_GATHER", step == "gather")
+        .flag("IS_ORDERED", is_ordered)
         .flag("IS_CLAIM", is_claim);
     source
 }

@@ -16,7 +16,11 @@ KERNEL {
     if (row == index) claims[row] = position;
 #else
     if (row != index) continue;
-#if HAS_claims
+#if IS_ORDERED
+    Index later = position + 1;
+    while (later < COUNT / WIDTH && load(indices[indices_at(later)]) != index) ++later;
+    if (later < COUNT / WIDTH) continue;
+#elif HAS_claims
     if (claims[row] != (i64)position) continue;
 #endif
     table_run::write(in_table, list_run::read<Real>(in_list));

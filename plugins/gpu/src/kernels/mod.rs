@@ -2,6 +2,7 @@
 
 mod generate;
 mod map;
+mod reduce;
 mod source;
 
 use std::collections::HashMap;
@@ -12,7 +13,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 use source::Source;
 use stream_executor_sdk::ffi::c_string;
-use stream_executor_sdk::{Attribute, Descriptor, Error, Result};
+use stream_executor_sdk::{Attribute, Descriptor, Error, Kind, Operand, Result, cache};
 
 use crate::ffi::Handle;
 use crate::pipeline::{Call, MOST_POINTERS, Pipeline, Tensor};
@@ -21,12 +22,16 @@ use crate::{Compiler, Context, Owned};
 /// HIP counts a grid's threads in 32 bits, and far fewer blocks than that already fill any GPU.
 const MOST_BLOCKS: usize = 1 << 20;
 
+/// Locking it waits for whoever is compiling that module.
+type ModuleSlot = Arc<Mutex<Weak<Owned>>>;
+
 /// Compiles and loads kernels for one GPU.
 pub(crate) struct Kernels {
     context: Context,
     compiler: Compiler,
+    version: String,
     /// By source text. Many thunks have the same epilogue or the same copy.
-    modules: Mutex<HashMap<String, Weak<Owned>>>,
+    modules: Mutex<HashMap<String, ModuleSlot>>,
 }
 
 /// A plan under construction.
@@ -40,6 +45,7 @@ impl Kernels {
         Ok(Self {
             context,
             compiler: context.vendor.compiler(context.gpu())?,
+            version: context.version(&Kind::KERNELS)?,
             modules: Mutex::default(),
         })
     }
@@ -49,31 +55,46 @@ impl Kernels {
     }
 
     fn module(&self, text: &str) -> Result<Arc<Owned>> {
-        if let Some(module) = self.modules.lock().get(text).and_then(Weak::upgrade) {
+        let mut modules = self.modules.lock();
+        // Sweeping only when the table would grow keeps a long program's time linear.
+        if modules.len() == modules.capacity() {
+            modules.retain(|_, slot| Arc::strong_count(slot) > 1 || slot.lock().strong_count() > 0);
+        }
+        let slot = modules.entry(text.to_owned()).or_default().clone();
+        drop(modules);
+        let mut slot = slot.lock();
+        if let Some(module) = slot.upgrade() {
             return Ok(module);
         }
-        tracing::trace!("compiling\n{text}");
+
         let (wave, prelude) = (self.context.gpu().wave, include_str!("prelude.cu"));
-        let image =
-            self.compiler.compile(&format!("#define SE_WAVE {wave}\n{prelude}#line 1\n{text}"))?;
-        let api = self.context.runtime();
+        let source = format!("#define SE_WAVE {wave}\n{prelude}#line 1\n{text}");
+        let cached = cache::Entry::new((&self.version, self.compiler.options(), &source));
+        let module = match cached.read().and_then(|image| self.load(image).ok()) {
+            Some(module) => module,
+            None => {
+                tracing::trace!("compiling\n{text}");
+                let image = self.compiler.compile(&source)?;
+                cached.write(&image);
+                self.load(image)?
+            }
+        };
+        *slot = Arc::downgrade(&module);
+        Ok(module)
+    }
+
+    fn load(&self, image: Vec<u8>) -> Result<Arc<Owned>> {
+        let (api, start) = (self.context.runtime(), image.as_ptr().cast());
         // SAFETY: the image is the compiler's. The closure keeps it, since a runtime may go on
         // reading it while the module is loaded.
-        let module = Arc::new(unsafe {
-            let start = image.as_ptr().cast();
-            Owned::new(
-                self.context,
-                |out| api.load_module(out, start),
-                move |module| {
-                    let _kept = &image;
-                    api.unload_module(module)
-                },
-            )
-        }?);
-        let mut modules = self.modules.lock();
-        modules.retain(|_, module| module.strong_count() > 0);
-        modules.insert(text.to_owned(), Arc::downgrade(&module));
-        Ok(module)
+        let module = unsafe {
+            let unload = move |module| {
+                let _kept = &image;
+                api.unload_module(module)
+            };
+            Owned::new(self.context, |out| api.load_module(out, start), unload)
+        };
+        module.map(Arc::new)
     }
 
     fn kernel(
@@ -106,6 +127,20 @@ impl Planner<'_> {
         let kernel = self.kernels.kernel(&source.text(), &source.entry(), grid, block)?;
         self.pipeline.push(kernel, &source.tensors);
         Ok(())
+    }
+
+    /// The scratch tensor that `make` computes from `operand`: once, if that is a constant.
+    pub fn derived(
+        &mut self,
+        operand: &Operand,
+        make: impl FnOnce(&mut Self) -> Result<Tensor>,
+    ) -> Result<Tensor> {
+        if !operand.constant {
+            return make(self);
+        }
+        let mut packer = self.kernels.planner();
+        let form = make(&mut packer)?;
+        Ok(self.pipeline.packed(operand, packer.pipeline, &form))
     }
 
     /// A host's own kernel, for whose soundness the host has vouched.

@@ -39,9 +39,13 @@ SE_DEVICE i64 load(i64 x) { return x; }
 SE_DEVICE i64 load(u8 x) { return x; }
 
 SE_DEVICE void store(bf16& to, f32 x) {
+#if __CUDA_ARCH__ >= 800
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(to.bits) : "f"(x));
+#else
   const unsigned bits = __float_as_uint(x);
   // Rounds to nearest, and to even on a tie. That could carry a NaN into an infinity.
   to.bits = x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+#endif
 }
 template <class T> SE_DEVICE void store(f32& to, T x) { to = (f32)x; }
 template <class T> SE_DEVICE void store(f64& to, T x) { to = (f64)x; }
@@ -96,6 +100,12 @@ SE_DEVICE f32 infinity() { return __uint_as_float(0x7f800000); }
 // NaN wins both.
 template <class T> SE_DEVICE T larger(T a, T b) { return a > b || a != a ? a : b; }
 template <class T> SE_DEVICE T smaller(T a, T b) { return a < b || a != a ? a : b; }
+#if __CUDA_ARCH__ >= 800
+SE_DEVICE f32 larger(f32 a, f32 b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+#endif
 
 #define SE_MATH(name, single, wide)               \
   SE_DEVICE f32 name(f32 x) { return single(x); } \
@@ -113,6 +123,14 @@ SE_MATH(op_floor, floorf, floor)
 SE_DEVICE f32 op_pow(f32 a, f32 b) { return powf(a, b); }
 SE_DEVICE f64 op_pow(f64 a, f64 b) { return pow(a, b); }
 SE_DEVICE i64 op_abs(i64 x) { return x < 0 ? (i64)(0 - (unsigned long long)x) : x; }
+
+template <class Narrow, class T> SE_DEVICE T rounded(T x) {
+  Narrow narrow;
+  store(narrow, x);
+  return load(narrow);
+}
+template <class T> SE_DEVICE T op_round_f16(T x) { return rounded<f16>(x); }
+template <class T> SE_DEVICE T op_round_bf16(T x) { return rounded<bf16>(x); }
 
 template <class T> SE_DEVICE T op_relu(T x) { return x < 0 ? (T)0 : x; }
 template <class T> SE_DEVICE T op_sigmoid(T x) { return 1 / (1 + op_exp(-x)); }

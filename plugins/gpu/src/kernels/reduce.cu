@@ -1,56 +1,103 @@
-// A block reduces one of PARTS parts for THREADS / TEAM outputs, with TEAM threads for each. With
-// several parts, a second launch reduces their results.
+// A block reduces one of PARTS parts for SLOTS slots, with TEAM threads for each. With several parts,
+// a second launch reduces their results.
+//
+// A thread reads LANES neighbours at once. ACROSS_OUTPUTS, they belong to as many outputs, which make
+// up its slot. Otherwise a slot is one output.
+
+constexpr int WIDE = ACROSS_OUTPUTS ? LANES : 1;
+constexpr Index SLOTS = THREADS / TEAM, STEPS = ACROSS_OUTPUTS ? INPUTS : INPUTS / LANES;
+constexpr Index BLOCKS = (OUTPUTS / WIDE + SLOTS - 1) / SLOTS;
+constexpr i64 NOWHERE = 0x7fffffffffffffff;
 
 struct Best {
   Real value;
   i64 position;
 };
 
+struct Combine {
+  SE_DEVICE Real operator()(Real a, Real b) const { return IS_SUM ? a + b : IS_MIN ? smaller(a, b) : larger(a, b); }
+};
+struct Earliest {
+  SE_DEVICE i64 operator()(i64 a, i64 b) const { return a < b ? a : b; }
+};
+
+static SE_DEVICE bool ties(Real a, Real b) { return a == b || (a != a && b != b); }
+
 static SE_DEVICE Best combine(Best a, Best b) {
-  if (IS_SUM) return {a.value + b.value, 0};
-  if (IS_MIN) return {smaller(a.value, b.value), 0};
-  if (!IS_ARGMAX) return {larger(a.value, b.value), 0};
-  const bool a_is_nan = a.value != a.value, b_is_nan = b.value != b.value;
-  if (a.value == b.value || (a_is_nan && b_is_nan)) return a.position < b.position ? a : b;
-  return a_is_nan || a.value > b.value ? a : b;
+  if (!IS_ARGMAX) return {Combine()(a.value, b.value), 0};
+  if (ties(a.value, b.value)) return a.position < b.position ? a : b;
+  return a.value != a.value || a.value > b.value ? a : b;
 }
 
 KERNEL {
-  constexpr Index OUTPUTS_IN_BLOCK = THREADS / TEAM;
-  constexpr Index BLOCKS = (OUTPUTS + OUTPUTS_IN_BLOCK - 1) / OUTPUTS_IN_BLOCK;
   // Neighbouring threads take whatever is neighbouring in memory.
-  constexpr Index TEAM_STEP = ACROSS_OUTPUTS ? OUTPUTS_IN_BLOCK : 1;
-  const Index member = threadIdx.x / TEAM_STEP % TEAM;
-  const Index slot = ACROSS_OUTPUTS ? threadIdx.x % OUTPUTS_IN_BLOCK : threadIdx.x / TEAM;
-  __shared__ Best partial[THREADS];
+  const Index member = ACROSS_OUTPUTS ? threadIdx.x / SLOTS : threadIdx.x % TEAM;
+  const Index slot = ACROSS_OUTPUTS ? threadIdx.x % SLOTS : threadIdx.x / TEAM;
 
   SE_EACH_BLOCK(block, BLOCKS * PARTS) {
-    const Index output = block % BLOCKS * OUTPUTS_IN_BLOCK + slot, part = block / BLOCKS;
-    Best best = {IS_SUM ? 0 : IS_MIN ? infinity() : -infinity(), 0x7fffffffffffffff};
-    if (output < OUTPUTS) {
-#pragma unroll 4
-      for (Index i = part * TEAM + member; i < INPUTS; i += PARTS * TEAM) {
-        const Index offset = kept_at(output) + reduced_at(i);
-#if HAS_found
-        best = combine(best, {(Real)load(x[offset]), found[offset]});
-#else
-        best = combine(best, {(Real)load(x[offset]), (i64)i});
-#endif
-      }
-    }
-    for (Index half = TEAM / 2; half > 0; half /= 2) {
-      __syncthreads();
-      if (member >= half && member < 2 * half) partial[threadIdx.x] = best;
-      __syncthreads();
-      if (member < half) best = combine(best, partial[threadIdx.x + half * TEAM_STEP]);
-    }
-    if (output < OUTPUTS && member == 0) {
+    const Index first = block % BLOCKS * SLOTS * WIDE, output = first + slot * WIDE, part = block / BLOCKS;
+    const auto finish = [&](Index of, Best result) {
+      if (of >= OUTPUTS) return;
 #if HAS_values
-      store(values[values_at(output * PARTS + part)], best.value / (Real)DIVISOR);
+      store(values[values_at(of * PARTS + part)], result.value / (Real)DIVISOR);
 #endif
 #if HAS_positions
-      store(positions[positions_at(output * PARTS + part)], best.position);
+      store(positions[positions_at(of * PARTS + part)], result.position);
 #endif
+    };
+
+    Best best[WIDE];
+#pragma unroll
+    for (int lane = 0; lane < WIDE; ++lane) best[lane] = {IS_SUM ? 0 : IS_MIN ? infinity() : -infinity(), NOWHERE};
+    if (output < OUTPUTS) {
+#pragma unroll 4
+      for (Index step = part * TEAM + member; step < STEPS; step += PARTS * TEAM) {
+        const Index at = ACROSS_OUTPUTS ? step * OUTPUTS + output : output * INPUTS + step * LANES;
+        const auto read = x_run::read<Real>(x + x_at(at));
+#if !HAS_found
+        // Most runs hold no new best, and that is quicker to see than where it is.
+        if (IS_ARGMAX && !ACROSS_OUTPUTS) {
+          Real peak = read.at[0];
+#pragma unroll
+          for (int lane = 1; lane < LANES; ++lane) peak = larger(peak, read.at[lane]);
+          if (peak < best[0].value) continue;
+        }
+#endif
+#pragma unroll
+        for (int lane = 0; lane < LANES; ++lane) {
+#if HAS_found
+          const i64 position = found[found_at(at + lane)];
+#else
+          const i64 position = ACROSS_OUTPUTS ? step : step * LANES + lane;
+#endif
+          best[lane % WIDE] = combine(best[lane % WIDE], {read.at[lane], position});
+        }
+      }
     }
+
+#if ACROSS_OUTPUTS
+    __shared__ Real of_member[TEAM][SLOTS * WIDE];
+    __shared__ i64 found_by[IS_ARGMAX ? TEAM : 1][IS_ARGMAX ? SLOTS * WIDE : 1];
+    __syncthreads();
+#pragma unroll
+    for (int lane = 0; lane < WIDE; ++lane) {
+      of_member[member][slot * WIDE + lane] = best[lane].value;
+      if (IS_ARGMAX) found_by[member][slot * WIDE + lane] = best[lane].position;
+    }
+    __syncthreads();
+    for (Index column = threadIdx.x; column < SLOTS * WIDE; column += THREADS) {
+      const auto of = [&](Index other) { return Best{of_member[other][column], IS_ARGMAX ? found_by[other][column] : 0}; };
+      Best result = of(0);
+      for (Index other = 1; other < TEAM; ++other) result = combine(result, of(other));
+      finish(first + column, result);
+    }
+#else
+    Best result = {across_group<TEAM, THREADS>(best[0].value, Combine()), 0};
+    if (IS_ARGMAX) {
+      const i64 own = ties(best[0].value, result.value) ? best[0].position : NOWHERE;
+      result.position = across_group<TEAM, THREADS>(own, Earliest());
+    }
+    if (member == 0) finish(output, result);
+#endif
   }
 }

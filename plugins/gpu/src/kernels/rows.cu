@@ -1,16 +1,16 @@
-// `norm` and `softmax`. TEAM threads share a row, each taking LANES elements at a time. A row that
-// fits stays in registers; a longer one is read again for each pass.
+// `norm` and `softmax`. TEAM threads share a row, each taking LANES elements at a time. As much of
+// a row as fits stays in registers, and the rest is read again for each pass.
 
 typedef Values<Real, LANES> Piece;
 constexpr Index ROUNDS = (WIDTH + TEAM * LANES - 1) / (TEAM * LANES);
-constexpr bool FITS = ROUNDS * LANES <= 64;
+constexpr Index ROOM = (THREADS > 256 ? 160 : 256) / sizeof(Piece), HELD = ROUNDS < ROOM ? ROUNDS : ROOM;
 
 #define EACH_LANE _Pragma("unroll") for (int lane = 0; lane < LANES; ++lane)
 
 KERNEL {
   SE_EACH_BLOCK(block, (ROWS + THREADS / TEAM - 1) / (THREADS / TEAM)) {
     const Index row = block * (THREADS / TEAM) + threadIdx.x / TEAM;
-    Piece held[FITS ? ROUNDS : 1];
+    Piece held[HELD];
 
     const auto read = [&](Index at) {
       Piece piece = x_run::read<Real>(x + x_at(at));
@@ -20,48 +20,54 @@ KERNEL {
 #endif
       return piece;
     };
-    // Calls visit(piece, position) for each of this thread's pieces.
+    // Calls visit(piece, position, is_held) for each of this thread's pieces.
     const auto pass = [&](bool is_first, auto visit) {
-      const auto round = [&](Index number) {
+      const auto round = [&](Index number, Piece& piece, bool is_held) {
         const Index column = (number * TEAM + threadIdx.x % TEAM) * LANES;
         if (row >= ROWS || column >= WIDTH) return;
-        Piece& piece = held[FITS ? number : 0];
-        if (is_first || !FITS) piece = read(row * WIDTH + column);
-        visit(piece, row * WIDTH + column);
+        if (is_first || !is_held) piece = read(row * WIDTH + column);
+        visit(piece, row * WIDTH + column, is_held);
       };
-      if constexpr (FITS) {
 #pragma unroll
-        for (Index number = 0; number < ROUNDS; ++number) round(number);
-      } else {
-        for (Index number = 0; number < ROUNDS; ++number) round(number);
+      for (Index number = 0; number < HELD; ++number) round(number, held[number], true);
+#pragma unroll 4
+      for (Index number = HELD; number < ROUNDS; ++number) {
+        Piece piece;
+        round(number, piece, false);
       }
     };
 
 #if IS_SOFTMAX
     Real peak = -infinity(), total = 0;
-    pass(true, [&](Piece piece, Index) { EACH_LANE peak = larger(peak, piece.at[lane]); });
+    pass(true, [&](Piece piece, Index, bool) { EACH_LANE peak = larger(peak, piece.at[lane]); });
     peak = across_group<TEAM, THREADS>(peak, Largest());
-    pass(false, [&](Piece piece, Index) { EACH_LANE total += op_exp(piece.at[lane] - peak); });
+    pass(false, [&](Piece& piece, Index, bool) {
+      EACH_LANE {
+        const Real weight = op_exp(piece.at[lane] - peak);
+        total += weight;
+        if (!IS_LOG) piece.at[lane] = weight;
+      }
+    });
     total = across_group<TEAM, THREADS>(total, Sum());
     const Real factor = IS_LOG ? op_log(total) : 1 / total;
-    pass(false, [&](Piece piece, Index at) {
+    pass(false, [&](Piece piece, Index at, bool is_held) {
       EACH_LANE {
         const Real shifted = piece.at[lane] - peak;
-        piece.at[lane] = IS_LOG ? shifted - factor : op_exp(shifted) * factor;
+        piece.at[lane] = IS_LOG ? shifted - factor : (is_held ? piece.at[lane] : op_exp(shifted)) * factor;
       }
       out_run::write(out + out_at(at), piece);
     });
 #else
     Real mean = 0, squares = 0;
     if (IS_LAYER) {
-      pass(true, [&](Piece piece, Index) { EACH_LANE mean += piece.at[lane]; });
+      pass(true, [&](Piece piece, Index, bool) { EACH_LANE mean += piece.at[lane]; });
       mean = across_group<TEAM, THREADS>(mean, Sum()) / WIDTH;
     }
-    pass(!IS_LAYER, [&](Piece piece, Index) {
+    pass(!IS_LAYER, [&](Piece piece, Index, bool) {
       EACH_LANE squares += (piece.at[lane] - mean) * (piece.at[lane] - mean);
     });
     const Real factor = op_rsqrt(across_group<TEAM, THREADS>(squares, Sum()) / WIDTH + (Real)EPSILON);
-    pass(false, [&](Piece piece, Index at) {
+    pass(false, [&](Piece piece, Index at, bool) {
 #if HAS_sum
       sum_run::write(sum + sum_at(at), piece);
 #endif

@@ -2,7 +2,7 @@
 //! its result is undefined, so the portable kernel does those.
 
 use stream_executor_sdk::ops::Attention;
-use stream_executor_sdk::{DType, Layout, Result};
+use stream_executor_sdk::{Algorithm, DType, Layout, Result};
 
 use super::Dnn;
 use crate::kernels::Planner;
@@ -47,11 +47,11 @@ fn fewest_keys(op: &Attention) -> usize {
     if op.causal { op.queries } else { 1 }
 }
 
-pub(super) fn algorithms(dnn: &dyn Dnn, op: &Attention) -> Vec<String> {
+pub(super) fn algorithms(dnn: &dyn Dnn, op: &Attention) -> Vec<Algorithm> {
     let fits = op.keys >= fewest_keys(op) && op.queries.max(op.keys) <= i32::MAX as usize;
     dnn.attention_algorithm(&AttentionCall::new(op))
         .filter(|_| fits)
-        .map(str::to_owned)
+        .map(Algorithm::from)
         .into_iter()
         .collect()
 }

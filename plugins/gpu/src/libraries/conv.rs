@@ -2,12 +2,17 @@
 //! axes, and the same padding on both sides.
 
 use stream_executor_sdk::ops::{Conv, ConvPass, Precision, Window};
-use stream_executor_sdk::{DType, Error, Layout, Result};
+use stream_executor_sdk::{Algorithm, DType, Error, Layout, Result};
 
 use super::epilogue::Leftover;
-use super::{Dnn, Epilogue, FUSED};
+use super::{Dnn, Epilogue, FUSED, without};
 use crate::kernels::Planner;
 use crate::pipeline::Tensor;
+
+/// In an algorithm's name, says that zeros fill the channels up to a whole vector.
+const PADDED: &str = "+pad";
+/// Says that the taps along the last spatial axis first become channels.
+const UNFOLDED: &str = "+unfold";
 
 /// A convolution on dense channels-last tensors, aligned to 16 bytes. No size is 0.
 #[derive(Clone, Debug)]
@@ -59,6 +64,22 @@ impl ConvCall {
         }
     }
 
+    /// Matrix units read 16 bytes of channels at a time, and an image's three leave them idle. This
+    /// gives it more channels, and says how the last spatial axis of the image is to be gathered.
+    fn widen(&mut self, unfolds: bool) -> Window {
+        let last = self.windows.len() - 1;
+        let mut gathered = Window { input: self.windows[last].input, ..Window::UNIT };
+        if unfolds {
+            gathered = self.windows[last];
+            self.windows[last] = Window { input: gathered.output(), ..Window::UNIT };
+        }
+        // Vendors have kernels of their own for four channels.
+        let channels = self.channels * gathered.size;
+        self.channels =
+            channels.next_multiple_of(if channels <= 4 { 4 } else { 16 / self.dtype.size() });
+        gathered
+    }
+
     /// `x`, `w` and `y` as vendors describe them: the channels are the second axis, of stride 1.
     pub fn layouts(&self) -> [Layout; 3] {
         let layout = |outer: usize, length: fn(&Window) -> usize, channels: usize| {
@@ -100,30 +121,59 @@ fn leftover(op: &Conv) -> Leftover<'_> {
     }
 }
 
-pub(super) fn algorithms(dnn: &dyn Dnn, op: &Conv) -> Result<Vec<String>> {
+pub(super) fn algorithms(dnn: &dyn Dnn, op: &Conv) -> Result<Vec<Algorithm>> {
     if [&op.x, &op.w, &op.y].iter().any(|operand| operand.is_empty()) {
         return Ok(Vec::new());
     }
-    let plain = match dnn.conv_algorithms(&ConvCall::new(op)) {
+    let (plain, leftover) = (ConvCall::new(op), leftover(op));
+    let list = |call: &ConvCall, suffix: &str| match dnn.conv_algorithms(call) {
         Err(Error::Unsupported(reason)) => {
             tracing::debug!("{reason}");
-            Vec::new()
+            Ok(Vec::new())
         }
         Err(error @ Error::Vendor { .. }) => {
-            tracing::warn!("using the portable convolution: {error}");
-            Vec::new()
+            tracing::warn!("passing over the vendor's convolutions: {error}");
+            Ok(Vec::new())
         }
-        listed => listed?,
+        listed => listed
+            .map(|names| names.into_iter().map(|name| Algorithm::from(name + suffix)).collect()),
     };
     // A kernel may write its result before it has read all of a residual that is in place.
     let in_place = op.residual.as_ref().is_some_and(|residual| residual.same_as.is_some());
-    let fuses = !leftover(op).is_empty() && !in_place && dnn.fuses(op.y.dtype, op.activation);
-    Ok(plain
-        .iter()
-        .filter(|_| fuses)
-        .map(|name| format!("{name}{FUSED}"))
-        .chain(plain.iter().cloned())
-        .collect())
+    let fused = ConvCall {
+        residual: op.residual.is_some(),
+        epilogue: leftover.epilogue(),
+        ..plain.clone()
+    };
+    let mut algorithms =
+        if leftover.is_empty() || in_place { Vec::new() } else { list(&fused, FUSED)? };
+    let (best, suffix) = if algorithms.is_empty() { (&plain, "") } else { (&fused, FUSED) };
+
+    // A second pass over the result seldom wins.
+    let worth_timing = if algorithms.is_empty() { usize::MAX } else { 2 };
+    let unfused = list(&plain, "")?.into_iter().enumerate();
+    algorithms.extend(unfused.map(|(place, algorithm)| match place < worth_timing {
+        true => algorithm,
+        false => Algorithm::last_resort(algorithm.name),
+    }));
+    let is_narrow = op.pass == ConvPass::Forward
+        && op.groups == 1
+        && op.x.dtype.size() == 2
+        && !plain.channels.is_multiple_of(8)
+        && !needs_explicit_padding(op);
+    for (name, unfolds) in [(PADDED, false), (UNFOLDED, true)] {
+        let mut call = best.clone();
+        let gathered = call.widen(unfolds);
+        let helps = if unfolds {
+            gathered.size > 1 && plain.channels < 8
+        } else {
+            call.channels > plain.channels
+        };
+        if is_narrow && helps {
+            algorithms.extend(list(&call, &format!("{name}{suffix}"))?);
+        }
+    }
+    Ok(algorithms)
 }
 
 pub(super) fn portable(planner: &mut Planner<'_>, op: &Conv) -> Result<()> {
@@ -141,8 +191,11 @@ pub(super) fn plan(
 ) -> Result<()> {
     let (mut call, mut leftover, explicit) =
         (ConvCall::new(op), leftover(op), needs_explicit_padding(op));
-    let plain = algorithm.strip_suffix(FUSED);
-    if plain.is_some() {
+    let (algorithm, is_fused) = without(algorithm, FUSED);
+    let (algorithm, pads) = without(algorithm, PADDED);
+    let (algorithm, unfolds) = without(algorithm, UNFOLDED);
+    let gathered = (pads || unfolds).then(|| call.widen(unfolds));
+    if is_fused {
         (call.residual, call.epilogue) = (leftover.addend.take().is_some(), leftover.fuse()?);
     }
     let residual = op.residual.as_ref().filter(|_| call.residual);
@@ -151,10 +204,18 @@ pub(super) fn plan(
     {
         operand.require(operand.is_dense() && operand.alignment >= 16)?;
     }
-    let prepared = dnn.conv(&call, plain.unwrap_or(algorithm))?;
+    let prepared = dnn.conv(&call, algorithm)?;
 
-    let (image, w) = (Tensor::from(&op.x), Tensor::from(&op.w));
-    let (x, inside) = if explicit { padded(planner, op) } else { (image.clone(), image.clone()) };
+    let (image, mut w) = (Tensor::from(&op.x), Tensor::from(&op.w));
+    let (mut x, inside) =
+        if explicit { padded(planner, op) } else { (image.clone(), image.clone()) };
+    if let Some(window) = gathered {
+        let channels = op.group_channels();
+        x = planner.unfold(&op.x, window, channels, call.channels)?;
+        w = planner.derived(&op.w, |planner| {
+            planner.unfold(&op.w, Window::UNIT, channels * window.size, call.channels)
+        })?;
+    }
     if explicit && op.pass != ConvPass::GradInput {
         planner.assign(&x, "0", &[])?;
         planner.copy(&inside, &image)?;

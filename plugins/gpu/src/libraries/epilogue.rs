@@ -7,7 +7,7 @@ use crate::kernels::Planner;
 use crate::pipeline::Tensor;
 
 /// The part of an epilogue that a vendor's call does itself.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Epilogue {
     /// Whether it adds a bias, which is dense and aligned to 16 bytes.
     pub bias: bool,
@@ -29,12 +29,19 @@ impl Leftover<'_> {
         self.addend.is_none() && self.bias.is_none() && self.activation.is_none()
     }
 
+    /// The bias and the activation, as a vendor would be asked for them.
+    pub fn epilogue(&self) -> Epilogue {
+        Epilogue { bias: self.bias.is_some(), activation: self.activation }
+    }
+
     /// Leaves the bias and the activation to the vendor.
     pub fn fuse(&mut self) -> Result<Epilogue> {
         if let Some(bias) = self.bias {
             bias.require(bias.is_dense() && bias.alignment >= 16)?;
         }
-        Ok(Epilogue { bias: self.bias.take().is_some(), activation: self.activation.take() })
+        let epilogue = self.epilogue();
+        (self.bias, self.activation) = (None, None);
+        Ok(epilogue)
     }
 
     /// Where the product goes: straight to `out`, unless that would overwrite the addend.

@@ -1,10 +1,10 @@
 //! Shapes `gemm` into column-major, strided-batched calls.
 
 use stream_executor_sdk::ops::{Gemm, Precision};
-use stream_executor_sdk::{Axis, DType, Error, Operand, Result, coalesce};
+use stream_executor_sdk::{Algorithm, Axis, DType, Error, Operand, Result, coalesce};
 
 use super::epilogue::Leftover;
-use super::{Blas, Epilogue, FUSED};
+use super::{Blas, Epilogue, FUSED, without};
 use crate::Call;
 use crate::ffi::Handle;
 use crate::kernels::Planner;
@@ -74,19 +74,16 @@ fn leftover(op: &Gemm) -> Leftover<'_> {
     }
 }
 
-pub(super) fn algorithms(blas: &dyn Blas, op: &Gemm) -> Vec<String> {
+pub(super) fn algorithms(blas: &dyn Blas, op: &Gemm) -> Vec<Algorithm> {
     // Libraries disagree on whether an empty sum writes its result.
     if op.k == 0 {
         return Vec::new();
     }
-    let fuses = (op.bias.is_some() || op.activation.is_some())
-        && !op.a.dtype.is_complex()
-        && blas.fuses(op.out.dtype, op.activation);
-    fuses
-        .then(|| format!("{}{FUSED}", blas.name()))
-        .into_iter()
-        .chain([blas.name().to_owned()])
-        .collect()
+    let (epilogue, plain) = (leftover(op).epilogue(), Epilogue::default());
+    let list = |epilogue| blas.algorithms(op.a.dtype, op.out.dtype, epilogue);
+    let fused =
+        if epilogue == plain || op.a.dtype.is_complex() { Vec::new() } else { list(epilogue) };
+    fused.into_iter().map(|name| name + FUSED).chain(list(plain)).map(Algorithm::from).collect()
 }
 
 pub(super) fn portable(planner: &mut Planner<'_>, op: &Gemm) -> Result<()> {
@@ -109,8 +106,9 @@ pub(super) fn plan(
     planner: &mut Planner<'_>,
     blas: &dyn Blas,
     op: &Gemm,
-    is_fused: bool,
+    algorithm: &str,
 ) -> Result<()> {
+    let (algorithm, is_fused) = without(algorithm, FUSED);
     let (rank, operands) =
         (op.batch().len(), [&op.a, &op.b, op.c.as_ref().unwrap_or(&op.out), &op.out]);
     let mut sides: [Sides; 4] =
@@ -170,7 +168,13 @@ pub(super) fn plan(
     };
 
     let sources = [0, 1, if takes_c { 2 } else { 3 }, 3];
-    let batches = Batches::new(blas, &call, &loops, &batch, sources.map(|i| (i, operands[i])))?;
+    let batches = Batches::new(
+        |call| blas.gemm(call, algorithm),
+        &call,
+        &loops,
+        &batch,
+        sources.map(|i| (i, operands[i])),
+    )?;
     let [a, b, c, out] = sources.map(|i| Tensor::from(operands[i]));
     let bias = op.bias.as_ref().filter(|_| call.epilogue.bias).map(Tensor::from);
     planner
@@ -205,7 +209,7 @@ struct Batches {
 impl Batches {
     /// `sources` gives each matrix's place in the strides of the loops, and its operand.
     fn new(
-        blas: &dyn Blas,
+        prepare: impl Fn(&GemmCall) -> Result<Box<dyn Call>>,
         call: &GemmCall,
         outer: &[Axis],
         batch: &Axis,
@@ -226,7 +230,7 @@ impl Batches {
         for first in (0..batch.size).step_by(MOST_IN_BATCH) {
             let size = MOST_IN_BATCH.min(batch.size - first);
             if std::mem::replace(&mut last_size, size) != size {
-                calls.push(blas.gemm(&GemmCall { batch: size, ..*call })?);
+                calls.push(prepare(&GemmCall { batch: size, ..*call })?);
             }
             launches.extend(
                 starts.iter().map(|&start| (calls.len() - 1, advance(start, batch, first))),
@@ -239,6 +243,10 @@ impl Batches {
 impl Call for Batches {
     fn workspace_bytes(&self) -> usize {
         self.calls.iter().map(|call| call.workspace_bytes()).max().unwrap_or(0)
+    }
+
+    fn is_reproducible(&self) -> bool {
+        self.calls.iter().all(|call| call.is_reproducible())
     }
 
     unsafe fn enqueue(&self, stream: Handle, pointers: &[Handle], workspace: Handle) -> Result<()> {

@@ -11,8 +11,10 @@ pub use conv::ConvCall;
 pub use epilogue::Epilogue;
 pub use fft::FftCall;
 pub use gemm::{GemmCall, Matrix};
-use stream_executor_sdk::ops::{Activation, FftMode, Op, SOURCE_KERNEL};
-use stream_executor_sdk::{DType, Descriptor, Error, Factory, Kind, Library, Plan, Result};
+use stream_executor_sdk::ops::{FftMode, Op, SOURCE_KERNEL};
+use stream_executor_sdk::{
+    Algorithm, DType, Descriptor, Error, Factory, Kind, Library, Plan, Result,
+};
 
 use crate::kernels::{Kernels, Planner};
 use crate::{Call, Context, Start};
@@ -22,29 +24,39 @@ const PORTABLE: &str = "portable";
 /// Ends the name of an algorithm whose vendor call also does the epilogue.
 const FUSED: &str = "+epilogue";
 
+/// The `scatter` in which the last of equal indices wins.
+const ORDERED: &str = "portable-ordered";
+
+/// Names for the first `count` choices of a library that ranks its kernels: `name`, `name#2`, ..
+pub fn variants(name: &str, count: usize) -> Vec<String> {
+    let later = (2..=count).map(|place| format!("{name}#{place}"));
+    [name.to_owned()].into_iter().chain(later).collect()
+}
+
+/// The library's name in one of [`variants`], and its place there, from 0.
+pub fn variant_of(algorithm: &str) -> (&str, usize) {
+    let (name, place) = algorithm.split_once('#').unwrap_or((algorithm, ""));
+    (name, place.parse().map_or(0, |place: usize| place.saturating_sub(1)))
+}
+
+/// The name without `suffix`, and whether it had that.
+fn without<'a>(algorithm: &'a str, suffix: &str) -> (&'a str, bool) {
+    algorithm.strip_suffix(suffix).map_or((algorithm, false), |rest| (rest, true))
+}
+
 /// A vendor's matrix products on one GPU.
 pub trait Blas: Send + Sync {
-    /// The name of its algorithm.
-    fn name(&self) -> &'static str;
-
-    /// Whether a call can add a bias and apply this activation.
-    fn fuses(&self, _output: DType, _activation: Option<Activation>) -> bool {
-        false
-    }
+    /// Its ways to compute a product of these types and all of `epilogue`, the most promising first.
+    fn algorithms(&self, input: DType, output: DType, epilogue: Epilogue) -> Vec<String>;
 
     /// Prepares a call that takes `a`, `b`, `c`, `out` and `bias`.
-    fn gemm(&self, call: &GemmCall) -> Result<Box<dyn Call>>;
+    fn gemm(&self, call: &GemmCall, algorithm: &str) -> Result<Box<dyn Call>>;
 }
 
 /// A vendor's convolutions, and perhaps its attention, on one GPU.
 pub trait Dnn: Send + Sync {
-    /// Its ways to compute a convolution, the most promising first.
+    /// Its ways to compute all of `call`, with any residual and epilogue, the most promising first.
     fn conv_algorithms(&self, call: &ConvCall) -> Result<Vec<String>>;
-
-    /// Whether a convolution can add a residual and a bias, and apply this activation.
-    fn fuses(&self, _output: DType, _activation: Option<Activation>) -> bool {
-        false
-    }
 
     /// Prepares a call that takes `x`, `w`, `y`, `residual` and `bias`.
     fn conv(&self, call: &ConvCall, algorithm: &str) -> Result<Box<dyn Call>>;
@@ -80,7 +92,7 @@ pub(crate) struct GpuFactory {
 
 impl Factory for GpuFactory {
     fn probe(&self) -> Result<()> {
-        (self.start)()?.probe(self.kind)
+        (self.start)()?.probe(self.kind).map(drop)
     }
 
     fn open(&self, ordinal: usize) -> Result<Box<dyn Library>> {
@@ -100,7 +112,12 @@ impl Factory for GpuFactory {
                 }
                 opened => opened?,
             };
-            Ok(Box::new(GpuLibrary { context, kernels, vendor }) as _)
+            Ok(Box::new(GpuLibrary {
+                context,
+                kernels,
+                vendor,
+                version: context.version(self.kind)?,
+            }) as _)
         })
     }
 }
@@ -116,12 +133,17 @@ struct GpuLibrary {
     context: Context,
     kernels: Kernels,
     vendor: Vendor,
+    version: String,
 }
 
 impl Library for GpuLibrary {
-    fn algorithms(&self, descriptor: &Descriptor) -> Result<Vec<String>> {
+    fn version(&self) -> Option<String> {
+        Some(self.version.clone())
+    }
+
+    fn algorithms(&self, descriptor: &Descriptor) -> Result<Vec<Algorithm>> {
         if descriptor.op == SOURCE_KERNEL {
-            return Ok(vec![SOURCE_KERNEL.to_owned()]);
+            return Ok(vec![SOURCE_KERNEL.into()]);
         }
         let mut algorithms = match (Op::parse(descriptor)?, &self.vendor) {
             (Op::Gemm(op), Vendor::Blas(blas)) => gemm::algorithms(&**blas, &op),
@@ -129,10 +151,13 @@ impl Library for GpuLibrary {
                 self.context.enter(|| conv::algorithms(&**dnn, &op))?
             }
             (Op::Attention(op), Vendor::Dnn(dnn)) => attention::algorithms(&**dnn, &op),
-            (Op::Fft(_), Vendor::Fft(fft)) => return Ok(vec![fft.name().to_owned()]),
+            (Op::Fft(_), Vendor::Fft(fft)) => return Ok(vec![fft.name().into()]),
+            (Op::Scatter(_), _) => {
+                return Ok(vec![PORTABLE.into(), Algorithm::last_resort(ORDERED)]);
+            }
             _ => Vec::new(),
         };
-        algorithms.push(PORTABLE.to_owned());
+        algorithms.push(Algorithm::last_resort(PORTABLE));
         Ok(algorithms)
     }
 
@@ -156,9 +181,7 @@ impl GpuLibrary {
         let is_portable = algorithm == PORTABLE;
         match (Op::parse(descriptor)?, &self.vendor) {
             (Op::Gemm(op), _) if is_portable => gemm::portable(planner, &op),
-            (Op::Gemm(op), Vendor::Blas(blas)) => {
-                gemm::plan(planner, &**blas, &op, algorithm.ends_with(FUSED))
-            }
+            (Op::Gemm(op), Vendor::Blas(blas)) => gemm::plan(planner, &**blas, &op, algorithm),
             (Op::Conv(op), _) if is_portable => conv::portable(planner, &op),
             (Op::Conv(op), Vendor::Dnn(dnn)) => conv::plan(planner, &**dnn, &op, algorithm),
             (Op::Attention(op), _) if is_portable => planner.attention(&op, None),
@@ -170,7 +193,7 @@ impl GpuLibrary {
             (Op::Map(op), _) => planner.map(&op),
             (Op::Reduce(op), _) => planner.reduce(&op),
             (Op::Gather(op), _) => planner.gather(&op),
-            (Op::Scatter(op), _) => planner.scatter(&op),
+            (Op::Scatter(op), _) => planner.scatter(&op, algorithm == ORDERED),
             _ => Err(Error::Unsupported(format!(
                 "this library has no {algorithm} `{}`",
                 descriptor.op

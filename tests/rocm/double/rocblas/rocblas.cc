@@ -128,6 +128,11 @@ rocblas_status rocblas_destroy_handle(rocblas_handle handle) {
     return blas_call(__func__, format("handle=%p", handle), body, OnFailure::finish);
 }
 
+rocblas_status rocblas_set_atomics_mode(rocblas_handle handle, rocblas_atomics_mode mode) {
+    return blas_call(__func__, format("handle=%p mode=%u", handle, mode),
+                     [&] { lookup<Handle>(handle); });
+}
+
 rocblas_status rocblas_set_stream(rocblas_handle handle, hipStream_t stream) {
     return blas_call(__func__, format("handle=%p stream=%p", handle, stream), [&] {
         require(!stream || find_object(Stream::kind, stream), rocblas_status_invalid_value,

@@ -1,0 +1,54 @@
+"""What the benchmarks' workloads have in common."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+# Shares of the largest value. f16 keeps 11 bits and bf16 8, and a model rounds to them many times.
+TOLERANCES = {"f32": 2e-4, "f16": 1e-2, "bf16": 3e-2}
+WARMUP = 10
+
+
+@dataclass
+class Peer:
+    """Another way to run a workload. `run` waits for its result, which `read` brings to the host."""
+
+    name: str
+    run: Callable[[], Any]
+    read: Callable[[Any], Array] = np.asarray
+    first_ms: float = field(init=False)
+    answer: Array = field(init=False)
+
+    def __post_init__(self) -> None:
+        start = time.perf_counter()
+        result = self.run()
+        self.first_ms = (time.perf_counter() - start) * 1e3
+        self.answer = self.read(result)
+
+    def median_ms(self, runs: int) -> float:
+        times = []
+        for _ in range(WARMUP + runs):
+            start = time.perf_counter()
+            self.run()
+            times.append(time.perf_counter() - start)
+        return statistics.median(times[WARMUP:]) * 1e3
+
+
+@dataclass
+class Case:
+    """A workload as each side runs it."""
+
+    arguments: list[str]
+    inputs: dict[str, Array]
+    peers: list[Peer]
+    dtype: str = "f32"
+    # The right answer, where it comes from elsewhere than the first peer.
+    expected: Array | None = None
+    timed: bool = True

@@ -1,0 +1,83 @@
+//! How each thunk is computed, and when it ran.
+
+use std::ops::Range;
+use std::path::Path;
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use stream_executor::program::ThunkInfo;
+use stream_executor::{Error, Executable, Result};
+
+fn fields(position: usize, thunk: &ThunkInfo) -> Value {
+    json!({
+        "position": position,
+        "name": thunk.name,
+        "op": thunk.op,
+        "provider": thunk.provider,
+        "algorithm": thunk.algorithm,
+        "workspace_bytes": thunk.workspace_bytes,
+        "fused_into": thunk.fused_into,
+        "in_graph": thunk.is_in_graph,
+    })
+}
+
+pub fn json(thunks: &[ThunkInfo]) -> Value {
+    thunks.iter().enumerate().map(|(position, thunk)| fields(position, thunk)).collect()
+}
+
+pub fn table(thunks: &[ThunkInfo]) -> String {
+    let row = |[position, op, provider, algorithm, workspace, graph, name]: [&str; 7]| {
+        let row = format!(
+            "{position:>6}  {op:16}  {provider:8}  {algorithm:26}  {workspace:>10}  {graph:5}  {name}"
+        );
+        format!("{}\n", row.trim_end())
+    };
+    let rows = thunks.iter().enumerate().map(|(position, thunk)| {
+        let fused = thunk.fused_into.map(|later| format!("fused into {later}"));
+        row([
+            &position.to_string(),
+            &thunk.op,
+            &thunk.provider,
+            fused.as_ref().unwrap_or(&thunk.algorithm),
+            &thunk.workspace_bytes.to_string(),
+            if thunk.is_in_graph { "yes" } else { "no" },
+            &thunk.name.as_deref().unwrap_or_default().escape_debug().to_string(),
+        ])
+    });
+    row(["thunk", "op", "provider", "algorithm", "workspace", "graph", "name"])
+        + &rows.collect::<String>()
+}
+
+/// Writes Chrome's trace format, which Perfetto opens, with a track for each replica.
+pub fn save_trace<'a>(
+    path: &Path,
+    replicas: impl Iterator<Item = (&'a Executable, &'a [Range<Duration>])>,
+) -> Result<()> {
+    let (mut events, microseconds) = (Vec::new(), |time: Duration| time.as_nanos() as f64 / 1e3);
+    for (track, (executable, spans)) in replicas.enumerate() {
+        let name = json!({"name": executable.device().to_string()});
+        events.push(
+            json!({"ph": "M", "name": "thread_name", "pid": 1, "tid": track + 1, "args": name}),
+        );
+        let thunks = executable.thunks().iter().zip(spans).enumerate();
+        events.extend(thunks.filter(|(_, (thunk, _))| thunk.fused_into.is_none()).map(
+            |(position, (thunk, span))| {
+                json!({
+                    "ph": "X",
+                    "name": thunk.name.as_ref().unwrap_or(&thunk.op),
+                    "cat": thunk.op,
+                    "pid": 1,
+                    "tid": track + 1,
+                    "ts": microseconds(span.start),
+                    "dur": microseconds(span.end.saturating_sub(span.start)),
+                    "args": fields(position, thunk),
+                })
+            },
+        ));
+    }
+    std::fs::write(path, json!({"traceEvents": events}).to_string()).map_err(|cause| Error::Io {
+        action: "write",
+        path: path.to_owned(),
+        cause: cause.into(),
+    })
+}

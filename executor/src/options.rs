@@ -1,0 +1,91 @@
+//! How much a device does at initialize to be fast afterwards.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// What a [handle](crate::Device::with_options) to a device builds its plans and programs with.
+///
+/// ```
+/// use stream_executor::{Options, Registry};
+///
+/// let device = Registry::discover()?.open("auto")?;
+/// let device = device.with_options(Options::default().deterministic(true));
+/// # Ok::<(), stream_executor::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Options {
+    pub(crate) tuning_budget: Duration,
+    pub(crate) is_deterministic: bool,
+    pub(crate) fuses: bool,
+    pub(crate) replays: bool,
+    progress: Option<Arc<dyn Fn(Progress) + Send + Sync>>,
+}
+
+/// How far a stage of initializing has come.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Progress {
+    /// Words for people, as in `building plans`.
+    pub stage: &'static str,
+    /// The items that are done.
+    pub done: usize,
+    /// All of the stage's items.
+    pub total: usize,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        let tuning_budget = Duration::from_secs(30);
+        Self { tuning_budget, is_deterministic: false, fuses: true, replays: true, progress: None }
+    }
+}
+
+impl Options {
+    /// After this long, 30 s by default, a program or a plan starts no more trials of algorithms.
+    /// With none at all, it still takes the choices that are on disk.
+    #[must_use]
+    pub fn tuning_budget(self, tuning_budget: Duration) -> Self {
+        Self { tuning_budget, ..self }
+    }
+
+    /// Gives the same bits on every run with the same device and libraries: it takes the first
+    /// algorithm that is reproducible, and never one chosen by timing.
+    #[must_use]
+    pub fn deterministic(self, is_deterministic: bool) -> Self {
+        Self { is_deterministic, ..self }
+    }
+
+    /// Whether a `map` may be merged with the thunk before it. It may by default.
+    #[must_use]
+    pub fn fusion(self, fuses: bool) -> Self {
+        Self { fuses, ..self }
+    }
+
+    /// Whether programs are replayed as graphs, where the platform has them. They are by default.
+    #[must_use]
+    pub fn graphs(self, replays: bool) -> Self {
+        Self { replays, ..self }
+    }
+
+    /// Has `report` called, from any thread, as initializing goes on.
+    #[must_use]
+    pub fn on_progress(self, report: impl Fn(Progress) + Send + Sync + 'static) -> Self {
+        Self { progress: Some(Arc::new(report)), ..self }
+    }
+
+    pub(crate) fn report(&self, stage: &'static str, done: usize, total: usize) {
+        self.progress.iter().for_each(|report| report(Progress { stage, done, total }));
+    }
+}
+
+impl fmt::Debug for Options {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Options")
+            .field("tuning_budget", &self.tuning_budget)
+            .field("deterministic", &self.is_deterministic)
+            .field("fusion", &self.fuses)
+            .field("graphs", &self.replays)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,176 @@
+//! Chooses an algorithm for each operation: the one on disk, else the fastest with a right answer,
+//! else the library's first.
+
+mod trial;
+
+use std::cmp::Reverse;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Instant;
+
+use stream_executor_sdk::cache;
+use trial::Trial;
+
+use crate::check::SpotCheck;
+use crate::recipe::{Menu, Recipe, log_passed_over};
+use crate::{Descriptor, Device, Error, Library, Result, parallel};
+
+/// With fewer multiplications than this, any algorithm takes about as long as its launch.
+const LEAST_WORK: usize = 1 << 18;
+/// The operations whose candidates are compiled together. No trial runs meanwhile.
+const AT_ONCE: usize = 4;
+
+/// An operation to plan.
+pub(crate) struct Request<'a> {
+    pub library: &'a Library,
+    pub descriptor: Descriptor,
+    /// How often an execution runs it.
+    pub uses: usize,
+}
+
+/// A request with its choice so far.
+struct Planned<'a> {
+    request: &'a Request<'a>,
+    recipe: Recipe,
+    /// If it is yet to be tuned, its algorithms, and its work in an execution.
+    open: Option<(Menu<'a>, usize)>,
+}
+
+/// A recipe for each request, or the index of the first that has none, and why.
+pub(crate) fn plan_all<'a>(
+    device: &Device,
+    requests: &'a [Request<'a>],
+) -> Result<Vec<Recipe>, (usize, Error)> {
+    let (options, done, first_failed) =
+        (device.options(), AtomicUsize::new(0), AtomicUsize::new(usize::MAX));
+    let indexed: Vec<_> = requests.iter().enumerate().collect();
+    let outcomes = parallel::map(&indexed, |&(index, request)| {
+        (index < first_failed.load(Relaxed)).then(|| {
+            let planned =
+                request.plan().inspect_err(|_| _ = first_failed.fetch_min(index, Relaxed));
+            options.report("building plans", done.fetch_add(1, Relaxed) + 1, requests.len());
+            planned.map_err(|error| (index, error))
+        })
+    });
+    let mut planned = outcomes.into_iter().flatten().collect::<Result<Vec<_>, _>>()?;
+
+    let mut open: Vec<_> = planned.iter_mut().filter(|planned| planned.open.is_some()).collect();
+    open.sort_by_key(|planned| Reverse(planned.open.as_ref().map(|(_, work)| *work)));
+    let (start, total) = (Instant::now(), open.len());
+    let has_time = || start.elapsed() < options.tuning_budget;
+    for (number, batch) in open.chunks_mut(AT_ONCE).enumerate() {
+        if !has_time() {
+            let left = total - number * AT_ONCE;
+            tracing::info!("{left} of {total} operations are left untuned; a later start goes on");
+            break;
+        }
+        options.report("tuning", number * AT_ONCE, total);
+        tune(batch, &has_time);
+    }
+    Ok(planned.into_iter().map(|planned| planned.recipe).collect())
+}
+
+impl<'a> Request<'a> {
+    /// Where its choice is kept, if the library can say when that goes stale.
+    fn cached(&self) -> Option<cache::Entry> {
+        let (library, info) = (self.library, self.library.device.info());
+        let owner = (library.device.platform(), library.kind(), library.provider());
+        let version = library.raw.version.as_ref()?;
+        Some(cache::Entry::new((owner, &info.name, &info.target, version, &self.descriptor)))
+    }
+
+    fn plan(&'a self) -> Result<Planned<'a>> {
+        let (mut menu, options) =
+            (Menu::new(self.library, &self.descriptor)?, self.library.device.options());
+        let work = SpotCheck::work(&self.descriptor).filter(|&work| {
+            work >= LEAST_WORK && !options.is_deterministic && menu.worth_timing().count() > 1
+        });
+        let choice = work.and_then(|_| String::from_utf8(self.cached()?.read()?).ok());
+        menu.algorithms.sort_by_key(|algorithm| Some(&algorithm.name) != choice.as_ref());
+        let recipe = menu.first_that_works()?;
+        let is_open =
+            Some(&recipe.algorithm) != choice.as_ref() && !options.tuning_budget.is_zero();
+        let open = work.filter(|_| is_open).map(|work| (menu, work.saturating_mul(self.uses)));
+        Ok(Planned { request: self, recipe, open })
+    }
+}
+
+fn tune(batch: &mut [&mut Planned<'_>], has_time: &(dyn Fn() -> bool + Sync)) {
+    let mut jobs = Vec::new();
+    for (index, planned) in batch.iter().enumerate() {
+        let Some((menu, _)) = &planned.open else { continue };
+        // Those ahead of the first choice have failed already.
+        let later =
+            menu.worth_timing().skip_while(|name| *name != planned.recipe.algorithm).skip(1);
+        jobs.extend(later.map(|name| (index, menu, name)));
+    }
+    let built = parallel::map(&jobs, |&(index, menu, name)| {
+        let build =
+            || menu.build(name).inspect_err(|error| log_passed_over(name, menu.descriptor, error));
+        (index, has_time().then(|| build().ok()))
+    });
+
+    let mut built = built.into_iter().peekable();
+    for (index, planned) in batch.iter_mut().enumerate() {
+        let own: Vec<_> = std::iter::from_fn(|| built.next_if(|job| job.0 == index)).collect();
+        let is_complete = own.iter().all(|(_, outcome)| outcome.is_some());
+        let rivals = own.into_iter().filter_map(|(_, outcome)| outcome.flatten()).collect();
+        let (descriptor, first) = (&planned.request.descriptor, planned.recipe.algorithm.clone());
+        match planned.hold_trial(rivals) {
+            Ok(true) if is_complete => {
+                planned
+                    .request
+                    .cached()
+                    .inspect(|entry| entry.write(planned.recipe.algorithm.as_bytes()));
+            }
+            Ok(true) => {}
+            Ok(false) => tracing::warn!(
+                "no algorithm gave an answer that can be trusted for {descriptor}; using the library's first choice, {first}"
+            ),
+            Err(error) => tracing::warn!("cannot tune {descriptor}, so using {first}: {error}"),
+        }
+    }
+}
+
+impl Planned<'_> {
+    /// Takes the fastest with a right answer, of its recipe and `rivals`. Says whether there is one.
+    fn hold_trial(&mut self, mut rivals: Vec<Recipe>) -> Result<bool> {
+        let (Request { library, descriptor, .. }, Some((menu, _))) = (self.request, &self.open)
+        else {
+            return Ok(false);
+        };
+        let Some(check) = SpotCheck::new(descriptor) else { return Ok(false) };
+        let mut trial = Trial::new(&library.device, descriptor, &check)?;
+        let mut rejected = Vec::new();
+        let mut enter = |trial: &mut Trial<'_>, recipe: &Recipe| match trial.enter(recipe) {
+            Ok(None) => true,
+            outcome => {
+                let reason = outcome.unwrap_or_else(|error| Some(error.to_string()));
+                rejected.push(format!("{}: {}", recipe.algorithm, reason.unwrap_or_default()));
+                false
+            }
+        };
+        let keeps_first = enter(&mut trial, &self.recipe);
+        rivals.retain(|recipe| enter(&mut trial, recipe));
+        if !keeps_first && rivals.is_empty() {
+            let last_resorts = menu.algorithms.iter().filter(|algorithm| algorithm.is_last_resort);
+            let mut built = last_resorts.filter_map(|algorithm| menu.build(&algorithm.name).ok());
+            let Some(right) = built.find(|recipe| enter(&mut trial, recipe)) else {
+                return Ok(false);
+            };
+            rivals.push(right);
+        }
+        rejected.iter().for_each(|reason| tracing::warn!("for {descriptor}, rejected {reason}"));
+
+        // A first choice that is wrong has to go, even if the timing fails.
+        let place = trial.fastest().unwrap_or_else(|error| {
+            tracing::warn!("cannot time the algorithms for {descriptor}: {error}");
+            0
+        });
+        if let Some(rival) = place.checked_sub(keeps_first.into()) {
+            self.recipe = rivals.swap_remove(rival);
+            // The trial has launched it.
+            self.recipe.warm_up = None;
+        }
+        Ok(true)
+    }
+}
