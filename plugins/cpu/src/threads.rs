@@ -42,17 +42,35 @@ pub(crate) fn spawn(
     })
 }
 
+/// The tasks that one thread starts on. Neighbouring tasks use neighbouring memory, so a run of them
+/// finds more in the thread's own caches than every other one would.
+#[derive(Default)]
+#[repr(align(128))]
+struct Share {
+    next: AtomicUsize,
+    end: usize,
+}
+
+impl Share {
+    fn take(&self) -> Option<usize> {
+        // Only reading a share that is used up leaves its cache line to everyone.
+        let is_left = self.next.load(Relaxed) < self.end;
+        is_left.then(|| self.next.fetch_add(1, Relaxed)).filter(|&task| task < self.end)
+    }
+}
+
 struct Job<'a> {
     task: &'a (dyn Fn(usize, usize) + Sync),
-    count: usize,
-    next: AtomicUsize,
+    /// One for each thread that was woken for it.
+    shares: &'a [Share],
     panic: Mutex<Option<Box<dyn Any + Send>>>,
 }
 
 impl Job<'_> {
     fn work(&self, worker: usize) {
-        let tasks = std::iter::repeat_with(|| self.next.fetch_add(1, Relaxed));
-        let tasks = tasks.take_while(|&task| task < self.count);
+        // Its own share, then what is left of the others'.
+        let (before, own) = self.shares.split_at(worker % self.shares.len());
+        let tasks = own.iter().chain(before).flat_map(|share| std::iter::from_fn(|| share.take()));
         let work = AssertUnwindSafe(|| tasks.for_each(|task| (self.task)(task, worker)));
         if let Err(payload) = panic::catch_unwind(work) {
             *self.panic.lock() = Some(payload);
@@ -74,7 +92,7 @@ pub(crate) struct Threads {
     board: Arc<Board>,
     workers: Vec<Thread>,
     /// Streams take turns, since each job uses every core.
-    turn: Mutex<()>,
+    turn: Mutex<Vec<Share>>,
 }
 
 impl Threads {
@@ -85,7 +103,8 @@ impl Threads {
             let board = board.clone();
             Ok(spawn("se-cpu-worker", move || serve(&board, worker))?.thread().clone())
         });
-        Ok(Self { workers: workers.collect::<Result<_>>()?, board, turn: Mutex::default() })
+        let turn = Mutex::new(std::iter::repeat_with(Share::default).take(count).collect());
+        Ok(Self { workers: workers.collect::<Result<_>>()?, board, turn })
     }
 
     /// The number of threads that work on a job, its caller included.
@@ -99,8 +118,12 @@ impl Threads {
         if count <= 1 || self.workers.is_empty() {
             return (0..count).for_each(|index| task(index, 0));
         }
-        let _turn = self.turn.lock();
-        let job = Job { task, count, next: AtomicUsize::new(0), panic: Mutex::new(None) };
+        let (mut turn, threads) = (self.turn.lock(), self.count().min(count));
+        let start = |index: usize| index * (count / threads) + index.min(count % threads);
+        for (index, share) in turn[..threads].iter_mut().enumerate() {
+            *share = Share { next: start(index).into(), end: start(index + 1) };
+        }
+        let job = Job { task, shares: &turn[..threads], panic: Mutex::new(None) };
         self.board.job.store(ptr::from_ref(&job).cast_mut().cast(), SeqCst);
         self.board.round.fetch_add(1, SeqCst);
         self.workers.iter().take(count - 1).for_each(Thread::unpark);
