@@ -45,6 +45,10 @@ impl Isa {
         }
     }
 
+    pub fn has_fma(self) -> bool {
+        self != Self::Portable
+    }
+
     /// Calls `body`, compiled for these instructions. That reaches only as far as inlining does, so
     /// `body` and the loops that it calls are `#[inline(always)]`.
     #[inline(always)]

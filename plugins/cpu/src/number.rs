@@ -1,13 +1,15 @@
 //! The types that arithmetic is done in, and the element-wise operations on each.
 //!
-//! Everything here is inlined into a caller that [`Isa::vectorize`](crate::machine::Isa::vectorize)s.
+//! What takes no [`Isa`] is inlined into a caller that [`Isa::vectorize`]s.
 
+use std::hint::black_box;
 use std::iter::Sum;
 use std::ops::{Add, Div, Mul, Neg, Sub};
 
 use stream_executor_sdk::DType;
 use stream_executor_sdk::expr::{Binary, Unary};
 
+use crate::machine::Isa;
 use crate::math;
 
 /// `f32`, `f64` or `i64`. Conversions are Rust's `as`, which is what the program format asks for.
@@ -23,24 +25,23 @@ pub(crate) trait Number: Copy + Default + PartialOrd + Send + Sync + 'static {
     fn to_i32(self) -> i32;
     fn to_u8(self) -> u8;
 
-    fn unary(operation: Unary, values: &mut [Self]);
+    /// For [`unary`], with `FMA` as in [`math`].
+    fn unary<const FMA: bool>(operation: Unary, values: &mut [Self]);
     /// For the operations that [`binary`] does not do itself.
     fn arithmetic(operation: Binary, left: &mut [Self], right: &[Self]);
 
-    #[inline(always)]
-    fn is_nan(self) -> bool {
-        self.partial_cmp(&self).is_none()
-    }
+    /// `self`, or NaN if `other` is.
+    fn or_nan(self, other: Self) -> Self;
 
     /// The larger, or NaN if either is.
     #[inline(always)]
     fn larger(self, other: Self) -> Self {
-        if self > other || self.is_nan() { self } else { other }
+        if self > other { self } else { other }.or_nan(self)
     }
 
     #[inline(always)]
     fn smaller(self, other: Self) -> Self {
-        if self < other || self.is_nan() { self } else { other }
+        if self < other { self } else { other }.or_nan(self)
     }
 }
 
@@ -56,8 +57,6 @@ pub(crate) trait Real:
 {
     const ZERO: Self;
     const LOWEST: Self;
-
-    fn exponential(self) -> Self;
 }
 
 #[inline(always)]
@@ -93,6 +92,10 @@ pub(crate) fn fold<T: Copy>(
             }
         }
         for width in [16, 8, 4, 2, 1] {
+            // Left to see the narrow steps, the compiler would make the wide ones as narrow.
+            if width >= 4 {
+                black_box(&mut lanes);
+            }
             for lane in 0..width {
                 lanes[lane] = combine(lanes[lane], lanes[lane + width]);
             }
@@ -113,6 +116,25 @@ pub(crate) fn sum<T: Real>(values: &[T]) -> T {
 #[inline(always)]
 pub(crate) fn largest<T: Real>(values: &[T]) -> T {
     fold(values, T::LOWEST, |x| x, T::larger)
+}
+
+#[inline(never)]
+pub(crate) fn unary<T: Number>(isa: Isa, operation: Unary, values: &mut [T]) {
+    match isa.has_fma() {
+        true => isa.vectorize(
+            #[inline(always)]
+            || T::unary::<true>(operation, values),
+        ),
+        false => T::unary::<false>(operation, values),
+    }
+}
+
+/// Replaces each value with `exp(value - shift)`, and gives their sum.
+#[inline(always)]
+pub(crate) fn exponentiate<T: Real>(isa: Isa, values: &mut [T], shift: T) -> T {
+    each(values, |x| x - shift);
+    unary(isa, Unary::Exp, values);
+    sum(values)
 }
 
 #[inline(always)]
@@ -145,15 +167,10 @@ macro_rules! casts {
 }
 
 macro_rules! real {
-    ($type:ident, $dtype:ident, $exp:path, $tanh:path, $erf:path, $normal_cdf:path) => {
+    ($type:ident, $dtype:ident, $exp:expr, $tanh:expr, $erf:expr, $normal_cdf:expr) => {
         impl Real for $type {
             const ZERO: Self = 0.0;
             const LOWEST: Self = Self::NEG_INFINITY;
-
-            #[inline(always)]
-            fn exponential(self) -> Self {
-                $exp(self)
-            }
         }
 
         impl Number for $type {
@@ -161,8 +178,14 @@ macro_rules! real {
 
             casts!();
 
+            // A choice here would become a masked store, which is very slow on some processors.
             #[inline(always)]
-            fn unary(operation: Unary, values: &mut [Self]) {
+            fn or_nan(self, other: Self) -> Self {
+                Self::from_bits(self.to_bits() | if other.is_nan() { !0 } else { 0 })
+            }
+
+            #[inline(always)]
+            fn unary<const FMA: bool>(operation: Unary, values: &mut [Self]) {
                 use std::$type::consts::{FRAC_2_SQRT_PI, SQRT_2};
                 // A loop, where a closure this long would not be inlined.
                 macro_rules! apply {
@@ -184,7 +207,7 @@ macro_rules! real {
                     Unary::Floor => each(values, Self::floor),
                     Unary::RoundF16 => each(values, |x| half::f16::from_f32(x.to_f32()).into()),
                     Unary::RoundBf16 => each(values, |x| half::bf16::from_f32(x.to_f32()).into()),
-                    Unary::Relu => each(values, |x| if x < 0.0 { 0.0 } else { x }),
+                    Unary::Relu => each(values, |x| x.larger(0.0)),
                     Unary::Exp => apply!(x => $exp(x)),
                     Unary::Tanh => apply!(x => $tanh(x)),
                     Unary::Erf => apply!(x => $erf(x)),
@@ -216,7 +239,7 @@ fn normal_cdf(x: f64) -> f64 {
     0.5 * libm::erfc(-x * std::f64::consts::FRAC_1_SQRT_2)
 }
 
-real!(f32, F32, math::exp, math::tanh, math::erf, math::normal_cdf);
+real!(f32, F32, math::exp::<FMA>, math::tanh::<FMA>, math::erf::<FMA>, math::normal_cdf::<FMA>);
 real!(f64, F64, f64::exp, f64::tanh, libm::erf, normal_cdf);
 
 /// The parser lets no other operations into an integer expression.
@@ -226,7 +249,12 @@ impl Number for i64 {
     casts!();
 
     #[inline(always)]
-    fn unary(operation: Unary, values: &mut [Self]) {
+    fn or_nan(self, _: Self) -> Self {
+        self
+    }
+
+    #[inline(always)]
+    fn unary<const FMA: bool>(operation: Unary, values: &mut [Self]) {
         match operation {
             Unary::Abs => each(values, Self::wrapping_abs),
             _ => each(values, Self::wrapping_neg),

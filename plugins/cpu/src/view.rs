@@ -6,7 +6,7 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use stream_executor_sdk::{DType, Layout, coalesce};
 
-use crate::machine::{Isa, Machine};
+use crate::machine::Isa;
 use crate::memory::Address;
 use crate::number::Number;
 
@@ -44,6 +44,24 @@ impl<const N: usize> Walk<N> {
             position = outer;
         }
         offsets
+    }
+
+    /// The offsets of `position` and of those after it, with a division only where a line ends.
+    #[inline(always)]
+    pub fn offsets_from(&self, mut position: usize) -> impl Iterator<Item = [usize; N]> {
+        let ((size, steps), mut left, mut offsets) = (self.inner(), 0, [0; N]);
+        std::iter::repeat_with(
+            #[inline(always)]
+            move || {
+                if left == 0 {
+                    (offsets, left) = (self.offsets(position), size - position % size);
+                } else {
+                    offsets = std::array::from_fn(|view| offsets[view] + steps[view]);
+                }
+                (position, left) = (position + 1, left - 1);
+                offsets
+            },
+        )
     }
 
     /// The size and the strides of the innermost loop.
@@ -227,14 +245,5 @@ impl Transfer {
                 self.to.write(isa, to, first, buffer);
             }
         }
-    }
-
-    /// # Safety
-    /// As for [`Self::run_part`].
-    pub unsafe fn run<T: Number>(&self, machine: &Machine, from: Address, to: Address) {
-        // SAFETY: the caller's promise, and each task has its own part.
-        machine.threads.split(self.to.walk.len, 1, &|part, _| unsafe {
-            self.run_part::<T>(machine.isa, from, to, part);
-        });
     }
 }

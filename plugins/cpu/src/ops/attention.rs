@@ -6,17 +6,20 @@ use std::ops::Range;
 use stream_executor_sdk::ops::Attention;
 use stream_executor_sdk::{NativeStream, Operand, Plan, Result};
 
-use super::rows::exponentiate;
 use crate::machine::Machine;
+use crate::math;
 use crate::memory::{Address, Region, Workspace};
-use crate::number::{Number, Real, each, largest};
-use crate::product::{Kernels, Tiled};
+use crate::number::{Number, Real, each, exponentiate, largest};
+use crate::product::{Kernels, prefetch_run};
 use crate::view::Line;
 
 const QUERIES: usize = 132;
 const KEYS: usize = 128;
 /// Rows that are not a power of two apart do not evict each other.
 const KEYS_STRIDE: usize = KEYS + 16;
+/// So few queries, as in decoding, do not repay transposing the keys.
+const FEW_QUERIES: usize = 2;
+const ROWS_AHEAD: usize = 12;
 
 struct Blocked {
     machine: &'static Machine,
@@ -24,17 +27,17 @@ struct Blocked {
     op: Attention,
     /// The width of a value, in whole vectors.
     width: usize,
-    /// Queries, transposed keys, values, scores and results.
+    /// Queries, transposed keys and a spare one, values, scores and results.
     regions: [Region<f32>; 5],
     workspace: Workspace,
 }
 
 pub(super) fn plan(machine: &'static Machine, op: Attention) -> Box<dyn Plan> {
-    let (kernels, mut workspace) = (f32::kernels(machine.isa), Workspace::default());
+    let (kernels, mut workspace) = (Kernels::new(machine.isa), Workspace::default());
     let (width, queries) = (op.width.next_multiple_of(kernels.lanes), op.queries.min(QUERIES));
     let shapes = [
         (queries, op.depth),
-        (op.depth, KEYS_STRIDE),
+        (op.depth, KEYS_STRIDE + 1),
         (KEYS, width),
         (queries, KEYS_STRIDE),
         (queries, width),
@@ -44,17 +47,88 @@ pub(super) fn plan(machine: &'static Machine, op: Attention) -> Box<dyn Plan> {
     Box::new(Blocked { machine, kernels, op, width, regions, workspace })
 }
 
-/// The elements along `axis` of a tensor at `base`, from position `at` on.
-fn line(operand: &Operand, base: Address, at: [usize; 4], axis: usize) -> Line {
+/// The features at position `at` of a tensor at `base`.
+fn line(operand: &Operand, base: Address, at: [usize; 3]) -> Line {
     let offset = at.iter().zip(&operand.strides).map(|(index, stride)| index * stride).sum();
-    Line {
-        start: base.add(offset, operand.dtype),
-        dtype: operand.dtype,
-        step: operand.strides[axis],
+    Line { start: base.add(offset, operand.dtype), dtype: operand.dtype, step: operand.strides[3] }
+}
+
+/// Some keys or values.
+#[derive(Clone, Copy)]
+struct Block {
+    first: Line,
+    stride: usize,
+    count: usize,
+}
+
+impl Block {
+    /// Row `index`, of `len` elements. Rows are too far apart for the processor to fetch the next.
+    #[inline(always)]
+    fn row(&self, index: usize, len: usize) -> Line {
+        let Line { start, dtype, .. } = self.first;
+        let at = |index: usize| start.add(index * self.stride, dtype);
+        if index + ROWS_AHEAD < self.count {
+            prefetch_run(at(index + ROWS_AHEAD).get::<u8>(), len * dtype.size());
+        }
+        Line { start: at(index), ..self.first }
     }
 }
 
 impl Blocked {
+    /// `scores = queries · keys`, by way of `copy`.
+    ///
+    /// # Safety
+    /// The keys lie where they are said to.
+    #[inline(always)]
+    unsafe fn score(&self, queries: &[f32], keys: Block, copy: &mut [f32], scores: &mut [f32]) {
+        let (isa, depth, count) = (self.machine.isa, self.op.depth, keys.count);
+        let (copy, spare) = copy.split_at_mut(depth * KEYS_STRIDE);
+        let is_few = queries.len() <= FEW_QUERIES * depth;
+        for index in 0..count {
+            // SAFETY: the caller's promise.
+            let key = unsafe { keys.row(index, depth).borrow(isa, &mut spare[..depth]) };
+            if is_few {
+                for (i, query) in queries.chunks_exact(depth).enumerate() {
+                    scores[i * KEYS_STRIDE + index] = self.kernels.dot(query, key);
+                }
+            } else {
+                for (row, &feature) in copy.as_chunks_mut::<KEYS_STRIDE>().0.iter_mut().zip(key) {
+                    row[index] = feature;
+                }
+            }
+        }
+        if !is_few {
+            // What an earlier thunk left here could be numbers that are slow to multiply.
+            for row in copy.chunks_mut(KEYS_STRIDE) {
+                row[count..count.next_multiple_of(self.kernels.lanes)].fill(0.0);
+            }
+            let shape = [queries.len() / depth, count, depth];
+            self.kernels.multiply(
+                shape,
+                (queries, depth),
+                (copy, KEYS_STRIDE),
+                (scores, KEYS_STRIDE),
+                false,
+            );
+        }
+    }
+
+    /// `results += scores · values`, by way of `copy`.
+    ///
+    /// # Safety
+    /// The values lie where they are said to.
+    #[inline(always)]
+    unsafe fn mix(&self, scores: &[f32], values: Block, copy: &mut [f32], results: &mut [f32]) {
+        let (len, width) = (self.op.width, self.width);
+        for (index, row) in copy.chunks_mut(width).take(values.count).enumerate() {
+            // SAFETY: the caller's promise.
+            unsafe { values.row(index, len).read(self.machine.isa, &mut row[..len]) };
+            row[len..].fill(0.0);
+        }
+        let shape = [results.len() / width, len, values.count];
+        self.kernels.multiply(shape, (scores, KEYS_STRIDE), (copy, width), (results, width), true);
+    }
+
     /// # Safety
     /// The addresses are those of a launch, and no other thread is `worker` or has these queries.
     #[inline(always)]
@@ -79,7 +153,7 @@ impl Blocked {
             let [queries, keys, values, scores, results] =
                 self.regions.map(|region| region.slice(workspace, worker));
             for (query, row) in rows.clone().zip(queries.chunks_mut(op.depth)) {
-                line(&op.q, q, [b, query, head, 0], 3).read(isa, row);
+                line(&op.q, q, [b, query, head]).read(isa, row);
                 each(row, |x| x * op.scale as f32);
             }
             results.fill(0.0);
@@ -87,22 +161,12 @@ impl Blocked {
 
             for first in (0..visible(rows.end - 1)).step_by(KEYS) {
                 let count = KEYS.min(visible(rows.end - 1) - first);
-                for (feature, row) in keys.chunks_mut(KEYS_STRIDE).enumerate() {
-                    line(&op.k, k, [b, first, group, feature], 1).read(isa, &mut row[..count]);
-                    // What an earlier thunk left here could be numbers that are slow to multiply.
-                    row[count..count.next_multiple_of(self.kernels.lanes)].fill(0.0);
-                }
-                for (key, row) in (first..first + count).zip(values.chunks_mut(width)) {
-                    line(&op.v, v, [b, key, group, 0], 3).read(isa, &mut row[..op.width]);
-                    row[op.width..].fill(0.0);
-                }
-                self.kernels.multiply(
-                    [rows.len(), count, op.depth],
-                    (queries, op.depth),
-                    (keys, KEYS_STRIDE),
-                    (scores, KEYS_STRIDE),
-                    false,
-                );
+                let [k, v] = [(&op.k, k), (&op.v, v)].map(|(operand, base)| Block {
+                    first: line(operand, base, [b, first, group]),
+                    stride: operand.strides[1],
+                    count,
+                });
+                self.score(&queries[..rows.len() * op.depth], k, keys, scores);
                 for (i, query) in rows.clone().enumerate() {
                     let row = &mut scores[i * KEYS_STRIDE..][..count];
                     let (seen, hidden) =
@@ -111,17 +175,15 @@ impl Blocked {
                     let peak = largest(seen).larger(peaks[i]);
                     // Until some score is finite, there is nothing to measure from.
                     let shift = if peak == f32::LOWEST { 0.0 } else { peak };
-                    let decay = (peaks[i] - shift).exponential();
-                    (peaks[i], totals[i]) = (peak, totals[i] * decay + exponentiate(seen, shift));
-                    each(&mut results[i * width..][..width], |x| x * decay);
+                    // The first block has nothing to scale down.
+                    if first > 0 {
+                        let decay = math::exp::<false>(peaks[i] - shift);
+                        each(&mut results[i * width..][..width], |x| x * decay);
+                        totals[i] *= decay;
+                    }
+                    (peaks[i], totals[i]) = (peak, totals[i] + exponentiate(isa, seen, shift));
                 }
-                self.kernels.multiply(
-                    [rows.len(), op.width, count],
-                    (scores, KEYS_STRIDE),
-                    (values, width),
-                    (results, width),
-                    true,
-                );
+                self.mix(scores, v, values, &mut results[..rows.len() * width]);
             }
 
             for ((query, row), total) in rows.zip(results.chunks_mut(width)).zip(totals) {
@@ -130,7 +192,7 @@ impl Blocked {
                 } else {
                     each(row, |x| x * (1.0 / total))
                 }
-                line(&op.out, out, [b, query, head, 0], 3).write(isa, &row[..op.width]);
+                line(&op.out, out, [b, query, head]).write(isa, &row[..op.width]);
             }
         }
     }

@@ -6,7 +6,7 @@ use stream_executor_sdk::{Layout, NativeStream, Plan, Result};
 
 use crate::machine::Machine;
 use crate::memory::{Address, Region, Workspace};
-use crate::number::{Number, binary};
+use crate::number::{Number, binary, unary};
 use crate::view::{BLOCK, View};
 
 struct Mapping<T> {
@@ -65,7 +65,7 @@ impl<T: Number> Mapping<T> {
                         );
                     }
                 }
-                Step::Unary(operation) => T::unary(operation, top),
+                Step::Unary(operation) => unary(self.machine.isa, operation, top),
                 Step::Binary(operation) => binary(operation, top, above),
                 Step::Select => {
                     for (condition, (&a, &b)) in

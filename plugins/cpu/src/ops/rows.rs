@@ -5,7 +5,7 @@ use stream_executor_sdk::{NativeStream, Operand, Plan, Result};
 
 use crate::machine::Machine;
 use crate::memory::{Address, Region, Workspace};
-use crate::number::{Real, each, each_with, fold, largest, sum};
+use crate::number::{Real, each, each_with, exponentiate, fold, largest, sum};
 use crate::view::{Line, View};
 
 /// An operand as rows along its last axis. A vector is the same row each time.
@@ -92,15 +92,6 @@ pub(super) fn softmax<T: Real>(machine: &'static Machine, op: Softmax) -> Box<dy
     plan::<T>(machine, &op.x, &op.out, Function::Softmax { log: op.log })
 }
 
-/// Replaces each value with `exp(value - shift)`, and gives their sum.
-#[inline(always)]
-pub(super) fn exponentiate<T: Real>(values: &mut [T], shift: T) -> T {
-    for value in values.iter_mut() {
-        *value = (*value - shift).exponential();
-    }
-    sum(values)
-}
-
 impl<T: Real> RowWise<T> {
     /// # Safety
     /// The operands lie at `addresses`.
@@ -131,13 +122,13 @@ impl<T: Real> RowWise<T> {
                     }
                 }
                 Function::Softmax { log: false } => {
-                    let factor = T::from_f64(1.0) / exponentiate(values, largest(values));
+                    let factor = T::from_f64(1.0) / exponentiate(isa, values, largest(values));
                     each(values, |x| x * factor);
                 }
                 Function::Softmax { log: true } => {
                     let shift = largest(values);
                     spare.copy_from_slice(values);
-                    let log_sum = T::from_f64(exponentiate(spare, shift).to_f64().ln());
+                    let log_sum = T::from_f64(exponentiate(isa, spare, shift).to_f64().ln());
                     each(values, |x| x - shift - log_sum);
                 }
             }

@@ -1,11 +1,12 @@
-//! What happens to a row of sums on its way out, while it is still in L1.
+//! What happens to a row of sums on its way out, while it is still in registers or in L1.
 
 use stream_executor_sdk::DType;
 use stream_executor_sdk::ops::Activation;
 
+use super::vector::{Vector, prefetch_run};
 use crate::machine::Isa;
 use crate::memory::Address;
-use crate::number::{Real, each, each_with};
+use crate::number::{Real, each, each_with, unary};
 use crate::view::Line;
 
 /// An operand whose columns are `step` apart.
@@ -46,6 +47,19 @@ impl Epilogue {
         std::array::from_fn(|i| targets[i].add(offsets[i] + column * operands[i].step, self.dtype))
     }
 
+    /// The form for sums that are still in registers, if the rows are plain runs of `T`.
+    pub fn fused<T: Real>(&self) -> Option<Fused<T>> {
+        let is_plain = self.dtype == T::DTYPE && self.operands().iter().all(|o| o.step == 1);
+        let is_relu = self.activation == Some(Activation::Relu);
+        is_plain.then(|| Fused {
+            alpha: (self.alpha != 1.0).then(|| T::from_f64(self.alpha)),
+            beta: self.c.map(|_| T::from_f64(self.beta)),
+            has_bias: self.bias.is_some(),
+            is_relu,
+            later: self.activation.filter(|_| !is_relu),
+        })
+    }
+
     /// Finishes `sums` and writes them. `spare` is at least as long.
     ///
     /// # Safety
@@ -74,13 +88,89 @@ impl Epilogue {
                 each_with(sums, line(bias, columns).borrow(isa, spare), T::add);
             }
             if let Some(activation) = self.activation {
-                T::unary(activation.into(), sums);
+                unary(isa, activation.into(), sums);
             }
             if self.dtype == T::DTYPE && self.out.step == 1 {
                 out.get::<T>().copy_from_nonoverlapping(sums.as_ptr(), sums.len());
             } else {
                 line(out, self.out).write(isa, sums);
             }
+        }
+    }
+}
+
+/// An [`Epilogue`] on whole vectors: [`Self::finish`] for each, then [`Self::activate`] for the row.
+#[derive(Clone, Copy)]
+pub(crate) struct Fused<T> {
+    alpha: Option<T>,
+    /// Set if there is a `c`.
+    beta: Option<T>,
+    has_bias: bool,
+    is_relu: bool,
+    /// An activation that needs more registers than a tile leaves.
+    later: Option<Activation>,
+}
+
+impl<T: Real> Fused<T> {
+    #[inline(always)]
+    pub fn prefetch(&self, [out, c, _]: Targets, column: usize, len: usize) {
+        prefetch_run(out.get::<T>().wrapping_add(column), len);
+        if self.beta.is_some() {
+            prefetch_run(c.get::<T>().wrapping_add(column), len);
+        }
+    }
+
+    /// Finishes and writes `M` rows, from `column` on.
+    ///
+    /// # Safety
+    /// Each target has those columns, and the processor has `V`.
+    #[inline(always)]
+    pub unsafe fn finish<V: Vector<Real = T>, const M: usize, const N: usize>(
+        &self,
+        mut sums: [[V; N]; M],
+        targets: &[Targets],
+        column: usize,
+    ) {
+        // Loops with constant indices keep the sums in registers.
+        macro_rules! each_sum {
+            (|$sum:ident, $at:tt| $body:expr) => {
+                for i in 0..M {
+                    let row = targets[i];
+                    for j in 0..N {
+                        let ($sum, offset) = (&mut sums[i][j], column + j * V::LANES);
+                        let $at = |operand: usize| row[operand].get::<T>().wrapping_add(offset);
+                        $body;
+                    }
+                }
+            };
+        }
+        // SAFETY: the caller's promise. `c` may be `out`, and all of it is read first.
+        unsafe {
+            if let Some(alpha) = self.alpha {
+                each_sum!(|sum, _| *sum = sum.times(V::splat(alpha)));
+            }
+            if let Some(beta) = self.beta {
+                each_sum!(|sum, at| *sum = sum.add_product(V::splat(beta), V::load(at(1))));
+            }
+            if self.has_bias {
+                each_sum!(|sum, at| *sum = sum.plus(V::load(at(2))));
+            }
+            if self.is_relu {
+                each_sum!(|sum, _| *sum = sum.relu());
+            }
+            each_sum!(|sum, at| sum.store(at(0)));
+        }
+    }
+
+    /// # Safety
+    /// [`Self::finish`] has written `len` columns of this row, which nothing else is using.
+    #[inline(always)]
+    pub unsafe fn activate(&self, isa: Isa, [out, ..]: Targets, len: usize) {
+        if let Some(activation) = self.later {
+            // SAFETY: the caller's promise.
+            unary::<T>(isa, activation.into(), unsafe {
+                std::slice::from_raw_parts_mut(out.get(), len)
+            });
         }
     }
 }

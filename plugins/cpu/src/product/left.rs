@@ -1,11 +1,14 @@
 //! The left matrix of a product, which tiles read where it lies if they can.
 
+use std::ops::Range;
+use std::slice;
+
 use stream_executor_sdk::Layout;
 
 use crate::machine::Machine;
 use crate::memory::{Address, Region, Workspace};
 use crate::number::Real;
-use crate::view::{Transfer, View};
+use crate::view::{View, Walk};
 
 /// Where the tiles find the left matrix: in an operand, or in a copy of it in the workspace.
 pub(crate) struct Left<T> {
@@ -17,7 +20,9 @@ pub(crate) struct Left<T> {
 
 struct Staging<T> {
     region: Region<T>,
-    transfer: Transfer,
+    from: View,
+    /// Where each element goes, in rising order.
+    to: Walk<1>,
     /// Where in the region the copy starts.
     offset: usize,
 }
@@ -28,7 +33,7 @@ impl<T: Real> Left<T> {
         Self { operand, copy: None, skipped: 0 }
     }
 
-    /// The view `from` of an operand, converted into the view `to` of `len` zeros.
+    /// The view `from` of an operand, converted into the row-major view `to` of `len` zeros.
     pub fn staged(
         workspace: &mut Workspace,
         operand: usize,
@@ -36,10 +41,10 @@ impl<T: Real> Left<T> {
         to: &Layout,
         len: usize,
     ) -> Self {
-        let transfer = Transfer { from: View::new(from), to: View::new(to) };
+        let (from, offset, to) = (View::new(from), to.offset, View::new(to).walk);
         Self {
             operand,
-            copy: Some(Staging { region: workspace.shared(len), transfer, offset: to.offset }),
+            copy: Some(Staging { region: workspace.shared(len), from, to, offset }),
             skipped: 0,
         }
     }
@@ -55,19 +60,38 @@ impl<T: Real> Left<T> {
     /// `arguments` are those of a launch of the plan that this is part of.
     pub unsafe fn prepare(&self, machine: &Machine, arguments: &[*mut u8]) -> Address {
         let operand = Address::new(arguments[self.operand]);
-        let Some(Staging { region, transfer, offset }) = &self.copy else {
-            return operand.add(self.skipped, T::DTYPE);
-        };
-        let copy = region.address(Address::workspace(arguments), 0);
-        // SAFETY: the region holds `len` elements, the view `to` among them.
-        unsafe {
-            if transfer.to.walk.len < region.len {
-                machine.threads.split(region.len, 1, &|part, _| {
-                    copy.get::<T>().add(part.start).write_bytes(0, part.len());
-                });
-            }
-            transfer.run::<T>(machine, operand, copy.add(*offset, T::DTYPE));
-        }
+        let Some(staging) = &self.copy else { return operand.add(self.skipped, T::DTYPE) };
+        let copy = staging.region.address(Address::workspace(arguments), 0);
+        // SAFETY: the caller's promise.
+        unsafe { staging.fill(machine, operand, copy) };
         copy.add(self.skipped, T::DTYPE)
+    }
+}
+
+impl<T: Real> Staging<T> {
+    /// Writes each element of the copy once: a run of the operand, or a zero between two runs.
+    ///
+    /// # Safety
+    /// The operand and the region lie at these addresses.
+    unsafe fn fill(&self, machine: &Machine, operand: Address, copy: Address) {
+        let (size, [step]) = self.to.inner();
+        let run = if step == 1 { size } else { 1 };
+        let place = |position: usize| self.offset + self.to.offsets(position)[0];
+        let end_of = |count: usize| count.checked_sub(1).map_or(0, |last| place(last) + 1);
+        // SAFETY: the region holds the view `to`, and no two tasks ask for the same part of it.
+        let part = |part: Range<usize>| unsafe {
+            slice::from_raw_parts_mut(copy.get::<T>().add(part.start), part.len())
+        };
+        machine.threads.split(self.to.len, 1, &|Range { mut start, end }, _| {
+            let mut filled = end_of(start);
+            while start < end {
+                let (first, len) = (place(start), (run - start % run).min(end - start));
+                part(filled..first).fill(T::ZERO);
+                // SAFETY: the caller's promise.
+                unsafe { self.from.read(machine.isa, operand, start, part(first..first + len)) };
+                (start, filled) = (start + len, first + len);
+            }
+        });
+        part(end_of(self.to.len)..self.region.len).fill(T::ZERO);
     }
 }

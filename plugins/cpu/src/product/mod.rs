@@ -3,30 +3,46 @@
 //! Element `(i, k)` of the left matrix lies at the offset of row `i` plus that of depth `k`. That
 //! covers a strided matrix and the windows of a padded image alike, so a convolution builds no
 //! matrix of patches. A constant right matrix is packed at initialize; any other block by block.
+//!
+//! A task has a block of rows and of panels. The panels stay in L2, and each tile of rows goes across
+//! all of them, so that it is read once and its results are written in order.
 
+mod blocking;
 mod epilogue;
+mod kernels;
 mod left;
+mod packed;
 mod right;
 mod tile;
+mod vector;
 
 use std::ops::Range;
 
-pub(crate) use epilogue::{Columns, Epilogue};
+pub(crate) use blocking::{Block, Blocking, Extent};
+pub(crate) use epilogue::{Columns, Epilogue, Fused, Targets};
+pub(crate) use kernels::Kernels;
 pub(crate) use left::Left;
+use packed::Packed;
 pub(crate) use right::Right;
-use stream_executor_sdk::{Layout, NativeStream, Packing, Plan, Result};
-pub(crate) use tile::{Kernels, Tiled};
-use tile::{ROWS, Tile, prefetch};
+use stream_executor_sdk::{NativeStream, Packing, Plan, Result};
+use tile::{Ahead, Tile, tiles};
+pub(crate) use tile::{MOST_WIDTH, Panels, ROWS};
+pub(crate) use vector::{Tiled, Vector, WithVector, prefetch_run};
 
 use crate::machine::Machine;
 use crate::memory::{Address, Region, Workspace};
 use crate::view::Walk;
 
-/// The most rows that a task takes.
-const BLOCK_ROWS: usize = 32 * ROWS;
-/// The size of the piece of a panel that stays in L1 while all of a task's rows meet it.
-const PIECE_BYTES: usize = 32 << 10;
-const MOST_DEPTH: usize = 256;
+/// The most runs of neighbouring elements that a piece of the depth is made of.
+const MOST_RUNS: usize = 128;
+/// The most rows of a task, which stay in L2 for the next one.
+const MOST_ROWS: usize = 40 * ROWS;
+/// The most columns of a task.
+const MOST_COLUMNS: usize = 1024;
+/// The size of a piece of a row. A tile's stay in L1 while the panels pass.
+const ROW_BYTES: usize = 2 << 10;
+/// The size of a piece of a task's panels. It stays in L2 beside the next, which is being fetched.
+const PIECE_BYTES: usize = 128 << 10;
 
 /// Axes, with their strides in each of `N` operands.
 pub(crate) type Axes<const N: usize> = Vec<(usize, [usize; N])>;
@@ -54,15 +70,6 @@ pub(crate) struct Problem<T> {
     pub workspace: Workspace,
 }
 
-/// The right matrices that differ, when they are packed ahead.
-struct Packed {
-    /// The offset of each in the operand.
-    sources: Walk<1>,
-    /// Which of them each product of the batch uses.
-    choice: Walk<1>,
-    key: String,
-}
-
 pub(crate) struct Product<T: 'static> {
     machine: &'static Machine,
     kernels: Kernels<T>,
@@ -72,168 +79,174 @@ pub(crate) struct Product<T: 'static> {
     depth: Walk<1>,
     /// The depth of a piece.
     piece: usize,
-    /// The columns of a panel.
-    width: usize,
     packed: Option<Packed>,
-    /// A task takes this many rows, and this many panels.
-    block: [usize; 2],
+    /// Whether the tiles read whole panels of the right matrix where they lie.
+    is_streamed: bool,
+    fused: Option<Fused<T>>,
+    blocking: Blocking,
+    /// A spare row, then the sums.
     sums: Region<T>,
-    panel: Region<T>,
+    /// A piece of a task's panels, unless they are packed ahead.
+    panels: Region<T>,
 }
 
 impl<T: Tiled> Product<T> {
     pub fn new(machine: &'static Machine, mut problem: Problem<T>) -> Self {
-        let kernels = T::kernels(machine.isa);
+        let kernels = Kernels::new(machine.isa);
         let (batch, rows, depth) =
             (walk(&problem.batch), walk(&problem.rows), walk(&problem.depth));
-        let width = kernels.width().min(problem.columns.next_multiple_of(kernels.lanes));
-        let most = MOST_DEPTH.min(PIECE_BYTES / (width * size_of::<T>()));
+        let width = kernels.width(problem.columns);
         // Packing a very narrow matrix would be mostly padding.
         let is_packed = problem.right_is_constant && problem.columns * 4 >= width;
+        // A single tile reads each element once, so a copy would only add to that.
+        let is_streamed =
+            !is_packed && rows.len <= ROWS && problem.right.row_stride::<T>().is_some();
+        // Rows of a streamed matrix are far apart, and the processor follows only a few at once.
+        let piece = piece(&depth, if is_streamed { 16 } else { ROW_BYTES / size_of::<T>() });
+        let extent =
+            Extent { batch: batch.len, rows: rows.len, depth: depth.len, columns: problem.columns };
+        // A single tile never comes back to a panel, so any number of packed ones will do.
+        let in_cache = if is_packed && rows.len <= ROWS {
+            usize::MAX
+        } else {
+            PIECE_BYTES / (piece * size_of::<T>())
+        };
+        let most = [MOST_ROWS, MOST_COLUMNS.min(in_cache).div_ceil(width)];
+        let blocking = Blocking::new(machine.threads.count(), extent, width, most);
+        // With a single piece nothing is kept, so every tile reuses the same lines.
+        let kept = if piece < depth.len { blocking.most_rows() } else { ROWS };
+        let columns = blocking.most_columns();
         Self {
-            packed: is_packed.then(|| Packed::new(&problem, width)),
-            piece: depth
-                .len
-                .div_ceil(depth.len.div_ceil(most).max(1))
-                .next_multiple_of(16)
-                .clamp(16, most),
-            block: block(
-                machine,
-                batch.len,
-                [rows.len, problem.columns.div_ceil(width)],
-                depth.len.saturating_mul(width),
-            ),
-            sums: problem.workspace.per_worker(machine, (BLOCK_ROWS + 1) * width),
-            panel: problem.workspace.per_worker(machine, if is_packed { 0 } else { most * width }),
+            packed: is_packed.then(|| Packed::new(&problem, &blocking, depth.len)),
+            is_streamed,
+            fused: problem.epilogue.fused(),
+            sums: problem.workspace.per_worker(machine, (kept + 1) * columns),
+            panels: problem
+                .workspace
+                .per_worker(machine, if is_packed { 0 } else { piece * columns }),
+            piece,
+            blocking,
             depth,
             machine,
             kernels,
             problem,
             batch,
             rows,
-            width,
         }
     }
 
-    fn panels(&self) -> usize {
-        self.problem.columns.div_ceil(self.width)
-    }
-
-    fn columns_of(&self, panel: usize) -> Range<usize> {
-        panel * self.width..self.problem.columns.min((panel + 1) * self.width)
+    /// The part `depth` of a task's panels, and how many bytes on lies what is needed after it.
+    ///
+    /// # Safety
+    /// As for [`Self::run_task`].
+    #[inline(always)]
+    unsafe fn panels(
+        &self,
+        launch: &Launch,
+        Block { product, columns, .. }: &Block,
+        depth: Range<usize>,
+        worker: usize,
+    ) -> (Panels<T>, Option<usize>) {
+        let (right, width) = (&self.problem.right, self.blocking.width);
+        let count = columns.len().div_ceil(width);
+        let panels = |start: *mut T, row_stride, panel_stride| Panels {
+            start,
+            count,
+            columns: width.min(columns.len()),
+            row_stride,
+            panel_stride,
+        };
+        if let Some(packed) = &self.packed {
+            let start = launch
+                .right
+                .get::<T>()
+                .wrapping_add(packed.offset(*product, columns.start / width) + depth.start * width);
+            let next = if depth.end < self.depth.len { depth.end } else { count * self.depth.len };
+            let distance = (next - depth.start) * width * size_of::<T>();
+            return (panels(start, width, self.depth.len * width), Some(distance));
+        }
+        let source = launch.right.add(self.batch.offsets(*product)[1], right.dtype);
+        if let Some(stride) = right.row_stride::<T>()
+            && self.is_streamed
+            && columns.len() >= width
+        {
+            let start = source.get::<T>().wrapping_add(depth.start * stride + columns.start);
+            return (panels(start, stride, width), Some(depth.len() * stride * size_of::<T>()));
+        }
+        // SAFETY: the caller's promise.
+        unsafe {
+            let copy = self.panels.slice(launch.workspace, worker);
+            right.pack(self.machine.isa, source, depth.clone(), columns.clone(), copy, width);
+            (panels(copy.as_mut_ptr(), width, depth.len() * width), None)
+        }
     }
 
     /// # Safety
-    /// The addresses are those of a launch, and no other thread is `worker` or has this task.
+    /// The addresses are those of a launch, and no other thread is `worker` or has this block.
     #[inline(always)]
-    unsafe fn run_task(
-        &self,
-        launch: &Launch,
-        product: usize,
-        rows: Range<usize>,
-        panels: Range<usize>,
-        worker: usize,
-    ) {
-        let (Problem { right, epilogue, .. }, isa, width) =
-            (&self.problem, self.machine.isa, self.width);
-        let [left_offset, right_offset, out, c, bias] = self.batch.offsets(product);
-        let (mut a, mut offsets) = ([std::ptr::null(); BLOCK_ROWS], [[0; 2]; BLOCK_ROWS]);
-        for (i, row) in rows.clone().enumerate() {
-            let [in_left, in_out, in_c] = self.rows.offsets(row);
-            a[i] = launch.left.get::<T>().wrapping_add(left_offset + in_left).cast_const();
-            offsets[i] = [out + in_out, c + in_c];
-        }
-        let first_panel =
-            self.packed.as_ref().map(|packed| packed.choice.offsets(product)[0] * self.panels());
-        let mut runs = [const { 0..0 }; MOST_DEPTH];
-        // Equal tiles, since one of a single row would take nearly as long as a full one.
-        let tiles = rows.len().div_ceil(ROWS);
-        let (short, longer) = (rows.len() / tiles, rows.len() % tiles);
+    unsafe fn run_task(&self, launch: &Launch, block: &Block, worker: usize) {
+        let (epilogue, columns) = (&self.problem.epilogue, block.columns.len());
+        let [left, _, out, c, bias] = self.batch.offsets(block.product);
+        let left = launch.left.get::<T>().wrapping_add(left).cast_const();
+        let origin = epilogue.advance(launch.targets, [out, c, bias], block.columns.start);
+        let fused = self.fused.filter(|_| columns.is_multiple_of(self.kernels.lanes));
+        let (stride, count) = (self.blocking.most_columns(), tiles(block.rows.len()).len());
+        let mut runs = [const { 0..0 }; MOST_RUNS];
+        let (mut a, mut targets) = ([left; ROWS], [origin; ROWS]);
 
-        // SAFETY: the walks name only elements of the operands, and panels are padded to `width`.
+        // SAFETY: the walks name only elements of the operands, and panels are padded to vectors.
         unsafe {
-            let (spare, sums) = self.sums.slice(launch.workspace, worker).split_at_mut(width);
-            for panel in panels {
-                let columns = self.columns_of(panel);
-                let targets = |i: usize| {
-                    epilogue.advance(
-                        launch.targets,
-                        [offsets[i][0], offsets[i][1], bias],
-                        columns.start,
-                    )
-                };
-                // Even no depth is one piece, whose sums are 0.
-                for first in (0..self.depth.len.max(1)).step_by(self.piece) {
-                    let depth = first..self.depth.len.min(first + self.piece);
-                    let runs = runs_of(&self.depth, depth.clone(), &mut runs);
-                    let source = launch.right.add(right_offset, right.dtype);
-                    let (b, b_stride) = match (first_panel, right.row_stride::<T>()) {
-                        (Some(first), _) => (
-                            launch
-                                .right
-                                .get::<T>()
-                                .add(((first + panel) * self.depth.len + depth.start) * width),
-                            width,
-                        ),
-                        // A single tile reads each element once, so a copy would only add to that.
-                        (None, Some(stride)) if tiles == 1 && columns.len() == width => {
-                            (source.get::<T>().add(depth.start * stride + columns.start), stride)
-                        }
-                        (None, _) => {
-                            let piece = self.panel.slice(launch.workspace, worker);
-                            right.pack(isa, source, depth.clone(), columns.clone(), piece, width);
-                            (piece.as_mut_ptr(), width)
-                        }
-                    };
-                    let (is_last, piece_bytes) =
-                        (depth.end == self.depth.len, depth.len() * width * size_of::<T>());
-                    for index in 0..tiles {
-                        let start = index * short + index.min(longer);
-                        let tile_rows = start..start + short + usize::from(index < longer);
-                        // With a single piece nothing is kept, so every tile reuses the same lines.
-                        let sums = &mut sums
-                            [if depth.len() == self.depth.len { 0 } else { start * width }..];
-                        if is_last {
-                            tile_rows.clone().for_each(|i| self.prefetch_row(targets(i)));
-                        }
-                        // The first tiles fetch the next piece between them, while they compute.
-                        let ahead = index * depth.len() * 64;
-                        let ahead = if first_panel.is_some() && ahead < piece_bytes {
-                            piece_bytes + ahead
-                        } else {
-                            0
-                        };
-                        let tile = Tile {
-                            a: &a[tile_rows.clone()],
-                            runs,
-                            b,
-                            b_stride,
-                            sums: sums.as_mut_ptr(),
-                            sums_stride: width,
-                            accumulate: depth.start > 0,
-                            prefetch: b.cast::<u8>().wrapping_add(ahead),
-                        };
-                        self.kernels.run(&tile, columns.len());
-                        if is_last {
-                            for (i, sums) in tile_rows.zip(sums.chunks_mut(width)) {
-                                epilogue.finish(isa, targets(i), &mut sums[..columns.len()], spare);
-                            }
+            let (spare, sums) = self.sums.slice(launch.workspace, worker).split_at_mut(stride);
+            // Even no depth is one piece, whose sums are 0.
+            for first in (0..self.depth.len.max(1)).step_by(self.piece) {
+                let depth = first..self.depth.len.min(first + self.piece);
+                let runs = runs_of(&self.depth, depth.clone(), &mut runs);
+                let (b, next) = self.panels(launch, block, depth.clone(), worker);
+                let (is_last, piece) =
+                    (depth.end == self.depth.len, [depth.len(), b.row_stride * size_of::<T>()]);
+                let mut offsets = self.rows.offsets_from(block.rows.start);
+                for (index, rows) in tiles(block.rows.len()).enumerate() {
+                    for (i, [in_left, in_out, in_c]) in (0..rows.len()).zip(&mut offsets) {
+                        a[i] = left.wrapping_add(in_left);
+                        targets[i] = epilogue.advance(origin, [in_out, in_c, 0], 0);
+                    }
+                    let targets = &targets[..rows.len()];
+                    let sums = &mut sums
+                        [if self.piece < self.depth.len { rows.start * stride } else { 0 }..];
+                    self.kernels.run(&Tile {
+                        a: &a[..rows.len()],
+                        runs,
+                        b,
+                        sums: sums.as_mut_ptr(),
+                        sums_stride: stride,
+                        accumulate: depth.start > 0,
+                        ahead: Ahead::share(next, piece, [index, count]),
+                        finish: fused.filter(|_| is_last).map(|fused| (fused, targets)),
+                    });
+                    for (i, &targets) in targets.iter().enumerate().filter(|_| is_last) {
+                        match fused {
+                            Some(fused) => fused.activate(self.machine.isa, targets, columns),
+                            None => epilogue.finish(
+                                self.machine.isa,
+                                targets,
+                                &mut sums[i * stride..][..columns],
+                                spare,
+                            ),
                         }
                     }
                 }
             }
         }
     }
+}
 
-    #[inline(always)]
-    fn prefetch_row(&self, [out, c, _]: epilogue::Targets) {
-        for line in (0..self.width * size_of::<T>()).step_by(64) {
-            prefetch(out.get::<u8>().wrapping_add(line));
-            if self.problem.epilogue.c.is_some() {
-                prefetch(c.get::<u8>().wrapping_add(line));
-            }
-        }
-    }
+/// The depth that a tile goes through at once: equal pieces of no more than `most`.
+fn piece(depth: &Walk<1>, most: usize) -> usize {
+    let (run, [step]) = depth.inner();
+    // A piece may start and end within a run.
+    let in_runs = (MOST_RUNS - 2).saturating_mul(if step == 1 { run.max(1) } else { 1 });
+    let most = most.min(in_runs) / 16 * 16;
+    depth.len.div_ceil(depth.len.div_ceil(most).max(1)).next_multiple_of(16).max(16)
 }
 
 /// Fills `runs` with the offsets in a row of the left matrix that `piece` of the depth stands for.
@@ -254,52 +267,10 @@ fn runs_of<'a>(
     &runs[..count]
 }
 
-/// The rows and panels of a task: as large as the caches allow, yet enough tasks to share evenly.
-fn block(
-    machine: &Machine,
-    batch: usize,
-    [rows, panels]: [usize; 2],
-    panel_len: usize,
-) -> [usize; 2] {
-    /// Fewer multiplications than this are not worth a task.
-    const LEAST_WORK: usize = 1 << 18;
-    let work = [batch, rows, panels, panel_len].into_iter().fold(1, usize::saturating_mul);
-    let wanted = (12 * machine.threads.count()).min(work / LEAST_WORK).max(1).div_ceil(batch);
-    let mut row_blocks = rows.div_ceil(BLOCK_ROWS);
-    // Panels are shared out first, since each further block of rows reads the right matrix again.
-    let groups = wanted.div_ceil(row_blocks).min(panels);
-    row_blocks = row_blocks.max(wanted.div_ceil(groups).min(rows.div_ceil(4 * ROWS)));
-    [rows.div_ceil(row_blocks).next_multiple_of(ROWS), panels.div_ceil(groups)]
-}
-
-impl Packed {
-    fn new<T: Tiled>(problem: &Problem<T>, width: usize) -> Self {
-        let differing: Axes<1> = problem
-            .batch
-            .iter()
-            .map(|&(size, s)| (if s[1] == 0 { 1 } else { size }, [s[1]]))
-            .collect();
-        let shape: Vec<_> = differing.iter().map(|axis| axis.0).collect();
-        let numbers = Layout::dense(T::DTYPE, shape.clone());
-        let choice: Axes<1> = (problem.batch.iter().zip(numbers.axes()))
-            .map(|(axis, (size, stride))| (axis.0, [if size == 1 { 0 } else { stride }]))
-            .collect();
-        let Right { rows, mirrored, step, .. } = &problem.right;
-        // Besides the view, these fix how it is read, and so what the panels hold.
-        let sources = walk(&differing);
-        let key = format!(
-            "{sources:?} {rows:?} {mirrored:?} {} by {step}, {width} of {}",
-            problem.columns,
-            T::DTYPE
-        );
-        Self { sources, choice: walk(&choice), key }
-    }
-}
-
 struct Launch {
     left: Address,
     right: Address,
-    targets: epilogue::Targets,
+    targets: Targets,
     workspace: Address,
 }
 
@@ -309,36 +280,15 @@ impl<T: Tiled> Plan for Product<T> {
     }
 
     fn packings(&self) -> Vec<Packing> {
-        let packing = |packed: &Packed| Packing {
-            operand: self.problem.right.operand,
-            bytes: [packed.sources.len, self.panels(), self.depth.len, self.width]
-                .into_iter()
-                .fold(size_of::<T>(), usize::saturating_mul),
-            key: packed.key.clone(),
-        };
-        self.packed.iter().map(packing).collect()
+        self.packed.iter().map(|packed| packed.packing.clone()).collect()
     }
 
     unsafe fn pack(&self, _: NativeStream, _: usize, from: *const u8, to: *mut u8) -> Result<()> {
-        let Some(Packed { sources, .. }) = &self.packed else { return Ok(()) };
-        let (from, to, len) =
-            (Address::new(from.cast_mut()), Address::new(to), self.depth.len * self.width);
-        let right = &self.problem.right;
-        self.machine.threads.run(sources.len * self.panels(), &|index, _| {
-            let source = from.add(sources.offsets(index / self.panels())[0], right.dtype);
-            // SAFETY: `to` holds every panel, and each task fills its own.
-            unsafe {
-                let panel = std::slice::from_raw_parts_mut(to.get::<T>().add(index * len), len);
-                right.pack(
-                    self.machine.isa,
-                    source,
-                    0..self.depth.len,
-                    self.columns_of(index % self.panels()),
-                    panel,
-                    self.width,
-                );
-            }
-        });
+        if let Some(packed) = &self.packed {
+            let (from, to) = (Address::new(from.cast_mut()), Address::new(to));
+            // SAFETY: `from` is the operand, and `to` the packing.
+            unsafe { packed.fill::<T>(self.machine, &self.problem.right, &self.blocking, from, to) }
+        }
         Ok(())
     }
 
@@ -350,20 +300,11 @@ impl<T: Tiled> Plan for Product<T> {
             targets: self.problem.epilogue.targets(arguments),
             workspace: Address::workspace(arguments),
         };
-        let [rows, panels] = self.block;
-        let (row_blocks, groups) = (self.rows.len.div_ceil(rows), self.panels().div_ceil(panels));
-        self.machine.threads.run(self.batch.len * row_blocks * groups, &|task, worker| {
-            let (product, row, panel) = (
-                task / groups / row_blocks,
-                task / groups % row_blocks * rows,
-                task % groups * panels,
-            );
-            let (rows, panels) =
-                (row..self.rows.len.min(row + rows), panel..self.panels().min(panel + panels));
+        self.machine.threads.run(self.blocking.count(), &|task, worker| {
             // SAFETY: the tasks write different parts of the result.
             self.machine.isa.vectorize(
                 #[inline(always)]
-                || unsafe { self.run_task(&launch, product, rows, panels, worker) },
+                || unsafe { self.run_task(&launch, &self.blocking.block(task), worker) },
             );
         });
         Ok(())

@@ -1,10 +1,11 @@
 //! The right matrix of a product, which tiles need in panels: `[panel][k][column]`.
 
 use std::ops::Range;
+use std::slice;
 
 use stream_executor_sdk::DType;
 
-use super::tile::prefetch;
+use super::vector::prefetch_run;
 use crate::machine::Isa;
 use crate::memory::Address;
 use crate::number::Real;
@@ -38,7 +39,7 @@ impl Right {
         (is_plain && rows == self.rows.len).then_some(stride)
     }
 
-    /// Fills `panel`, whose rows are `stride` apart. Columns past the matrix become 0.
+    /// Fills as many `panels` of `width` as `columns` need. Columns past the matrix become 0.
     ///
     /// # Safety
     /// The matrix lies at `base`, and has these rows and columns.
@@ -48,26 +49,50 @@ impl Right {
         isa: Isa,
         base: Address,
         rows: Range<usize>,
+        mut columns: Range<usize>,
+        mut panels: &mut [T],
+        width: usize,
+    ) {
+        let len = rows.len() * width;
+        if let Some(stride) = self.row_stride::<T>() {
+            let count = columns.len() / width;
+            for (i, k) in rows.clone().enumerate() {
+                let row = base.get::<T>().wrapping_add(k * stride + columns.start);
+                prefetch_run(row.wrapping_add(ROWS_AHEAD * stride), count * width);
+                for panel in 0..count {
+                    // SAFETY: the caller's promise.
+                    let source = unsafe { slice::from_raw_parts(row.add(panel * width), width) };
+                    copy_short(&mut panels[panel * len + i * width..][..width], source);
+                }
+            }
+            (columns.start, panels) = (columns.start + count * width, &mut panels[count * len..]);
+        }
+        for (panel, first) in columns.clone().step_by(width).enumerate() {
+            let (columns, panel) =
+                (first..columns.end.min(first + width), &mut panels[panel * len..]);
+            // SAFETY: the caller's promise.
+            unsafe { self.gather(isa, base, rows.clone(), columns, panel, width) };
+        }
+    }
+
+    /// [`Self::pack`] for one panel of any matrix.
+    ///
+    /// # Safety
+    /// As there.
+    pub unsafe fn gather<T: Real>(
+        &self,
+        isa: Isa,
+        base: Address,
+        rows: Range<usize>,
         columns: Range<usize>,
         panel: &mut [T],
         stride: usize,
     ) {
-        let (width, plain) = (if self.complex { 2 } else { 1 }, self.row_stride::<T>());
+        let width = if self.complex { 2 } else { 1 };
         for (k, target) in rows.zip(panel.chunks_exact_mut(stride)) {
             let (target, padding) = target.split_at_mut(columns.len());
             if !padding.is_empty() {
                 padding.fill(T::ZERO);
-            }
-            if let Some(distance) = plain {
-                let row = base.get::<T>().wrapping_add(k * distance + columns.start);
-                for line in (0..size_of_val(target)).step_by(64) {
-                    prefetch(
-                        row.wrapping_add(ROWS_AHEAD * distance).cast::<u8>().wrapping_add(line),
-                    );
-                }
-                // SAFETY: the caller's promise.
-                unsafe { target.as_mut_ptr().copy_from_nonoverlapping(row, target.len()) };
-                continue;
             }
             let row = self
                 .mirrored
@@ -86,5 +111,17 @@ impl Right {
                 *pair = if k % 2 == 0 { [x, y] } else { [-y, x] };
             }
         }
+    }
+}
+
+/// A copy of a few vectors, for which a call to `memcpy` would take longer than the work.
+#[inline(always)]
+fn copy_short<T: Copy>(to: &mut [T], from: &[T]) {
+    match to.len() {
+        8 => to[..8].copy_from_slice(&from[..8]),
+        16 => to[..16].copy_from_slice(&from[..16]),
+        32 => to[..32].copy_from_slice(&from[..32]),
+        64 => to[..64].copy_from_slice(&from[..64]),
+        _ => to.copy_from_slice(from),
     }
 }

@@ -1,234 +1,204 @@
-//! The innermost loop of every product: a few rows times a few vectors, summed in registers.
+//! The innermost loops of every product: a few rows times a few vectors, summed in registers.
 
 use std::ops::Range;
 
-use crate::machine::Isa;
+use super::epilogue::{Fused, Targets};
+use super::vector::{Vector, prefetch_run};
 use crate::number::Real;
 
 /// The most rows of a tile. Six rows of the widest tile use nearly every register.
 pub(crate) const ROWS: usize = 6;
+/// The most columns of a tile, with any instruction set.
+pub(crate) const MOST_WIDTH: usize = 64;
+/// The panels that a tile of one row goes through at once.
+pub(crate) const STREAMS: usize = 4;
+/// The steps of `k` in one turn of the innermost loop.
+const UNROLL: usize = 4;
+
+/// Cuts `rows` into equal tiles, since one of a single row would take nearly as long as a full one.
+#[inline(always)]
+pub(crate) fn tiles(rows: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
+    let count = rows.div_ceil(ROWS);
+    let (short, longer) = (rows / count.max(1), rows % count.max(1));
+    let start = move |index: usize| index * short + index.min(longer);
+    (0..count).map(move |index| start(index)..start(index + 1))
+}
+
+/// Equally wide panels of the right matrix, side by side.
+#[derive(Clone, Copy)]
+pub(crate) struct Panels<T> {
+    pub start: *const T,
+    pub count: usize,
+    /// Those of each. Rows hold as many, rounded up to whole vectors.
+    pub columns: usize,
+    pub row_stride: usize,
+    pub panel_stride: usize,
+}
+
+/// What a tile fetches while it computes. It may name any address.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Ahead {
+    /// The bytes from the start of each panel to the first fetch.
+    distance: usize,
+    /// The bytes by which it moves on with each `k`.
+    pace: usize,
+}
+
+impl Ahead {
+    /// The share of tile `index` of `count` in fetching `depth` rows of `row_bytes`, which lie
+    /// `distance` bytes on. An even pace keeps memory busy, and the tiles from waiting for it.
+    #[inline(always)]
+    pub fn share(
+        distance: Option<usize>,
+        [depth, row_bytes]: [usize; 2],
+        [index, count]: [usize; 2],
+    ) -> Self {
+        let Some(distance) = distance else { return Self::default() };
+        let pace = row_bytes.div_ceil(count);
+        Self { distance: distance + index * depth * row_bytes / count, pace }
+    }
+}
 
 /// `sums[i][j] (+)= Σ a[i][k] · b[k][j]`. The rows of `a` are read where they lie.
 pub(crate) struct Tile<'a, T> {
     pub a: &'a [*const T],
     /// The offsets from each row's pointer that `k` runs through.
     pub runs: &'a [Range<usize>],
-    pub b: *const T,
-    pub b_stride: usize,
+    pub b: Panels<T>,
     pub sums: *mut T,
     pub sums_stride: usize,
     pub accumulate: bool,
-    /// One cache line from here on is fetched for each `k`. It may point anywhere.
-    pub prefetch: *const u8,
+    pub ahead: Ahead,
+    /// If set, each row is finished into its targets, and `sums` is not written.
+    pub finish: Option<(Fused<T>, &'a [Targets])>,
 }
 
-type Kernel<T> = unsafe fn(&Tile<'_, T>);
-
-/// The tile kernels of one instruction set.
-#[derive(Clone, Copy)]
-pub(crate) struct Kernels<T: 'static> {
-    pub lanes: usize,
-    /// By the number of vectors, then of rows.
-    table: &'static [[Kernel<T>; ROWS]],
-}
-
-impl<T: Real> Kernels<T> {
-    /// The most columns of a tile.
-    pub fn width(&self) -> usize {
-        self.lanes * self.table.len()
-    }
-
-    /// # Safety
-    /// The pointers hold all that the tile names, with `columns` rounded up to whole vectors.
-    #[inline(always)]
-    pub unsafe fn run(&self, tile: &Tile<'_, T>, columns: usize) {
-        // SAFETY: the caller's promise. The table is that of an `Isa`, which the processor has.
-        unsafe { self.table[columns.div_ceil(self.lanes) - 1][tile.a.len() - 1](tile) }
-    }
-
-    /// `c (+)= a · b` for small row-major matrices, each given with the distance between its rows.
-    ///
-    /// The rows of `b` and `c` have room for `n` rounded up to whole vectors.
-    pub fn multiply(
-        &self,
-        [m, n, k]: [usize; 3],
-        a: (&[T], usize),
-        b: (&[T], usize),
-        c: (&mut [T], usize),
-        accumulate: bool,
-    ) {
-        let holds =
-            |len, rows: usize, stride, columns| rows == 0 || (rows - 1) * stride + columns <= len;
-        let (padded, depth) = (n.next_multiple_of(self.lanes), 0..k);
-        assert!(
-            holds(a.0.len(), m, a.1, k)
-                && holds(b.0.len(), k, b.1, padded)
-                && holds(c.0.len(), m, c.1, padded)
-        );
-        for column in (0..n).step_by(self.width()) {
-            for row in (0..m).step_by(ROWS) {
-                let rows: [_; ROWS] =
-                    std::array::from_fn(|i| a.0.as_ptr().wrapping_add((row + i) * a.1));
-                let tile = Tile {
-                    a: &rows[..ROWS.min(m - row)],
-                    runs: std::slice::from_ref(&depth),
-                    b: b.0.as_ptr().wrapping_add(column),
-                    b_stride: b.1,
-                    sums: c.0[row * c.1 + column..].as_mut_ptr(),
-                    sums_stride: c.1,
-                    accumulate,
-                    prefetch: b.0.as_ptr().cast(),
-                };
-                // SAFETY: the assertion above covers every tile.
-                unsafe { self.run(&tile, self.width().min(n - column)) }
-            }
-        }
-    }
-}
-
-/// A type that has tile kernels.
-pub(crate) trait Tiled: Real {
-    fn kernels(isa: Isa) -> Kernels<Self>;
-}
-
-/// One SIMD register. Each method needs the instructions that the type belongs to.
-trait Vector: Copy {
-    type Real: Real;
-    const LANES: usize = size_of::<Self>() / size_of::<Self::Real>();
-
-    unsafe fn splat(value: Self::Real) -> Self;
-    /// `self + a * b`.
-    unsafe fn add_product(self, a: Self, b: Self) -> Self;
-}
-
-impl<T: Real, const N: usize> Vector for [T; N] {
-    type Real = T;
-
-    #[inline(always)]
-    unsafe fn splat(value: T) -> Self {
-        [value; N]
-    }
-
-    #[inline(always)]
-    unsafe fn add_product(mut self, a: Self, b: Self) -> Self {
-        for lane in 0..N {
-            self[lane] = self[lane] + a[lane] * b[lane];
-        }
-        self
-    }
-}
-
-/// Asks for a cache line, which may be at any address.
-#[inline(always)]
-pub(crate) fn prefetch(_address: *const u8) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: every x86-64 has it, and a prefetch never faults.
+/// The sum of the products of two slices of one length.
+///
+/// # Safety
+/// The processor has `V`.
+pub(super) unsafe fn dot<V: Vector>(a: &[V::Real], b: &[V::Real]) -> V::Real {
+    let (a, b) = (a.chunks_exact(V::LANES), b.chunks_exact(V::LANES));
+    let rest = a.remainder().iter().zip(b.remainder()).map(|(&a, &b)| a * b);
+    let mut lanes = [V::Real::ZERO; 16];
+    // SAFETY: the caller's promise. Each chunk is a vector, and `lanes` holds the widest.
     unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(_address.cast());
+        V::enable(
+            #[inline(always)]
+            || {
+                let mut sums = V::splat(V::Real::ZERO);
+                for (a, b) in a.zip(b) {
+                    sums = sums.add_product(V::load(a.as_ptr()), V::load(b.as_ptr()));
+                }
+                sums.store(lanes[..V::LANES].as_mut_ptr());
+            },
+        );
+    }
+    lanes[..V::LANES].iter().copied().chain(rest).sum()
+}
+
+/// A tile of `M` rows, over panels of `N` vectors.
+///
+/// # Safety
+/// The pointers hold all that the tile names, and the processor has `V`.
+pub(super) unsafe fn kernel<V: Vector, const M: usize, const N: usize>(tile: &Tile<'_, V::Real>) {
+    // Wider ones are never called, so they need no code.
+    if const { N <= V::PER_TILE } {
+        // SAFETY: the caller's promise.
+        unsafe {
+            V::enable(
+                #[inline(always)]
+                || {
+                    // One row waits for memory alone, which is faster when read at several places.
+                    let together = if M == 1 { tile.b.count / STREAMS * STREAMS } else { 0 };
+                    for panel in (0..together).step_by(STREAMS) {
+                        multiply::<V, 1, N, STREAMS>(tile, panel);
+                    }
+                    for panel in together..tile.b.count {
+                        multiply::<V, M, N, 1>(tile, panel);
+                    }
+                },
+            );
+        }
     }
 }
 
+/// `M` rows times `P` panels of `N` vectors, from panel `first` on.
 #[inline(always)]
 #[allow(
     clippy::needless_range_loop,
     reason = "constant indices are what keeps the sums in registers"
 )]
-unsafe fn tile<V: Vector, const M: usize, const N: usize>(tile: &Tile<'_, V::Real>) {
-    // SAFETY: `Kernels::run`'s caller answers for the pointers, and `Isa` for the instructions.
+unsafe fn multiply<V: Vector, const M: usize, const N: usize, const P: usize>(
+    tile: &Tile<'_, V::Real>,
+    first: usize,
+) {
+    let Panels { start, row_stride, panel_stride, .. } = tile.b;
+    let column = |panel: usize| (first + panel) * N * V::LANES;
+    let slot = |panel, i: usize| {
+        tile.sums.wrapping_add(i * tile.sums_stride + column(panel)).cast::<[V; N]>()
+    };
+    // SAFETY: as in `kernel`.
     unsafe {
-        let slot =
-            |i: usize, j: usize| tile.sums.add(i * tile.sums_stride + j * V::LANES).cast::<V>();
-        let mut sums = [[V::splat(V::Real::ZERO); N]; M];
+        let mut sums = [[[V::splat(V::Real::ZERO); N]; M]; P];
         if tile.accumulate {
-            for i in 0..M {
-                for j in 0..N {
-                    sums[i][j] = slot(i, j).read_unaligned();
+            for panel in 0..P {
+                for i in 0..M {
+                    sums[panel][i] = slot(panel, i).read_unaligned();
                 }
             }
         }
+        if let Some((fused, targets)) = tile.finish {
+            for &targets in &targets[..M] {
+                fused.prefetch(targets, column(0), P * N * V::LANES);
+            }
+        }
+
         let a: [_; M] = std::array::from_fn(|i| tile.a[i]);
-        let (mut b, mut ahead) = (tile.b, tile.prefetch);
-        for run in tile.runs {
-            for k in run.clone() {
-                let columns = b.cast::<[V; N]>().read_unaligned();
-                prefetch(ahead);
-                for i in 0..M {
-                    let value = V::splat(a[i].add(k).read());
-                    for j in 0..N {
-                        sums[i][j] = sums[i][j].add_product(value, columns[j]);
+        let mut b = start.wrapping_add(first * panel_stride);
+        let mut ahead = b.wrapping_byte_add(tile.ahead.distance);
+        macro_rules! step {
+            ($k:expr) => {
+                for panel in 0..P {
+                    let columns = b.add(panel * panel_stride).cast::<[V; N]>().read_unaligned();
+                    for i in 0..M {
+                        let value = V::splat(a[i].add($k).read());
+                        for j in 0..N {
+                            sums[panel][i][j] = sums[panel][i][j].add_product(value, columns[j]);
+                        }
                     }
                 }
-                (b, ahead) = (b.wrapping_add(tile.b_stride), ahead.wrapping_add(64));
+                b = b.wrapping_add(row_stride);
+            };
+        }
+        for run in tile.runs {
+            let mut k = run.start;
+            // The compiler would lose track of the portable vectors, which are only arrays.
+            while size_of::<V>() > 16 && k + UNROLL <= run.end {
+                // Enough for two tiles to fetch all of the next panel between them.
+                if P == 1 {
+                    prefetch_run(ahead, UNROLL / 2 * N * V::LANES);
+                    ahead = ahead.wrapping_byte_add(UNROLL * tile.ahead.pace);
+                }
+                step!(k);
+                step!(k + 1);
+                step!(k + 2);
+                step!(k + 3);
+                k += UNROLL;
+            }
+            for k in k..run.end {
+                step!(k);
             }
         }
-        for i in 0..M {
-            for j in 0..N {
-                slot(i, j).write_unaligned(sums[i][j]);
+
+        for panel in 0..P {
+            if let Some((fused, targets)) = tile.finish {
+                fused.finish(sums[panel], &targets[..M], column(panel));
+            } else {
+                for i in 0..M {
+                    slot(panel, i).write_unaligned(sums[panel][i]);
+                }
             }
         }
     }
-}
-
-macro_rules! kernels {
-    ($vector:ty, [$($width:literal),*] $(, $features:literal)?) => {{
-        $(#[target_feature(enable = $features)])?
-        unsafe fn kernel<const M: usize, const N: usize>(of: &Tile<'_, <$vector as Vector>::Real>) {
-            // SAFETY: as in `tile`.
-            unsafe { tile::<$vector, M, N>(of) }
-        }
-        Kernels {
-            lanes: <$vector>::LANES,
-            table: &[$([
-                kernel::<1, $width>, kernel::<2, $width>, kernel::<3, $width>,
-                kernel::<4, $width>, kernel::<5, $width>, kernel::<6, $width>,
-            ]),*],
-        }
-    }};
-}
-
-macro_rules! tiled {
-    ($real:ty, $lanes:literal; $($isa:ident $features:literal $widths:tt $vector:ident $splat:ident $fma:ident;)*) => {
-        $(
-            #[cfg(target_arch = "x86_64")]
-            impl Vector for std::arch::x86_64::$vector {
-                type Real = $real;
-
-                #[inline(always)]
-                unsafe fn splat(value: $real) -> Self {
-                    // SAFETY: the trait's condition.
-                    unsafe { std::arch::x86_64::$splat(value) }
-                }
-
-                #[inline(always)]
-                unsafe fn add_product(self, a: Self, b: Self) -> Self {
-                    // SAFETY: the trait's condition.
-                    unsafe { std::arch::x86_64::$fma(a, b, self) }
-                }
-            }
-        )*
-
-        impl Tiled for $real {
-            fn kernels(isa: Isa) -> Kernels<Self> {
-                match isa {
-                    $(
-                        #[cfg(target_arch = "x86_64")]
-                        Isa::$isa => kernels!(std::arch::x86_64::$vector, $widths, $features),
-                    )*
-                    Isa::Portable => kernels!([$real; $lanes], [1, 2]),
-                }
-            }
-        }
-    };
-}
-
-tiled! {
-    f32, 4;
-    Avx512 "avx512f" [1, 2, 3, 4] __m512 _mm512_set1_ps _mm512_fmadd_ps;
-    Avx2 "avx2,fma" [1, 2] __m256 _mm256_set1_ps _mm256_fmadd_ps;
-}
-
-tiled! {
-    f64, 2;
-    Avx512 "avx512f" [1, 2, 3, 4] __m512d _mm512_set1_pd _mm512_fmadd_pd;
-    Avx2 "avx2,fma" [1, 2] __m256d _mm256_set1_pd _mm256_fmadd_pd;
 }
