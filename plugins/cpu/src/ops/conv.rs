@@ -108,6 +108,11 @@ fn right(operand: &Operand, rows: Walk<1>, step: usize) -> Right {
     }
 }
 
+/// The filters as columns, with a row for each channel of each tap.
+pub(super) fn filter_columns(Conv { w, .. }: &Conv) -> Right {
+    right(w, Walk::new(&w.shape[1..], [&w.strides[1..]]), w.strides[0])
+}
+
 /// Rows are output pixels, the depth is the taps and channels, and columns are filters.
 fn forward<T: Tiled>(op: &Conv) -> Result<Problem<T>> {
     let (Conv { w, y, .. }, mut workspace) = (op, Workspace::default());
@@ -128,7 +133,7 @@ fn forward<T: Tiled>(op: &Conv) -> Result<Problem<T>> {
         depth: [taps(&x, &op.windows), vec![(channels, [last(&x)])]].concat(),
         columns: filters,
         left,
-        right: right(w, Walk::new(&w.shape[1..], [&w.strides[1..]]), w.strides[0]),
+        right: filter_columns(op),
         right_is_constant: w.constant,
         epilogue: epilogue(op),
         workspace,

@@ -13,6 +13,7 @@ mod map;
 mod reduce;
 mod rows;
 mod window;
+mod winograd;
 
 use stream_executor_sdk::ops::{Op, SOURCE_KERNEL};
 use stream_executor_sdk::{Algorithm, DType, Descriptor, Error, Factory, Library, Plan, Result};
@@ -44,9 +45,13 @@ macro_rules! typed {
     };
 }
 
+// After the macro, which the tests use too.
+#[cfg(test)]
+mod tests;
+
 impl Library for Ops {
-    fn algorithms(&self, _: &Descriptor) -> Result<Vec<Algorithm>> {
-        Ok(vec![Machine::get()?.isa.name().into()])
+    fn algorithms(&self, descriptor: &Descriptor) -> Result<Vec<Algorithm>> {
+        Ok(vec![winograd::algorithm(Machine::get()?.isa, descriptor).into()])
     }
 
     fn plan(&self, descriptor: &Descriptor, _algorithm: &str) -> Result<Box<dyn Plan>> {
@@ -59,6 +64,9 @@ impl Library for Ops {
             Op::Gemm(op) => typed!(real op.a.dtype, gemm::plan(machine, &op))?,
             Op::Conv(op) if window::is_depthwise(&op) => {
                 typed!(real op.x.dtype, window::depthwise(machine, &op))
+            }
+            Op::Conv(op) if let Some(size) = winograd::tile_size(machine.isa, &op) => {
+                typed!(real op.x.dtype, winograd::plan(machine, &op, size))
             }
             Op::Conv(op) => typed!(real op.x.dtype, conv::plan(machine, &op))?,
             Op::Pool(op) => typed!(real op.x.dtype, window::pool(machine, op)),

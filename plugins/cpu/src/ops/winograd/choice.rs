@@ -1,0 +1,74 @@
+//! Whether a convolution is faster by Winograd's method, and with which tiles.
+//!
+//! The estimate depends on the shape and the instruction set alone, so that results do not change
+//! with the load or the number of threads.
+
+use stream_executor_sdk::ops::{Conv, ConvPass, Op};
+use stream_executor_sdk::{DType, Descriptor};
+
+use crate::machine::Isa;
+use crate::product::Kernels;
+
+// Costs of one vector, where one multiply-add in a tile costs 1.
+/// Transforming an input or an output.
+const TRANSFORM: f64 = 12.0;
+/// Starting and storing a sum.
+const SUM: f64 = 4.0;
+// Costs of one weight.
+/// Fetching a byte of it from memory, as far as that does not overlap with arithmetic.
+const FETCH_BYTE: f64 = 0.2;
+/// Gathering it at each launch, if it is no constant.
+const GATHER: f64 = 6.0;
+/// Transforming and storing it, likewise.
+const PREPARE: f64 = 6.0;
+
+/// The outputs along each side of a tile.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::ops) enum TileSize {
+    Two = 2,
+    Four = 4,
+}
+
+/// The name of the method that a plan for `descriptor` uses.
+pub(in crate::ops) fn algorithm(isa: Isa, descriptor: &Descriptor) -> String {
+    match Op::parse(descriptor) {
+        Ok(Op::Conv(op)) if tile_size(isa, &op).is_some() => format!("{}+winograd", isa.name()),
+        _ => isa.name().to_owned(),
+    }
+}
+
+/// The fastest tile, unless the direct product is faster still or the only way.
+pub(in crate::ops) fn tile_size(isa: Isa, op: &Conv) -> Option<TileSize> {
+    let [down, across] = op.windows[..] else { return None };
+    let is_plain = [down, across].iter().all(|w| (w.size, w.stride, w.dilation) == (3, 1, 1));
+    if op.pass != ConvPass::Forward || op.groups != 1 || !is_plain || op.x.is_empty() {
+        return None;
+    }
+    let (lanes, bytes) = match op.x.dtype {
+        DType::F64 => (Kernels::<f64>::new(isa).lanes, 8.0),
+        _ => (Kernels::<f32>::new(isa).lanes, 4.0),
+    };
+    let (channels, filters) = (op.group_channels(), op.group_filters());
+    // The channels that fill no vector are transformed one by one.
+    let (inputs, outputs) =
+        ((channels / lanes + channels % lanes) as f64, filters.div_ceil(lanes) as f64);
+    let (channels, weights) = (channels as f64, channels as f64 * outputs * lanes as f64);
+    let tiles = |side: usize| {
+        op.y.shape[0] as f64
+            * down.output().div_ceil(side) as f64
+            * across.output().div_ceil(side) as f64
+    };
+    let (gather, prepare) = if op.w.constant { (0.0, 0.0) } else { (GATHER, PREPARE) };
+
+    let direct = 9.0 * (tiles(1) * channels * outputs + weights * (FETCH_BYTE * bytes + gather));
+    let cost = |size: TileSize| {
+        let products = (size as usize + 2).pow(2) as f64;
+        let per_tile = (channels + SUM) * outputs + TRANSFORM * (inputs + outputs);
+        products * (tiles(size as usize) * per_tile + weights * (FETCH_BYTE * bytes + prepare))
+            + 9.0 * weights * gather
+    };
+    // In a close call the direct product wins, being more accurate and needing less memory.
+    let best =
+        if cost(TileSize::Four) < cost(TileSize::Two) { TileSize::Four } else { TileSize::Two };
+    (cost(best) < 0.9 * direct).then_some(best)
+}
