@@ -13,9 +13,71 @@ pub(super) struct Lifetime {
 }
 
 /// The offset of each lifetime, and the size of the arena. A size that overflows saturates.
-///
-/// One pass in program order gives each the smallest gap that fits, so the time is `n log n`.
-pub(super) fn lay_out(lifetimes: &[Lifetime]) -> (Vec<usize>, usize) {
+type Plan = (Vec<usize>, usize);
+
+/// The smaller of two layouts, both found in about linear time.
+pub(super) fn lay_out(lifetimes: &[Lifetime]) -> Plan {
+    let in_order = in_program_order(lifetimes);
+    largest_first(lifetimes).filter(|(_, size)| *size < in_order.1).unwrap_or(in_order)
+}
+
+/// Like [`lay_out`], but where that costs little, the memory of a small buffer rests before it is
+/// used again. Thunks that share memory cannot run side by side, and only small ones gain by that.
+pub(super) fn lay_out_for_branches(lifetimes: &[Lifetime]) -> Plan {
+    const REST: usize = 8;
+    const NEGLIGIBLE_BYTES: usize = 1 << 20;
+    let tight = lay_out(lifetimes);
+    let small = tight.1.max(NEGLIGIBLE_BYTES) / (2 * REST);
+    let rest = |&it: &Lifetime| Lifetime {
+        last: it.last + if it.bytes <= small { REST } else { 0 },
+        ..it
+    };
+    let loose = lay_out(&lifetimes.iter().map(rest).collect::<Vec<_>>());
+    if loose.1 <= tight.1.saturating_add(tight.1 / 10).max(NEGLIGIBLE_BYTES) {
+        loose
+    } else {
+        tight
+    }
+}
+
+/// Gives each, from the largest down, the lowest offset that is free for its whole life. That
+/// leaves few holes, but it gives up on a program in which a great many live at once.
+fn largest_first(lifetimes: &[Lifetime]) -> Option<Plan> {
+    let size = |index: usize| aligned(lifetimes[index].bytes);
+    let mut order: Vec<_> = (0..lifetimes.len()).filter(|&index| size(index) > 0).collect();
+    order.sort_by_key(|&index| lifetimes[index].first);
+    let (mut neighbours, mut alive) = (vec![Vec::new(); lifetimes.len()], Vec::<usize>::new());
+    let mut pairs_left = (1usize << 20) + 12 * order.len();
+    for &index in &order {
+        alive.retain(|&other| lifetimes[other].last >= lifetimes[index].first);
+        pairs_left = pairs_left.checked_sub(alive.len())?;
+        // Each pair is noted with the one that is placed second.
+        for &other in &alive {
+            let (earlier, later) =
+                if size(other) >= size(index) { (other, index) } else { (index, other) };
+            neighbours[later].push(earlier);
+        }
+        alive.push(index);
+    }
+
+    order.sort_by_key(|&index| std::cmp::Reverse(size(index)));
+    let (mut offsets, mut peak) = (vec![0usize; lifetimes.len()], 0);
+    for index in order {
+        neighbours[index].sort_unstable_by_key(|&other| offsets[other]);
+        let mut offset = 0usize;
+        for &other in &neighbours[index] {
+            if offsets[other] < offset.saturating_add(size(index)) {
+                offset = offset.max(offsets[other].saturating_add(size(other)));
+            }
+        }
+        offsets[index] = offset;
+        peak = offset.saturating_add(size(index)).max(peak);
+    }
+    Some((offsets, peak))
+}
+
+/// One pass gives each the smallest gap that fits.
+fn in_program_order(lifetimes: &[Lifetime]) -> Plan {
     let size = |index: usize| aligned(lifetimes[index].bytes);
     let mut starts: Vec<_> = (0..lifetimes.len()).filter(|&index| size(index) > 0).collect();
     let mut ends = starts.clone();
@@ -101,13 +163,15 @@ mod tests {
             let lifetimes: Vec<_> = (items.into_iter())
                 .map(|(bytes, first, length)| Lifetime { bytes, first, last: first + length })
                 .collect();
-            let (offsets, size) = lay_out(&lifetimes);
-            let placed: Vec<_> = lifetimes.iter().zip(offsets).filter(|(l, _)| l.bytes > 0).collect();
-            for (i, &(a, at)) in placed.iter().enumerate() {
-                prop_assert!(at % 256 == 0 && at + a.bytes <= size);
-                for &(b, other) in &placed[..i] {
-                    let apart_in_time = a.last < b.first || b.last < a.first;
-                    prop_assert!(apart_in_time || at + a.bytes <= other || other + b.bytes <= at);
+            let plans = [in_program_order(&lifetimes), largest_first(&lifetimes).unwrap(), lay_out_for_branches(&lifetimes)];
+            for (offsets, size) in plans {
+                let placed: Vec<_> = lifetimes.iter().zip(offsets).filter(|(l, _)| l.bytes > 0).collect();
+                for (i, &(a, at)) in placed.iter().enumerate() {
+                    prop_assert!(at % 256 == 0 && at + a.bytes <= size);
+                    for &(b, other) in &placed[..i] {
+                        let apart_in_time = a.last < b.first || b.last < a.first;
+                        prop_assert!(apart_in_time || at + a.bytes <= other || other + b.bytes <= at);
+                    }
                 }
             }
         }

@@ -54,7 +54,8 @@ impl Program {
         let capturable = recipes.iter().filter(|recipe| recipe.is_capturable());
         let replays = device.options().replays && capturable.count() >= LEAST_THUNKS;
         let mirrors = if replays { self.mirrors(&nodes) } else { vec![false; self.buffers.len()] };
-        let (offsets, arena_bytes) = arena::lay_out(&self.lifetimes(&nodes, &recipes, &mirrors));
+        let lay_out = if replays { arena::lay_out_for_branches } else { arena::lay_out };
+        let (offsets, arena_bytes) = lay_out(&self.lifetimes(&nodes, &recipes, &mirrors));
         self.check_fits(&device, arena_bytes)?;
         let arena = device.open.allocate(Space::Device, arena_bytes)?;
 

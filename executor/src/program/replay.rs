@@ -25,8 +25,8 @@ const MOST_THUNKS: usize = 2048;
 const BYTES_FOR_A_LAUNCH: usize = 1 << 20;
 /// Another thread can spoil a capture, as by waiting for the whole device.
 const ATTEMPTS: usize = 3;
-/// A graph that takes longer is not run again to see whether its branches pay.
-const LONGEST_TRIAL: Duration = Duration::from_millis(50);
+/// A graph that takes longer needs few runs to be timed well.
+const LONG: Duration = Duration::from_millis(20);
 
 /// The launches of one thunk.
 pub(super) struct Unit {
@@ -111,7 +111,7 @@ impl<'a> Replayer<'a> {
         }
         // This also leaves the first execution nothing to set up.
         let first = self.time(&[&straight], 1)?[0];
-        if first > LONGEST_TRIAL || self.device.options().tuning_budget.is_zero() {
+        if first >= self.device.options().tuning_budget / 10 {
             return Ok(Some(straight));
         }
         let placements =
@@ -120,7 +120,7 @@ impl<'a> Replayer<'a> {
         let Some(branched) = has_branches.then(|| self.graph(run, &placements)).flatten() else {
             return Ok(Some(straight));
         };
-        let times = self.time(&[&straight, &branched], 5)?;
+        let times = self.time(&[&straight, &branched], if first < LONG { 5 } else { 2 })?;
         tracing::debug!(
             "a graph takes {:.1?} in a row, and {:.1?} with branches",
             times[0],
