@@ -76,6 +76,7 @@ pub fn kernels(device: &Device) -> Result<()> {
         ("softmax", F16, &[4096], |x| x.softmax()),
         ("softmax", F32, &[32000], |x| x.softmax()),
         ("softmax", F32, &[50257], |x| x.softmax()),
+        ("softmax", F32, &[128_256], |x| x.softmax()),
         ("pool: max 3x3 by 2", F16, &[112, 112, 64], |x| {
             x.max_pool([3, 3]).stride([2, 2]).pad(1).emit()
         }),

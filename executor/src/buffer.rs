@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use stream_executor_sdk::{Direction, Space, quoted};
 
-use crate::device::Block;
+use crate::memory::Block;
 use crate::order::Claim;
-use crate::{DType, Device, Element, Error, Result, Tensor};
+use crate::{DType, Device, Element, Error, Layout, Result, Tensor};
 
 /// A run of elements on one device.
 ///
@@ -59,7 +59,7 @@ impl Device {
 impl Buffer {
     /// A buffer with unspecified contents.
     pub(crate) fn allocate(device: &Device, dtype: DType, len: usize) -> Result<Self> {
-        let block = device.open.allocate(Space::Device, len.saturating_mul(dtype.size()))?;
+        let block = device.open.allocate_pooled(len.saturating_mul(dtype.size()))?;
         Ok(Self::within(block, dtype, len, device))
     }
 
@@ -168,6 +168,18 @@ impl Buffer {
         let reason =
             format!("holds {} of {}, where {len} of {dtype} are needed", self.len, self.dtype);
         Err(Error::argument(what(), reason))
+    }
+
+    /// The address of a valid `view`, if this buffer holds it.
+    pub(crate) fn locate(&self, view: &Layout, what: impl FnOnce() -> String) -> Result<usize> {
+        let range = view.byte_range();
+        if ![self.dtype, self.dtype.real()].contains(&view.dtype) || range.end > self.bytes() {
+            return Err(Error::argument(
+                what(),
+                format!("is {view}, which {self:?} does not hold"),
+            ));
+        }
+        Ok(self.address() + range.start)
     }
 
     fn overlaps(&self, other: &Self) -> bool {

@@ -3,14 +3,14 @@
 use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::atomic::AtomicUsize;
 
 use parking_lot::Mutex;
 use stream_executor_sdk::{self as sdk, Space};
 
-use crate::order::{Claim, Member, Queue, Resource, Retired, refuse_in_callback};
-use crate::plugin::{RawDevice, RawFactory, RawLibrary, RawMemory, RawStream};
+use crate::memory::{Block, Heap, MemoryStats};
+use crate::order::{Claim, Member, Queue, Resource, Retired, refuse_misuse};
+use crate::plugin::{RawDevice, RawFactory, RawLibrary, RawStream};
 use crate::registry::Catalog;
 use crate::{DeviceInfo, Error, Kind, Library, Options, PassedOver, Result};
 
@@ -43,32 +43,11 @@ pub(crate) struct OpenDevice {
     pub warming_up: Mutex<()>,
     /// The number of streams that the host has.
     pub streams: AtomicUsize,
-    in_use: Arc<AtomicU64>,
+    heap: Arc<Heap>,
     pub raw: Arc<RawDevice>,
     ordinal: usize,
     info: DeviceInfo,
     catalog: Arc<Catalog>,
-}
-
-/// Memory that counts against the device until it is dropped.
-struct Allocation {
-    _memory: RawMemory,
-    _charge: Charge,
-}
-
-struct Charge(Arc<AtomicU64>, u64);
-
-impl Drop for Charge {
-    fn drop(&mut self) {
-        self.0.fetch_sub(self.1, Relaxed);
-    }
-}
-
-/// An allocation, and what tracks its use.
-#[derive(Clone)]
-pub(crate) struct Block {
-    pub resource: Arc<Resource>,
-    pub address: usize,
 }
 
 impl OpenDevice {
@@ -84,7 +63,7 @@ impl OpenDevice {
             retired: Arc::default(),
             warming_up: Mutex::default(),
             streams: AtomicUsize::new(0),
-            in_use: Arc::default(),
+            heap: Heap::new(&raw, info.memory_bytes),
             raw,
             ordinal,
             info,
@@ -102,24 +81,23 @@ impl OpenDevice {
     /// What the plugin reported about this device.
     pub fn error(&self, error: sdk::Error) -> Error {
         match error {
-            sdk::Error::OutOfMemory(reason) => Error::OutOfMemory {
-                subject: self.name().to_owned(),
-                reason,
-                in_use: self.in_use.load(Relaxed),
-                total: self.info.memory_bytes,
-            },
+            sdk::Error::OutOfMemory(reason) => {
+                let MemoryStats { in_use, limit: total, .. } = self.heap.stats();
+                Error::OutOfMemory { subject: self.name().to_owned(), reason, in_use, total }
+            }
             other => Error::from_plugin(self.name(), other),
         }
     }
 
     pub fn queue(&self) -> Result<Queue> {
-        refuse_in_callback()?;
-        Queue::new(&self.raw).map_err(|error| self.error(error))
+        refuse_misuse()?;
+        self.raw.create_stream().and_then(Queue::new).map_err(|error| self.error(error))
     }
 
     /// Refuses at once what could never be allocated.
     pub fn check_fits(&self, bytes: usize) -> Result<()> {
-        if bytes as u64 <= self.info.memory_bytes {
+        refuse_misuse()?;
+        if bytes as u64 <= self.heap.stats().limit {
             return Ok(());
         }
         Err(self.error(sdk::Error::OutOfMemory(format!("{bytes} bytes are needed"))))
@@ -127,7 +105,16 @@ impl OpenDevice {
 
     /// Memory with unspecified contents. No bytes take no allocation.
     pub fn allocate(&self, space: Space, bytes: usize) -> Result<Block> {
-        refuse_in_callback()?;
+        self.allocate_as(space, bytes, false)
+    }
+
+    /// Memory that comes from the pool if it can, and goes back there.
+    pub fn allocate_pooled(&self, bytes: usize) -> Result<Block> {
+        self.allocate_as(Space::Device, bytes, true)
+    }
+
+    fn allocate_as(&self, space: Space, bytes: usize, is_pooled: bool) -> Result<Block> {
+        refuse_misuse()?;
         if bytes == 0 {
             // Like a dangling Rust pointer, it is aligned and not null.
             return Ok(Block {
@@ -137,31 +124,18 @@ impl OpenDevice {
         }
         self.retired.poll();
         let freed = self.retired.freed();
-        let mut outcome = self.try_allocate(space, bytes);
+        let mut outcome = self.heap.allocate(space, bytes, is_pooled);
         if matches!(outcome, Err(sdk::Error::OutOfMemory(_))) {
             self.retired.drain();
-            if self.retired.freed() != freed {
-                outcome = self.try_allocate(space, bytes);
+            if self.heap.trim() || self.retired.freed() != freed {
+                outcome = self.heap.allocate(space, bytes, is_pooled);
             }
         }
-        outcome.map_err(|error| self.error(error))
-    }
-
-    fn try_allocate(&self, space: Space, bytes: usize) -> sdk::Result<Block> {
-        let refused = |why: &str| sdk::Error::OutOfMemory(format!("{bytes} bytes are needed{why}"));
-        // A system that overcommits would grant too much, and kill the process later.
-        let counted = if space == Space::Device { bytes as u64 } else { 0 };
-        let grow =
-            |used: u64| used.checked_add(counted).filter(|&sum| sum <= self.info.memory_bytes);
-        self.in_use.fetch_update(Relaxed, Relaxed, grow).map_err(|_| refused(""))?;
-        let _charge = Charge(self.in_use.clone(), counted);
-        let memory = self.raw.allocate(space, bytes).map_err(|error| match error {
-            sdk::Error::OutOfMemory(reason) => refused(&format!(", but {reason}")),
-            other => other,
-        })?;
-        let address = memory.address();
-        let resource = Resource::new(Allocation { _memory: memory, _charge }, &self.retired);
-        Ok(Block { resource, address })
+        let allocation = outcome.map_err(|error| self.error(error))?;
+        Ok(Block {
+            address: allocation.address(),
+            resource: Resource::new(allocation, &self.retired),
+        })
     }
 
     /// Runs work on an idle stream, and returns when the stream has let go of all that it was
@@ -171,7 +145,7 @@ impl OpenDevice {
         claims: &mut [Claim],
         enqueue: impl FnOnce(&RawStream) -> sdk::Result<()>,
     ) -> Result<()> {
-        refuse_in_callback()?;
+        refuse_misuse()?;
         let idle = self.helpers.lock().pop();
         let queue = idle.map_or_else(|| self.queue(), Ok)?;
         let submitted = queue.submit(claims, enqueue);
@@ -183,7 +157,7 @@ impl OpenDevice {
     }
 
     fn library(&self, factory: &Arc<RawFactory>) -> Result<Arc<RawLibrary>> {
-        refuse_in_callback()?;
+        refuse_misuse()?;
         let key = (factory.kind.clone(), factory.provider.clone());
         let slot = self.libraries.lock().entry(key).or_default().clone();
         let mut slot = slot.lock();
@@ -224,6 +198,12 @@ impl Device {
         device
     }
 
+    /// A handle to the same device that is in no group.
+    pub(crate) fn unseated(mut self) -> Self {
+        Arc::make_mut(&mut self.choices).seat = None;
+        self
+    }
+
     pub(crate) fn member(&self) -> Option<&Arc<Member>> {
         self.choices.seat.as_ref()?.member.as_ref()
     }
@@ -253,6 +233,11 @@ impl Device {
         &self.open.raw.platform.name
     }
 
+    /// As the vendor's runtime counts it.
+    pub fn ordinal(&self) -> usize {
+        self.open.ordinal
+    }
+
     /// What the platform says of it.
     pub fn info(&self) -> &DeviceInfo {
         &self.open.info
@@ -263,10 +248,23 @@ impl Device {
         &self.choices.passed_over
     }
 
-    /// The bytes of device memory that buffers, plans and programs hold, or that queued work
-    /// still keeps from being freed.
-    pub fn memory_in_use(&self) -> u64 {
-        self.open.in_use.load(Relaxed)
+    /// How its memory is used, by all handles together.
+    pub fn memory(&self) -> MemoryStats {
+        self.open.heap.stats()
+    }
+
+    /// Refuses from now on any allocation that would take more than `bytes` in all. What the vendor's
+    /// libraries allocate for themselves does not count.
+    pub fn set_memory_limit(&self, bytes: u64) -> Result<()> {
+        refuse_misuse().map(|()| self.open.heap.set_limit(bytes.min(self.info().memory_bytes)))
+    }
+
+    /// Gives the platform back the pool, and what was dropped and is no longer in use.
+    pub fn trim_memory(&self) -> Result<()> {
+        refuse_misuse()?;
+        self.open.retired.poll();
+        self.open.heap.trim();
+        Ok(())
     }
 
     /// A handle to the same device on which `kind` is served by `provider`.
@@ -294,6 +292,7 @@ impl Device {
         if let Some(member) = self.member().filter(|_| *kind == Kind::COLLECTIVES) {
             return Ok(Library { raw: member.library.clone(), device: self.clone() });
         }
+        refuse_misuse()?;
         let asked = self.choices.providers.get(kind).map(String::as_str);
         let factory = self.open.catalog.factory(self.platform(), kind, asked)?;
         Ok(Library { raw: self.open.library(&factory)?, device: self.clone() })

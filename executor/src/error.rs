@@ -88,11 +88,17 @@ pub enum Error {
     #[error("a host callback may not use a device; send the work to another thread")]
     InHostCallback,
 
+    #[error(
+        "this process was forked from one that had opened a device, so it cannot use any; start \
+         it with `exec` (in Python, the method `spawn`), or fork before opening one"
+    )]
+    Forked,
+
     #[error("{subject}: unsupported: {reason}")]
     Unsupported { subject: String, reason: String },
 
     #[error(
-        "{subject} is out of memory: {reason}; {in_use} of its {total} bytes are in use here, so \
+        "{subject} is out of memory: {reason}; {in_use} of its limit of {total} bytes are in use, so \
          drop buffers or run a smaller program"
     )]
     OutOfMemory { subject: String, reason: String, in_use: u64, total: u64 },
@@ -168,6 +174,7 @@ impl Error {
             Self::InvalidProgram { .. } | Self::InvalidDescriptor { .. } => "invalid-program",
             Self::InvalidData { .. } => "invalid-data",
             Self::InvalidArgument { .. } | Self::InHostCallback => "invalid-argument",
+            Self::Forked => "forked",
             Self::Unsupported { .. } => "unsupported",
             Self::OutOfMemory { .. } | Self::OutOfHostMemory { .. } => "out-of-memory",
             Self::Vendor { .. } | Self::DeviceFailure { .. } => "device-failure",

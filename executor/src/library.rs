@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use stream_executor_abi::MAX_ARGUMENTS;
 use stream_executor_sdk::ops::{Invalid, Op, SOURCE_KERNEL, Schema};
-use stream_executor_sdk::quoted;
+use stream_executor_sdk::{ALIGNMENT, quoted};
 
 use crate::plugin::RawLibrary;
 use crate::recipe::Recipe;
@@ -71,10 +71,9 @@ impl Library {
             let wrong = || Error::argument(quoted(name), "is no operand that the plan only reads");
             operand.ok_or_else(wrong)?.constant = true;
         }
-        let request = Request { library: self, descriptor, uses: 1 };
+        let request = Request { library: self, descriptor: as_planned(&descriptor), uses: 1 };
         let recipes = tune::plan_all(&self.device, std::slice::from_ref(&request));
-        let (recipe, descriptor) =
-            (recipes.map_err(|(_, error)| error)?.remove(0), request.descriptor);
+        let recipe = recipes.map_err(|(_, error)| error)?.remove(0);
         Rehearsal::new(&self.device, [&recipe])?.run()?;
         Plan::new(self, recipe, descriptor, constants)
     }
@@ -117,6 +116,13 @@ fn checked(given: &Descriptor) -> Result<Descriptor> {
             return Err(Invalid::new("op", "needs `Device::compile_kernel`"));
         }
         normalize(&mut descriptor)?;
+        // A host may promise less alignment than its offsets give, but never more.
+        for index in 0..given.operands.len() {
+            let operand = &mut descriptor.operands[index];
+            let promised = given.operands[operand.same_as.unwrap_or(index)].alignment;
+            let least = operand.dtype.size().min(operand.alignment);
+            operand.alignment = least.max(1 << (operand.alignment | promised).trailing_zeros());
+        }
         // An op that the format lacks is for its plugin to check.
         if Schema::of(&descriptor.op).is_ok() {
             Op::parse(&descriptor)?;
@@ -125,6 +131,15 @@ fn checked(given: &Descriptor) -> Result<Descriptor> {
     };
     check().map_err(|invalid| invalid_descriptor(given, invalid))?;
     Ok(descriptor)
+}
+
+/// All that follows reads an operand's alignment off its offset, and has no other use for that.
+fn as_planned(descriptor: &Descriptor) -> Descriptor {
+    let mut planned = descriptor.clone();
+    for operand in &mut planned.operands {
+        operand.layout.offset = operand.alignment % ALIGNMENT / operand.dtype.size();
+    }
+    planned
 }
 
 /// Checks what holds for the operands of any op, and derives the fields that a host could have

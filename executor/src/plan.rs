@@ -8,8 +8,8 @@ use stream_executor_abi::MAX_ARGUMENTS;
 use stream_executor_sdk::{Direction, Operand, Space, quoted};
 
 use crate::buffer::{bindings, check_disjoint};
-use crate::device::Block;
 use crate::error::list;
+use crate::memory::Block;
 use crate::order::{Claim, Resource};
 use crate::recipe::{Recipe, Slot};
 use crate::{Buffer, Descriptor, Device, Error, Kind, Library, Result, Stream};
@@ -96,19 +96,22 @@ impl Plan {
 /// The address of the view `operand` in `buffer`, if the buffer holds it.
 fn locate(device: &Device, operand: &Operand, buffer: &Buffer) -> Result<usize> {
     device.check_owns(buffer.device(), || quoted(&operand.name))?;
-    let range = operand.byte_range();
-    if ![buffer.dtype(), buffer.dtype().real()].contains(&operand.dtype)
-        || range.end > buffer.bytes()
-    {
-        let reason = format!("is {}, which {buffer:?} does not hold", operand.layout);
+    let address = buffer.locate(operand, || quoted(&operand.name))?;
+    if !address.is_multiple_of(operand.alignment) && !operand.is_empty() {
+        let (has, needs) = (1 << address.trailing_zeros(), operand.alignment);
+        let reason =
+            format!("is aligned to {has} bytes, not {needs}; plan it with `aligned_to({has})`");
         return Err(Error::argument(quoted(&operand.name), reason));
     }
-    Ok(buffer.address() + range.start)
+    Ok(address)
 }
 
 fn snapshot(buffer: &Buffer) -> Result<Block> {
     let device = &buffer.device().open;
-    let copy = device.allocate(Space::Device, buffer.bytes())?;
+    // The copy is aligned as the buffer is.
+    let start = buffer.address() % stream_executor_sdk::ALIGNMENT;
+    let mut copy = device.allocate(Space::Device, start + buffer.bytes())?;
+    copy.address += start;
     // SAFETY: both ranges are claimed, and this long.
     device.run_now(&mut [buffer.claim_read(), Claim::write(&copy.resource)], |stream| unsafe {
         stream.copy(Direction::OnDevice, copy.address, buffer.address(), buffer.bytes())

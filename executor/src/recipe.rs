@@ -8,8 +8,9 @@ use std::sync::Arc;
 use stream_executor_sdk::ops::{Map, Op, Schema};
 use stream_executor_sdk::{self as sdk, ALIGNMENT, Algorithm, Space};
 
-use crate::device::{Block, OpenDevice};
+use crate::device::OpenDevice;
 use crate::library::invalid_descriptor;
+use crate::memory::Block;
 use crate::order::Claim;
 use crate::plugin::{RawPacking, RawPlan};
 use crate::warm_up::WarmUp;

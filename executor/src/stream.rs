@@ -10,8 +10,8 @@ use parking_lot::Mutex;
 use stream_executor_sdk::{self as sdk, Direction};
 
 use crate::buffer::check_disjoint;
-use crate::device::Block;
-use crate::order::{Claim, Queue, in_callback};
+use crate::memory::Block;
+use crate::order::{Claim, Queue, in_callback, refuse_misuse};
 use crate::plugin::RawStream;
 use crate::{Buffer, Device, Element, HostBuffer, Result};
 
@@ -30,13 +30,16 @@ pub struct Stream {
 impl Device {
     /// A new stream.
     pub fn stream(&self) -> Result<Stream> {
-        let queue = ManuallyDrop::new(self.open.queue()?);
-        self.open.streams.fetch_add(1, Relaxed);
-        Ok(Stream { queue, device: self.clone(), peers: Mutex::default() })
+        Ok(Stream::new(self, self.open.queue()?))
     }
 }
 
 impl Stream {
+    pub(crate) fn new(device: &Device, queue: Queue) -> Self {
+        device.open.streams.fetch_add(1, Relaxed);
+        Self { queue: ManuallyDrop::new(queue), device: device.clone(), peers: Mutex::default() }
+    }
+
     /// The device that it runs on.
     pub fn device(&self) -> &Device {
         &self.device
@@ -54,6 +57,7 @@ impl Stream {
     /// Enqueues a copy between two buffers of one type and length. The source may be on another
     /// device of the same platform.
     pub fn copy(&self, to: &mut Buffer, from: &Buffer) -> Result<()> {
+        refuse_misuse()?;
         let (own, source) = (&self.device, from.device());
         let mut direction = Direction::OnDevice;
         if source != own && Arc::ptr_eq(&source.open.raw.platform, &own.open.raw.platform) {
@@ -100,6 +104,12 @@ impl Stream {
     /// [`Error::InHostCallback`](crate::Error::InHostCallback). If it panics, the stream fails.
     pub fn call_host(&self, function: impl FnOnce() + Send + 'static) -> Result<()> {
         self.queue.call_host(function)
+    }
+
+    /// Like [`Device::zeros`], but it only enqueues the filling, so the host does not wait.
+    pub fn zeros(&self, dtype: crate::DType, len: usize) -> Result<Buffer> {
+        let mut buffer = Buffer::allocate(&self.device, dtype, len)?;
+        self.zero(&mut buffer).map(|()| buffer)
     }
 
     fn check_side(&self, buffer: &Buffer, dtype: crate::DType, len: usize) -> Result<()> {

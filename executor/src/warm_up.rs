@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use stream_executor_sdk::{ALIGNMENT, Operand, Space};
 
-use crate::device::{Block, OpenDevice};
+use crate::device::OpenDevice;
+use crate::memory::Block;
 use crate::order::Claim;
 use crate::plugin::RawPlan;
 use crate::recipe::{Bump, Recipe, aligned};

@@ -76,6 +76,7 @@ pub(crate) struct Properties {
     _rest: [u8; 56],
 }
 
+const DLPACK_ROCM: i32 = 10;
 const STATUSES: Statuses = Statuses { library: "HIP", explain };
 
 fn api() -> Result<&'static HipApi> {
@@ -129,6 +130,7 @@ impl Hip {
             let Properties { name, target, memory_bytes, integrated, wave, .. } = properties;
             let mut info = DeviceInfo::new(text_in(&name), text_in(&target), memory_bytes as u64);
             (info.integrated, info.problem) = (integrated != 0, rocblas::problem(&info.target));
+            info.dlpack_type = DLPACK_ROCM;
             Ok(Gpu { info, wave: wave as usize })
         });
         Ok(Self { api, runtime, gpus: gpus.collect::<Result<_>>()? })

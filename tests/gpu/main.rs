@@ -4,6 +4,7 @@
 //! that download AMD's libraries are ignored unless asked for: `cargo test -- --ignored real_`.
 
 mod double;
+mod embedding;
 mod faults;
 mod graphs;
 mod hardware;

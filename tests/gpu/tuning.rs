@@ -33,6 +33,16 @@ fn sums_of_products() -> Program {
         for activation in [Gelu, Silu] {
             _ = a.matmul(b).bias(s.constant(F16, &[80])).activation(activation).emit();
         }
+        // Products that are thin or small, with the second factor lying either way.
+        for (rows, depth, columns) in [(1, 520, 1003), (2, 1024, 256), (64, 64, 64)] {
+            let (a, c) = (s.input(F16, &[rows, depth]), s.input(F16, &[rows, columns]));
+            let bias = s.constant(F16, &[columns]);
+            for b in
+                [s.constant(F16, &[depth, columns]), s.constant(F16, &[columns, depth]).transpose()]
+            {
+                _ = a.matmul(b).alpha(0.5).plus(c).beta(2.0).bias(bias).activation(Gelu).emit();
+            }
+        }
         let c = a.matmul(b).widen().alpha(0.5).emit();
         a.matmul(b).widen().plus(c).beta(-2.0).emit_into(c);
     })

@@ -9,9 +9,11 @@ mod json;
 mod loading;
 #[path = "../logs.rs"]
 mod logs;
+mod memory;
 mod programs;
 mod registry;
 mod replicas;
+mod sharing;
 mod streams;
 mod support;
 mod tensors;

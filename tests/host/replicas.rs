@@ -81,7 +81,7 @@ fn plans_that_block_during_collectives_are_all_built_before_the_first() {
     // One replica is far behind with its plans when the others could start to warm up.
     let is_first = AtomicBool::new(true);
     mock.on_call(move |call| {
-        if call.kind == CallKind::Plan && is_first.swap(false, SeqCst) {
+        if call.subject == "norm" && is_first.swap(false, SeqCst) {
             thread::sleep(SHORT);
         }
         Ok(())
@@ -138,7 +138,7 @@ fn a_replica_that_is_stuck_in_its_plugin_is_named() {
     let (release, released) = mpsc::channel::<()>();
     let released = Mutex::new(Some(released));
     mock.on_call(move |call| {
-        let stuck = released.lock().unwrap().take_if(|_| call.kind == CallKind::Plan);
+        let stuck = released.lock().unwrap().take_if(|_| call.subject == "all_reduce");
         stuck.inspect(|released| _ = released.recv());
         Ok(())
     });

@@ -19,10 +19,10 @@ fn a_buffer_that_is_dropped_with_work_queued_is_freed_after_that_work() {
     let release = hold(&stream);
     stream.copy(&mut to, &from).unwrap();
     drop(from);
-    assert_eq!(device.memory_in_use(), 2000);
+    assert_eq!(device.memory().in_use, 2000);
     drop(release);
     stream.synchronize().unwrap();
-    assert_eq!((device.memory_in_use(), to.to_vec::<u8>().unwrap()), (1000, vec![7; 1000]));
+    assert_eq!((device.memory().in_use, to.to_vec::<u8>().unwrap()), (1000, vec![7; 1000]));
 }
 
 #[test]
@@ -135,7 +135,7 @@ fn a_callback_that_uses_a_device_or_panics_gets_an_error_and_no_hang() {
             .all(|outcome| matches!(outcome, Err(Error::InHostCallback)))
     );
     assert!(stream.synchronize().unwrap_err().to_string().contains("a bug"));
-    assert_eq!(device.memory_in_use(), 0);
+    assert_eq!(device.memory().in_use, 0);
 }
 
 #[test]

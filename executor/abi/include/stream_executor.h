@@ -174,7 +174,8 @@ typedef struct se_library {
 
   /* Writes the SE_GROUP_ID_BYTES that name a new group. */
   se_status (*create_group)(void *self, uint8_t *id, se_sink errors);
-  /* Puts one se_library, whose plans work with those of the group's other replicas. */
+  /* Puts one se_library, whose plans work with those of the group's other replicas. It does not
+   * wait for them, so that it can be aborted; create_plan may. */
   se_status (*join)(void *self, const se_membership *membership, se_sink library, se_sink errors);
   /* Fails once a collective may have ended without its result. It does not block. */
   se_status (*check_group)(void *self, se_sink errors);
@@ -234,6 +235,10 @@ typedef struct se_device {
   /* Ends the capture, whatever became of it, and puts one se_plan that takes no arguments and
    * replays the work. After a failure the host only releases the streams and events that took part. */
   se_status (*end_capture)(void *stream, se_sink plan, se_sink errors);
+
+  /* The vendor's own streams; NULL if there are none. Releasing an adopted one does not destroy it. */
+  se_status (*adopt_stream)(void *self, void *native, void **stream, se_sink errors);
+  se_status (*native_stream)(void *stream, void **native, se_sink errors);
 } se_device;
 
 typedef struct se_device_info {
@@ -243,6 +248,7 @@ typedef struct se_device_info {
   const char *problem; /* why it cannot be used, and the fix; NULL if it can */
   uint64_t memory_bytes;
   int32_t integrated;
+  int32_t dlpack_type; /* its DLDeviceType, or 0 */
 } se_device_info;
 
 typedef struct se_gpu_report {

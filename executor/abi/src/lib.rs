@@ -227,6 +227,8 @@ growable! {
         elapsed: Option<unsafe extern "C" fn(Handle, Handle, *mut f64, Sink) -> Status>,
         begin_capture: Option<unsafe extern "C" fn(Handle, Sink) -> Status>,
         end_capture: Option<unsafe extern "C" fn(Handle, Sink, Sink) -> Status>,
+        adopt_stream: Option<unsafe extern "C" fn(Handle, Handle, *mut Handle, Sink) -> Status>,
+        native_stream: Option<unsafe extern "C" fn(Handle, *mut Handle, Sink) -> Status>,
     }
     DeviceInfo as se_device_info {
         name: Text,
@@ -234,6 +236,7 @@ growable! {
         problem: Text,
         memory_bytes: u64,
         integrated: i32,
+        dlpack_type: i32,
     }
     GpuReport as se_gpu_report {
         target: Text,

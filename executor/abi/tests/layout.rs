@@ -55,6 +55,7 @@ fn fields_past_an_older_struct_read_as_zero() {
         problem: std::ptr::null(),
         memory_bytes: 7,
         integrated: 1,
+        dlpack_type: 1,
     };
     // SAFETY: `older` is longer than it says.
     let read = unsafe { abi::DeviceInfo::read(&older) };

@@ -16,6 +16,9 @@ const MAGIC: &[u8] = b"stream-executor cache 1\n";
 /// The share of each of the 256 folders, so all hold 2 GiB. A write drops the oldest past it.
 const FOLDER_BYTES: u64 = 8 << 20;
 
+/// Starts the name of an entry that is being written, or whose writer was killed.
+const PARTIAL: &str = ".partial-entry-";
+
 /// One entry of the disk cache.
 pub struct Entry {
     key: u128,
@@ -81,19 +84,22 @@ fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
     // Entries hold code that will be run, so nobody else may write them.
     DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
     trim(folder, room)?;
-    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    let mut file = tempfile::NamedTempFile::with_prefix_in(PARTIAL, folder)?;
     file.write_all(bytes)?;
     file.persist(path).map(drop).map_err(|error| error.error)
 }
 
 /// Keeps the newest entries that fit in `room`, and any file that is not an entry.
 fn trim(folder: &Path, mut room: u64) -> io::Result<()> {
-    let is_entry = |name: &[u8]| name.len() == 30 && name.iter().all(u8::is_ascii_hexdigit);
+    let is_entry = |name: &[u8]| {
+        (name.len() == 30 && name.iter().all(u8::is_ascii_hexdigit))
+            || name.starts_with(PARTIAL.as_bytes())
+    };
     let mut entries: Vec<_> = (fs::read_dir(folder)?.flatten())
         .filter(|entry| is_entry(entry.file_name().as_encoded_bytes()))
         .filter_map(|entry| {
             let metadata = entry.metadata().ok()?;
-            Some((metadata.modified().ok()?, metadata.len(), entry.path()))
+            Some((metadata.modified().ok()?, metadata.len().next_multiple_of(4096), entry.path()))
         })
         .collect();
     entries.sort();

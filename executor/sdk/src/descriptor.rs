@@ -216,6 +216,16 @@ impl Descriptor {
         descriptor
     }
 
+    /// Lets the operands so far lie at any multiple of `bytes`, as another framework's memory may.
+    /// Without this, each is taken to lie in a buffer that is aligned to 256 bytes.
+    #[must_use]
+    pub fn aligned_to(mut self, bytes: usize) -> Self {
+        for operand in &mut self.operands {
+            operand.alignment = 1 << (operand.alignment | bytes).trailing_zeros();
+        }
+        self
+    }
+
     /// Sets an attribute, replacing an earlier value.
     #[must_use]
     pub fn set(mut self, name: &str, value: impl Into<Attribute>) -> Self {

@@ -240,6 +240,7 @@ pub(crate) unsafe fn put_device_info(sink: abi::Sink, info: &DeviceInfo) {
         problem: problem.as_ref().map_or(ptr::null(), |problem| problem.as_ptr()),
         memory_bytes: info.memory_bytes,
         integrated: info.integrated.into(),
+        dlpack_type: info.dlpack_type,
     };
     // SAFETY: the caller's promise.
     unsafe { put(sink, &raw) }
@@ -255,6 +256,7 @@ pub unsafe fn device_info(raw: *const abi::DeviceInfo) -> DeviceInfo {
         let raw = abi::DeviceInfo::read(raw);
         DeviceInfo {
             integrated: raw.integrated != 0,
+            dlpack_type: raw.dlpack_type,
             problem: (!raw.problem.is_null()).then(|| string(raw.problem)),
             ..DeviceInfo::new(string(raw.name), string(raw.target), raw.memory_bytes)
         }

@@ -107,6 +107,8 @@ pub trait Library: Send + Sync {
 
     /// A library whose plans work with those of the group's other replicas. The launches of all its
     /// plans never overlap on the device.
+    ///
+    /// This does not wait for the others, so that the library can be aborted. Making a plan may.
     fn join(&self, _membership: &Membership) -> Result<Box<dyn Library>> {
         Err(no_groups())
     }

@@ -27,13 +27,15 @@ pub struct DeviceInfo {
     pub integrated: bool,
     /// Why it cannot be used, and the fix.
     pub problem: Option<String>,
+    /// Its `DLDeviceType` in DLPack, or 0 if it has none.
+    pub dlpack_type: i32,
 }
 
 impl DeviceInfo {
     /// A usable, discrete device.
     pub fn new(name: impl Into<String>, target: impl Into<String>, memory_bytes: u64) -> Self {
         let (name, target) = (name.into(), target.into());
-        Self { name, target, memory_bytes, integrated: false, problem: None }
+        Self { name, target, memory_bytes, integrated: false, problem: None, dlpack_type: 0 }
     }
 }
 
@@ -96,6 +98,14 @@ pub trait Device: Send + Sync + 'static {
     /// Creates a stream that is ordered with no other.
     fn create_stream(&self) -> Result<Self::Stream>;
 
+    /// Wraps one of the vendor's own streams, and does not destroy it when dropped.
+    ///
+    /// # Safety
+    /// It is a stream of this device, which outlives the result.
+    unsafe fn adopt_stream(&self, _native: NativeStream) -> Result<Self::Stream> {
+        Err(no_native_streams())
+    }
+
     /// Creates an event. Only a `timed` one is asked for the time.
     fn create_event(&self, timed: bool) -> Result<<Self::Stream as Stream>::Event>;
 }
@@ -145,6 +155,11 @@ pub trait Stream: Send + Sync + 'static {
     /// Blocks until no work enqueued so far will touch memory again, even if some failed.
     fn synchronize(&self) -> Result<()>;
 
+    /// The vendor's own handle.
+    fn native(&self) -> Result<NativeStream> {
+        Err(no_native_streams())
+    }
+
     /// Starts to note, and not to run, the work that this thread enqueues: launches of
     /// [capturable](Plan::is_capturable) plans, and copies on the device. Other streams take part by
     /// waiting for an event of this one, and it waits for theirs before the end.
@@ -157,6 +172,10 @@ pub trait Stream: Send + Sync + 'static {
     fn end_capture(&self) -> Result<Box<dyn Plan>> {
         Err(no_graphs())
     }
+}
+
+fn no_native_streams() -> Error {
+    Error::Unsupported("this platform's streams have no vendor's handle".to_owned())
 }
 
 fn no_graphs() -> Error {

@@ -18,6 +18,9 @@ const MOST_SPOTS: usize = 256;
 /// The terms that are summed for all spots together, if fewer spots can keep to that.
 const MOST_TERMS: usize = 1 << 21;
 
+/// A longer sum would take the host too long, even for the fewest spots.
+const DEEPEST: usize = 1 << 22;
+
 /// Some results of an operation, and the inputs that give them.
 pub(crate) struct SpotCheck {
     patterns: Vec<Array>,
@@ -166,7 +169,9 @@ impl SpotCheck {
     /// The multiplications that an operation takes, if it is one that can be checked.
     pub fn work(descriptor: &Descriptor) -> Option<usize> {
         let op = Op::parse(descriptor).ok()?;
-        Sum::of(&op).map(|sum| sum.out.len().saturating_mul(sum.depth))
+        Sum::of(&op)
+            .filter(|sum| sum.depth <= DEEPEST)
+            .map(|sum| sum.out.len().saturating_mul(sum.depth))
     }
 
     /// For an operation with some [`Self::work`].
@@ -185,7 +190,10 @@ impl SpotCheck {
         let value = |operand: &Operand, at: usize| patterns[operand.index].real(at % PERIOD);
 
         let count = (MOST_TERMS / sum.depth.max(1)).clamp(16, MOST_SPOTS);
-        let (mut offsets, mut expected) = (Vec::new(), Array::zeros(sum.out.dtype, count));
+        let (mut offsets, mut expected) = (Vec::new(), Array::zeros(sum.out.dtype, count + 1));
+        // The tolerance is a share of the largest value. One of the usual size stands beside the
+        // spots, in case they all happen to be small.
+        expected.set_real(count, sum.alpha * (sum.depth as f64).sqrt() / 3.0);
         for spot in 0..count {
             // Mistakes gather at the edges, so those come up far more often than by chance.
             let index = |(axis, &size): (usize, &usize)| match random((spot, axis)) as usize {
@@ -204,7 +212,9 @@ impl SpotCheck {
             expected.set_real(spot, activate(sum.activation, result));
             offsets.push(offset(sum.out, &at));
         }
-        let is_fast = sum.precision == Precision::Fast && sum.out.dtype == crate::DType::F32;
+        // Matrix units cut digits off a long sum, which only a wider result than their inputs shows.
+        let is_fast = sum.out.dtype == crate::DType::F32
+            && (sum.precision == Precision::Fast || sum.factors[0].dtype != sum.out.dtype);
         let tolerance = if is_fast { Tolerance::Fast } else { Tolerance::OfType };
         Some(Self { patterns, offsets, expected, tolerance })
     }
@@ -215,8 +225,9 @@ impl SpotCheck {
     }
 
     /// Says how the elements that were `found` at the spots are wrong, if they are.
-    pub fn difference(&self, found: Vec<u8>) -> Option<String> {
-        let count = self.offsets.len();
+    pub fn difference(&self, mut found: Vec<u8>) -> Option<String> {
+        found.extend(self.expected.bits(self.offsets.len()));
+        let count = self.expected.len();
         let found = Tensor::from_bytes(self.expected.dtype(), [count], found);
         match found.and_then(|found| Array::of(&found)) {
             Ok(found) => difference(&found, &self.expected, &vec![true; count], self.tolerance),

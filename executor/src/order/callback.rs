@@ -21,8 +21,13 @@ pub(crate) fn in_callback() -> bool {
     IN_CALLBACK.get()
 }
 
-pub(crate) fn refuse_in_callback() -> Result<()> {
-    if in_callback() { Err(Error::InHostCallback) } else { Ok(()) }
+/// Fails where no device may be used: in a host callback, and after a `fork`.
+pub(crate) fn refuse_misuse() -> Result<()> {
+    match (in_callback(), super::is_forked()) {
+        (_, true) => Err(Error::Forked),
+        (true, _) => Err(Error::InHostCallback),
+        _ => Ok(()),
+    }
 }
 
 type Function = Box<dyn FnOnce() + Send>;

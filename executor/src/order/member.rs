@@ -40,6 +40,9 @@ impl Member {
         let joined = library.raw.join(place).map_err(|error| library.device.open.error(error))?;
         let library = Arc::new(joined);
         group.libraries.lock().push(Arc::downgrade(&library));
+        if let Some(failure) = group.failure.get() {
+            return Err(group.abort(failure.clone()));
+        }
         Ok(Arc::new(Self { library, rank: place.rank, size: place.size, group: group.clone() }))
     }
 

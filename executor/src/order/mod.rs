@@ -9,11 +9,13 @@
 //! group that its pending work depends on, and fails with it.
 
 mod callback;
+mod fork;
 mod member;
 mod resource;
 mod timeline;
 
-pub(crate) use callback::{Callback, in_callback, refuse_in_callback};
+pub(crate) use callback::{Callback, in_callback, refuse_misuse};
+pub(crate) use fork::{is_forked, watch_for_fork};
 pub(crate) use member::{Group, Member};
 pub(crate) use resource::{Claim, Resource, Retired};
 pub(crate) use timeline::{Queue, Use};

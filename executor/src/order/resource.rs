@@ -8,8 +8,8 @@ use parking_lot::{Mutex, ReentrantMutex};
 use smallvec::SmallVec;
 
 use super::member::Members;
-use super::{Member, Queue, Use, in_callback, refuse_in_callback};
-use crate::Result;
+use super::{Member, Queue, Use, in_callback, is_forked, refuse_misuse};
+use crate::{Error, Result};
 
 type Contents = Box<dyn Any + Send + Sync>;
 
@@ -34,30 +34,44 @@ pub(crate) struct Resource {
     retired: Arc<Retired>,
     /// What a submission that claims this resource runs collectives with.
     pub member: Option<Arc<Member>>,
+    /// Whether it is another framework's memory, which may not be written.
+    pub is_read_only: bool,
 }
 
 impl Resource {
     pub fn new(contents: impl Any + Send + Sync, retired: &Arc<Retired>) -> Arc<Self> {
-        Self::holding(Box::new(contents), None, retired)
+        Arc::new(Self::holding(contents, retired))
+    }
+
+    pub fn foreign(
+        owner: impl Any + Send + Sync,
+        is_read_only: bool,
+        retired: &Arc<Retired>,
+    ) -> Arc<Self> {
+        let mut resource = Self::holding(owner, retired);
+        resource.is_read_only = is_read_only;
+        Arc::new(resource)
     }
 
     /// Each of a member's collectives claims this, so they run one after another.
     pub fn of_member(member: Arc<Member>, retired: &Arc<Retired>) -> Arc<Self> {
-        Self::holding(Box::new(member.clone()), Some(member), retired)
+        let mut resource = Self::holding(member.clone(), retired);
+        resource.member = Some(member);
+        Arc::new(resource)
     }
 
-    fn holding(
-        contents: Contents,
-        member: Option<Arc<Member>>,
-        retired: &Arc<Retired>,
-    ) -> Arc<Self> {
-        let (uses, contents) = (Mutex::default(), Some(contents));
-        Arc::new(Self { uses, contents, retired: retired.clone(), member })
+    fn holding(contents: impl Any + Send + Sync, retired: &Arc<Retired>) -> Self {
+        let (uses, contents) = (Mutex::default(), Some(Box::new(contents) as Contents));
+        Self { uses, contents, retired: retired.clone(), member: None, is_read_only: false }
+    }
+
+    pub fn contents<T: Any>(&self) -> Option<&T> {
+        self.contents.as_ref()?.downcast_ref()
     }
 
     /// Blocks until the host may read the resource, or write it.
     pub fn wait(&self, writes: bool) -> Result<()> {
-        refuse_in_callback()?;
+        refuse_misuse()?;
         let pending: SmallVec<[Use; 5]> = self.uses.lock().conflicts(writes).cloned().collect();
         pending.iter().for_each(Use::finish);
         self.retired.sweep();
@@ -72,6 +86,9 @@ impl Resource {
 
 impl Drop for Resource {
     fn drop(&mut self) {
+        if is_forked() {
+            return std::mem::forget((self.contents.take(), self.retired.clone()));
+        }
         let uses = self.uses.get_mut().conflicts(true);
         let pending: Vec<_> =
             uses.filter(|submission| !submission.is_finished()).cloned().collect();
@@ -123,7 +140,7 @@ impl Retired {
     }
 
     fn free(&self, is_over: impl Fn(&Use) -> bool) {
-        let Some(_turn) = self.freeing.try_lock() else { return };
+        let Some(_turn) = self.freeing.try_lock().filter(|_| !is_forked()) else { return };
         // Contents are dropped outside the list's lock, because they may hold resources themselves.
         let mut entries = std::mem::take(&mut *self.entries.lock());
         let count = entries.len();
@@ -184,6 +201,9 @@ impl<'a> Held<'a> {
 
     /// Orders `queue` behind the earlier uses, and gives the members that its work then depends on.
     pub fn precede(&mut self, queue: &Queue) -> Result<Members> {
+        if self.0.iter().any(|claim| claim.writes && claim.resource.is_read_only) {
+            return Err(Error::argument("a buffer", "is read-only; write to a copy of it"));
+        }
         let mut members: Members =
             self.0.iter().filter_map(|c| c.resource.member.clone()).collect();
         for (uses, reads, writes) in self.uses() {

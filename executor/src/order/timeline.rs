@@ -10,8 +10,8 @@ use smallvec::SmallVec;
 use stream_executor_sdk as sdk;
 
 use super::member::Members;
-use super::{Callback, Claim, Member, refuse_in_callback, resource};
-use crate::plugin::{RawDevice, RawEvent, RawStream};
+use super::{Callback, Claim, Member, refuse_misuse, resource};
+use crate::plugin::{RawEvent, RawStream};
 use crate::{Error, Result};
 
 /// Events are made with the stream and reused in turn, so that submitting never creates one.
@@ -207,8 +207,9 @@ pub(crate) struct Queue {
 }
 
 impl Queue {
-    pub fn new(device: &Arc<RawDevice>) -> sdk::Result<Self> {
-        let stream = Arc::new(device.create_stream()?);
+    pub fn new(stream: RawStream) -> sdk::Result<Self> {
+        let stream = Arc::new(stream);
+        let device = &stream.device;
         let marks = (0..FENCES).map(|_| Ok((Arc::new(device.create_event(false)?), 0)));
         let fences = Fences { stream: stream.clone(), marks: marks.collect::<sdk::Result<_>>()? };
         let timeline = Arc::new(Timeline {
@@ -223,6 +224,10 @@ impl Queue {
         Ok(Self { stream, timeline, callbacks: Mutex::default() })
     }
 
+    pub fn raw(&self) -> &RawStream {
+        &self.stream
+    }
+
     pub fn has_failed(&self) -> bool {
         self.timeline.failure.get().is_some()
     }
@@ -234,7 +239,7 @@ impl Queue {
         claims: &mut [Claim],
         enqueue: impl FnOnce(&RawStream) -> sdk::Result<()>,
     ) -> Result<Use> {
-        refuse_in_callback()?;
+        refuse_misuse()?;
         self.timeline.health()?;
         let mut held = resource::hold(claims);
         let members = held.precede(self)?;
@@ -272,7 +277,7 @@ impl Queue {
     }
 
     pub fn synchronize(&self) -> Result<()> {
-        refuse_in_callback()?;
+        refuse_misuse()?;
         let earlier = self.timeline.health();
         let outcome = self.timeline.synchronize(&self.stream);
         if self.has_failed() {
@@ -287,6 +292,9 @@ impl Queue {
 
 impl Drop for Queue {
     fn drop(&mut self) {
+        if super::is_forked() {
+            return;
+        }
         if self.timeline.finished.load(SeqCst) < self.timeline.submitted.load(SeqCst) {
             // A failure stays on the timeline, for whoever reads what this stream wrote.
             _ = self.timeline.synchronize(&self.stream);

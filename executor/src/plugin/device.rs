@@ -112,6 +112,15 @@ impl RawDevice {
         Ok(RawStream { object: object(handle, self.table.release_stream), device: self.clone() })
     }
 
+    /// # Safety
+    /// `native` is a stream of this device, which outlives the result.
+    pub unsafe fn adopt_stream(self: &Arc<Self>, native: Handle) -> Result<RawStream> {
+        let mut handle = ptr::null_mut();
+        // SAFETY: the caller's promise.
+        unsafe { call!(self.table, adopt_stream(self.table.this, native, &mut handle)) }?;
+        Ok(RawStream { object: object(handle, self.table.release_stream), device: self.clone() })
+    }
+
     pub fn create_event(self: &Arc<Self>, timed: bool) -> Result<RawEvent> {
         let mut handle = ptr::null_mut();
         // SAFETY: see the parent module.
@@ -198,6 +207,13 @@ impl RawStream {
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: see the parent module.
         unsafe { call!(self.device.table, synchronize(self.object.handle)) }
+    }
+
+    pub fn native(&self) -> Result<Handle> {
+        let mut native = ptr::null_mut();
+        // SAFETY: see the parent module.
+        unsafe { call!(self.device.table, native_stream(self.object.handle, &mut native)) }
+            .map(|()| native)
     }
 
     pub fn begin_capture(&self) -> Result<()> {

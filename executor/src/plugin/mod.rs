@@ -23,7 +23,7 @@ struct Object {
 
 impl Drop for Object {
     fn drop(&mut self) {
-        if let Some(release) = self.release {
+        if let Some(release) = self.release.filter(|_| !crate::order::is_forked()) {
             // SAFETY: this is the handle's one release.
             unsafe { release(self.handle) }
         }

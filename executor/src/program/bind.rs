@@ -8,7 +8,7 @@ use super::launch::{Address, HostStep, Launch, Port, Source, Step};
 use super::replay::{Replayer, Unit};
 use super::thunk::AnyThunk;
 use super::{Node, Program, Role, Store};
-use crate::device::Block;
+use crate::memory::Block;
 use crate::recipe::{Recipe, Slot};
 use crate::{Buffer, Result};
 
@@ -25,6 +25,8 @@ pub(super) struct Binder<'a, 'data> {
     pub ports: Vec<Port>,
     pub state: Vec<(String, Buffer)>,
     pub constants: Vec<Block>,
+    /// The constant that was last packed, since the next thunk may want another slice of it.
+    last_source: Option<Block>,
     /// Each of the host's thunks and its position, after the units that come before it.
     stretches: Vec<(Vec<Unit>, usize, HostStep)>,
     /// Those since the last of the host's thunks.
@@ -61,6 +63,7 @@ impl<'a, 'data> Binder<'a, 'data> {
             constants,
             stretches,
             units,
+            last_source: None,
         })
     }
 
@@ -103,8 +106,9 @@ impl<'a, 'data> Binder<'a, 'data> {
             let range = operand.byte_range();
             let preparation = recipe.preparations.iter().find(|p| p.operand == operand.index);
             operands.push(if let Some(preparation) = preparation {
+                let spec = &self.program.buffers[buffer];
                 let block =
-                    self.store.prepared(&self.program.buffers[buffer], operand, preparation)?;
+                    self.store.prepared(spec, operand, preparation, &mut self.last_source)?;
                 self.constants.push(block.clone());
                 Address::Fixed(block.address)
             } else if let Some(Block { address, .. }) = self.memory(buffer)? {
@@ -171,6 +175,7 @@ impl<'a, 'data> Binder<'a, 'data> {
 
     /// All that has been bound, with graphs wherever `replayer` makes them.
     pub fn steps(&mut self, replayer: &mut Replayer<'_>) -> Result<Vec<Step>> {
+        self.last_source = None;
         let mut last = take(&mut self.units);
         last.extend(self.copies(Role::Output, self.program.thunks.len().saturating_sub(1)));
         let stretches = take(&mut self.stretches).into_iter();

@@ -7,12 +7,12 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use indexmap::IndexMap;
-use stream_executor_sdk::quoted;
+use stream_executor_sdk::{ALIGNMENT, quoted};
 
 use super::launch::{Launch, Port, Step};
 use crate::buffer::{bindings, check_disjoint};
 use crate::error::list;
-use crate::order::{Claim, Member, Resource, refuse_in_callback};
+use crate::order::{Claim, Member, Resource, refuse_misuse};
 use crate::plugin::{RawEvent, RawStream};
 use crate::{Buffer, Device, Error, Kind, Result, Stream};
 
@@ -112,7 +112,7 @@ impl Executable {
         inputs: &[(&str, &Buffer)],
         outputs: &mut [(&str, &mut Buffer)],
     ) -> Result<Vec<Range<Duration>>> {
-        refuse_in_callback()?;
+        refuse_misuse()?;
         let device = self.device.open.clone();
         let events = (0..=self.thunks().len()).map(|_| device.raw.create_event(true));
         let events = events.collect::<Result<Vec<_>, _>>().map_err(|error| device.error(error))?;
@@ -139,6 +139,7 @@ impl Executable {
         enqueue: impl FnOnce(&mut Self) -> Result<()>,
     ) -> Result<()> {
         self.device.check_owns(stream.device(), || "the stream".to_owned())?;
+        refuse_misuse()?;
         check_disjoint(bindings(inputs, outputs))?;
         // A host's thunk may have panicked out of the last execution.
         self.unbind();
@@ -166,6 +167,11 @@ impl Executable {
             let port = &mut self.ports[index];
             self.device.check_owns(buffer.device(), || quoted(name))?;
             buffer.check_holds(port.dtype, port.len, || quoted(name))?;
+            if !buffer.address().is_multiple_of(ALIGNMENT) {
+                let reason =
+                    format!("is not aligned to {ALIGNMENT} bytes; copy it to a new buffer");
+                return Err(Error::argument(quoted(name), reason));
+            }
             if port.bound.replace(buffer.alias()).is_some() {
                 return Err(self.misbound(name, "is given twice"));
             }

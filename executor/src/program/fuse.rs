@@ -1,7 +1,7 @@
 //! Merges a `map` with the thunk that makes one of its inputs, when nothing else reads that.
 //!
-//! Two maps become one, with the same rounding between them. A map that only adds a bias or a
-//! residual and applies an activation becomes the epilogue of a product, and rounds once less.
+//! Two maps become one, and a 16-bit value between them is still rounded. A map that only adds a
+//! bias or a residual and applies an activation becomes the epilogue of a product, and rounds less.
 
 use std::borrow::Cow;
 

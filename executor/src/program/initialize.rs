@@ -1,5 +1,6 @@
 //! Builds every plan of a program, and lays its memory out.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use indexmap::IndexMap;
@@ -42,13 +43,17 @@ impl Program {
 
         let mut thunks = if device.options().fuses { self.fused() } else { self.unfused() };
         let recipes = match self.recipes(&device, &libraries, &running(&thunks)) {
-            Err(Error::Unsupported { reason, .. }) if running(&thunks).len() < thunks.len() => {
-                tracing::info!("trying again with no fusion: {reason}");
+            Err((position, error @ Error::Unsupported { .. }))
+                if matches!(thunks[position], Fused::Runs(Cow::Owned(_))) =>
+            {
+                tracing::warn!("using no fusion, since a merged thunk was refused: {error}");
                 thunks = self.unfused();
                 self.recipes(&device, &libraries, &running(&thunks))
             }
             planned => planned,
-        }?;
+        };
+        let recipes = recipes
+            .map_err(|(position, error)| error.in_thunk(&self.thunks[position].place(position)))?;
 
         let nodes = running(&thunks);
         let capturable = recipes.iter().filter(|recipe| recipe.is_capturable());
@@ -92,13 +97,13 @@ impl Program {
         )
     }
 
-    /// A recipe for each node. Like thunks share one.
+    /// A recipe for each node, or the position of the first that has none. Like thunks share one.
     fn recipes(
         &self,
         device: &Device,
         libraries: &[Library],
         nodes: &[(usize, &Node)],
-    ) -> Result<Vec<Arc<Recipe>>> {
+    ) -> Result<Vec<Arc<Recipe>>, (usize, Error)> {
         let mut distinct = IndexMap::<Descriptor, (&Library, usize, usize)>::new();
         let mut place = |&(position, node): &(usize, &Node)| {
             let library = library_of(node, libraries)?;
@@ -113,9 +118,8 @@ impl Program {
                 (Request { library, descriptor, uses }, position)
             })
             .unzip();
-        let recipes = tune::plan_all(device, &requests).map_err(|(index, error)| {
-            error.in_thunk(&self.thunks[positions[index]].place(positions[index]))
-        })?;
+        let recipes = tune::plan_all(device, &requests)
+            .map_err(|(index, error)| (positions[index], error))?;
         let recipes: Vec<_> = recipes.into_iter().map(Arc::new).collect();
         Ok(places
             .iter()

@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use stream_executor_sdk::quoted;
 
 use super::{BufferSpec, Role};
-use crate::device::Block;
+use crate::memory::Block;
 use crate::order::Resource;
 use crate::recipe::Preparation;
 use crate::{Buffer, DType, Device, Error, Layout, Result, Tensors};
@@ -44,7 +44,11 @@ impl<'data> Store<'data> {
     }
 
     fn upload(&self, spec: &BufferSpec) -> Result<Buffer> {
-        self.device.upload_tensor(&self.data.get_as(&spec.name, spec.dtype, &spec.shape)?)
+        let buffer =
+            self.device.upload_tensor(&self.data.get_as(&spec.name, spec.dtype, &spec.shape)?)?;
+        // No other buffer is likely to want a weight's memory.
+        buffer.block.keep_out_of_pool();
+        Ok(buffer)
     }
 
     pub(super) fn state(&mut self, spec: &BufferSpec) -> Result<Buffer> {
@@ -76,16 +80,18 @@ impl<'data> Store<'data> {
         self.cached((spec.name.clone(), spec.dtype, None), |store| Ok(store.upload(spec)?.block))
     }
 
-    /// The form of a view of a constant that a plan wants. `view` has been validated.
+    /// The form of a view of a constant that a plan wants. `view` has been validated. If the
+    /// whole constant has to be uploaded, it is left in `source`.
     pub(super) fn prepared(
         &mut self,
         spec: &BufferSpec,
         view: &Layout,
         preparation: &Preparation,
+        source: &mut Option<Block>,
     ) -> Result<Block> {
         let form = Some((view.clone(), preparation.key.clone()));
         self.cached((spec.name.clone(), spec.dtype, form), |store| {
-            let whole = store.constant(spec)?;
+            let whole = source.insert(store.constant(spec)?).clone();
             let source = Block { address: whole.address + view.byte_range().start, ..whole };
             // SAFETY: validation has kept the view inside its buffer, all of which was uploaded.
             unsafe { preparation.run(&store.device.open, source) }

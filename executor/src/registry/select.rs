@@ -7,6 +7,7 @@ use stream_executor_sdk as sdk;
 
 use super::Registry;
 use crate::device::OpenDevice;
+use crate::order::{refuse_misuse, watch_for_fork};
 use crate::plugin::{RawFactory, RawPlatform};
 use crate::{Device, DeviceInfo, Error, Kind, Result};
 
@@ -52,6 +53,7 @@ impl Registry {
     /// Like [`Self::open`], but `auto` also passes over a platform that lacks one of `kinds`, such
     /// as those of [`Program::kinds`](crate::Program::kinds).
     pub fn open_for(&self, name: &str, kinds: &[Kind]) -> Result<Device> {
+        refuse_misuse()?;
         if name == "auto" {
             return self.open_auto(kinds);
         }
@@ -91,7 +93,7 @@ impl Registry {
             return names.split(',').map(|name| self.open_for(name.trim(), kinds)).collect();
         };
         let platform = match names {
-            "auto" => self.open_auto(kinds)?.platform().to_owned(),
+            "auto" => self.open_for(names, kinds)?.platform().to_owned(),
             platform => platform.to_owned(),
         };
         let devices = self.devices(&platform)?;
@@ -173,6 +175,7 @@ impl Registry {
         ordinal: usize,
         info: &DeviceInfo,
     ) -> Result<Arc<OpenDevice>> {
+        watch_for_fork();
         self.catalog.device(&platform.name, ordinal, || {
             let raw = platform.open(ordinal).map_err(|error| unavailable(platform, error))?;
             OpenDevice::new(raw, ordinal, info.clone(), self.catalog.clone())
@@ -197,6 +200,7 @@ fn unavailable(platform: &RawPlatform, error: sdk::Error) -> Error {
 }
 
 pub(super) fn devices(platform: &RawPlatform) -> Result<Vec<DeviceInfo>> {
+    refuse_misuse()?;
     match platform.devices() {
         Ok(devices) if devices.is_empty() => Err(sdk::Error::Absent("it has no device".to_owned())),
         listed => listed,

@@ -111,12 +111,9 @@ fn read(path: &Path) -> io::Result<Option<Vec<u8>>> {
     match File::open(path).and_then(|file| file.take(most).read_to_end(&mut bytes)) {
         Ok(0) => Ok(None),
         Ok(_) => bytes.strip_prefix(MAGIC).map_or_else(foreign, |rest| Ok(Some(rest.to_vec()))),
-        // On NFS, a file that is replaced while it is open goes stale.
-        Err(error)
-            if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::StaleNetworkFileHandle) =>
-        {
-            Ok(None)
-        }
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        // On NFS, a file that is replaced while it is open goes stale. It is there, but says nothing.
+        Err(error) if error.kind() == ErrorKind::StaleNetworkFileHandle => Ok(Some(Vec::new())),
         Err(error) => Err(error),
     }
 }

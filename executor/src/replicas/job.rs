@@ -8,7 +8,8 @@ use std::{env, fmt, io};
 use stream_executor_sdk::{GroupId, quoted};
 
 use super::file;
-use super::phase::{GRACE, detach};
+use super::phase::GRACE;
+use crate::parallel::detach;
 use crate::{Error, Result};
 
 type Exchange = dyn Fn(&mut [u8], Duration) -> io::Result<()> + Send + Sync;
@@ -110,7 +111,7 @@ impl Job {
             return Err(Error::argument(subject, reason));
         };
         let (sender, receiver) = mpsc::channel();
-        detach(move || _ = sender.send(exchange(&mut id, timeout).map(|()| id)))?;
+        detach("se-exchange", move || _ = sender.send(exchange(&mut id, timeout).map(|()| id)))?;
         let shared = receiver.recv_timeout(timeout + GRACE).unwrap_or_else(|error| match error {
             mpsc::RecvTimeoutError::Timeout => {
                 let reason = format!("the exchange of the id still ran after {timeout:?}");

@@ -17,7 +17,7 @@ use phase::Phase;
 use roll_call::RollCall;
 use stream_executor_sdk::{GroupId, Membership};
 
-use crate::order::{Group, Member};
+use crate::order::{Group, Member, refuse_misuse};
 use crate::program::Store;
 use crate::{Device, Error, Executable, Kind, Program, Result, Tensors};
 
@@ -57,7 +57,11 @@ impl Replicas {
 
     /// A replica on each of `devices`, which is also the order of their ranks.
     pub fn new(devices: impl IntoIterator<Item = Device>) -> Self {
-        Self { devices: devices.into_iter().collect(), job: None, timeout: Self::DEFAULT_TIMEOUT }
+        Self {
+            devices: devices.into_iter().map(Device::unseated).collect(),
+            job: None,
+            timeout: Self::DEFAULT_TIMEOUT,
+        }
     }
 
     /// Adds those of a job's other processes. Each process has as many devices as this one.
@@ -97,6 +101,7 @@ impl Replicas {
     }
 
     fn check(&self) -> Result<()> {
+        refuse_misuse()?;
         let devices = &self.devices;
         if devices.is_empty() {
             return Err(Error::argument("the list of devices", "is empty; name at least one"));
@@ -136,7 +141,9 @@ impl Replicas {
         self.phase("joining the group", group).run(
             libraries.into_iter().zip(places).collect(),
             move |(library, place)| {
-                Ok(library.device.seated(Member::join(&shared, &library, &place)?))
+                let device = library.device.seated(Member::join(&shared, &library, &place)?);
+                // The first plan waits for the others, and by then an abort can reach this replica.
+                RollCall::plan(&device).map(|_| device)
             },
         )
     }

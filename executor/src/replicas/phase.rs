@@ -2,11 +2,11 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::{Arc, mpsc};
-use std::thread;
 use std::time::{Duration, Instant};
 
 use super::Replicas;
 use crate::order::Group;
+use crate::parallel::detach;
 use crate::{Error, Result};
 
 /// Lets a thread that gives up at the same timeout clean up, and say why.
@@ -16,17 +16,6 @@ pub(super) struct Phase<'a> {
     pub replicas: &'a Replicas,
     pub doing: &'a str,
     pub group: &'a Group,
-}
-
-/// Starts a thread that logs where this one does. Nothing waits for it, since it may be stuck.
-pub(super) fn detach(body: impl FnOnce() + Send + 'static) -> Result<()> {
-    let log = tracing::dispatcher::get_default(Clone::clone);
-    let thread = thread::Builder::new().name("se-replica".to_owned());
-    let started = thread.spawn(move || tracing::dispatcher::with_default(&log, body));
-    started.map(drop).map_err(|error| Error::DeviceFailure {
-        subject: "starting a thread".to_owned(),
-        reason: format!("{error}; raise the limit on processes"),
-    })
 }
 
 impl Phase<'_> {
@@ -42,7 +31,7 @@ impl Phase<'_> {
         let mut results: Vec<_> = items.iter().map(|_| None).collect();
         for (index, item) in items.into_iter().enumerate() {
             let (work, sender) = (work.clone(), sender.clone());
-            detach(move || {
+            detach("se-replica", move || {
                 _ = sender.send((index, catch_unwind(AssertUnwindSafe(move || work(item)))))
             })
             .map_err(|error| group.abort(error))?;

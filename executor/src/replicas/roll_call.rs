@@ -13,15 +13,21 @@ pub(super) struct RollCall {
 }
 
 impl RollCall {
-    /// Needs no other replica.
-    pub fn new(device: &Device, fingerprint: u64) -> Result<Self> {
-        let (library, replicas) = (device.collectives()?, device.replicas());
+    /// Its collective, with no warm-up.
+    pub fn plan(device: &Device) -> Result<Plan> {
+        let library = device.collectives()?;
         let gather = Descriptor::new("all_gather")
             .read("x", Layout::dense(I64, []))
-            .write("out", Layout::dense(I64, [replicas]));
+            .write("out", Layout::dense(I64, [device.replicas()]));
+        Plan::new(&library, Recipe::new(&library, &gather)?, gather, &[])
+    }
+
+    /// Runs no collective.
+    pub fn new(device: &Device, fingerprint: u64) -> Result<Self> {
+        let replicas = device.replicas();
         Ok(Self {
             stream: device.stream()?,
-            plan: Plan::new(&library, Recipe::new(&library, &gather)?, gather, &[])?,
+            plan: Self::plan(device)?,
             own: device.upload(&[fingerprint.cast_signed()])?,
             all: device.zeros(I64, replicas)?,
             answers: device.host_buffer(replicas)?,

@@ -19,6 +19,9 @@ const LEAST_WORK: usize = 1 << 18;
 /// The operations whose candidates are compiled together. No trial runs meanwhile.
 const AT_ONCE: usize = 4;
 
+/// A candidate's workspace may take one part in this many of the device's memory.
+const WORKSPACE_SHARE: u64 = 64;
+
 /// An operation to plan.
 pub(crate) struct Request<'a> {
     pub library: &'a Library,
@@ -56,7 +59,11 @@ pub(crate) fn plan_all<'a>(
     let mut open: Vec<_> = planned.iter_mut().filter(|planned| planned.open.is_some()).collect();
     open.sort_by_key(|planned| Reverse(planned.open.as_ref().map(|(_, work)| *work)));
     let (start, total) = (Instant::now(), open.len());
-    let has_time = || start.elapsed() < options.tuning_budget;
+    // Once another replica has failed, the host is only waiting to be told.
+    let has_time = || {
+        start.elapsed() < options.tuning_budget
+            && device.member().is_none_or(|it| it.check().is_ok())
+    };
     for (number, batch) in open.chunks_mut(AT_ONCE).enumerate() {
         if !has_time() {
             let left = total - number * AT_ONCE;
@@ -94,60 +101,79 @@ impl<'a> Request<'a> {
     }
 }
 
+/// Why a candidate takes no part.
+enum Absence {
+    /// It would be the same at any other start.
+    Lasting,
+    /// It lacked time or memory, or something failed. A choice made without it is not kept.
+    Passing,
+}
+
 fn tune(batch: &mut [&mut Planned<'_>], has_time: &(dyn Fn() -> bool + Sync)) {
     let mut jobs = Vec::new();
     for (index, planned) in batch.iter().enumerate() {
         let Some((menu, _)) = &planned.open else { continue };
-        // Those ahead of the first choice have failed already.
-        let later =
-            menu.worth_timing().skip_while(|name| *name != planned.recipe.algorithm).skip(1);
-        jobs.extend(later.map(|name| (index, menu, name)));
+        // A faster plan is no use if the program then does not fit.
+        let memory = planned.request.library.device.memory().limit;
+        let room = planned.recipe.scratch_bytes.max((memory / WORKSPACE_SHARE) as usize);
+        let others = menu.worth_timing().filter(|name| *name != planned.recipe.algorithm);
+        jobs.extend(others.map(|name| (index, menu, name, room)));
     }
-    let built = parallel::map(&jobs, |&(index, menu, name)| {
-        let build =
-            || menu.build(name).inspect_err(|error| log_passed_over(name, menu.descriptor, error));
-        (index, has_time().then(|| build().ok()))
+    let built = parallel::map(&jobs, |&(index, menu, name, room)| {
+        let outcome = match has_time().then(|| menu.build(name)) {
+            Some(Ok(recipe)) if recipe.scratch_bytes <= room => Ok(recipe),
+            Some(Ok(_) | Err(Error::Unsupported { .. })) => Err(Absence::Lasting),
+            Some(Err(error)) => {
+                log_passed_over(name, menu.descriptor, &error);
+                Err(Absence::Passing)
+            }
+            None => Err(Absence::Passing),
+        };
+        (index, outcome)
     });
 
     let mut built = built.into_iter().peekable();
     for (index, planned) in batch.iter_mut().enumerate() {
         let own: Vec<_> = std::iter::from_fn(|| built.next_if(|job| job.0 == index)).collect();
-        let is_complete = own.iter().all(|(_, outcome)| outcome.is_some());
-        let rivals = own.into_iter().filter_map(|(_, outcome)| outcome.flatten()).collect();
+        let is_complete = !own.iter().any(|(_, outcome)| matches!(outcome, Err(Absence::Passing)));
+        let rivals = own.into_iter().filter_map(|(_, outcome)| outcome.ok()).collect();
         let (descriptor, first) = (&planned.request.descriptor, planned.recipe.algorithm.clone());
         match planned.hold_trial(rivals) {
-            Ok(true) if is_complete => {
-                planned
-                    .request
-                    .cached()
-                    .inspect(|entry| entry.write(planned.recipe.algorithm.as_bytes()));
+            Ok(Verdict::Final) if is_complete => {
+                let choice = planned.recipe.algorithm.as_bytes();
+                planned.request.cached().inspect(|entry| entry.write(choice));
             }
-            Ok(true) => {}
-            Ok(false) => tracing::warn!(
-                "no algorithm gave an answer that can be trusted for {descriptor}; using the library's first choice, {first}"
+            Ok(Verdict::Final | Verdict::ForNow) => {}
+            Ok(Verdict::NoneRight) => tracing::warn!(
+                "no algorithm gave an answer that can be trusted for {descriptor}; using the \
+                 library's first choice, {first}"
             ),
             Err(error) => tracing::warn!("cannot tune {descriptor}, so using {first}: {error}"),
         }
     }
 }
 
+enum Verdict {
+    Final,
+    /// Something failed, or only a last resort was right. The next start tries, and warns, again.
+    ForNow,
+    NoneRight,
+}
+
 impl Planned<'_> {
-    /// Takes the fastest with a right answer, of its recipe and `rivals`. Says whether there is one.
-    fn hold_trial(&mut self, mut rivals: Vec<Recipe>) -> Result<bool> {
-        let (Request { library, descriptor, .. }, Some((menu, _))) = (self.request, &self.open)
-        else {
-            return Ok(false);
+    /// Takes the fastest with a right answer, of its recipe and `rivals`.
+    fn hold_trial(&mut self, mut rivals: Vec<Recipe>) -> Result<Verdict> {
+        let Request { library, descriptor, .. } = self.request;
+        let (Some((menu, _)), Some(check)) = (&self.open, SpotCheck::new(descriptor)) else {
+            return Ok(Verdict::ForNow);
         };
-        let Some(check) = SpotCheck::new(descriptor) else { return Ok(false) };
         let mut trial = Trial::new(&library.device, descriptor, &check)?;
-        let mut rejected = Vec::new();
-        let mut enter = |trial: &mut Trial<'_>, recipe: &Recipe| match trial.enter(recipe) {
-            Ok(None) => true,
-            outcome => {
-                let reason = outcome.unwrap_or_else(|error| Some(error.to_string()));
-                rejected.push(format!("{}: {}", recipe.algorithm, reason.unwrap_or_default()));
-                false
-            }
+        let (mut rejected, mut has_failed) = (Vec::new(), false);
+        let mut enter = |trial: &mut Trial<'_>, recipe: &Recipe| {
+            let entered = trial.enter(recipe).inspect_err(|_| has_failed = true);
+            let reason = entered.unwrap_or_else(|error| Some(error.to_string()));
+            rejected.extend(reason.iter().map(|reason| format!("{}: {reason}", recipe.algorithm)));
+            reason.is_none()
         };
         let keeps_first = enter(&mut trial, &self.recipe);
         rivals.retain(|recipe| enter(&mut trial, recipe));
@@ -155,7 +181,7 @@ impl Planned<'_> {
             let last_resorts = menu.algorithms.iter().filter(|algorithm| algorithm.is_last_resort);
             let mut built = last_resorts.filter_map(|algorithm| menu.build(&algorithm.name).ok());
             let Some(right) = built.find(|recipe| enter(&mut trial, recipe)) else {
-                return Ok(false);
+                return Ok(Verdict::NoneRight);
             };
             rivals.push(right);
         }
@@ -164,6 +190,7 @@ impl Planned<'_> {
         // A first choice that is wrong has to go, even if the timing fails.
         let place = trial.fastest().unwrap_or_else(|error| {
             tracing::warn!("cannot time the algorithms for {descriptor}: {error}");
+            has_failed = true;
             0
         });
         if let Some(rival) = place.checked_sub(keeps_first.into()) {
@@ -171,6 +198,7 @@ impl Planned<'_> {
             // The trial has launched it.
             self.recipe.warm_up = None;
         }
-        Ok(true)
+        let is_final = !has_failed && menu.worth_timing().any(|name| name == self.recipe.algorithm);
+        Ok(if is_final { Verdict::Final } else { Verdict::ForNow })
     }
 }

@@ -6,8 +6,8 @@ use std::time::Duration;
 use stream_executor_sdk::{self as sdk, ALIGNMENT, Direction, Operand, Space};
 
 use crate::check::SpotCheck;
-use crate::device::Block;
 use crate::graph::{Recorder, race, winner};
+use crate::memory::Block;
 use crate::order::Claim;
 use crate::plugin::{RawPlan, RawStream};
 use crate::recipe::{Bump, Recipe, Slot, aligned};

@@ -7,6 +7,8 @@ use stream_executor_sdk::{Device, DeviceInfo, Memory, Platform, Result, Space};
 use crate::machine::Machine;
 use crate::stream::{CpuEvent, CpuStream};
 
+const DLPACK_CPU: i32 = 1;
+
 pub(crate) struct Cpu;
 
 impl Platform for Cpu {
@@ -16,7 +18,9 @@ impl Platform for Cpu {
         let (isa, threads) = Machine::settings()?;
         let model =
             field("/proc/cpuinfo", "model name").unwrap_or_else(|| std::env::consts::ARCH.into());
-        Ok(vec![DeviceInfo::new(model, format!("{} x{threads}", isa.name()), memory_bytes())])
+        let mut info = DeviceInfo::new(model, format!("{} x{threads}", isa.name()), memory_bytes());
+        info.dlpack_type = DLPACK_CPU;
+        Ok(vec![info])
     }
 
     fn open(&self, _ordinal: usize) -> Result<Self> {

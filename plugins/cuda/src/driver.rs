@@ -69,6 +69,7 @@ vendor_constants! {
     }
 }
 
+const DLPACK_CUDA: i32 = 2;
 const STATUSES: Statuses = Statuses { library: "the CUDA driver", explain };
 
 fn library() -> Result<&'static SharedLibrary> {
@@ -158,6 +159,7 @@ fn describe(api: &DriverApi, ordinal: c_int) -> Result<(Gpu, c_int)> {
         let minor = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
         let mut info =
             DeviceInfo::new(text_in(&name), format!("sm_{major}{minor}"), memory_bytes as u64);
+        info.dlpack_type = DLPACK_CUDA;
         info.integrated = attribute(CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0;
         Ok((Gpu { info, wave: attribute(CU_DEVICE_ATTRIBUTE_WARP_SIZE)? as usize }, device))
     }

@@ -155,6 +155,11 @@ impl Owned {
         })
     }
 
+    /// A handle that someone else destroys.
+    pub(crate) fn borrowed(context: Context, handle: Handle) -> Self {
+        Self { handle, destroy: Box::new(|_| Ok(())), context }
+    }
+
     /// The handle.
     pub fn get(&self) -> Handle {
         self.handle

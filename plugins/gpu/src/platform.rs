@@ -71,6 +71,10 @@ impl Device for GpuDevice {
         stream.map(GpuStream).map_err(|error| self.0.vendor.explain_stream_failure(error))
     }
 
+    unsafe fn adopt_stream(&self, native: Handle) -> Result<GpuStream> {
+        Ok(GpuStream(Owned::borrowed(self.0, native)))
+    }
+
     fn create_event(&self, timed: bool) -> Result<GpuEvent> {
         let (api, flags) = (self.0.runtime(), if timed { 0 } else { RuntimeApi::UNTIMED });
         // SAFETY: see the module's header.
@@ -153,6 +157,10 @@ impl Stream for GpuStream {
         let context = self.0.context();
         // SAFETY: see the module's header.
         context.enter_regardless(|| unsafe { context.runtime().synchronize_stream(self.0.get()) })
+    }
+
+    fn native(&self) -> Result<Handle> {
+        Ok(self.0.get())
     }
 
     fn begin_capture(&self) -> Result<()> {

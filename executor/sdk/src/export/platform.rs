@@ -54,6 +54,8 @@ fn device_table<D: Device>(device: D) -> abi::Device {
         elapsed: Some(elapsed::<EventOf<D>>),
         begin_capture: Some(begin_capture::<D::Stream>),
         end_capture: Some(end_capture::<D::Stream>),
+        adopt_stream: Some(adopt_stream::<D>),
+        native_stream: Some(native_stream::<D::Stream>),
     }
 }
 
@@ -101,6 +103,14 @@ entries! {
 
     fn create_stream<D: Device>(device, stream: *mut Handle) {
         stream.write(into_handle(device.create_stream()?));
+    }
+
+    fn adopt_stream<D: Device>(device, native: Handle, stream: *mut Handle) {
+        stream.write(into_handle(device.adopt_stream(native)?));
+    }
+
+    fn native_stream<S: Stream>(stream, native: *mut Handle) {
+        native.write(stream.native()?);
     }
 
     fn create_event<D: Device>(device, timed: i32, event: *mut Handle) {

@@ -54,6 +54,10 @@ fn options(cases: &mut Cases) {
         let layer = layer.vary("b", |b| b.transposed().constant()).vary("bias", Arg::constant);
         cases.add(&format!("gemm/layer-{activation}"), layer);
     }
+    for dtype in [F16, F32] {
+        let layer = gemm(dtype, [32, 64, 16]).per_column("bias").set("activation", "relu");
+        cases.add("gemm/relu-keeps-nan", layer.vary("bias", |bias| bias.values(&[1.0, NAN, -1.0])));
+    }
     // Only single precision tells the two forms of GELU apart.
     let last = with_addends(gemm(F32, [9, 24, 8])).set("activation", "gelu_tanh");
     cases.add("gemm/activation-comes-last", last);

@@ -21,6 +21,7 @@ use crate::ffi::{Handle, narrow};
 use crate::platform::allocate;
 use crate::{Context, Owned};
 
+const JOIN: &str = "ncclCommInitRankConfig";
 const WATCH_PERIOD: Duration = Duration::from_millis(10);
 /// How long a drop waits for the last data to leave. A peer may hold that up, so after this the
 /// watchdog goes on alone.
@@ -53,9 +54,8 @@ enum Stage {
 }
 
 impl Communicator {
-    /// Waits until every replica has joined. The GPU is current.
+    /// Starts to join. The GPU is current.
     pub fn join(context: Context, nccl: &'static Nccl, place: &Membership) -> Result<Self> {
-        const CALL: &str = "ncclCommInitRankConfig";
         let (rank, size) = (narrow(place.rank, nccl.name)?, narrow(place.size, nccl.name)?);
         let marker = allocate(context, Space::Pinned, 1)?;
         let (mut handle, mut config) = (ptr::null_mut(), Config::NON_BLOCKING);
@@ -65,7 +65,7 @@ impl Communicator {
             let (id, config) = (UniqueId(place.id), (&raw mut config).cast());
             nccl.api.ncclCommInitRankConfig(&mut handle, size, id, rank, config)
         };
-        nccl.check(CALL, status)?;
+        nccl.check(JOIN, status)?;
         let shared = Arc::new(Shared {
             nccl,
             handle: handle.expose_provenance(),
@@ -83,8 +83,12 @@ impl Communicator {
             shared.end(true);
             Error::Failed(format!("cannot start a thread: {error}; raise the limit on processes"))
         })?;
-        let communicator = Self { shared, watchdog: Some(watchdog) };
-        communicator.shared.call(CALL, |_| status).map(|()| communicator)
+        Ok(Self { shared, watchdog: Some(watchdog) })
+    }
+
+    /// Waits until every replica has joined.
+    pub fn wait_for_all(&self) -> Result<()> {
+        self.shared.call(JOIN, |_| IN_PROGRESS)
     }
 
     /// Enqueues the collective that `launch` starts on the handle that it is given.
@@ -198,12 +202,9 @@ impl Shared {
         drop(stage);
         // SAFETY: see `call`.
         let finalize = |handle| unsafe { self.nccl.api.ncclCommFinalize(handle) };
-        let context = self.marker.context();
-        self.end(
-            self.check()
-                .and_then(|()| context.enter(|| self.call("ncclCommFinalize", finalize)))
-                .is_err(),
-        );
+        let finish = || self.marker.context().enter(|| self.call("ncclCommFinalize", finalize));
+        // One that is dropped while it still joins has nothing to send.
+        self.end(self.check().is_err() || self.status() != 0 || finish().is_err());
         *self.stage.lock() = Stage::Closed;
         self.changed.notify_all();
     }

@@ -52,6 +52,7 @@ impl Library for Member {
             return Err(Error::Unsupported(format!("`{}` is no collective", descriptor.op)));
         };
         op.require_dense(self.size)?;
+        self.communicator.as_deref().map_or(Ok(()), Communicator::wait_for_all)?;
         Ok(Box::new(Exchange { datatype: datatype(op.x.dtype)?, op, member: self.clone() }))
     }
 

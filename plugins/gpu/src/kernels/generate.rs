@@ -54,7 +54,7 @@ impl Planner<'_> {
         // Many rows fill the GPU with a few pieces for each thread. A few rows need every thread.
         let (rows, pieces) = (x.len() / width, width / lanes);
         let wanted = pieces.div_ceil(if rows < 1024 { 1 } else { 4 }).next_power_of_two();
-        source.threads = if width > 32 * THREADS { 4 * THREADS } else { THREADS };
+        source.threads = if width > 32 * THREADS { 2 * THREADS } else { THREADS };
         let team = wanted.min(source.threads);
         source.blocks = rows.div_ceil(source.threads / team);
         source.sizes(&[("ROWS", rows), ("WIDTH", width), ("TEAM", team)]);

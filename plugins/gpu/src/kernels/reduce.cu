@@ -3,6 +3,8 @@
 //
 // A thread reads LANES neighbours at once. ACROSS_OUTPUTS, they belong to as many outputs, which make
 // up its slot. Otherwise a slot is one output.
+//
+// With a `factor` and an epilogue, it is a matrix product for problems too small or thin for tiles.
 
 constexpr int WIDE = ACROSS_OUTPUTS ? LANES : 1;
 constexpr Index SLOTS = THREADS / TEAM, STEPS = ACROSS_OUTPUTS ? INPUTS : INPUTS / LANES;
@@ -38,7 +40,16 @@ KERNEL {
     const Index first = block % BLOCKS * SLOTS * WIDE, output = first + slot * WIDE, part = block / BLOCKS;
     const auto finish = [&](Index of, Best result) {
       if (of >= OUTPUTS) return;
-#if HAS_values
+#if HAS_factor
+      result.value *= (Real)ALPHA;
+#if HAS_addend
+      result.value += (Real)BETA * load(addend[addend_at(of)]);
+#endif
+#if HAS_bias
+      result.value += load(bias[bias_at(of)]);
+#endif
+      store(values[values_at(of)], ACTIVATE(result.value));
+#elif HAS_values
       store(values[values_at(of * PARTS + part)], result.value / (Real)DIVISOR);
 #endif
 #if HAS_positions
@@ -53,7 +64,12 @@ KERNEL {
 #pragma unroll 4
       for (Index step = part * TEAM + member; step < STEPS; step += PARTS * TEAM) {
         const Index at = ACROSS_OUTPUTS ? step * OUTPUTS + output : output * INPUTS + step * LANES;
-        const auto read = x_run::read<Real>(x + x_at(at));
+        auto read = x_run::read<Real>(x + x_at(at));
+#if HAS_factor
+        const auto factors = factor_run::read<Real>(factor + factor_at(at));
+#pragma unroll
+        for (int lane = 0; lane < LANES; ++lane) read.at[lane] *= factors.at[lane];
+#endif
 #if !HAS_found
         // Most runs hold no new best, and that is quicker to see than where it is.
         if (IS_ARGMAX && !ACROSS_OUTPUTS) {

@@ -1,6 +1,6 @@
 //! Shares the work of a reduction among threads, blocks and launches.
 
-use stream_executor_sdk::ops::{Reduce, ReduceMode};
+use stream_executor_sdk::ops::{Gemm, Reduce, ReduceMode};
 use stream_executor_sdk::{DType, Layout, Result, coalesce};
 
 use super::source::THREADS;
@@ -20,6 +20,8 @@ struct Reduction<'a> {
     found: Option<&'a Tensor>,
     kept: &'a Layout,
     reduced: &'a Layout,
+    /// What each element is first multiplied by, with its kept and its reduced axes.
+    factor: Option<(&'a Tensor, [&'a Layout; 2])>,
 }
 
 /// The length and the stride of the innermost loop over a layout.
@@ -32,21 +34,30 @@ fn inner(layout: &Layout) -> (usize, usize) {
 impl Reduction<'_> {
     /// The kernel, yet without its results, and the number of parts that would keep a GPU busy.
     fn source(&self) -> (Source, usize) {
-        let Self { mode, x, found, kept, reduced } = *self;
+        let Self { mode, x, found, kept, reduced, factor } = *self;
         let ((outputs, between_outputs), (inputs, between_inputs)) = (inner(kept), inner(reduced));
         let is_across = outputs > 1 && (between_outputs < between_inputs || inputs == 1);
-        let [slow, fast] = if is_across { [reduced, kept] } else { [kept, reduced] };
-        let in_order = |tensor: &Tensor| {
+        let in_order = |tensor: &Tensor, [kept, reduced]: [&Layout; 2]| {
+            let [slow, fast] = if is_across { [reduced, kept] } else { [kept, reduced] };
             let (shape, strides): (Vec<_>, Vec<_>) = slow.axes().chain(fast.axes()).unzip();
             tensor.view(Layout::strided(tensor.dtype, shape, strides).at(tensor.offset))
         };
 
         let mut source = Source::new("reduce", include_str!("reduce.cu"), x.dtype.accumulator());
-        let lanes = source.runs(fast.len(), &[("x", Some(&in_order(x)))]);
+        let (own, factor) = ([kept, reduced], factor.map(|(tensor, axes)| in_order(tensor, axes)));
+        let period = if is_across { kept.len() } else { reduced.len() };
+        let lanes =
+            source.runs(period, &[("x", Some(&in_order(x, own))), ("factor", factor.as_ref())]);
         let (slots, steps, most) = match is_across {
             true => {
                 let slots = kept.len() / lanes;
-                (slots, reduced.len(), THREADS / slots.next_power_of_two().min(32))
+                // A product is not split into parts, so it needs narrow blocks to have many.
+                let widest = if factor.is_some() {
+                    (slots / 128).next_power_of_two().clamp(4, 32)
+                } else {
+                    32
+                };
+                (slots, reduced.len(), THREADS / slots.next_power_of_two().min(widest))
             }
             false => (kept.len(), reduced.len() / lanes, THREADS),
         };
@@ -60,7 +71,7 @@ impl Reduction<'_> {
             .flag("IS_SUM", matches!(mode, ReduceMode::Sum | ReduceMode::Mean))
             .flag("IS_MIN", mode == ReduceMode::Min)
             .flag("IS_ARGMAX", mode == ReduceMode::Argmax)
-            .tensor("found", found.map(in_order).as_ref());
+            .tensor("found", found.map(|found| in_order(found, own)).as_ref());
         let parts = (ENOUGH_BLOCKS / source.blocks).min(steps / (2 * READS * team));
         (source, parts.max(1))
     }
@@ -70,8 +81,14 @@ impl Planner<'_> {
     pub fn reduce(&mut self, op: &Reduce) -> Result<()> {
         let (x, out, is_argmax) =
             (Tensor::from(&op.x), Tensor::from(&op.out), op.mode == ReduceMode::Argmax);
-        let whole =
-            Reduction { mode: op.mode, x: &x, found: None, kept: &op.kept, reduced: &op.reduced };
+        let whole = Reduction {
+            mode: op.mode,
+            x: &x,
+            found: None,
+            kept: &op.kept,
+            reduced: &op.reduced,
+            factor: None,
+        };
         let (mut source, parts) = whole.source();
         if parts > 1 {
             let partial = self.pipeline.scratch(x.dtype.accumulator(), [out.len(), parts]);
@@ -85,6 +102,37 @@ impl Planner<'_> {
         let divisor = if op.mode == ReduceMode::Mean { op.reduced.len() } else { 1 };
         let results = if is_argmax { [None, Some(&out)] } else { [Some(&out), None] };
         self.finish_reduction(source, 1, divisor, results)
+    }
+
+    /// A whole real `gemm`, as one dot product for each result.
+    pub fn dots(&mut self, op: &Gemm) -> Result<()> {
+        let (a, b, out, rank) =
+            (Tensor::from(&op.a), Tensor::from(&op.b), Tensor::from(&op.out), op.batch().len());
+        // A factor's strides along the results, with none along the axis that it lacks, and along k.
+        let axes = |of: &Tensor, depth: usize| {
+            let mut strides = of.strides.clone();
+            let step = std::mem::take(&mut strides[depth]);
+            [
+                Layout::strided(of.dtype, out.shape.clone(), strides),
+                Layout::strided(of.dtype, [op.k], [step]),
+            ]
+        };
+        let (of_a, [kept, reduced]) = (axes(&a, rank + 1), &axes(&b, rank));
+        let factor = Some((&a, of_a.each_ref()));
+        let (mut source, _) =
+            Reduction { mode: ReduceMode::Sum, x: &b, found: None, kept, reduced, factor }.source();
+        let spread =
+            |operand: &Option<_>| operand.as_ref().map(|it| Tensor::from(it).broadcast(&out.shape));
+        source
+            .real("ALPHA", op.alpha)
+            .real("BETA", op.beta)
+            .define(
+                "ACTIVATE",
+                op.activation.map(|it| format!("op_{}", it.name())).unwrap_or_default(),
+            )
+            .tensor("addend", spread(&op.c).as_ref())
+            .tensor("bias", spread(&op.bias).as_ref());
+        self.finish_reduction(source, 1, 1, [Some(&out), None])
     }
 
     fn finish_reduction(

@@ -3,7 +3,8 @@
 
 typedef Values<Real, LANES> Piece;
 constexpr Index ROUNDS = (WIDTH + TEAM * LANES - 1) / (TEAM * LANES);
-constexpr Index ROOM = (THREADS > 256 ? 160 : 256) / sizeof(Piece), HELD = ROUNDS < ROOM ? ROUNDS : ROOM;
+// The widest block has 128 registers for each thread.
+constexpr Index ROOM = 100 * 4 / sizeof(Piece), HELD = ROUNDS < ROOM ? ROUNDS : ROOM;
 
 #define EACH_LANE _Pragma("unroll") for (int lane = 0; lane < LANES; ++lane)
 

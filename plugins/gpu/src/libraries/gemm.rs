@@ -4,7 +4,7 @@ use stream_executor_sdk::ops::{Gemm, Precision};
 use stream_executor_sdk::{Algorithm, Axis, DType, Error, Operand, Result, coalesce};
 
 use super::epilogue::Leftover;
-use super::{Blas, Epilogue, FUSED, without};
+use super::{Blas, DOTS, Epilogue, FUSED, without};
 use crate::Call;
 use crate::ffi::Handle;
 use crate::kernels::Planner;
@@ -83,7 +83,11 @@ pub(super) fn algorithms(blas: &dyn Blas, op: &Gemm) -> Vec<Algorithm> {
     let list = |epilogue| blas.algorithms(op.a.dtype, op.out.dtype, epilogue);
     let fused =
         if epilogue == plain || op.a.dtype.is_complex() { Vec::new() } else { list(epilogue) };
-    fused.into_iter().map(|name| name + FUSED).chain(list(plain)).map(Algorithm::from).collect()
+    // With little to reuse, or little to do at all, a vendor's tiles only add latency.
+    let is_thin = op.out.len() / op.n <= 2 || op.out.len().saturating_mul(op.k) <= 1 << 21;
+    let dots = (is_thin && op.a.dtype.is_float()).then(|| DOTS.to_owned());
+    let names = fused.into_iter().map(|name| name + FUSED).chain(list(plain)).chain(dots);
+    names.map(Algorithm::from).collect()
 }
 
 pub(super) fn portable(planner: &mut Planner<'_>, op: &Gemm) -> Result<()> {

@@ -24,6 +24,8 @@ const PORTABLE: &str = "portable";
 /// Ends the name of an algorithm whose vendor call also does the epilogue.
 const FUSED: &str = "+epilogue";
 
+/// The `gemm` that is one portable kernel of dot products.
+const DOTS: &str = "portable-dots";
 /// The `scatter` in which the last of equal indices wins.
 const ORDERED: &str = "portable-ordered";
 
@@ -180,6 +182,7 @@ impl GpuLibrary {
         }
         let is_portable = algorithm == PORTABLE;
         match (Op::parse(descriptor)?, &self.vendor) {
+            (Op::Gemm(op), _) if algorithm == DOTS => planner.dots(&op),
             (Op::Gemm(op), _) if is_portable => gemm::portable(planner, &op),
             (Op::Gemm(op), Vendor::Blas(blas)) => gemm::plan(planner, &**blas, &op, algorithm),
             (Op::Conv(op), _) if is_portable => conv::portable(planner, &op),
