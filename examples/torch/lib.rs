@@ -44,7 +44,7 @@ pub unsafe extern "C" fn op_new(
         let (stream, (a, a_view), (b, b_view)) = unsafe {
             let device = Registry::discover()?.open(CStr::from_ptr(device).to_str()?)?;
             let import = |tensor| dlpack::import(&device, tensor, Form::Unversioned);
-            (device.adopt_stream(stream)?, import(a)?, import(b)?)
+            (device.adopt_stream(stream, ())?, import(a)?, import(b)?)
         };
         let ends = a_view.shape.first().zip(b_view.shape.last());
         let (&rows, &columns) = ends.context("a factor is a scalar; give two matrices")?;

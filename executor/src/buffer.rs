@@ -185,7 +185,8 @@ impl Buffer {
     fn overlaps(&self, other: &Self) -> bool {
         let range =
             |buffer: &Self| -> Range<_> { buffer.address()..buffer.address() + buffer.bytes() };
-        Arc::ptr_eq(&self.block.resource, &other.block.resource)
+        // Two devices may use the same addresses for different memory.
+        self.device == other.device
             && range(self).start.max(range(other).start) < range(self).end.min(range(other).end)
     }
 }
@@ -201,12 +202,14 @@ pub(crate) fn bindings<'a>(
 
 /// Refuses a call in which a written buffer shares memory with another.
 ///
-/// The borrow checker rules that out, except among handles that alias a program's own memory.
+/// The borrow checker rules that out, except for foreign memory and among handles that alias a
+/// program's own.
 pub(crate) fn check_disjoint<'a>(
     bindings: impl Iterator<Item = (&'a str, &'a Buffer, bool)> + Clone,
 ) -> Result<()> {
-    let shared =
-        bindings.enumerate().filter(|(_, (_, b, _))| Arc::strong_count(&b.block.resource) > 1);
+    let has_foreign = bindings.clone().any(|(_, buffer, _)| buffer.block.resource.is_foreign);
+    let shared = (bindings.enumerate())
+        .filter(|(_, (_, b, _))| has_foreign || Arc::strong_count(&b.block.resource) > 1);
     for (i, (name, written, _)) in shared.clone().filter(|(_, (.., writes))| *writes) {
         if let Some((_, (other, ..))) =
             shared.clone().find(|(j, (_, b, _))| i != *j && b.overlaps(written))

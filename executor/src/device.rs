@@ -174,6 +174,9 @@ impl OpenDevice {
 
 impl Drop for OpenDevice {
     fn drop(&mut self) {
+        if crate::order::is_forked() {
+            return std::mem::forget(self.retired.clone());
+        }
         // Every stream holds its device, so no work is left.
         self.retired.sweep();
     }
@@ -283,7 +286,8 @@ impl Device {
         device
     }
 
-    pub(crate) fn options(&self) -> &Options {
+    /// What this handle builds plans and programs with.
+    pub fn options(&self) -> &Options {
         &self.choices.options
     }
 

@@ -3,7 +3,7 @@
 //! DLPack has no streams of its own. The producer makes its data ready on the consumer's stream, so
 //! use an imported buffer first on the stream that the producer was told, or on its own.
 
-use std::ffi::c_void;
+use std::ffi::{CStr, c_void};
 use std::ptr::{self, NonNull};
 
 use crate::order::refuse_misuse;
@@ -17,6 +17,16 @@ pub enum Form {
     Versioned,
     /// `DLManagedTensor`, in a capsule named `dltensor`.
     Unversioned,
+}
+
+impl Form {
+    /// The name of a Python capsule that holds one. A consumer puts `used_` before it.
+    pub fn capsule_name(self) -> &'static CStr {
+        match self {
+            Self::Versioned => c"dltensor_versioned",
+            Self::Unversioned => c"dltensor",
+        }
+    }
 }
 
 type Deleter = Option<unsafe extern "C" fn(*mut c_void)>;
@@ -72,8 +82,8 @@ fn refused(reason: impl Into<String>) -> Error {
     Error::argument("the DLPack tensor", reason)
 }
 
-/// DLPack's type and number of a device.
-fn place_of(device: &Device) -> Result<(i32, i32)> {
+/// DLPack's type and number of a device, as `__dlpack_device__` gives them.
+pub fn place_of(device: &Device) -> Result<(i32, i32)> {
     match device.info().dlpack_type {
         0 => Err(Error::Unsupported {
             subject: device.name().to_owned(),
@@ -167,6 +177,21 @@ pub unsafe fn import(
     Ok((buffer, layout))
 }
 
+/// Gives a tensor back to its producer: one that nobody took, or that [`import`] refused.
+///
+/// # Safety
+/// `managed` is a valid tensor of that `form`, which the caller owns and does not use again.
+pub unsafe fn release(managed: NonNull<c_void>, form: Form) {
+    // SAFETY: the caller's promise. Every version keeps its deleter in the same place.
+    let deleter = unsafe {
+        match form {
+            Form::Versioned => (*managed.cast::<Versioned>().as_ptr()).deleter,
+            Form::Unversioned => (*managed.cast::<Unversioned>().as_ptr()).deleter,
+        }
+    };
+    drop(Borrowed(managed, deleter));
+}
+
 /// Comes first, so that a pointer to it is one to the whole.
 #[repr(C)]
 struct Lent<M> {
@@ -205,8 +230,8 @@ pub fn export(
     }
     let mut shared = buffer.alias();
     match consumer {
-        Some(stream) if resource.is_read_only => stream.order(&[buffer], &mut []),
-        Some(stream) => stream.order(&[], &mut [&mut shared]),
+        Some(stream) if resource.is_read_only => stream.record_use(&[buffer], &mut []),
+        Some(stream) => stream.record_use(&[], &mut [&mut shared]),
         None => resource.wait(true).and_then(|()| resource.wait(false)),
     }?;
     buffer.block.keep_out_of_pool();

@@ -11,7 +11,8 @@ use crate::{Buffer, DType, Device, Error, Result, Stream};
 
 impl Device {
     /// A buffer over `len` elements at `start`, with no copy. `owner` is dropped, on any thread, once
-    /// the buffer is and no queued work uses it.
+    /// the buffer is and no queued work uses it. Any later call may do that, so hold no lock that its
+    /// drop needs, such as Python's GIL.
     ///
     /// Programs need memory aligned to 256 bytes, as allocators give it. A plan takes less if its
     /// descriptor [says so](crate::Descriptor::aligned_to).
@@ -31,14 +32,19 @@ impl Device {
     }
 
     /// A stream that enqueues on the vendor's own `handle`, such as a `hipStream_t`, and never
-    /// destroys it. Null is the default stream.
+    /// destroys it. Null is the default stream. `owner` is dropped after the last use of the handle.
     ///
     /// # Safety
-    /// It is a stream of this device, which outlives the result and is not being captured.
-    pub unsafe fn adopt_stream(&self, handle: *mut c_void) -> Result<Stream> {
+    /// It is a stream of this device, which is valid while `owner` lives and is not being captured.
+    pub unsafe fn adopt_stream(
+        &self,
+        handle: *mut c_void,
+        owner: impl Any + Send + Sync,
+    ) -> Result<Stream> {
         refuse_misuse()?;
         // SAFETY: the caller's promise.
-        let queue = unsafe { self.open.raw.adopt_stream(handle) }.and_then(Queue::new);
+        let queue =
+            unsafe { self.open.raw.adopt_stream(handle, Box::new(owner)) }.and_then(Queue::new);
         Ok(Stream::new(self, queue.map_err(|error| self.open.error(error))?))
     }
 }
@@ -61,11 +67,13 @@ impl Buffer {
             let reason = format!("cannot hold {len} aligned elements of {dtype}");
             return Err(Error::argument(format!("the memory at {start:p}"), reason));
         }
+        // A host that only adopts and launches makes no other call that would give memory back.
+        device.open.retired.poll();
         let resource = Resource::foreign(owner(), is_read_only, &device.open.retired);
         Ok(Self::within(Block { resource, address }, dtype, len, device))
     }
 
-    /// The address of its first element on the device. [`Stream::order`] makes work on it safe.
+    /// The address of its first element on the device. [`Stream::record_use`] makes work on it safe.
     pub fn as_ptr(&self) -> *mut c_void {
         std::ptr::with_exposed_provenance_mut(self.address())
     }
@@ -82,7 +90,7 @@ impl Stream {
     ///
     /// Call it before and after enqueueing work of your own on [`Self::as_raw`]. The first call
     /// makes that wait for earlier uses. The second makes later uses, and freeing, wait for it.
-    pub fn order(&self, reads: &[&Buffer], writes: &mut [&mut Buffer]) -> Result<()> {
+    pub fn record_use(&self, reads: &[&Buffer], writes: &mut [&mut Buffer]) -> Result<()> {
         let mut claims = SmallVec::<[Claim; 8]>::new();
         let buffers =
             reads.iter().map(|it| (*it, false)).chain(writes.iter().map(|it| (&**it, true)));

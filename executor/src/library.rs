@@ -93,6 +93,7 @@ impl Device {
         let mut descriptor = operands.clone();
         SOURCE_KERNEL.clone_into(&mut descriptor.op);
         normalize(&mut descriptor).map_err(|invalid| invalid_descriptor(operands, invalid))?;
+        keep_promised_alignment(&mut descriptor, operands);
         let descriptor = (descriptor.set("source", kernel.source).set("entry", kernel.entry))
             .set("grid", kernel.grid)
             .set("block", kernel.block);
@@ -116,13 +117,7 @@ fn checked(given: &Descriptor) -> Result<Descriptor> {
             return Err(Invalid::new("op", "needs `Device::compile_kernel`"));
         }
         normalize(&mut descriptor)?;
-        // A host may promise less alignment than its offsets give, but never more.
-        for index in 0..given.operands.len() {
-            let operand = &mut descriptor.operands[index];
-            let promised = given.operands[operand.same_as.unwrap_or(index)].alignment;
-            let least = operand.dtype.size().min(operand.alignment);
-            operand.alignment = least.max(1 << (operand.alignment | promised).trailing_zeros());
-        }
+        keep_promised_alignment(&mut descriptor, given);
         // An op that the format lacks is for its plugin to check.
         if Schema::of(&descriptor.op).is_ok() {
             Op::parse(&descriptor)?;
@@ -131,6 +126,15 @@ fn checked(given: &Descriptor) -> Result<Descriptor> {
     };
     check().map_err(|invalid| invalid_descriptor(given, invalid))?;
     Ok(descriptor)
+}
+
+/// A host may promise less alignment than its offsets give, but never more.
+fn keep_promised_alignment(normalized: &mut Descriptor, given: &Descriptor) {
+    for (index, operand) in normalized.operands.iter_mut().enumerate() {
+        let promised = given.operands[operand.same_as.unwrap_or(index)].alignment;
+        let least = operand.dtype.size().min(operand.alignment);
+        operand.alignment = least.max(1 << (operand.alignment | promised).trailing_zeros());
+    }
 }
 
 /// All that follows reads an operand's alignment off its offset, and has no other use for that.

@@ -1,5 +1,6 @@
 //! Life in another framework's process: its streams, its `fork` and its exit.
 
+use std::sync::Arc;
 use std::{env, process};
 
 use stream_executor::DType::F32;
@@ -9,7 +10,7 @@ use crate::programs::Sketch;
 use crate::support::{double, open};
 
 fn assert_works_on_a_foreign_stream(device: &Device) {
-    let theirs = device.stream().unwrap();
+    let theirs = Arc::new(device.stream().unwrap());
     for handle in [theirs.as_raw().unwrap(), std::ptr::null_mut()] {
         let program = Sketch::program(|s| {
             let x = s.0.input("x", F32, [2, 2]);
@@ -18,13 +19,17 @@ fn assert_works_on_a_foreign_stream(device: &Device) {
         let mut executable = program.initialize(device, &Tensors::new()).unwrap();
         let (x, mut y) =
             (device.upload(&[1f32, 1., 0., 1.]).unwrap(), device.zeros(F32, 4).unwrap());
-        // SAFETY: `theirs` outlives it.
-        let adopted = unsafe { device.adopt_stream(handle) }.unwrap();
+        // SAFETY: `theirs` keeps it.
+        let adopted = unsafe { device.adopt_stream(handle, theirs.clone()) }.unwrap();
         assert_eq!(adopted.as_raw().unwrap(), handle);
         executable.execute(&adopted, &[("x", &x)], &mut [("y", &mut y)]).unwrap();
         assert_eq!(y.to_vec::<f32>().unwrap(), [1., 7., 0., 1.]);
     }
-    // It was not destroyed.
+    // SAFETY: it is the handle of each thread's own default stream.
+    let per_thread = unsafe { device.adopt_stream(std::ptr::without_provenance_mut(2), ()) };
+    assert_eq!(per_thread.unwrap_err().code(), "unsupported");
+    // It was given back, and not destroyed.
+    assert_eq!(Arc::strong_count(&theirs), 1);
     theirs.zero(&mut device.zeros(F32, 4).unwrap()).unwrap();
     theirs.synchronize().unwrap();
 }

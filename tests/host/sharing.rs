@@ -62,6 +62,39 @@ fn memory_that_is_less_aligned_needs_a_plan_that_knows() {
 }
 
 #[test]
+fn a_call_cannot_write_memory_that_it_reads_through_another_buffer() {
+    let device = cpu();
+    let mut own = device.zeros(F32, 4).unwrap();
+    // SAFETY: `own` outlives it, and both are used on one stream.
+    let same = unsafe { device.adopt_buffer(own.as_ptr(), F32, 4, ()) }.unwrap();
+    let error = device.stream().unwrap().copy(&mut own, &same).unwrap_err();
+    assert!(error.to_string().contains("shares memory"), "{error}");
+}
+
+#[test]
+fn an_owner_that_panics_frees_nothing_that_is_still_in_use() {
+    struct Panics;
+    impl Drop for Panics {
+        fn drop(&mut self) {
+            panic!("in an owner");
+        }
+    }
+    let device = cpu();
+    let ((mut busy, alive), own) = (adopted(&device, 0, 4), device.zeros(F32, 4).unwrap());
+    // SAFETY: `own` outlives it, and is not used.
+    let mut faulty = unsafe { device.adopt_buffer(own.as_ptr(), F32, 4, Panics) }.unwrap();
+    let streams = [(); 2].map(|()| device.stream().unwrap());
+    let [first, second] = streams.each_ref().map(hold);
+    streams[0].zero(&mut faulty).unwrap();
+    streams[1].zero(&mut busy).unwrap();
+    drop((faulty, busy, first));
+    let wait = std::panic::AssertUnwindSafe(|| streams[0].synchronize());
+    assert!(std::panic::catch_unwind(wait).is_err());
+    assert_eq!(Arc::strong_count(&alive), 2);
+    drop(second);
+}
+
+#[test]
 fn impossible_memory_and_streams_are_refused() {
     let device = cpu();
     for (address, len) in [(0, 1), (258, 1), (256, usize::MAX / 4)] {
@@ -159,8 +192,10 @@ fn an_exported_tensor_shares_its_memory_and_keeps_it() {
         let (address, view) = (buffer.as_ptr(), Layout::strided(F32, [2, 2], [1, 4]));
         assert!(dlpack::export(&buffer, &Layout::dense(F32, [9]), form, None).is_err());
         let managed: NonNull<c_void> = dlpack::export(&buffer, &view, form, None).unwrap();
-        drop(buffer);
         // SAFETY: it was just exported.
+        unsafe { dlpack::release(dlpack::export(&buffer, &view, form, None).unwrap(), form) };
+        drop(buffer);
+        // SAFETY: as above.
         let (back, layout) = unsafe { dlpack::import(&device, managed, form) }.unwrap();
         assert_eq!((back.as_ptr(), layout, Arc::strong_count(&alive)), (address, view, 2));
         assert_eq!(back.to_vec::<f32>().unwrap(), [1., 2., 3., 4., 5., 6.]);

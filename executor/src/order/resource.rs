@@ -36,6 +36,8 @@ pub(crate) struct Resource {
     pub member: Option<Arc<Member>>,
     /// Whether it is another framework's memory, which may not be written.
     pub is_read_only: bool,
+    /// Whether another resource may cover the same memory.
+    pub is_foreign: bool,
 }
 
 impl Resource {
@@ -49,7 +51,7 @@ impl Resource {
         retired: &Arc<Retired>,
     ) -> Arc<Self> {
         let mut resource = Self::holding(owner, retired);
-        resource.is_read_only = is_read_only;
+        (resource.is_foreign, resource.is_read_only) = (true, is_read_only);
         Arc::new(resource)
     }
 
@@ -62,7 +64,14 @@ impl Resource {
 
     fn holding(contents: impl Any + Send + Sync, retired: &Arc<Retired>) -> Self {
         let (uses, contents) = (Mutex::default(), Some(Box::new(contents) as Contents));
-        Self { uses, contents, retired: retired.clone(), member: None, is_read_only: false }
+        Self {
+            uses,
+            contents,
+            retired: retired.clone(),
+            member: None,
+            is_read_only: false,
+            is_foreign: false,
+        }
     }
 
     pub fn contents<T: Any>(&self) -> Option<&T> {
@@ -143,10 +152,12 @@ impl Retired {
         let Some(_turn) = self.freeing.try_lock().filter(|_| !is_forked()) else { return };
         // Contents are dropped outside the list's lock, because they may hold resources themselves.
         let mut entries = std::mem::take(&mut *self.entries.lock());
-        let count = entries.len();
-        entries.retain(|(uses, _)| !uses.iter().all(&is_over));
-        self.freed.fetch_add(count - entries.len(), Ordering::Relaxed);
+        let over: Vec<_> = entries.extract_if(.., |(uses, _)| uses.iter().all(&is_over)).collect();
+        // The rest go back first, in case a host's destructor panics.
         self.entries.lock().append(&mut entries);
+        let count = over.len();
+        drop(over);
+        self.freed.fetch_add(count, Ordering::Relaxed);
     }
 }
 

@@ -109,16 +109,28 @@ impl RawDevice {
         let mut handle = ptr::null_mut();
         // SAFETY: see the parent module.
         unsafe { call!(self.table, create_stream(self.table.this, &mut handle)) }?;
-        Ok(RawStream { object: object(handle, self.table.release_stream), device: self.clone() })
+        Ok(self.stream(handle, Box::new(())))
     }
 
     /// # Safety
     /// `native` is a stream of this device, which outlives the result.
-    pub unsafe fn adopt_stream(self: &Arc<Self>, native: Handle) -> Result<RawStream> {
+    pub unsafe fn adopt_stream(
+        self: &Arc<Self>,
+        native: Handle,
+        owner: Owner,
+    ) -> Result<RawStream> {
         let mut handle = ptr::null_mut();
         // SAFETY: the caller's promise.
         unsafe { call!(self.table, adopt_stream(self.table.this, native, &mut handle)) }?;
-        Ok(RawStream { object: object(handle, self.table.release_stream), device: self.clone() })
+        Ok(self.stream(handle, owner))
+    }
+
+    fn stream(self: &Arc<Self>, handle: Handle, _owner: Owner) -> RawStream {
+        RawStream {
+            object: object(handle, self.table.release_stream),
+            _owner,
+            device: self.clone(),
+        }
     }
 
     pub fn create_event(self: &Arc<Self>, timed: bool) -> Result<RawEvent> {
@@ -148,8 +160,12 @@ fn pointer(address: usize) -> Handle {
 
 /// For each unsafe method: what it is given belongs to this device and is valid, and stays so,
 /// untouched by other work, until the stream has passed it.
+/// What keeps a foreign stream valid.
+type Owner = Box<dyn Send + Sync>;
+
 pub(crate) struct RawStream {
     object: Shared<Object>,
+    _owner: Owner,
     pub device: Arc<RawDevice>,
 }
 

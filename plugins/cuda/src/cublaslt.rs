@@ -142,8 +142,8 @@ impl CublasLt {
         [rows, columns]: [usize; 2],
     ) -> Result<Owned> {
         let [rows, columns] = if matrix.transposed { [columns, rows] } else { [rows, columns] };
-        // The types are wide, but the kernels behind them are not.
-        for size in [rows, columns, matrix.leading] {
+        // The types are wide, but the kernels behind them are not. Some count a row in bytes.
+        for size in [rows, columns, matrix.leading.saturating_mul(dtype.size())] {
             narrow::<i32>(size, "cuBLASLt")?;
         }
         let (api, setter) = (self.api, CublasLtApi::cublasLtMatrixLayoutSetAttribute);

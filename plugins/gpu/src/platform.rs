@@ -72,6 +72,12 @@ impl Device for GpuDevice {
     }
 
     unsafe fn adopt_stream(&self, native: Handle) -> Result<GpuStream> {
+        /// `CU_STREAM_PER_THREAD` and `hipStreamPerThread`.
+        const PER_THREAD: usize = 2;
+        if native.addr() == PER_THREAD {
+            let reason = "the per-thread default stream is another on each thread; create a stream";
+            return Err(stream_executor_sdk::Error::Unsupported(reason.to_owned()));
+        }
         Ok(GpuStream(Owned::borrowed(self.0, native)))
     }
 

@@ -56,6 +56,11 @@ enum Stage {
 impl Communicator {
     /// Starts to join. The GPU is current.
     pub fn join(context: Context, nccl: &'static Nccl, place: &Membership) -> Result<Self> {
+        // It overrides our configuration.
+        if std::env::var_os("NCCL_COMM_BLOCKING").is_some_and(|value| value == "1") {
+            let reason = "a blocking communicator cannot time out; unset NCCL_COMM_BLOCKING";
+            return Err(Error::Unavailable(reason.to_owned()));
+        }
         let (rank, size) = (narrow(place.rank, nccl.name)?, narrow(place.size, nccl.name)?);
         let marker = allocate(context, Space::Pinned, 1)?;
         let (mut handle, mut config) = (ptr::null_mut(), Config::NON_BLOCKING);
@@ -109,7 +114,23 @@ impl Communicator {
         };
         self.check()?;
         let outcome = mark().and_then(|()| self.shared.call(call, launch)).and_then(|()| mark());
-        outcome.map_err(|error| self.fail(error))
+        outcome.map_err(|error| {
+            let error = self.fail(error);
+            // Until the abort, the library's own thread may still launch on this stream and memory.
+            self.close();
+            error
+        })
+    }
+
+    /// Has the watchdog end it. Says whether that is done.
+    fn close(&self) -> bool {
+        let mut stage = self.shared.stage.lock();
+        if *stage == Stage::Open {
+            *stage = Stage::Closing;
+            self.shared.changed.notify_all();
+        }
+        self.shared.changed.wait_while_for(&mut stage, |stage| *stage != Stage::Closed, FAREWELL);
+        *stage == Stage::Closed
     }
 
     pub fn check(&self) -> Result<()> {
@@ -124,14 +145,7 @@ impl Communicator {
 
 impl Drop for Communicator {
     fn drop(&mut self) {
-        let mut stage = self.shared.stage.lock();
-        if *stage == Stage::Open {
-            *stage = Stage::Closing;
-            self.shared.changed.notify_all();
-        }
-        self.shared.changed.wait_while_for(&mut stage, |stage| *stage != Stage::Closed, FAREWELL);
-        if *stage == Stage::Closed {
-            drop(stage);
+        if self.close() {
             // It has nothing left to do, and must not be freeing the marker when the process exits.
             _ = self.watchdog.take().map(JoinHandle::join);
         }
@@ -156,14 +170,19 @@ impl Shared {
         Error::Timeout(format!("{name}: {what} still waited for another replica after {timeout:?}"))
     }
 
-    /// The state of the calls made so far.
+    /// The state of the calls made so far. Asking changes it, so the caller has the turn.
     fn status(&self) -> c_int {
         let mut status = 0;
-        // SAFETY: the handle lives until the watchdog ends it, and any thread may ask this.
+        // SAFETY: the handle lives until the watchdog ends it.
         match unsafe { self.nccl.api.ncclCommGetAsyncError(self.handle(), &mut status) } {
             0 => status,
             failure => failure,
         }
+    }
+
+    /// `None` while another thread is in a call, which watches the state itself.
+    fn status_if_idle(&self) -> Option<c_int> {
+        self.turn.try_lock().map(|_turn| self.status())
     }
 
     /// Makes a call, and waits while the library finishes it on a thread of its own.
@@ -193,7 +212,9 @@ impl Shared {
             let now = marker.load(Relaxed);
             if std::mem::replace(&mut seen, now) != now || now.is_multiple_of(2) {
                 since = Instant::now();
-            } else if let Err(error) = self.nccl.check("a collective", self.status()) {
+            } else if let Some(Err(error)) =
+                self.status_if_idle().map(|status| self.nccl.check("a collective", status))
+            {
                 self.fail(error);
             } else if since.elapsed() > self.timeout {
                 self.fail(self.timed_out("a collective"));
@@ -204,7 +225,7 @@ impl Shared {
         let finalize = |handle| unsafe { self.nccl.api.ncclCommFinalize(handle) };
         let finish = || self.marker.context().enter(|| self.call("ncclCommFinalize", finalize));
         // One that is dropped while it still joins has nothing to send.
-        self.end(self.check().is_err() || self.status() != 0 || finish().is_err());
+        self.end(self.check().is_err() || self.status_if_idle() != Some(0) || finish().is_err());
         *self.stage.lock() = Stage::Closed;
         self.changed.notify_all();
     }
