@@ -2,9 +2,12 @@
 
 use stream_executor::DType::{F16, F32};
 use stream_executor::check::Suite;
-use stream_executor::{Descriptor, Device, Error, KernelSource, Layout};
+use stream_executor::{
+    Activation, Descriptor, Device, Error, KernelSource, Layout, Tensor, Tensors,
+};
+use stream_executor_examples::Harness;
 
-use crate::programs;
+use crate::programs::{self, Sketch};
 use crate::support::{Machine, assert_matches_cpu, assert_only_enqueues, compute, double, open};
 
 fn assert_conforms() {
@@ -43,6 +46,42 @@ fn executing_only_enqueues() {
             assert_only_enqueues(&program, &device);
         }
     });
+}
+
+/// A vendor's fused ReLU may turn NaN into 0, and clamp an infinity.
+fn assert_a_convolutions_relu_keeps_nan_and_infinity(device: &Device) {
+    let pixels = [f32::NAN, f32::INFINITY, f32::NEG_INFINITY, -3.0, 2.0];
+    let data = Tensors::from_iter([
+        ("x", Tensor::new([1, 5, 8], &pixels.map(|pixel| [pixel; 8]).concat()).unwrap()),
+        ("w", Tensor::new([8, 1, 8], &[0.125f32; 64]).unwrap()),
+        ("bias", Tensor::new([8], &[0.5f32; 8]).unwrap()),
+    ]);
+    for (dtype, has_residual, last) in [(F16, false, 2.5), (F16, true, 4.5), (F32, false, 2.5)] {
+        let program = Sketch::program(|s| {
+            let x = s.0.input("x", dtype, [1, 5, 8]);
+            let conv = x.conv(s.0.constant("w", dtype, [8, 1, 8]));
+            let conv = conv.bias(s.0.constant("bias", dtype, [8])).activation(Activation::Relu);
+            let conv = if has_residual { conv.residual(x) } else { conv };
+            s.0.output("y", conv.emit().cast(F32));
+        });
+        let mut harness = Harness::new(&program, device, &data).unwrap();
+        harness.run().unwrap();
+        let y: Vec<f32> = harness.outputs().unwrap().get("y").unwrap().to_vec().unwrap();
+        assert!(y[..8].iter().all(|value| value.is_nan()), "{dtype}: {y:?}");
+        assert_eq!(y[8..], [f32::INFINITY, 0.0, 0.0, last].map(|value| [value; 8]).concat());
+    }
+}
+
+#[test]
+fn a_convolutions_relu_keeps_nan_and_infinity() {
+    double("gfx90a")
+        .run(|| assert_a_convolutions_relu_keeps_nan_and_infinity(&open("rocm").unwrap()));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_convolutions_relu_keeps_nan_and_infinity_on_this_machines_gpu() {
+    assert_a_convolutions_relu_keeps_nan_and_infinity(&open("auto").unwrap());
 }
 
 fn assert_runs_a_hosts_own_kernel(device: &Device) {
