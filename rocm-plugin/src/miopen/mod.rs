@@ -155,6 +155,8 @@ impl Miopen {
 
 impl Dnn for Miopen {
     fn conv_algorithms(&self, call: &ConvCall) -> Result<Vec<String>> {
+        // Every fusion that MIOpen has for channels-last data ends in a ReLU or a clamp that turns
+        // NaN into a number. The portable epilogue keeps it.
         if call.residual || call.epilogue != Epilogue::default() {
             return Ok(Vec::new());
         }
