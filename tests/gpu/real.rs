@@ -107,7 +107,8 @@ fn real_rocblas_is_not_given_the_chance_to_abort() {
 fn real_miopen_gives_no_answer_to_trust_so_its_first_choice_stays() {
     real("gfx90a").run(|| {
         let program = Sketch::program(|s| {
-            _ = s.input(F16, &[1, 16, 16, 16]).conv(s.input(F16, &[16, 3, 3, 16])).pad(1).emit();
+            // MIOpen may list a single solver. Three channels give it rivals: padded and unfolded.
+            _ = s.input(F16, &[1, 32, 32, 3]).conv(s.input(F16, &[16, 3, 3, 3])).pad(1).emit();
         });
         let algorithm = |device| {
             program.initialize(&device, &Tensors::new()).unwrap().thunks()[0].algorithm.clone()
