@@ -1,6 +1,7 @@
 //! Matrix products through rocBLAS.
 
 use std::ffi::{c_char, c_int, c_void};
+use std::ptr;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -152,10 +153,10 @@ impl Call for Gemm {
         let handle = handle.lock();
         // SAFETY: the caller's promise. The sizes were seen to fit, and the scalars are read at once.
         unsafe {
-            api.rocblas_set_stream(handle.get(), stream)?;
             api.rocblas_set_workspace(handle.get(), workspace, self.workspace_bytes())?;
+            api.rocblas_set_stream(handle.get(), stream)?;
             #[rustfmt::skip]
-            return api.rocblas_gemm_strided_batched_ex(
+            let enqueued = api.rocblas_gemm_strided_batched_ex(
                 handle.get(), operation(a), operation(b), call.m as i32, call.n as i32, call.k as i32,
                 alpha.as_ptr().cast(),
                 pointers[0], input, a.leading as i32, a.batch_stride as i64,
@@ -165,6 +166,8 @@ impl Call for Gemm {
                 pointers[3], output, out.leading as i32, out.batch_stride as i64,
                 call.batch as i32, datatype(call.input.accumulator()), rocblas_gemm_algo_standard, 0, 0,
             );
+            // The next change of stream asks HIP about this one, which may be destroyed by then.
+            enqueued.and(api.rocblas_set_stream(handle.get(), ptr::null_mut()))
         }
     }
 }

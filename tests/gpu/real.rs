@@ -121,6 +121,23 @@ fn real_miopen_gives_no_answer_to_trust_so_its_first_choice_stays() {
     });
 }
 
+#[test]
+#[ignore = "downloads AMD's libraries"]
+fn real_libraries_keep_no_stream_that_is_destroyed() {
+    let run = real("gfx906").run(|| {
+        let program = Sketch::program(|s| {
+            let y = s.input(F32, &[1, 8, 4]).conv(s.input(F32, &[4, 3, 4])).emit();
+            _ = y.matmul(s.input(F32, &[4, 5])).emit();
+        });
+        let executable = assert_only_enqueues(&program, &open("rocm").unwrap());
+        assert_served_by("miopen", "conv", &executable);
+        assert_served_by("rocblas", "gemm", &executable);
+    });
+    if let Some(run) = run {
+        assert!(!run.messages.contains("is not a live stream"), "{}", run.messages);
+    }
+}
+
 /// Checks that one of the lines that a library logs about `program` has all of `parts`.
 fn assert_logs(variable: [&str; 2], program: Program, lines: &[&[&str]]) {
     let run = real("gfx906")

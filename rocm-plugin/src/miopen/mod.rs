@@ -34,7 +34,7 @@ macro_rules! for_pass {
 struct Miopen {
     api: &'static MiopenApi,
     context: Context,
-    /// It takes one call at a time.
+    /// It takes one call at a time, and is on the null stream between them.
     handle: Arc<Mutex<Owned>>,
 }
 
@@ -144,13 +144,6 @@ impl Miopen {
             Ok(Problem { pass: call.pass, tensors, convolution })
         }
     }
-
-    /// Locks the handle for planning. The stream of its last launch may be gone by now.
-    fn for_planning(&self) -> Result<parking_lot::MutexGuard<'_, Owned>> {
-        let handle = self.handle.lock();
-        // SAFETY: see the crate's header. The null stream always exists.
-        unsafe { self.api.miopenSetStream(handle.get(), ptr::null_mut()) }.map(|()| handle)
-    }
 }
 
 impl Dnn for Miopen {
@@ -161,7 +154,7 @@ impl Dnn for Miopen {
             return Ok(Vec::new());
         }
         let problem = self.problem(call)?;
-        let (([a, b, out], convolution), handle) = (problem.handles(), self.for_planning()?);
+        let (([a, b, out], convolution), handle) = (problem.handles(), self.handle.lock());
         let (mut solutions, mut count) = ([Solution::default(); 8], 0);
         // SAFETY: see the crate's header. It writes no more solutions than there is room for.
         unsafe {
@@ -196,7 +189,7 @@ impl Dnn for Miopen {
         let solution =
             solution.ok_or_else(|| Error::Unsupported(format!("MIOpen has no {algorithm}")))?;
         let (problem, mut workspace_bytes) = (self.problem(call)?, 0);
-        let (([a, b, out], convolution), handle) = (problem.handles(), self.for_planning()?);
+        let (([a, b, out], convolution), handle) = (problem.handles(), self.handle.lock());
         // SAFETY: see the crate's header.
         unsafe {
             for_pass!(
@@ -253,7 +246,7 @@ impl Call for Convolution {
         // SAFETY: the caller's promise.
         unsafe {
             api.miopenSetStream(handle.get(), stream)?;
-            for_pass!(
+            let enqueued = for_pass!(
                 api,
                 self.problem.pass,
                 [
@@ -273,7 +266,9 @@ impl Call for Convolution {
                     bytes,
                     self.solution
                 )
-            )
+            );
+            // Planning and the next change of stream would use this one, which may be gone by then.
+            enqueued.and(api.miopenSetStream(handle.get(), ptr::null_mut()))
         }
     }
 }
