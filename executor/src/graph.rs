@@ -22,9 +22,11 @@ impl Recorder {
         Ok(Self { lanes, events: Vec::new() })
     }
 
-    /// Makes sure of `count` events for [`Self::capture`] to lend.
-    pub fn reserve_events(&mut self, count: usize) -> sdk::Result<()> {
-        while self.events.len() < count {
+    /// Makes `count` events for [`Self::capture`] to lend. In ROCm 6, a used one can still name the
+    /// nodes of an earlier graph.
+    pub fn renew_events(&mut self, count: usize) -> sdk::Result<()> {
+        self.events.clear();
+        for _ in 0..count {
             self.events.push(self.lanes[0].device.create_event(false)?);
         }
         Ok(())

@@ -6,7 +6,7 @@ use std::ptr;
 use parking_lot::Mutex;
 use stream_executor_gpu::ffi::{Handle, Meaning, Statuses};
 use stream_executor_gpu::{
-    Call, Context, Fft, FftCall, Owned, load_once, vendor_api, vendor_constants,
+    Call, Context, Fft, FftCall, Owned, between_captures, load_once, vendor_api, vendor_constants,
 };
 use stream_executor_sdk::ops::FftMode;
 use stream_executor_sdk::{DType, Result};
@@ -42,8 +42,8 @@ vendor_constants! {
 pub(crate) fn api() -> Result<&'static RocfftApi> {
     load_once!(RocfftApi, {
         let library = ROCFFT.open()?;
-        // SAFETY: the header test holds these declarations against AMD's. Setting up needs no GPU,
-        // and is never undone, since others in the process may use the library too.
+        // SAFETY: the header test holds these declarations against AMD's. Setting up is never
+        // undone, since others in the process may use the library too.
         unsafe {
             let api = RocfftApi::load(&library, &[], Statuses { library: "rocFFT", explain })?;
             api.rocfft_setup().map(|()| api)
@@ -80,6 +80,25 @@ impl Fft for Rocfft {
     }
 
     fn fft(&self, call: &FftCall) -> Result<Box<dyn Call>> {
+        let piece = |batch| (batch > 0).then(|| self.transform(call, batch)).transpose();
+        let count = call.batch / MOST_IN_BATCH;
+        let (full, rest) =
+            (piece(count.min(1) * MOST_IN_BATCH)?, piece(call.batch % MOST_IN_BATCH)?);
+        let (points, last) =
+            (call.lengths.iter().product::<usize>(), call.lengths[call.lengths.len() - 1]);
+        let half_spectrum = points / last * (last / 2 + 1) * 2;
+        let reals = match call.mode {
+            FftMode::Fft | FftMode::Ifft => [2 * points; 2],
+            FftMode::Rfft => [points, half_spectrum],
+            FftMode::Irfft => [half_spectrum, points],
+        };
+        let steps = reals.map(|reals| reals * call.real.size() * MOST_IN_BATCH);
+        Ok(Box::new(Pieces { full, count, rest, steps }))
+    }
+}
+
+impl Rocfft {
+    fn transform(&self, call: &FftCall, batch: usize) -> Result<Transform> {
         let Self { api, context } = *self;
         let placement =
             if call.in_place { rocfft_placement_inplace } else { rocfft_placement_notinplace };
@@ -104,25 +123,55 @@ impl Fft for Rocfft {
                     precision,
                     lengths.len(),
                     lengths.as_ptr(),
-                    call.batch,
+                    batch,
                     ptr::null_mut(),
                 )
             };
-            let plan = Owned::new(context, create, |plan| api.rocfft_plan_destroy(plan))?;
+            let plan = between_captures(|| {
+                Owned::new(context, create, |plan| api.rocfft_plan_destroy(plan))
+            })?;
             api.rocfft_plan_get_work_buffer_size(plan.get(), &mut workspace_bytes)?;
             let info = Owned::new(
                 context,
                 |out| api.rocfft_execution_info_create(out),
                 |info| api.rocfft_execution_info_destroy(info),
             )?;
-            Ok(Box::new(Transform {
+            Ok(Transform {
                 api,
                 info: Mutex::new(info),
                 plan,
                 workspace_bytes,
                 in_place: call.in_place,
-            }))
+            })
         }
+    }
+}
+
+/// Some kernels give each transform a step along a grid axis that ends at 65,536.
+const MOST_IN_BATCH: usize = 1 << 15;
+
+/// A batch, as `count` full pieces and the rest.
+struct Pieces {
+    full: Option<Transform>,
+    count: usize,
+    rest: Option<Transform>,
+    /// The bytes of a full piece's input and output.
+    steps: [usize; 2],
+}
+
+impl Call for Pieces {
+    fn workspace_bytes(&self) -> usize {
+        self.full.iter().chain(&self.rest).map(Call::workspace_bytes).max().unwrap_or(0)
+    }
+
+    unsafe fn enqueue(&self, stream: Handle, pointers: &[Handle], workspace: Handle) -> Result<()> {
+        let pieces = self.full.iter().cycle().take(self.count).chain(&self.rest);
+        pieces.enumerate().try_for_each(|(index, piece)| {
+            let pointers =
+                [0, 1].map(|side| pointers[side].wrapping_byte_add(index * self.steps[side]));
+            // SAFETY: the caller's promise, for the whole batch.
+            unsafe { piece.enqueue(stream, &pointers, workspace) }
+        })
     }
 }
 

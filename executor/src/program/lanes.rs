@@ -40,9 +40,13 @@ pub(super) fn place(footprints: &[&Footprint]) -> Vec<Placement> {
         let follows = |lane: usize| {
             needs.iter().any(|&need| need > 0 && clocks[need - 1][lane] >= now[lane][lane])
         };
-        let free = (0..MOST_LANES).find(|&lane| now[lane][lane] == 0 || follows(lane));
-        let lane =
-            free.or_else(|| (0..MOST_LANES).min_by_key(|&lane| now[lane][lane])).unwrap_or(0);
+        // HIP recurses for ever over side lanes that have waited for each other, so each of those
+        // waits only for lower ones.
+        let allowed = (0..MOST_LANES).filter(|&lane| {
+            lane == 0 || (lane + 1..MOST_LANES).all(|higher| needs[higher] <= now[lane][higher])
+        });
+        let free = allowed.clone().find(|&lane| now[lane][lane] == 0 || follows(lane));
+        let lane = free.or_else(|| allowed.min_by_key(|&lane| now[lane][lane])).unwrap_or(0);
 
         let (clock, mut after) = (&mut now[lane], Vec::new());
         let mut latest_first: Vec<_> = needs.into_iter().enumerate().collect();
@@ -88,7 +92,7 @@ mod tests {
         })]
 
         #[test]
-        fn thunks_that_conflict_keep_their_order(
+        fn thunks_that_conflict_keep_their_order_and_side_lanes_form_no_cycle(
             thunks in prop::collection::vec((0..40usize, 0..40usize), 0..120)
         ) {
             let (footprints, placements) = placed(&thunks);
@@ -99,6 +103,7 @@ mod tests {
                 for earlier in (0..index).filter(|&it| conflict(&footprints[it], &footprints[index])) {
                     prop_assert!(own >> earlier & 1 == 1);
                 }
+                prop_assert!(*lane == 0 || after.iter().all(|&it| placements[it].lane < *lane));
                 ancestors.push(own);
             }
         }

@@ -171,7 +171,7 @@ impl<'a> Replayer<'a> {
         let mut awaited: Vec<_> = placements.iter().flat_map(|it| &it.after).copied().collect();
         awaited.sort_unstable();
         awaited.dedup();
-        recorder.reserve_events(1 + awaited.len())?;
+        recorder.renew_events(1 + awaited.len())?;
 
         let graph = recorder.capture(|lanes, events| {
             let event_of =

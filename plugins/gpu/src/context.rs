@@ -52,7 +52,7 @@ impl RuntimeApi {
     pub const UNTIMED: c_uint = 2;
     /// Host memory that is pinned for every GPU.
     pub const PORTABLE: c_uint = 1;
-    /// A capture that restricts only its own thread.
+    /// A capture that restricts other threads least.
     pub const THREAD_LOCAL: c_uint = 1;
     /// The status of a query about work that is not done.
     pub const NOT_READY: i64 = 600;

@@ -4,6 +4,8 @@
 //! A plugin implements [`Vendor`], which holds only what differs between the two, and calls
 //! [`register`]. Whatever a vendor's library lacks, a plan supplies from the portable kernels on
 //! the same device.
+//!
+//! It is internal to those two plugins, and any release may change it.
 
 mod collectives;
 mod compiler;
@@ -20,6 +22,7 @@ mod vendor;
 pub use collectives::Nccl;
 pub use compiler::{Compiler, CompilerApi};
 pub use context::{Context, Owned, RuntimeApi};
+pub use graph::between_captures;
 pub use libraries::{
     AttentionCall, Blas, ConvCall, Dnn, Epilogue, Fft, FftCall, GemmCall, Matrix, variant_of,
     variants,

@@ -170,8 +170,7 @@ impl Stream for GpuStream {
     }
 
     fn begin_capture(&self) -> Result<()> {
-        // SAFETY: see the module's header.
-        on(&self.0, |api, stream| unsafe { api.begin_capture(stream, RuntimeApi::THREAD_LOCAL) })
+        Graph::begin_capture(&self.0)
     }
 
     fn end_capture(&self) -> Result<Box<dyn Plan>> {

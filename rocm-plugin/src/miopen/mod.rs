@@ -114,6 +114,17 @@ impl Miopen {
         if let [Window::UNIT, _] = call.windows[..] {
             call.windows.reverse();
         }
+        // That kernel's grid is counted in 32 bits, and what overflows is silently left out.
+        let rows = match call.pass {
+            ConvPass::Forward => call.windows[0].output(),
+            ConvPass::GradInput => call.windows[0].input,
+            ConvPass::GradFilter => 0,
+        };
+        let blocks = [call.groups, call.batch, rows].into_iter().fold(1, usize::saturating_mul);
+        narrow::<u32>(
+            blocks.max(call.filters).saturating_mul(256),
+            "a grid of MIOpen, in threads",
+        )?;
         let (api, [x, w, y]) = (self.api, call.layouts());
         let tensors = [self.tensor(&x)?, self.tensor(&w)?, self.tensor(&y)?];
         let each = |field: fn(&Window) -> usize| integers(call.windows.iter().map(field));
@@ -151,6 +162,11 @@ impl Dnn for Miopen {
         // Every fusion that MIOpen has for channels-last data ends in a ReLU or a clamp that turns
         // NaN into a number. The portable epilogue keeps it.
         if call.residual || call.epilogue != Epilogue::default() {
+            return Ok(Vec::new());
+        }
+        // It takes such data for channels-first, and may then launch a kernel whose last, partial
+        // block is lost in a graph.
+        if call.pass == ConvPass::GradInput && call.channels == 1 && call.filters == 1 {
             return Ok(Vec::new());
         }
         let problem = self.problem(call)?;

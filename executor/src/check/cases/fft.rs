@@ -42,6 +42,7 @@ pub(super) fn add(cases: &mut Cases) {
     let sparse = |x: Arg| x.fill(|at, random| if at % 4099 == 1 { random } else { 0.0 });
     cases.add("fft/rfft-long", fft("rfft", C64, &[1 << 16]).vary("x", sparse));
     cases.add("fft/irfft-long", fft("irfft", C64, &[1 << 16]).vary("x", sparse));
+    cases.add("fft/batch-past-grid", fft("fft", C64, &[PAST_GRID, 2]));
     cases.add("fft/rfft-batch-past-grid", fft("rfft", C64, &[PAST_GRID, 2]));
     cases.add("fft/fft-no-batch", fft("fft", C64, &[0, 8]));
 }
