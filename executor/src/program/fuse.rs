@@ -17,6 +17,8 @@ use crate::{Access, DType, Descriptor, Layout};
 const FURTHEST: usize = 16;
 /// The most steps that are added by computing a value again for each of its uses.
 const MOST_REPEATED_STEPS: usize = 12;
+/// Each merge reads the whole expression again, so a long chain is cut into pieces of this size.
+const MOST_STEPS: usize = 128;
 
 /// What became of a thunk.
 pub(super) enum Fused<'a> {
@@ -164,6 +166,7 @@ impl Pair<'_> {
         let repeated = uses.count().saturating_sub(1) * first.expr.steps().len();
         if (first.arithmetic, &first.out.shape) != (map.arithmetic, &map.out.shape)
             || repeated > MOST_REPEATED_STEPS
+            || first.expr.steps().len() > MOST_STEPS
         {
             return None;
         }
