@@ -128,34 +128,64 @@ impl Expr {
         heights.max().unwrap_or(0)
     }
 
-    /// A text that parses to it, with `input` for the text of each input.
+    /// A text that parses to it unless it is too long, with `input` for the text of each input.
+    ///
+    /// It has only the parentheses that it needs, so it nests no deeper than any other text for it.
     pub fn to_text(&self, input: impl Fn(usize) -> String) -> String {
-        let mut stack = Vec::new();
+        use Binding::*;
+        let mut stack = Vec::<(String, Binding)>::new();
         for step in &self.0 {
-            let mut take =
-                |count: usize, between: &str| stack.split_off(stack.len() - count).join(between);
-            let text = match *step {
-                Step::Real(value) if value.is_finite() => format!("{value:?}"),
-                Step::Real(_) => "1e999".to_owned(),
-                Step::Integer(value) => value.to_string(),
-                Step::Input(place) => input(place),
-                Step::Index(axis) => format!("index({axis})"),
-                Step::Unary(function) => format!("{}({})", function.name(), take(1, "")),
-                Step::Binary(call @ (Binary::Pow | Binary::Min | Binary::Max)) => {
-                    format!("{}({})", call.name(), take(2, ","))
-                }
-                Step::Binary(operator) => format!("({})", take(2, operator.name())),
-                Step::Select => format!("select({})", take(3, ",")),
+            let mut take = |needed: Binding| {
+                let (text, binding) = stack.pop().expect("parsing has counted the operands");
+                if binding < needed { format!("({text})") } else { text }
             };
-            stack.push(text);
+            let mut call = |name: &str, count: usize| {
+                let mut arguments: Vec<_> = (0..count).map(|_| take(Comparison)).collect();
+                arguments.reverse();
+                (format!("{name}({})", arguments.join(",")), Value)
+            };
+            let written = match *step {
+                Step::Real(value) if value.is_finite() => (format!("{value:?}"), Value),
+                Step::Real(_) => ("1e999".to_owned(), Value),
+                Step::Integer(value) => (value.to_string(), Value),
+                Step::Input(place) => {
+                    let text = input(place);
+                    let binding = if is_identifier(&text) { Value } else { Comparison };
+                    (text, binding)
+                }
+                Step::Index(axis) => (format!("index({axis})"), Value),
+                Step::Unary(Unary::Negate) => (format!("-{}", take(Value)), Value),
+                Step::Unary(function) => call(function.name(), 1),
+                Step::Binary(it @ (Binary::Pow | Binary::Min | Binary::Max)) => call(it.name(), 2),
+                Step::Binary(operator) => {
+                    let (own, left, right) = match operator {
+                        Binary::Multiply | Binary::Divide => (Product, Product, Value),
+                        Binary::Add | Binary::Subtract => (Sum, Sum, Product),
+                        _ => (Comparison, Sum, Sum),
+                    };
+                    let (right, left) = (take(right), take(left));
+                    (left + operator.name() + &right, own)
+                }
+                Step::Select => call("select", 3),
+            };
+            stack.push(written);
         }
-        stack.concat()
+        stack.into_iter().map(|(text, _)| text).collect()
     }
 
     /// Whether it asks for a position.
     pub fn uses_index(&self) -> bool {
         self.0.iter().any(|step| matches!(step, Step::Index(_)))
     }
+}
+
+/// How firmly a text holds together beside an operator, from the weakest.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+enum Binding {
+    Comparison,
+    Sum,
+    Product,
+    Value,
 }
 
 /// Whether `name` can stand for an input.
@@ -350,6 +380,24 @@ mod tests {
         assert_eq!(parse("a - b - 2", false).unwrap(), [a, b, minus, two, minus]);
         assert_eq!(parse(" a<=-b*2e0 ", false).unwrap(), [a, b, negate, two, times, less]);
         assert_eq!(parse("20e-1-a", false).unwrap(), [two, a, minus]);
+    }
+
+    #[test]
+    fn the_text_of_an_expression_has_only_the_parentheses_that_it_needs() {
+        let scope = Scope { inputs: &["a", "b"], rank: 2, integer: false };
+        let written = |text: &str, inputs: [&str; 2]| {
+            Expr::parse(text, scope).unwrap().to_text(|place| inputs[place].to_owned())
+        };
+        for text in [
+            "a-(b-a)*-(a/b)/(a*b)--1.5",
+            "(a<b)==(a+(b+a)>=b)",
+            "select(a<b,min(a,b+a),-exp(index(1)))",
+            &("a+".repeat(1000) + "b"),
+            &("-".repeat(Expr::MAX_LEVELS) + "a"),
+        ] {
+            assert_eq!(written(text, ["a", "b"]), text);
+        }
+        assert_eq!(written("a * abs(b)", ["x+y", "x<y"]), "(x+y)*abs(x<y)");
     }
 
     #[test]
