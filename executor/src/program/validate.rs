@@ -10,8 +10,12 @@ use crate::library::normalize;
 use crate::{Error, Result};
 
 impl Program {
-    pub(super) fn new(buffers: Vec<BufferSpec>, mut thunks: Vec<Node>) -> Result<Self> {
-        if thunks.len() > Self::MAX_THUNKS {
+    /// Each thunk is checked before the next is asked for, so only valid ones pile up in memory.
+    pub(super) fn new(
+        buffers: Vec<BufferSpec>,
+        given: impl ExactSizeIterator<Item = Result<Node>>,
+    ) -> Result<Self> {
+        if given.len() > Self::MAX_THUNKS {
             return Err(too_many_thunks());
         }
         let mut names = HashSet::new();
@@ -26,9 +30,12 @@ impl Program {
             .iter()
             .map(|buffer| !matches!(buffer.role, Role::Temp | Role::Output))
             .collect();
-        for (position, node) in thunks.iter_mut().enumerate() {
-            check_thunk(node, &buffers, &mut filled)
+        let mut thunks = Vec::with_capacity(given.len());
+        for (position, node) in given.enumerate() {
+            let mut node = node?;
+            check_thunk(&mut node, &buffers, &mut filled)
                 .map_err(|invalid| Error::program(node.place(position), invalid))?;
+            thunks.push(node);
         }
         match buffers.iter().zip(filled).find(|(b, filled)| b.role == Role::Output && !filled) {
             Some((buffer, _)) => Err(buffer_error(&buffer.name, "no thunk writes this output")),

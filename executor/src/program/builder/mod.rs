@@ -170,7 +170,7 @@ impl ProgramBuilder {
         for buffer in buffers.iter_mut().filter(|b| b.role == Role::Temp && b.name.is_empty()) {
             buffer.name = free.next().unwrap_or_default();
         }
-        Program::new(buffers, draft.thunks.clone())
+        Program::new(buffers, draft.thunks.iter().cloned().map(Ok))
     }
 
     fn value(&self, view: View) -> Value<'_> {

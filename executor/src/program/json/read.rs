@@ -70,8 +70,7 @@ pub(super) fn program(text: &str) -> Result<Program> {
     let reader = ThunkReader { specs: &specs, named };
     let nodes =
         thunks.into_iter().enumerate().map(|(position, raw)| reader.thunk(position, parse(raw)?));
-    let nodes = nodes.collect::<Result<_>>()?;
-    Program::new(specs, nodes)
+    Program::new(specs.clone(), nodes)
 }
 
 /// The members of an object that have not been taken yet.
@@ -223,6 +222,9 @@ impl ThunkReader<'_> {
                 None => node.descriptor.attributes.push((field.clone(), attribute(&field, value)?)),
             }
         }
+        // Spare capacity would be a third of a large program's memory.
+        node.descriptor.operands.shrink_to_fit();
+        node.descriptor.attributes.shrink_to_fit();
         Ok(node)
     }
 
