@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use safetensors::Dtype;
-use safetensors::tensor::{Metadata, TensorInfo};
+use safetensors::tensor::TensorInfo;
 
-use super::{Data, Tensor, Tensors, zeroed};
+use super::{Data, Tensor, Tensors, header, zeroed};
 use crate::{DType, Error, Layout, Result};
 
 /// The format's own limit.
@@ -62,8 +62,7 @@ impl Tensors {
         if header > LONGEST_HEADER || header + 8 > size {
             return Err(broken("it does not start with the length of a header".to_owned()));
         }
-        let metadata: Metadata = serde_json::from_slice(&extent(8, header as usize).read()?)
-            .map_err(|error| broken(error.to_string().chars().take(200).collect()))?;
+        let metadata = header::parse(&extent(8, header as usize).read()?).map_err(broken)?;
         let expected = (header + 8).saturating_add(metadata.data_len() as u64);
         if expected != size {
             return Err(broken(format!("it has {size} bytes, where its header says {expected}")));
@@ -89,9 +88,9 @@ impl Tensors {
         let path = path.as_ref();
         let mut tensors =
             self.names().map(|name| Ok((name, self.get(name)?))).collect::<Result<Vec<_>>>()?;
-        if self.contains("__metadata__") {
+        if self.contains(header::NOTES) {
             return Err(super::invalid(
-                "__metadata__",
+                header::NOTES,
                 "has a name that safetensors reserves".into(),
             ));
         }

@@ -1,6 +1,7 @@
 //! Named tensors on the host: a model's weights, a run's inputs and its results.
 
 mod file;
+mod header;
 
 use std::borrow::Cow;
 use std::fmt;
@@ -198,10 +199,12 @@ impl Tensors {
         if converts(tensor.dtype, wanted.dtype) && tensor.shape == wanted.shape {
             return Ok(tensor);
         }
-        Err(invalid(
-            name,
-            format!("is {}{:?}, but the program needs {wanted}", tensor.dtype, tensor.shape),
-        ))
+        // A file may give any number of axes.
+        let found = match tensor.shape.len() {
+            axes if axes > 2 * Layout::MAX_RANK => format!("has {axes} axes"),
+            _ => format!("is {}{:?}", tensor.dtype, tensor.shape),
+        };
+        Err(invalid(name, format!("{found}, but the program needs {wanted}")))
     }
 }
 
