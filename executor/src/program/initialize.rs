@@ -38,10 +38,13 @@ impl Program {
         let temps = self.buffers.iter().filter(|buffer| buffer.role == Role::Temp);
         self.check_fits(&device, temps.map(|buffer| buffer.bytes()).max().unwrap_or(0))?;
         self.buffers.iter().try_for_each(|buffer| store.check(buffer))?;
+        self.check_headroom(self.thunks.iter())?;
         let libraries = self.kinds().into_iter().map(|kind| device.library(&kind));
         let libraries = libraries.collect::<Result<Vec<_>>>()?;
 
         let mut thunks = if device.options().fuses { self.fused() } else { self.unfused() };
+        // Fusion may have made thunks that were alike differ.
+        self.check_headroom(running(&thunks).iter().map(|&(_, node)| node))?;
         let recipes = match self.recipes(&device, &libraries, &running(&thunks)) {
             Err((position, error @ Error::Unsupported { .. }))
                 if matches!(thunks[position], Fused::Runs(Cow::Owned(_))) =>

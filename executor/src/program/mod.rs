@@ -23,6 +23,7 @@ mod bind;
 mod builder;
 mod executable;
 mod fuse;
+mod headroom;
 mod initialize;
 mod json;
 mod lanes;
