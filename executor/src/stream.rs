@@ -162,11 +162,11 @@ impl Drop for Stream {
         device.streams.fetch_sub(1, Relaxed);
         if in_callback() {
             // Waiting here could be waiting for this very callback.
-            device.retired.defer((
-                queue,
-                self.device.clone(),
-                std::mem::take(self.peers.get_mut()),
-            ));
+            let parts = (queue, self.device.clone(), std::mem::take(self.peers.get_mut()));
+            // The device's own list is a last resort: there, it keeps the device open until a sweep.
+            let (sender, receiver) = std::sync::mpsc::channel();
+            _ = std::thread::Builder::new().spawn(move || drop(receiver.recv()));
+            _ = sender.send(parts).map_err(|unsent| device.retired.defer(unsent.0));
         } else {
             drop(queue);
             device.retired.sweep();

@@ -217,3 +217,18 @@ fn a_callback_that_a_failed_stream_skips_is_dropped() {
     );
     assert_eq!(reported.try_recv(), Err(std::sync::mpsc::TryRecvError::Disconnected));
 }
+
+#[test]
+fn a_device_closes_when_a_callback_drops_its_last_stream() {
+    let (mock, device) = mock();
+    let (last, other) = (device.stream().unwrap(), cpu().stream().unwrap());
+    drop(device);
+    other.call_host(move || drop(last)).unwrap();
+    other.synchronize().unwrap();
+    // Another thread ends it. The bound is only there so that a leak does not hang the test.
+    let is_closed = |_| {
+        thread::sleep(std::time::Duration::from_millis(1));
+        mock.live_objects() == 0
+    };
+    assert!((0..60_000).any(is_closed));
+}
