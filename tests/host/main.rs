@@ -3,6 +3,7 @@
 mod builder;
 mod collectives;
 mod eager;
+mod endurance;
 mod fusion;
 mod jobs;
 mod json;
@@ -15,6 +16,8 @@ mod registry;
 mod replicas;
 mod sharing;
 mod streams;
+mod stress;
 mod support;
 mod tensors;
 mod tuning;
+mod views;
