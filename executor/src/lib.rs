@@ -59,8 +59,9 @@ extern crate stream_executor_cuda as _;
 #[cfg(feature = "rocm")]
 extern crate stream_executor_rocm as _;
 
+// A package keeps the README in another place than the repository does.
 #[cfg(doctest)]
-#[doc = include_str!("../../README.md")]
+#[doc = include_str!(concat!("../", env!("CARGO_PKG_README")))]
 struct Readme;
 
 pub use buffer::{Buffer, HostBuffer};

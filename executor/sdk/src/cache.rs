@@ -187,7 +187,7 @@ mod tests {
 
     #[test]
     fn an_entry_of_version_1_is_read() {
-        let root = Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/formats/cache-v1"));
+        let root = Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cache-v1"));
         assert_eq!(entry(root, "key").read().unwrap(), b"contents");
     }
 }
