@@ -9,5 +9,7 @@ trap 'rm -rf "$work"' EXIT
 # Not the workspace's own, whose plugin libraries these builds would overwrite.
 export CARGO_TARGET_DIR=$root/target/outside
 export CARGO_PROFILE_DEV_DEBUG=false CARGO_INCREMENTAL=0
+# Only other projects' crates are reused. Cargo takes ours from another commit or script as fresh.
+cargo clean -q --workspace --manifest-path "$root/Cargo.toml"
 
 step() { printf '\n-- %s\n' "$*"; "$@"; }
