@@ -82,8 +82,8 @@ impl Check {
         suite = suite.matching(self.filter.as_deref().unwrap_or_default());
         if suite.names().len() == 0 {
             // A typing mistake must not look like a pass.
-            let reason = "leave no case to run; names look like gemm/tiles/f16".to_owned();
-            return Err(Error::InvalidArgument { subject: "the options".to_owned(), reason });
+            let reason = "leave no case to run; names look like gemm/tiles/f16";
+            return Err(Error::argument("the options", reason));
         }
         Ok(suite)
     }
@@ -183,7 +183,7 @@ fn save(reproduction: &Reproduction, program: &str, folder: &Path) -> Result<()>
     let path = folder.join("program.json");
     fs::create_dir_all(folder)
         .and_then(|()| fs::write(&path, program))
-        .map_err(|cause| Error::Io { action: "write", path, cause: cause.into() })?;
+        .map_err(|cause| Error::io("write", &path, cause))?;
     reproduction.data.save(folder.join("data.safetensors"))?;
     reproduction.expected.save(folder.join("expected.safetensors"))
 }

@@ -30,7 +30,7 @@ impl Doctor {
         }
         let mut report = registry.diagnose(self.root.as_deref())?;
         if let Some(folder) = &self.capture {
-            registry.capture(self.root.as_deref(), folder)?;
+            registry.capture_diagnosis(self.root.as_deref(), folder)?;
         }
         if self.root.is_none() {
             Probe::this_program()?

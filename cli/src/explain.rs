@@ -75,9 +75,6 @@ pub fn save_trace<'a>(
             },
         ));
     }
-    std::fs::write(path, json!({"traceEvents": events}).to_string()).map_err(|cause| Error::Io {
-        action: "write",
-        path: path.to_owned(),
-        cause: cause.into(),
-    })
+    std::fs::write(path, json!({"traceEvents": events}).to_string())
+        .map_err(|cause| Error::io("write", path, cause))
 }

@@ -146,9 +146,8 @@ fn execute_all(replicas: &mut [Replica<'_>], count: usize, traces: bool) -> Resu
             })
             .collect();
         threads.into_iter().try_fold(Vec::new(), |mut slowest, thread| {
-            let thread = thread.map_err(|error| Error::DeviceFailure {
-                subject: "starting a thread".to_owned(),
-                reason: format!("{error}; raise the limit on processes"),
+            let thread = thread.map_err(|error| {
+                Error::host(format!("cannot start a thread: {error}; raise the limit on processes"))
             })?;
             let times = thread.join().unwrap_or_else(|panic| resume_unwind(panic))?;
             slowest.resize(times.len(), Duration::ZERO);

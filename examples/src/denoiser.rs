@@ -139,7 +139,7 @@ pub fn train(
     let (mut noisy, mut clean) = (device.zeros(F32, len)?, device.zeros(F32, len)?);
     let (stream, mut loss) = (device.stream()?, device.zeros(F32, 1)?);
     for step in 0..steps {
-        let first = (step * device.replicas() + device.rank()) * batch;
+        let first = (step * device.replica_count() + device.rank()) * batch;
         let (mut with_noise, mut without) = (Vec::new(), Vec::new());
         for mut rng in (first..first + batch).map(|place| Rng::with_seed(place as u64)) {
             let patch = photo.patch(&mut rng);

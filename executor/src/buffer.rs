@@ -99,6 +99,12 @@ impl Buffer {
         self.download()
     }
 
+    /// Like [`Self::to_vec`], into a slice of the same length.
+    pub fn read_into<T: Element>(&self, values: &mut [T]) -> Result<()> {
+        self.check_holds(T::DTYPE, values.len(), || "the buffer".to_owned())?;
+        self.read_bytes(bytemuck::cast_slice_mut(values))
+    }
+
     /// Waits for the work that writes it, and copies it into a tensor of this shape.
     pub fn to_tensor(&self, shape: impl Into<Vec<usize>>) -> Result<Tensor> {
         Tensor::from_bytes(self.dtype, shape, self.download()?)
@@ -119,14 +125,18 @@ impl Buffer {
     fn download<T: Element>(&self) -> Result<Vec<T>> {
         let mut values = bytemuck::try_zeroed_vec::<T>(self.bytes() / size_of::<T>())
             .map_err(|()| Error::OutOfHostMemory { bytes: self.bytes() })?;
-        let to = values.as_mut_ptr().expose_provenance();
+        self.read_bytes(bytemuck::cast_slice_mut(&mut values)).map(|()| values)
+    }
+
+    /// `bytes` is as long as the buffer.
+    fn read_bytes(&self, bytes: &mut [u8]) -> Result<()> {
+        let to = bytes.as_mut_ptr().expose_provenance();
         // SAFETY: both ranges are this long, and `run_now` returns after the copy.
         self.device.open.run_now(&mut [self.claim_read()], |stream| unsafe {
             stream.copy(Direction::ToHost, to, self.address(), self.bytes())
         })?;
         // The write that the copy waited for may have failed meanwhile.
-        self.block.resource.wait(false)?;
-        Ok(values)
+        self.block.resource.wait(false)
     }
 
     fn write_bytes(&mut self, bytes: &[u8]) -> Result<()> {
@@ -238,6 +248,16 @@ pub struct HostBuffer<T> {
 }
 
 impl<T: Element> HostBuffer<T> {
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether it has none.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
     /// Waits for the copies into it, and lends its contents.
     pub fn as_slice(&self) -> Result<&[T]> {
         self.block.resource.wait(false)?;

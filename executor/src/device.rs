@@ -82,8 +82,8 @@ impl OpenDevice {
     pub fn error(&self, error: sdk::Error) -> Error {
         match error {
             sdk::Error::OutOfMemory(reason) => {
-                let MemoryStats { in_use, limit: total, .. } = self.heap.stats();
-                Error::OutOfMemory { subject: self.name().to_owned(), reason, in_use, total }
+                let MemoryStats { in_use, limit, .. } = self.heap.stats();
+                Error::OutOfMemory { subject: self.name().to_owned(), reason, in_use, limit }
             }
             other => Error::from_plugin(self.name(), other),
         }
@@ -222,7 +222,7 @@ impl Device {
     }
 
     /// The number of replicas that its collectives span, in all processes.
-    pub fn replicas(&self) -> usize {
+    pub fn replica_count(&self) -> usize {
         self.member().map_or(1, |member| member.size)
     }
 
@@ -252,7 +252,7 @@ impl Device {
     }
 
     /// How its memory is used, by all handles together.
-    pub fn memory(&self) -> MemoryStats {
+    pub fn memory_stats(&self) -> MemoryStats {
         self.open.heap.stats()
     }
 

@@ -6,11 +6,11 @@ use num_complex::{Complex32, Complex64};
 use crate::DType;
 
 mod sealed {
-    pub trait Sealed {}
+    pub trait Sealed: bytemuck::Pod {}
 }
 
 /// A Rust type that has a [`DType`].
-pub trait Element: bytemuck::Pod + sealed::Sealed {
+pub trait Element: Copy + sealed::Sealed {
     /// That type.
     const DTYPE: DType;
 }

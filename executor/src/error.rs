@@ -28,21 +28,26 @@ pub enum Error {
         quoted(platform),
         list(registered)
     )]
+    #[non_exhaustive]
     UnknownPlatform { platform: String, registered: Vec<String> },
 
     #[error("the platform `{platform}` is unavailable: {reason}")]
+    #[non_exhaustive]
     PlatformUnavailable { platform: String, reason: String, hardware_present: bool },
 
     #[error("`auto` found no device that works{}", reasons(passed_over))]
+    #[non_exhaustive]
     NoUsableDevice { passed_over: Vec<PassedOver> },
 
     #[error("there is no device {}; choose one of [{}]", quoted(device), list(available))]
+    #[non_exhaustive]
     NoSuchDevice { device: String, available: Vec<String> },
 
     #[error(
         "no plugin provides `{kind}` on `{platform}`, which has [{}]; load a plugin that does",
         list(registered)
     )]
+    #[non_exhaustive]
     KindNotRegistered { platform: String, kind: Kind, registered: Vec<Kind> },
 
     #[error(
@@ -50,39 +55,49 @@ pub enum Error {
         quoted(provider),
         list(registered)
     )]
+    #[non_exhaustive]
     UnknownProvider { platform: String, kind: Kind, provider: String, registered: Vec<String> },
 
     #[error("`{kind}` on `{platform}` has the providers [{}]; name one", list(registered))]
+    #[non_exhaustive]
     AmbiguousProvider { platform: String, kind: Kind, registered: Vec<String> },
 
     #[error("the `{kind}` provider `{provider}` is unavailable on {subject}: {reason}")]
+    #[non_exhaustive]
     ProviderUnavailable { subject: String, kind: Kind, provider: String, reason: String },
 
     #[error("cannot load the plugin {plugin}: {cause}")]
+    #[non_exhaustive]
     PluginLoad { plugin: String, cause: LoadFailure },
 
     #[error(
         "the plugin {plugin} was built for ABI {found}, but this host needs ABI {expected}; \
          rebuild it against an SDK for ABI {expected}"
     )]
+    #[non_exhaustive]
     AbiMismatch { plugin: String, found: u32, expected: u32 },
 
     #[error("{subject}: the plugin panicked: {message}; please report this bug to its authors")]
+    #[non_exhaustive]
     PluginPanicked { subject: String, message: String },
 
     /// `place` names the thunk or the buffer, and `reason` the field.
     #[error("invalid program: {place}: {reason}")]
+    #[non_exhaustive]
     InvalidProgram { place: String, reason: String },
 
     #[error("invalid descriptor for {}: {} {reason}", quoted(op), quoted(field))]
+    #[non_exhaustive]
     InvalidDescriptor { op: String, field: String, reason: String },
 
     /// A tensor or a tensor file does not fit what it is for.
     #[error("{subject} {reason}")]
+    #[non_exhaustive]
     InvalidData { subject: String, reason: String },
 
     /// A buffer, plan, stream or event does not fit the call.
     #[error("{subject} {reason}")]
+    #[non_exhaustive]
     InvalidArgument { subject: String, reason: String },
 
     #[error("a host callback may not use a device; send the work to another thread")]
@@ -95,43 +110,59 @@ pub enum Error {
     Forked,
 
     #[error("{subject}: unsupported: {reason}")]
+    #[non_exhaustive]
     Unsupported { subject: String, reason: String },
 
     #[error(
-        "{subject} is out of memory: {reason}; {in_use} of its limit of {total} bytes are in use, so \
+        "{subject} is out of memory: {reason}; {in_use} of its limit of {limit} bytes are in use, so \
          drop buffers or run a smaller program"
     )]
-    OutOfMemory { subject: String, reason: String, in_use: u64, total: u64 },
+    #[non_exhaustive]
+    OutOfMemory { subject: String, reason: String, in_use: u64, limit: u64 },
 
     #[error("the host could not allocate {bytes} bytes; free memory, or use smaller tensors")]
+    #[non_exhaustive]
     OutOfHostMemory { bytes: usize },
 
     #[error("{subject}: {library}: {call} failed with status {status}: {message}")]
+    #[non_exhaustive]
     Vendor { subject: String, library: String, call: String, status: i64, message: String },
 
     #[error("{subject} failed: {reason}")]
+    #[non_exhaustive]
     DeviceFailure { subject: String, reason: String },
 
     #[error(
         "{subject} timed out: {reason}; check that every replica has started and runs the same \
          work, or raise the timeout"
     )]
+    #[non_exhaustive]
     Timeout { subject: String, reason: String },
 
     /// Its group is aborted, so every replica has to be initialized again.
     #[error("replica {rank} failed: {cause}")]
+    #[non_exhaustive]
     ReplicaFailed { rank: usize, cause: Arc<Error> },
 
     #[error("replica {other} runs another program than replica {rank}; start all with the same")]
+    #[non_exhaustive]
     ReplicaMismatch { rank: usize, other: usize },
 
     #[error("cannot share the communicator's id with the job's other processes: {cause}")]
+    #[non_exhaustive]
     Exchange { cause: Arc<std::io::Error> },
 
     #[error("the stream failed earlier, so use a new one and write its results again: {cause}")]
+    #[non_exhaustive]
     StreamFailed { cause: Arc<Error> },
 
+    /// The host's own code failed, as in a [`Thunk`](crate::program::Thunk).
+    #[error("{cause}")]
+    #[non_exhaustive]
+    Host { cause: Arc<dyn std::error::Error + Send + Sync> },
+
     #[error("cannot {action} {}: {cause}", path.display())]
+    #[non_exhaustive]
     Io { action: &'static str, path: PathBuf, cause: Arc<std::io::Error> },
 }
 
@@ -141,16 +172,21 @@ pub enum Error {
 #[allow(missing_docs, reason = "each message shows what the fields mean")]
 pub enum LoadFailure {
     #[error("{reason}; check the path")]
+    #[non_exhaustive]
     Unreadable { reason: String },
     #[error("it is not a shared library that this machine can load: {reason}")]
+    #[non_exhaustive]
     NotALibrary { reason: String },
     #[error("it is a library, but exports no plugin through `stream_executor_plugin`")]
     NotAPlugin,
     #[error("{entry} is already registered by `{owner}`; load only one of the two")]
+    #[non_exhaustive]
     Duplicate { entry: String, owner: String },
     #[error("it panicked: {message}; please report this bug to its authors")]
+    #[non_exhaustive]
     Panicked { message: String },
     #[error("{reason}")]
+    #[non_exhaustive]
     Refused { reason: String },
 }
 
@@ -175,6 +211,7 @@ impl Error {
             Self::InvalidData { .. } => "invalid-data",
             Self::InvalidArgument { .. } | Self::InHostCallback => "invalid-argument",
             Self::Forked => "forked",
+            Self::Host { .. } => "host",
             Self::Unsupported { .. } => "unsupported",
             Self::OutOfMemory { .. } | Self::OutOfHostMemory { .. } => "out-of-memory",
             Self::Vendor { .. } | Self::DeviceFailure { .. } => "device-failure",
@@ -225,7 +262,13 @@ impl Error {
         self
     }
 
-    pub(crate) fn argument(subject: impl Into<String>, reason: impl Into<String>) -> Self {
+    /// An [`Error::Host`], which carries a failure of the host's own through the executor.
+    pub fn host(cause: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
+        Self::Host { cause: cause.into().into() }
+    }
+
+    /// An [`Error::InvalidArgument`], whose message is `subject` followed by `reason`.
+    pub fn argument(subject: impl Into<String>, reason: impl Into<String>) -> Self {
         Self::InvalidArgument { subject: subject.into(), reason: reason.into() }
     }
 
@@ -233,7 +276,8 @@ impl Error {
         Self::InvalidProgram { place: place.into(), reason: reason.to_string() }
     }
 
-    pub(crate) fn io(action: &'static str, path: &std::path::Path, cause: std::io::Error) -> Self {
+    /// An [`Error::Io`]. The action is a verb, as in `write`.
+    pub fn io(action: &'static str, path: &std::path::Path, cause: std::io::Error) -> Self {
         Self::Io { action, path: path.to_owned(), cause: Arc::new(cause) }
     }
 }

@@ -80,6 +80,8 @@ pub use program::{Executable, Program, ProgramBuilder, Value};
 pub use registry::{PassedOver, Provider, Registry};
 pub use replicas::{Job, Replicas};
 pub use stream::Stream;
-pub use stream_executor_sdk::ops::{Activation, Combine};
-pub use stream_executor_sdk::{Access, Attribute, DType, Descriptor, DeviceInfo, Kind, Layout};
+pub use stream_executor_sdk::ops::{Activation, Combine, Precision};
+pub use stream_executor_sdk::{
+    ALIGNMENT, Access, Attribute, DType, Descriptor, DeviceInfo, Kind, Layout, Operand,
+};
 pub use tensors::{Tensor, Tensors};

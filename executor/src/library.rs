@@ -24,6 +24,7 @@ pub struct Library {
 ///
 /// It is compiled after the prelude of the portable kernels, so it includes no header.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct KernelSource<'a> {
     /// The source text.
     pub source: &'a str,
@@ -33,6 +34,13 @@ pub struct KernelSource<'a> {
     pub grid: [usize; 3],
     /// The threads in each.
     pub block: [usize; 3],
+}
+
+impl<'a> KernelSource<'a> {
+    /// A kernel that is launched as `grid` blocks of `block` threads.
+    pub fn new(source: &'a str, entry: &'a str, grid: [usize; 3], block: [usize; 3]) -> Self {
+        Self { source, entry, grid, block }
+    }
 }
 
 impl Library {

@@ -59,6 +59,16 @@ impl Plan {
         Ok(Self { descriptor, recipe, constants, scratch, resource, library: library.clone() })
     }
 
+    /// What it computes.
+    pub fn descriptor(&self) -> &Descriptor {
+        &self.descriptor
+    }
+
+    /// The device that it runs on.
+    pub fn device(&self) -> &Device {
+        &self.library.device
+    }
+
     /// The provider that built it.
     pub fn provider(&self) -> &str {
         self.library.provider()

@@ -101,7 +101,7 @@ impl<'a> Menu<'a> {
     /// `descriptor` has been validated.
     pub fn new(library: &'a Library, descriptor: &'a Descriptor) -> Result<Self> {
         if let Ok(Op::Collective(op)) = Op::parse(descriptor) {
-            let checked = op.check_replicas(library.device.replicas());
+            let checked = op.check_replicas(library.device.replica_count());
             checked.map_err(|invalid| invalid_descriptor(descriptor, invalid))?;
         }
         let mut written = descriptor.operands.iter().filter(|operand| operand.is_written());

@@ -184,6 +184,7 @@ impl Vendor for Hip {
             Direction::ToDevice => hipMemcpyHostToDevice,
             Direction::ToHost => hipMemcpyDeviceToHost,
             Direction::OnDevice | Direction::FromPeer => hipMemcpyDeviceToDevice,
+            other => return Err(Error::Unsupported(format!("there is no copy {other:?}"))),
         };
         // SAFETY: the caller's promise.
         unsafe { self.api.hipMemcpyAsync(to, from, bytes, kind, stream) }

@@ -88,7 +88,7 @@ fn assert_runs_a_hosts_own_kernel(device: &Device) {
     let source = r#"extern "C" __global__ void reverse(const float* x, float* out) {
         out[threadIdx.x] = se::op_relu(x[blockDim.x - 1 - threadIdx.x]);
     }"#;
-    let kernel = KernelSource { source, entry: "reverse", grid: [1; 3], block: [3, 1, 1] };
+    let kernel = KernelSource::new(source, "reverse", [1; 3], [3, 1, 1]);
     let operands = Descriptor::new("reverse")
         .read("x", Layout::dense(F32, [3]).at(1))
         .write("out", Layout::dense(F32, [3]));
@@ -101,21 +101,23 @@ fn assert_runs_a_hosts_own_kernel(device: &Device) {
     device.stream().unwrap().launch(&plan, &[("x", &x)], &mut [("out", &mut out)]).unwrap();
     assert_eq!(out.to_vec::<f32>().unwrap(), [3.0, 0.0, 1.0]);
 
-    let error = compile(KernelSource {
-        source: "__device__ int broken() { return undeclared; }",
-        ..kernel
-    })
+    let error = compile(KernelSource::new(
+        "__device__ int broken() { return undeclared; }",
+        "reverse",
+        [1; 3],
+        [3, 1, 1],
+    ))
     .unwrap_err();
     assert!(
         matches!(&error, Error::Vendor { message, .. } if message.contains("undeclared")),
         "{error}"
     );
     assert!(matches!(
-        compile(KernelSource { entry: "absent", ..kernel }),
+        compile(KernelSource::new(source, "absent", [1; 3], [3, 1, 1])),
         Err(Error::Vendor { .. })
     ));
     assert!(matches!(
-        compile(KernelSource { block: [4096, 1, 1], ..kernel }),
+        compile(KernelSource::new(source, "reverse", [1; 3], [4096, 1, 1])),
         Err(Error::Vendor { .. })
     ));
 }

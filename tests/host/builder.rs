@@ -63,7 +63,7 @@ fn the_first_mistake_is_reported_with_its_line() {
         "y",
         wrong.transpose().conv(x).pad(1).emit().slice(7, 0..9).rfft(0).reshape([usize::MAX, 2]),
     );
-    let Err(Error::InvalidProgram { place, reason }) = p.build() else { panic!() };
+    let Err(Error::InvalidProgram { place, reason, .. }) = p.build() else { panic!() };
     assert!(place.contains(&format!("builder.rs:{line}:")), "{place}");
     assert!(reason.starts_with("thunk 0 (gemm named `scores`): `b` is f32[2, 3]"), "{reason}");
 }

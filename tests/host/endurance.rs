@@ -29,7 +29,7 @@ fn a_million_executions_leave_memory_flat() {
             executable.execute(stream, &[("x", &x)], &mut [("y", &mut y)]).unwrap();
         }
         assert_eq!(y.to_vec::<f32>().unwrap(), [(number * BATCH) as f32]);
-        (heap_bytes(), device.memory_in_use())
+        (heap_bytes(), device.memory_stats().in_use)
     };
     let (heap, in_use) = batch(1);
     for number in 2..=1_000_000 / BATCH {

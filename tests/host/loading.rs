@@ -70,7 +70,7 @@ fn a_file_that_is_missing_or_no_plugin_is_refused() {
         &c_plugin("SE_ABI_MAJOR", "int absent(void); return absent();"),
     );
     assert!(
-        matches!(cause_of(&unresolved), LoadFailure::NotALibrary { reason } if reason.contains("absent"))
+        matches!(cause_of(&unresolved), LoadFailure::NotALibrary { reason, .. } if reason.contains("absent"))
     );
     assert_eq!(
         cause_of(&compile(folder.path(), "other", "int unrelated;")),
@@ -95,10 +95,8 @@ fn a_plugin_in_c_can_log_and_refuse() {
         r#"host->log(SE_LOG_WARN, "giving up"); return se_fail(errors, SE_FAILED, "no licence");"#;
     let plugin = compile(folder.path(), "refuses", &c_plugin("SE_ABI_MAJOR", body));
     let log = warnings(|| {
-        assert_eq!(
-            cause(refusal(|registry| load(registry, plugin))),
-            LoadFailure::Refused { reason: "no licence".into() }
-        );
+        assert!(matches!(
+            cause(refusal(|registry| load(registry, plugin))), LoadFailure::Refused { reason, .. } if reason == "no licence"));
     });
     assert!(log.contains("giving up"), "{log}");
 }
@@ -129,10 +127,8 @@ fn a_plugin_that_panics_registers_none_of_its_entries() {
             panic!("a bug")
         }
     }
-    assert_eq!(
-        cause(refusal(|registry| registry.register(&Panics))),
-        LoadFailure::Panicked { message: "a bug".into() }
-    );
+    assert!(matches!(
+        cause(refusal(|registry| registry.register(&Panics))), LoadFailure::Panicked { message, .. } if message == "a bug"));
 }
 
 #[test]

@@ -10,19 +10,22 @@ use crate::support::{cpu, hold, mock};
 fn a_dropped_buffer_serves_the_next_of_about_its_size() {
     let (mock, device) = mock();
     drop(device.upload(&[7u8; 1000]).unwrap());
-    assert_eq!((device.memory().in_use, device.memory().pooled), (0, 1000));
+    assert_eq!((device.memory_stats().in_use, device.memory_stats().pooled), (0, 1000));
 
     let [_small, _large] = [100, 1001].map(|len| device.zeros(U8, len).unwrap());
     let alike = device.zeros(U8, 900).unwrap();
-    assert_eq!(alike.to_vec::<u8>().unwrap(), [0; 900]);
-    let stats = device.memory();
+    let mut values = [1u8; 900];
+    assert!(alike.read_into(&mut values[1..]).is_err());
+    alike.read_into(&mut values).unwrap();
+    assert_eq!(values, [0; 900]);
+    let stats = device.memory_stats();
     assert_eq!((stats.allocations, stats.reuses, mock.count(CallKind::Allocate)), (3, 1, 3));
     assert_eq!((stats.in_use, stats.peak, stats.pooled), (2101, 2101, 0));
 
     drop(alike);
     assert_eq!(mock.count(CallKind::Free), 0);
     device.trim_memory().unwrap();
-    assert_eq!((mock.count(CallKind::Free), device.memory().pooled), (1, 0));
+    assert_eq!((mock.count(CallKind::Free), device.memory_stats().pooled), (1, 0));
 }
 
 #[test]
@@ -36,7 +39,7 @@ fn memory_that_queued_work_uses_is_not_reused() {
     drop(held);
     stream.synchronize().unwrap();
     assert_eq!(second.to_vec::<f32>().unwrap(), [1.0; 64]);
-    assert_eq!((device.memory().reuses, device.memory().pooled), (0, 256));
+    assert_eq!((device.memory_stats().reuses, device.memory_stats().pooled), (0, 256));
 }
 
 #[test]
@@ -45,15 +48,15 @@ fn the_limit_refuses_with_the_sizes_and_leaves_the_device_usable() {
     device.set_memory_limit(8000).unwrap();
     let first = device.zeros(U8, 5000).unwrap();
     let error = device.zeros(U8, 3001).unwrap_err();
-    assert!(matches!(error, Error::OutOfMemory { in_use: 5000, total: 8000, .. }), "{error:?}");
+    assert!(matches!(error, Error::OutOfMemory { in_use: 5000, limit: 8000, .. }), "{error:?}");
     assert!(error.to_string().contains("3001 bytes"), "{error}");
 
     // What the pool holds makes room.
     drop(device.zeros(U8, 1000).unwrap());
-    assert_eq!(device.memory().pooled, 1000);
+    assert_eq!(device.memory_stats().pooled, 1000);
     let _second = device.zeros(U8, 3000).unwrap();
     drop(first);
-    assert_eq!((device.memory().in_use, device.memory().pooled), (3000, 0));
+    assert_eq!((device.memory_stats().in_use, device.memory_stats().pooled), (3000, 0));
 }
 
 #[test]
@@ -62,9 +65,9 @@ fn the_pool_is_given_back_when_the_platform_runs_out() {
     drop(device.zeros(U8, 1000).unwrap());
     mock.fail_next(CallKind::Allocate, Fault::OutOfMemory("it is full".into()));
     let _buffer = device.zeros(U8, 5000).unwrap();
-    assert_eq!((device.memory().in_use, device.memory().pooled), (5000, 0));
+    assert_eq!((device.memory_stats().in_use, device.memory_stats().pooled), (5000, 0));
 
     mock.fail_next(CallKind::Allocate, Fault::OutOfMemory("it is full".into()));
     assert_eq!(device.zeros(U8, 10).unwrap_err().code(), "out-of-memory");
-    assert_eq!(device.memory().in_use, 5000);
+    assert_eq!(device.memory_stats().in_use, 5000);
 }

@@ -159,7 +159,7 @@ fn programs_of_one_store_share_their_state_and_one_packed_copy_of_each_constant(
     let [mut prompt, mut step] =
         [7, 1].map(|rows| accumulate(rows).initialize_in(&mut store).unwrap());
     let arenas = (prompt.arena_bytes() + step.arena_bytes()) as u64;
-    assert_eq!(device.memory().in_use - arenas, WEIGHT_BYTES + 4);
+    assert_eq!(device.memory_stats().in_use - arenas, WEIGHT_BYTES + 4);
     drop(store);
 
     let ones = |rows: usize| device.upload(&vec![1.0f32; rows * 256]).unwrap();

@@ -168,7 +168,7 @@ fn a_replica_that_fails_releases_the_others_with_its_rank_and_cause() {
     });
     for error in outcomes.into_iter().map(Result::unwrap_err) {
         assert!(
-            matches!(&error, Error::ReplicaFailed { rank: 1, cause } if cause.to_string().contains("bus")),
+            matches!(&error, Error::ReplicaFailed { rank: 1, cause, .. } if cause.to_string().contains("bus")),
             "{error}"
         );
     }

@@ -33,7 +33,7 @@ fn foreign_memory_is_kept_until_its_work_is_done() {
     let held = hold(&stream);
     stream.copy(&mut to, &from).unwrap();
     drop(from);
-    assert_eq!((Arc::strong_count(&alive), device.memory().in_use), (2, 16));
+    assert_eq!((Arc::strong_count(&alive), device.memory_stats().in_use), (2, 16));
     drop(held);
     stream.synchronize().unwrap();
     assert_eq!(Arc::strong_count(&alive), 1);

@@ -19,10 +19,10 @@ fn a_buffer_that_is_dropped_with_work_queued_is_freed_after_that_work() {
     let release = hold(&stream);
     stream.copy(&mut to, &from).unwrap();
     drop(from);
-    assert_eq!(device.memory().in_use, 2000);
+    assert_eq!(device.memory_stats().in_use, 2000);
     drop(release);
     stream.synchronize().unwrap();
-    assert_eq!((device.memory().in_use, to.to_vec::<u8>().unwrap()), (1000, vec![7; 1000]));
+    assert_eq!((device.memory_stats().in_use, to.to_vec::<u8>().unwrap()), (1000, vec![7; 1000]));
 }
 
 #[test]
@@ -101,7 +101,7 @@ fn a_failed_stream_stays_failed_and_so_do_its_results() {
         later.to_vec::<f32>().map(drop),
     ] {
         assert!(
-            matches!(error, Err(Error::StreamFailed { cause }) if cause.to_string().contains("page fault"))
+            matches!(error, Err(Error::StreamFailed { cause, .. }) if cause.to_string().contains("page fault"))
         );
     }
     other.copy(&mut copy, &earlier).unwrap();
@@ -135,7 +135,7 @@ fn a_callback_that_uses_a_device_or_panics_gets_an_error_and_no_hang() {
             .all(|outcome| matches!(outcome, Err(Error::InHostCallback)))
     );
     assert!(stream.synchronize().unwrap_err().to_string().contains("a bug"));
-    assert_eq!(device.memory().in_use, 0);
+    assert_eq!(device.memory_stats().in_use, 0);
 }
 
 #[test]

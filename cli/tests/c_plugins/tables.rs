@@ -61,7 +61,9 @@ fn exercise(flag: &str) -> Result<Seen> {
         gpu_is_usable: found.gpus[0].usable,
         library_version: found.libraries[0].version.clone(),
         severity: found.findings[0].severity,
-        capture_is_called: registry.capture(None, &folder.path().join("capture")).is_err(),
+        capture_is_called: registry
+            .capture_diagnosis(None, &folder.path().join("capture"))
+            .is_err(),
     })
 }
 

@@ -3,6 +3,9 @@
 //! `include/stream_executor.h` is the specification: it gives the meaning and the owner of every
 //! field, and a test holds these structs against it. `Plan` here is `se_plan` there, and `this`
 //! is `self`. Plugins in Rust use `stream-executor-sdk`, not this crate.
+//!
+//! The layouts are stable, but a release may add fields at the end of a struct. So code that builds
+//! one by a literal pins this crate's version exactly.
 
 // The header documents each item once.
 #![allow(missing_docs)]

@@ -10,6 +10,7 @@ use crate::{ALIGNMENT, Error, Layout};
 /// What an operation does with an operand.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[repr(i32)]
+#[non_exhaustive]
 pub enum Access {
     /// Only read.
     Read = abi::READ,
@@ -46,6 +47,7 @@ impl Operand {
     }
 
     /// Replaces the layout, and with it the alignment.
+    #[doc(hidden)]
     pub fn set_layout(&mut self, layout: Layout) {
         self.alignment = alignment_of(&layout);
         self.layout = layout;
@@ -142,7 +144,12 @@ macro_rules! attribute_from {
 attribute_from! {
     bool: |value| Self::Integer(value.into());
     usize: |value| Self::Integer(signed(value));
+    i32: |value| Self::Integer(value.into());
+    i64: |value| Self::Integer(value);
+    f32: |value| Self::Real(value.into());
     f64: |value| Self::Real(value);
+    String: |value| Self::Text(value);
+    Vec<usize>: |values| values.as_slice().into();
     &str: |value| Self::Text(value.to_owned());
     &[usize]: |values| Self::Integers(values.iter().copied().map(signed).collect());
 }

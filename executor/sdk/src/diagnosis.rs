@@ -7,6 +7,7 @@ use stream_executor_abi as abi;
 /// How much a finding matters. The worst sorts first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[repr(i32)]
+#[non_exhaustive]
 pub enum Severity {
     /// It costs a GPU that the user would want.
     Error = abi::SEVERITY_ERROR,

@@ -38,6 +38,7 @@ pub(crate) use named;
 
 named! {
     /// An operation on one value.
+    #[non_exhaustive]
     Unary {
         Negate "-", Abs "abs", Sqrt "sqrt", Rsqrt "rsqrt", Exp "exp", Log "log", Sin "sin",
         Cos "cos", Tanh "tanh", Erf "erf", Floor "floor", Sigmoid "sigmoid", Relu "relu",
@@ -47,6 +48,7 @@ named! {
 
 named! {
     /// An operation on two values. A comparison gives 0 or 1, and NaN wins `min` and `max`.
+    #[non_exhaustive]
     Binary {
         Add "+", Subtract "-", Multiply "*", Divide "/", LessEqual "<=", Less "<",
         GreaterEqual ">=", Greater ">", Equal "==", NotEqual "!=", Pow "pow", Min "min", Max "max",
@@ -78,6 +80,7 @@ pub struct Expr(Vec<Step>);
 
 /// What an expression may name.
 #[derive(Clone, Copy, Debug)]
+#[doc(hidden)]
 pub struct Scope<'a> {
     /// The names of the inputs.
     pub inputs: &'a [&'a str],
@@ -96,6 +99,7 @@ impl Expr {
     pub const MAX_INPUTS: usize = 16;
 
     /// Parses `text`, or says what is wrong with it and where.
+    #[doc(hidden)]
     pub fn parse(text: &str, scope: Scope<'_>) -> Result<Self, String> {
         if text.len() > Self::MAX_BYTES {
             return Err(format!("is {} bytes long; the limit is {}", text.len(), Self::MAX_BYTES));
@@ -131,6 +135,7 @@ impl Expr {
     /// A text that parses to it unless it is too long, with `input` for the text of each input.
     ///
     /// It has only the parentheses that it needs, so it nests no deeper than any other text for it.
+    #[doc(hidden)]
     pub fn to_text(&self, input: impl Fn(usize) -> String) -> String {
         use Binding::*;
         let mut stack = Vec::<(String, Binding)>::new();
@@ -171,11 +176,6 @@ impl Expr {
             stack.push(written);
         }
         stack.into_iter().map(|(text, _)| text).collect()
-    }
-
-    /// Whether it asks for a position.
-    pub fn uses_index(&self) -> bool {
-        self.0.iter().any(|step| matches!(step, Step::Index(_)))
     }
 }
 

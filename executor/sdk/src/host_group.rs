@@ -25,6 +25,7 @@ pub struct HostGroup {
 /// Where one replica's dense operands are.
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs, reason = "they are the op's fields")]
+#[non_exhaustive]
 pub struct Operands {
     pub x: *const u8,
     pub out: *mut u8,

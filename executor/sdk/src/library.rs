@@ -27,6 +27,7 @@ impl Kind {
     /// The kinds that together run every op of the program format that needs only one device.
     pub const STANDARD: &[Self] = &[Self::BLAS, Self::DNN, Self::FFT, Self::KERNELS];
     /// The kinds without which a device can run next to nothing, and so counts as unusable.
+    #[doc(hidden)]
     pub const VITAL: &[Self] = &[Self::BLAS, Self::KERNELS];
 
     /// The kind of this name.
@@ -155,6 +156,7 @@ pub type NativeStream = *mut c_void;
 
 /// A constant operand that a plan wants rearranged once, ahead of its launches.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Packing {
     /// The operand's index.
     pub operand: usize,
@@ -162,6 +164,13 @@ pub struct Packing {
     pub bytes: usize,
     /// Names the packed form. Plans of one provider share a packed view when their keys are equal.
     pub key: String,
+}
+
+impl Packing {
+    /// A packing of the operand with this index.
+    pub fn new(operand: usize, bytes: usize, key: impl Into<String>) -> Self {
+        Self { operand, bytes, key: key.into() }
+    }
 }
 
 /// An operation that is ready to run on one device.

@@ -66,6 +66,7 @@ pub trait Platform: Send + Sync + 'static {
 /// Where memory lives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(i32)]
+#[non_exhaustive]
 pub enum Space {
     /// On the device.
     Device = abi::DEVICE_MEMORY,
@@ -76,6 +77,7 @@ pub enum Space {
 /// Which way a copy goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(i32)]
+#[non_exhaustive]
 pub enum Direction {
     /// From the host.
     ToDevice = abi::TO_DEVICE,

@@ -56,7 +56,7 @@ impl Registry {
 
     /// Writes what [`Self::diagnose`] reads into a new or empty folder, for a bug report. It holds
     /// no user name, host name or serial number.
-    pub fn capture(&self, root: Option<&Path>, folder: &Path) -> Result<()> {
+    pub fn capture_diagnosis(&self, root: Option<&Path>, folder: &Path) -> Result<()> {
         let unwritable = |error| Error::io("write", folder, error);
         std::fs::create_dir_all(folder).map_err(unwritable)?;
         if folder.read_dir().map_err(unwritable)?.next().is_some() {

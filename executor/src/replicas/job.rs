@@ -35,7 +35,7 @@ pub struct Job {
 
 impl Job {
     /// The most processes that a job may have.
-    pub const MAX_SIZE: usize = 1 << 20;
+    pub(crate) const MAX_SIZE: usize = 1 << 20;
 
     /// Process `rank` of `size`.
     pub fn new(rank: usize, size: usize) -> Result<Self> {

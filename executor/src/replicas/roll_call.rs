@@ -18,13 +18,13 @@ impl RollCall {
         let library = device.collectives()?;
         let gather = Descriptor::new("all_gather")
             .read("x", Layout::dense(I64, []))
-            .write("out", Layout::dense(I64, [device.replicas()]));
+            .write("out", Layout::dense(I64, [device.replica_count()]));
         Plan::new(&library, Recipe::new(&library, &gather)?, gather, &[])
     }
 
     /// Runs no collective.
     pub fn new(device: &Device, fingerprint: u64) -> Result<Self> {
-        let replicas = device.replicas();
+        let replicas = device.replica_count();
         Ok(Self {
             stream: device.stream()?,
             plan: Self::plan(device)?,

@@ -114,7 +114,7 @@ fn tune(batch: &mut [&mut Planned<'_>], has_time: &(dyn Fn() -> bool + Sync)) {
     for (index, planned) in batch.iter().enumerate() {
         let Some((menu, _)) = &planned.open else { continue };
         // A faster plan is no use if the program then does not fit.
-        let memory = planned.request.library.device.memory().limit;
+        let memory = planned.request.library.device.memory_stats().limit;
         let room = planned.recipe.scratch_bytes.max((memory / WORKSPACE_SHARE) as usize);
         let others = menu.worth_timing().filter(|name| *name != planned.recipe.algorithm);
         jobs.extend(others.map(|name| (index, menu, name, room)));

@@ -218,6 +218,7 @@ macro_rules! real {
                     Unary::GeluTanh => {
                         apply!(x => x / (1.0 + $exp(-SQRT_2 * FRAC_2_SQRT_PI * (x + 0.044715 * x * x * x))))
                     }
+                    other => unreachable!("{other:?} is newer than the SDK that this is pinned to"),
                 }
             }
 

@@ -7,6 +7,8 @@
 //!
 //! It is internal to those two plugins, and any release may change it.
 
+#![doc(hidden)]
+
 mod collectives;
 mod compiler;
 mod context;

@@ -112,7 +112,7 @@ impl Pipeline {
     /// Has a constant replaced by `form`, the only scratch tensor of `packer`, and gives that.
     pub fn packed(&mut self, constant: &Operand, packer: Self, form: &Tensor) -> Tensor {
         let (operand, bytes, key) = (constant.index, packer.scratch_bytes, form.layout.to_string());
-        self.packings.push((Packing { operand, bytes, key }, packer));
+        self.packings.push((Packing::new(operand, bytes, key), packer));
         Tensor { base: Base::Operand(operand), ..form.clone() }
     }
 

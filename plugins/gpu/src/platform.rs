@@ -76,7 +76,7 @@ impl Device for GpuDevice {
         const PER_THREAD: usize = 2;
         if native.addr() == PER_THREAD {
             let reason = "the per-thread default stream is another on each thread; create a stream";
-            return Err(stream_executor_sdk::Error::Unsupported(reason.to_owned()));
+            return Err(Error::Unsupported(reason.to_owned()));
         }
         Ok(GpuStream(Owned::borrowed(self.0, native)))
     }
@@ -104,6 +104,7 @@ pub(crate) fn allocate(context: Context, space: Space, bytes: usize) -> Result<O
                 |out| api.allocate_host(out, bytes, RuntimeApi::PORTABLE),
                 |memory| api.free_host(memory),
             ),
+            other => Err(Error::Unsupported(format!("there is no {other:?} memory"))),
         }
     }
 }

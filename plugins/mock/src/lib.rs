@@ -37,6 +37,7 @@ mod script;
 use std::ffi::CStr;
 use std::sync::Arc;
 
+pub use bytemuck::Pod;
 pub use library::Launched;
 use script::Script;
 pub use script::{Call, CallKind};

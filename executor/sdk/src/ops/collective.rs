@@ -38,6 +38,7 @@ impl Collective {
     }
 
     /// Checks what depends on the number of replicas.
+    #[doc(hidden)]
     pub fn check_replicas(&self, replicas: usize) -> Result<(), Invalid> {
         let stacked = match self.pattern {
             Pattern::AllGather => &self.out,

@@ -32,6 +32,7 @@ impl Gemm {
     }
 
     /// The shape of the product of two shapes, if they have one.
+    #[doc(hidden)]
     pub fn shape(a: &[usize], b: &[usize]) -> Option<Vec<usize>> {
         let ([a_batch @ .., m, k], [b_batch @ .., depth, n]) = (a, b) else { return None };
         let batch = super::Map::shape([a_batch, b_batch])?;

@@ -21,6 +21,7 @@ impl Map {
     pub const INPUT_PREFIX: &str = "inputs.";
 
     /// The shape that all of `shapes` broadcast to, if there is one.
+    #[doc(hidden)]
     pub fn shape<'a>(shapes: impl IntoIterator<Item = &'a [usize]>) -> Option<Vec<usize>> {
         let mut reversed = Vec::new();
         for shape in shapes {
@@ -38,6 +39,7 @@ impl Map {
     }
 
     /// The type of the arithmetic among operands of these types.
+    #[doc(hidden)]
     pub fn arithmetic(types: impl IntoIterator<Item = DType>) -> DType {
         types.into_iter().fold(DType::I64, |arithmetic, dtype| match (arithmetic, dtype) {
             (DType::F64, _) | (_, DType::F64) => DType::F64,

@@ -2,6 +2,9 @@
 //!
 //! The host validates with [`Op::parse`] before any plugin sees a descriptor, and a plugin calls
 //! it again for the typed form. Their meaning is in `docs/program-format.md`.
+//!
+//! An op's modes are closed, so that a plugin can match them all: a new one would be a new op.
+//! Activations and the functions of expressions may grow, and a plugin refuses those it lacks.
 
 // Each field is the program format's field of the same name.
 #![allow(missing_docs)]
@@ -31,6 +34,7 @@ use crate::{Access, Descriptor, Kind, quoted};
 
 named! {
     /// A function applied to each element of a result.
+    #[non_exhaustive]
     Activation { Relu "relu", Gelu "gelu", GeluTanh "gelu_tanh", Silu "silu" }
 }
 
@@ -47,6 +51,7 @@ impl From<Activation> for Unary {
 
 named! {
     /// Whether `f32` products may round their inputs, as TF32 does.
+    #[non_exhaustive]
     Precision { Full "full", Fast "fast" }
 }
 
@@ -75,6 +80,7 @@ pub enum Op {
 
 /// What must be known of an op before its fields can be read.
 #[derive(Debug)]
+#[doc(hidden)]
 pub struct Schema {
     pub op: &'static str,
     pub kind: Kind,
@@ -137,7 +143,7 @@ impl Schema {
     }
 
     /// Whether the read operand `field` may be the very same view as a written one.
-    pub fn allows_in_place(&self, field: &str) -> bool {
+    pub(crate) fn allows_in_place(&self, field: &str) -> bool {
         self.in_place.contains(&field) || (self.op == "map" && field.starts_with(Map::INPUT_PREFIX))
     }
 }

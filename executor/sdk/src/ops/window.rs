@@ -87,6 +87,7 @@ impl Window {
     }
 
     /// The shape of the result of sliding `windows`.
+    #[doc(hidden)]
     pub fn shape(batch: usize, windows: &[Self], channels: usize) -> Vec<usize> {
         [batch].into_iter().chain(windows.iter().map(Self::output)).chain([channels]).collect()
     }

@@ -50,6 +50,7 @@ impl Number for f64 {
                 x / 2.0 * (1.0 + ((2.0 / PI).sqrt() * (x + 0.044715 * x.powi(3))).tanh())
             }
             Unary::Silu => x / (1.0 + (-x).exp()),
+            other => unreachable!("{other:?} is newer than the SDK that this is pinned to"),
         }
     }
 

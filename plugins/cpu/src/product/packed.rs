@@ -44,7 +44,7 @@ impl Packed {
         let bytes = [sources.len, panels, panel_len]
             .into_iter()
             .fold(size_of::<T>(), usize::saturating_mul);
-        let packing = Packing { operand: problem.right.operand, bytes, key };
+        let packing = Packing::new(problem.right.operand, bytes, key);
         Self { sources, choice: walk(&choice), panels, panel_len, packing }
     }
 

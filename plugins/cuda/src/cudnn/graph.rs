@@ -164,13 +164,18 @@ impl<'a> Graph<'a> {
         out: Tensor,
     ) -> Result<()> {
         let mode = |activation| match activation {
-            Activation::Relu => CUDNN_POINTWISE_RELU_FWD,
-            Activation::Gelu => CUDNN_POINTWISE_GELU_FWD,
-            Activation::GeluTanh => CUDNN_POINTWISE_GELU_APPROX_TANH_FWD,
-            Activation::Silu => CUDNN_POINTWISE_SWISH_FWD,
+            Activation::Relu => Ok(CUDNN_POINTWISE_RELU_FWD),
+            Activation::Gelu => Ok(CUDNN_POINTWISE_GELU_FWD),
+            Activation::GeluTanh => Ok(CUDNN_POINTWISE_GELU_APPROX_TANH_FWD),
+            Activation::Silu => Ok(CUDNN_POINTWISE_SWISH_FWD),
+            other => Err(stream_executor_sdk::Error::Unsupported(format!(
+                "cuDNN has no {}",
+                other.name()
+            ))),
         };
+        let last = activation.map(mode).transpose()?;
         let additions = addends.iter().map(|&addend| (CUDNN_POINTWISE_ADD, Some(addend)));
-        let mut steps = additions.chain(activation.map(|it| (mode(it), None))).peekable();
+        let mut steps = additions.chain(last.map(|mode| (mode, None))).peekable();
         while let Some((mode, other)) = steps.next() {
             let result = if steps.peek().is_none() { out } else { self.like(out, DType::F32)? };
             let keep_nan = (

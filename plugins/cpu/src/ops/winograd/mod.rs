@@ -248,11 +248,11 @@ impl<T: Tiled, V: Vector<Real = T>, F: Transforms<N>, const N: usize> Plan
     }
 
     fn packings(&self) -> Vec<Packing> {
-        let packing = Packing {
-            operand: self.w.operand,
-            bytes: Self::filters_len(&self.blocking, self.channels).saturating_mul(size_of::<T>()),
-            key: format!("winograd at {N} points, {} of {}", self.blocking.width, T::DTYPE),
-        };
+        let packing = Packing::new(
+            self.w.operand,
+            Self::filters_len(&self.blocking, self.channels).saturating_mul(size_of::<T>()),
+            format!("winograd at {N} points, {} of {}", self.blocking.width, T::DTYPE),
+        );
         self.filters.is_none().then_some(packing).into_iter().collect()
     }
 
