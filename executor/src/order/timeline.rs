@@ -82,7 +82,8 @@ impl Timeline {
         if self.failure.get().is_none() {
             self.succeeded.fetch_max(number, SeqCst);
         }
-        self.finished.fetch_max(number, SeqCst);
+        // ThreadSanitizer does not see `fetch_max`, and this is what orders a free after the work.
+        _ = self.finished.fetch_update(SeqCst, SeqCst, |old| Some(old.max(number)));
         if !watched.is_empty() {
             self.watched.lock().retain(|(_, last)| *last > number);
         }
