@@ -2,17 +2,20 @@
 
 use std::collections::HashMap;
 use std::fmt;
-use std::sync::Arc;
+use std::mem::{ManuallyDrop, take};
 use std::sync::atomic::AtomicUsize;
+use std::sync::{Arc, mpsc};
 
 use parking_lot::Mutex;
 use stream_executor_sdk::{self as sdk, Space};
 
 use crate::memory::{Block, Heap, MemoryStats};
-use crate::order::{Claim, Member, Queue, Resource, Retired, refuse_misuse};
+use crate::order::{
+    Claim, Member, Queue, Resource, Retired, in_callback, is_forked, refuse_misuse,
+};
 use crate::plugin::{RawDevice, RawFactory, RawLibrary, RawStream};
 use crate::registry::Catalog;
-use crate::{DeviceInfo, Error, Kind, Library, Options, PassedOver, Result};
+use crate::{DeviceInfo, Error, Kind, Library, Options, PassedOver, Result, parallel};
 
 /// A handle to an open device. Clones are cheap, and any thread may use one.
 #[derive(Clone)]
@@ -48,6 +51,8 @@ pub(crate) struct OpenDevice {
     ordinal: usize,
     info: DeviceInfo,
     catalog: Arc<Catalog>,
+    /// Tells the thread that closes it for a callback when all the other fields are gone.
+    dropped: Option<mpsc::Sender<()>>,
 }
 
 impl OpenDevice {
@@ -68,6 +73,7 @@ impl OpenDevice {
             ordinal,
             info,
             catalog,
+            dropped: None,
         };
         // Some broken set-ups only show when the first stream is made, and `auto` must see that.
         device.helpers.lock().push(device.queue()?);
@@ -174,8 +180,20 @@ impl OpenDevice {
 
 impl Drop for OpenDevice {
     fn drop(&mut self) {
-        if crate::order::is_forked() {
+        if is_forked() {
             return std::mem::forget(self.retired.clone());
+        }
+        if in_callback() {
+            // Vendors forbid all calls here. Without a thread, the device is leaked.
+            let own = (take(self.helpers.get_mut()), take(self.libraries.get_mut()));
+            let parts = ManuallyDrop::new((self.retired.clone(), own, self.heap.clone()));
+            let (sender, dropped) = mpsc::channel();
+            self.dropped = Some(sender);
+            _ = parallel::detach("se-close", move || {
+                _ = dropped.recv();
+                ManuallyDrop::into_inner(parts).0.sweep();
+            });
+            return;
         }
         // Every stream holds its device, so no work is left.
         self.retired.sweep();

@@ -1,5 +1,9 @@
 //! The pool, the limit and their statistics.
 
+use std::sync::mpsc::channel;
+use std::thread;
+use std::time::Duration;
+
 use stream_executor::DType::{F32, U8};
 use stream_executor::Error;
 use stream_executor_mock::{CallKind, Fault};
@@ -40,6 +44,23 @@ fn memory_that_queued_work_uses_is_not_reused() {
     stream.synchronize().unwrap();
     assert_eq!(second.to_vec::<f32>().unwrap(), [1.0; 64]);
     assert_eq!((device.memory_stats().reuses, device.memory_stats().pooled), (0, 256));
+}
+
+#[test]
+fn a_device_that_a_callback_drops_is_closed_on_another_thread() {
+    let (mock, other) = mock();
+    let (buffer, (freed, freed_on)) = (other.zeros(U8, 8).unwrap(), channel());
+    mock.on_call(move |call| {
+        _ = (call.kind == CallKind::Free).then(|| freed.send(thread::current().id()));
+        Ok(())
+    });
+    let (stream, (called, called_on)) = (cpu().stream().unwrap(), channel());
+    let callback = move || {
+        drop((buffer, other));
+        called.send(thread::current().id()).unwrap();
+    };
+    stream.call_host(callback).unwrap();
+    assert_ne!(called_on.recv().unwrap(), freed_on.recv_timeout(Duration::from_secs(60)).unwrap());
 }
 
 #[test]
