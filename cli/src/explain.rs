@@ -1,12 +1,13 @@
 //! How each thunk is computed, and when it ran.
 
+use std::io::Write;
 use std::ops::Range;
 use std::path::Path;
 use std::time::Duration;
 
 use serde_json::{Value, json};
 use stream_executor::program::ThunkInfo;
-use stream_executor::{Error, Executable, Result};
+use stream_executor::{Executable, Result, replace_file};
 
 fn fields(position: usize, thunk: &ThunkInfo) -> Value {
     json!({
@@ -75,6 +76,6 @@ pub fn save_trace<'a>(
             },
         ));
     }
-    std::fs::write(path, json!({"traceEvents": events}).to_string())
-        .map_err(|cause| Error::io("write", path, cause))
+    let text = json!({"traceEvents": events}).to_string();
+    replace_file(path, |mut file| file.write_all(text.as_bytes()))
 }

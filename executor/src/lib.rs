@@ -45,6 +45,7 @@ mod plugin;
 pub mod program;
 mod recipe;
 mod registry;
+mod replace;
 mod replicas;
 mod stream;
 mod tensors;
@@ -78,6 +79,8 @@ pub use plan::Plan;
 #[doc(no_inline)]
 pub use program::{Executable, Program, ProgramBuilder, Value};
 pub use registry::{PassedOver, Provider, Registry};
+#[doc(hidden)]
+pub use replace::replace_file;
 pub use replicas::{Job, Replicas};
 pub use stream::Stream;
 pub use stream_executor_sdk::ops::{Activation, Combine, Precision};

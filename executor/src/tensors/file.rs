@@ -1,8 +1,8 @@
 //! Reads and writes safetensors files.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, BufWriter, Read, Write};
-use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -10,7 +10,7 @@ use safetensors::Dtype;
 use safetensors::tensor::TensorInfo;
 
 use super::{Data, Tensor, Tensors, header, zeroed};
-use crate::{DType, Error, Layout, Result};
+use crate::{DType, Error, Layout, Result, replace_file};
 
 /// The format's own limit.
 const LONGEST_HEADER: u64 = 100_000_000;
@@ -108,7 +108,7 @@ impl Tensors {
         let mut header = serde_json::Value::Object(infos).to_string().into_bytes();
         header.resize(header.len().next_multiple_of(8), b' ');
 
-        replace(path, |file| {
+        replace_file(path, |file| {
             let mut file = BufWriter::new(file);
             file.write_all(&(header.len() as u64).to_le_bytes())?;
             file.write_all(&header)?;
@@ -117,7 +117,6 @@ impl Tensors {
             }
             file.flush()
         })
-        .map_err(|error| Error::io("write", path, error))
     }
 }
 
@@ -138,27 +137,4 @@ fn open_seekable(path: &Path) -> io::Result<File> {
         io::copy(&mut file, &mut copy)?;
     }
     Ok(copy)
-}
-
-/// Writes beside `path`, then renames.
-fn replace(path: &Path, write: impl FnOnce(&File) -> io::Result<()>) -> io::Result<()> {
-    let old = fs::metadata(path).ok();
-    if old.as_ref().is_some_and(|old| !old.is_file()) {
-        // Renaming would replace a device or a pipe, such as /dev/null, with a file.
-        return write(&File::options().write(true).open(path)?);
-    }
-    // A symbolic link stays one.
-    let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
-    let folder = path.parent().unwrap_or(&path);
-    let permissions = fs::Permissions::from_mode(0o666);
-    let file = tempfile::Builder::new().permissions(permissions).tempfile_in(folder);
-    // The error would name the temporary file, which the user never asked for.
-    let file = file.map_err(|error| io::Error::from(error.kind()))?;
-    if let Some(old) = old {
-        file.as_file().set_permissions(old.permissions())?;
-    }
-    write(file.as_file())?;
-    file.as_file().sync_all()?;
-    file.persist(&path)?;
-    Ok(())
 }
