@@ -12,11 +12,16 @@ use stream_executor_gpu::{
 use stream_executor_sdk::ops::{Activation, Precision};
 use stream_executor_sdk::{DType, Error, Result};
 
+use crate::driver::capability;
 use crate::install;
 
 vendor_api! {
     pub(crate) struct CublasLtApi {
         fn cublasLtGetStatusString(status: c_int) -> *const c_char;
+        fn cublasLtGetVersion() -> usize;
+        fn cublasLtMatmulAlgoConfigGetAttribute(
+            algorithm: *const [u64; 8], attribute: c_int, value: *mut c_void, bytes: usize, written: *mut usize,
+        );
         fn cublasLtCreate(handle: *mut Handle);
         fn cublasLtDestroy(handle: Handle);
         fn cublasLtMatmulDescCreate(product: *mut Handle, compute_type: c_int, scale_type: c_int);
@@ -52,7 +57,7 @@ vendor_constants! {
         CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES = 1, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK = 3,
         CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES = 5, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES = 6,
         CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES = 7, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES = 8,
-        CUBLAS_OP_N = 0, CUBLAS_OP_T = 1,
+        CUBLAS_OP_N = 0, CUBLAS_OP_T = 1, CUBLASLT_ALGO_CONFIG_ID = 0,
     }
     u32 {
         CUBLASLT_EPILOGUE_RELU = 2, CUBLASLT_EPILOGUE_BIAS = 4, CUBLASLT_EPILOGUE_GELU = 32,
@@ -71,6 +76,11 @@ pub(crate) struct Choice {
 
 /// What NVIDIA advises for its largest kernels. A plan takes only what its kernel needs.
 const MOST_WORKSPACE_BYTES: u64 = 32 << 20;
+
+/// The kernels that NVIDIA's issue 5807900 says can be wrong while another kernel runs.
+fn racy_algorithm(capability: c_int, version: usize) -> Option<c_int> {
+    ((100..120).contains(&capability) && (12_08_00..13_04_00).contains(&version)).then_some(66)
+}
 
 pub(crate) fn api() -> Result<&'static CublasLtApi> {
     load_once!(CublasLtApi, {
@@ -95,6 +105,7 @@ pub(crate) struct CublasLt {
     api: &'static CublasLtApi,
     /// Any number of threads may use it.
     handle: Arc<Owned>,
+    racy_algorithm: Option<c_int>,
 }
 
 fn datatype(dtype: DType) -> c_int {
@@ -117,7 +128,34 @@ impl CublasLt {
         let handle = unsafe {
             Owned::new(context, |out| api.cublasLtCreate(out), |handle| api.cublasLtDestroy(handle))
         }?;
-        Ok(Self { api, handle: Arc::new(handle) })
+        // SAFETY: it only gives a number.
+        let version = unsafe { api.cublasLtGetVersion() };
+        let racy_algorithm = racy_algorithm(capability(context.gpu()), version);
+        if racy_algorithm.is_some() {
+            tracing::warn!(
+                "leaving out some of cuBLASLt's kernels, which can be wrong on this GPU; for full \
+                 speed, install cuBLAS 13.4 or later"
+            );
+        }
+        Ok(Self { api, handle: Arc::new(handle), racy_algorithm })
+    }
+
+    fn is_safe(&self, choice: &Choice) -> bool {
+        self.racy_algorithm.is_none_or(|racy| {
+            let (mut id, mut written): (c_int, _) = (0, 0);
+            let (algorithm, value) = (&choice.algorithm, (&raw mut id).cast());
+            // SAFETY: see the crate's header. The attribute has 32 bits.
+            let asked = unsafe {
+                self.api.cublasLtMatmulAlgoConfigGetAttribute(
+                    algorithm,
+                    CUBLASLT_ALGO_CONFIG_ID,
+                    value,
+                    size_of::<c_int>(),
+                    &mut written,
+                )
+            };
+            asked.is_ok() && id != racy
+        })
     }
     /// # Safety
     /// `setter` is that of `object`. It checks the size of the value itself.
@@ -262,7 +300,7 @@ impl CublasLt {
         let ([a, b, c, d], mut choices, mut count) =
             (layouts.each_ref().map(Owned::get), [Choice::default(); 16], 0);
         // The first choice alone is much quicker to find.
-        let wanted = if variant == 0 { 1 } else { choices.len() };
+        let wanted = if variant == 0 && self.racy_algorithm.is_none() { 1 } else { choices.len() };
         // SAFETY: see the crate's header. There is room for the choices that are asked for.
         unsafe {
             self.api.cublasLtMatmulAlgoGetHeuristic(
@@ -278,7 +316,9 @@ impl CublasLt {
                 &mut count,
             )?;
         }
-        let Some(&choice) = choices[..count as usize].get(variant) else {
+        let Some(&choice) =
+            choices[..count as usize].iter().filter(|it| self.is_safe(it)).nth(variant)
+        else {
             return Err(Error::Unsupported(
                 "cuBLASLt has no such kernel for this product".to_owned(),
             ));
@@ -329,4 +369,12 @@ impl Call for Gemm {
             );
         }
     }
+}
+
+#[test]
+fn only_the_gpus_and_releases_with_the_race_leave_kernels_out() {
+    let cases =
+        [(100, 12_08_00), (110, 13_01_00), (90, 13_01_00), (120, 13_01_00), (100, 13_04_00)];
+    let left_out = cases.map(|(capability, version)| racy_algorithm(capability, version));
+    assert_eq!(left_out, [Some(66), Some(66), None, None, None]);
 }
