@@ -63,6 +63,18 @@ pub(super) fn add(cases: &mut Cases) {
     let views = softmax(F32, &[9, 20]).vary("x", Arg::transposed);
     cases.add("softmax/views", views.vary("out", |out| out.padded(1).misaligned()));
     cases.add("softmax/long-rows", softmax(F32, &[2, 50_257]));
+    // More than a GPU's block holds. The rows rise, fall, and start with a long mask.
+    let slopes = |x: Arg| {
+        x.fill(|at, random| match (at / 60_001, (at % 60_001) as f64) {
+            (0, column) => random + column / 2000.0,
+            (1, column) => random - column / 2000.0,
+            (_, column) if column < 55_000.0 => -INFINITY,
+            _ => random,
+        })
+    };
+    let longer = || softmax(F32, &[3, 60_001]).vary("x", slopes);
+    cases.add("softmax/longer-rows", longer());
+    cases.add("softmax/log-of-longer-rows", longer().set("log", true));
     cases.add("softmax/rows-past-grid", softmax(F32, &[PAST_GRID, 2]));
     cases.add("softmax/empty-rows", softmax(F32, &[3, 0]));
 }

@@ -21,8 +21,8 @@ KERNEL {
 #endif
       return piece;
     };
-    // Calls visit(piece, position, is_held) for each of this thread's pieces.
-    const auto pass = [&](bool is_first, auto visit) {
+    // Calls visit(piece, position, is_held) for each of this thread's pieces in the first `rounds`.
+    const auto pass = [&](bool is_first, auto visit, Index rounds = ROUNDS) {
       const auto round = [&](Index number, Piece& piece, bool is_held) {
         const Index column = (number * TEAM + threadIdx.x % TEAM) * LANES;
         if (row >= ROWS || column >= WIDTH) return;
@@ -32,23 +32,31 @@ KERNEL {
 #pragma unroll
       for (Index number = 0; number < HELD; ++number) round(number, held[number], true);
 #pragma unroll 4
-      for (Index number = HELD; number < ROUNDS; ++number) {
+      for (Index number = HELD; number < rounds; ++number) {
         Piece piece;
         round(number, piece, false);
       }
     };
 
 #if IS_SOFTMAX
-    Real peak = -infinity(), total = 0;
-    pass(true, [&](Piece piece, Index, bool) { EACH_LANE peak = larger(peak, piece.at[lane]); });
+    // What is not held is summed as it is first read, against the largest value so far.
+    Real peak = -infinity(), far_peak = -infinity(), total = 0;
+    pass(true, [&](Piece piece, Index, bool is_held) {
+      EACH_LANE peak = larger(peak, piece.at[lane]);
+      if (is_held || peak == -infinity()) return;
+      total *= op_exp(far_peak - peak);
+      far_peak = peak;
+      EACH_LANE total += op_exp(piece.at[lane] - peak);
+    });
     peak = across_group<TEAM, THREADS>(peak, Largest());
+    if (HELD < ROUNDS) total *= op_exp(far_peak - peak);
     pass(false, [&](Piece& piece, Index, bool) {
       EACH_LANE {
         const Real weight = op_exp(piece.at[lane] - peak);
         total += weight;
         if (!IS_LOG) piece.at[lane] = weight;
       }
-    });
+    }, HELD);
     total = across_group<TEAM, THREADS>(total, Sum());
     const Real factor = IS_LOG ? op_log(total) : 1 / total;
     pass(false, [&](Piece piece, Index at, bool is_held) {
