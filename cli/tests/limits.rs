@@ -22,6 +22,8 @@ fn run_with(cap: usize, program: &[u8], data: &[u8]) -> Option<(String, String)>
     let output = (Command::new("sh").args(["-c", &line, env!("CARGO_BIN_EXE_stream-executor")]))
         // Each thread takes address space, and their number should not depend on the machine.
         .env("STREAM_EXECUTOR_CPU_THREADS", "2")
+        // glibc reserves up to 128 MiB for each, which does not scale down with a smaller cap.
+        .envs((cap < CAP_MIB).then_some(("MALLOC_ARENA_MAX", "1")))
         .current_dir(&folder)
         .output()
         .unwrap();

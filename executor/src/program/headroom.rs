@@ -23,6 +23,7 @@ impl Program {
         for Node { descriptor, .. } in nodes {
             let operands = descriptor.operands.len();
             bytes += THUNK_BYTES + operands * OPERAND_BYTES;
+            planned.try_reserve(1).map_err(|_| Error::OutOfHostMemory { bytes })?;
             if planned.insert(planned.hasher().hash_one(descriptor)) {
                 bytes += PLAN_BYTES + operands * PLAN_OPERAND_BYTES;
                 if let Some(Attribute::Text(text)) = descriptor.attribute("expr") {
