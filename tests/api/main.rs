@@ -40,7 +40,24 @@ fn rust_api(package: &str) -> Result<Lines> {
     ensure!(status.success(), "cannot document {package}");
     let json = target.join(format!("doc/{}.json", package.replace('-', "_")));
     let api = public_api::Builder::from_rustdoc_json(json).omit_blanket_impls(true).build()?;
-    Ok(api.items().map(ToString::to_string).filter(|line| is_promised(line)).collect())
+    let lines = api.items().map(ToString::to_string).filter(|line| is_promised(line));
+    Ok(lines
+        .map(|line| if package.ends_with("-sdk") { line } else { without_modules(&line) })
+        .collect())
+}
+
+/// Other crates name the SDK's types by the private modules that they are in, which may change.
+fn without_modules(line: &str) -> String {
+    const SDK: &str = "stream_executor_sdk::";
+    let mut parts = line.split(SDK);
+    let start = parts.next().unwrap_or_default().to_owned();
+    parts.fold(start, |line, mut part| {
+        let is_module = |name: &str| name.chars().all(|c| c.is_ascii_lowercase() || c == '_');
+        while let Some((_, rest)) = part.split_once("::").filter(|(name, _)| is_module(name)) {
+            part = rest;
+        }
+        line + SDK + part
+    })
 }
 
 /// Leaves out traits that a private field can take away, methods that their trait implies, and
