@@ -100,12 +100,15 @@ pub(crate) fn log_passed_over(algorithm: &str, descriptor: &Descriptor, error: &
 impl<'a> Menu<'a> {
     /// `descriptor` has been validated.
     pub fn new(library: &'a Library, descriptor: &'a Descriptor) -> Result<Self> {
-        if let Ok(Op::Collective(op)) = Op::parse(descriptor) {
+        let schema = Schema::of(&descriptor.op).ok();
+        if schema.is_some_and(|schema| schema.kind == Kind::COLLECTIVES)
+            && let Ok(Op::Collective(op)) = Op::parse(descriptor)
+        {
             let checked = op.check_replicas(library.device.replica_count());
             checked.map_err(|invalid| invalid_descriptor(descriptor, invalid))?;
         }
         let mut written = descriptor.operands.iter().filter(|operand| operand.is_written());
-        let writes_nothing = Schema::of(&descriptor.op).is_ok() && written.all(|it| it.is_empty());
+        let writes_nothing = schema.is_some() && written.all(|it| it.is_empty());
         let mut staged = descriptor.clone();
         let algorithms = loop {
             // Vendors disagree on what an empty result means, so they never see one.

@@ -6,14 +6,13 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
-
 use stream_executor_sdk::{self as sdk, Direction};
 
 use crate::buffer::check_disjoint;
 use crate::memory::Block;
 use crate::order::{Claim, Queue, in_callback, refuse_misuse};
 use crate::plugin::RawStream;
-use crate::{Buffer, Device, Element, HostBuffer, Result};
+use crate::{Buffer, Device, Element, HostBuffer, Result, parallel};
 
 /// Work that runs in order, while the host goes on. Any thread may use it.
 ///
@@ -165,7 +164,7 @@ impl Drop for Stream {
             let parts = (queue, self.device.clone(), std::mem::take(self.peers.get_mut()));
             // The device's own list is a last resort: there, it keeps the device open until a sweep.
             let (sender, receiver) = std::sync::mpsc::channel();
-            _ = std::thread::Builder::new().spawn(move || drop(receiver.recv()));
+            _ = parallel::detach("se-close", move || drop(receiver.recv()));
             _ = sender.send(parts).map_err(|unsent| device.retired.defer(unsent.0));
         } else {
             drop(queue);
