@@ -8,9 +8,9 @@ use std::any::Any;
 use std::ops::Range;
 use std::panic::{self, AssertUnwindSafe};
 use std::ptr;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicPtr, AtomicUsize};
+use std::sync::{Arc, PoisonError};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
@@ -91,8 +91,9 @@ struct Board {
 pub(crate) struct Threads {
     board: Arc<Board>,
     workers: Vec<Thread>,
-    /// Streams take turns, since each job uses every core.
-    turn: Mutex<Vec<Share>>,
+    /// Streams take turns, since each job uses every core. Waiting for a `parking_lot` lock can
+    /// allocate.
+    turn: std::sync::Mutex<Vec<Share>>,
 }
 
 impl Threads {
@@ -103,7 +104,8 @@ impl Threads {
             let board = board.clone();
             Ok(spawn("se-cpu-worker", move || serve(&board, worker))?.thread().clone())
         });
-        let turn = Mutex::new(std::iter::repeat_with(Share::default).take(count).collect());
+        let turn =
+            std::sync::Mutex::new(std::iter::repeat_with(Share::default).take(count).collect());
         Ok(Self { workers: workers.collect::<Result<_>>()?, board, turn })
     }
 
@@ -118,7 +120,9 @@ impl Threads {
         if count <= 1 || self.workers.is_empty() {
             return (0..count).for_each(|index| task(index, 0));
         }
-        let (mut turn, threads) = (self.turn.lock(), self.count().min(count));
+        // Each job sets its shares anew, so one that panicked leaves nothing wrong.
+        let mut turn = self.turn.lock().unwrap_or_else(PoisonError::into_inner);
+        let threads = self.count().min(count);
         let start = |index: usize| index * (count / threads) + index.min(count % threads);
         for (index, share) in turn[..threads].iter_mut().enumerate() {
             *share = Share { next: start(index).into(), end: start(index + 1) };
