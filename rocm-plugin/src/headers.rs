@@ -25,6 +25,10 @@ fn assertions() -> String {
         ("offsetof(hipDeviceProp_tR0600, name)", offset_of!(Properties, name)),
         ("offsetof(hipDeviceProp_tR0600, totalGlobalMem)", offset_of!(Properties, memory_bytes)),
         ("offsetof(hipDeviceProp_tR0600, warpSize)", offset_of!(Properties, wave)),
+        (
+            "offsetof(hipDeviceProp_tR0600, multiProcessorCount)",
+            offset_of!(Properties, compute_units),
+        ),
         ("offsetof(hipDeviceProp_tR0600, integrated)", offset_of!(Properties, integrated)),
         ("offsetof(hipDeviceProp_tR0600, gcnArchName)", offset_of!(Properties, target)),
         ("sizeof(miopenConvSolution_t)", size_of::<Solution>()),

@@ -1,7 +1,6 @@
 //! The HIP runtime, and through it the whole of what ROCm offers the shared layer.
 
 use std::ffi::{c_char, c_int, c_uint};
-use std::sync::OnceLock;
 use std::{env, fs};
 
 use stream_executor_gpu::ffi::{Handle, Meaning, Names, Statuses, text, text_in};
@@ -12,11 +11,12 @@ use stream_executor_gpu::{
 use stream_executor_sdk::{DeviceInfo, Direction, Error, Kind, Result};
 
 use crate::install::{Install, RCCL};
-use crate::{hiprtc, miopen, rocblas, rocfft, target};
+use crate::{hiprtc, libraries, matrix_unit, rocblas, rocfft};
 
 vendor_api! {
     pub(crate) struct HipApi {
         fn hipInit(flags: c_uint);
+        fn hipRuntimeGetVersion(version: *mut c_int);
         fn hipGetDeviceCount(count: *mut c_int);
         fn hipGetDevicePropertiesR0600(properties: *mut Properties, device: c_int);
         fn hipGetDevice(device: *mut c_int);
@@ -69,7 +69,9 @@ pub(crate) struct Properties {
     pub memory_bytes: usize,
     _per_block: [u8; 12],
     pub wave: c_int,
-    _limits: [u8; 84],
+    _limits: [u8; 76],
+    pub compute_units: c_int,
+    _timeout: c_int,
     pub integrated: c_int,
     _capabilities: [u8; 760],
     pub target: [u8; 256],
@@ -77,6 +79,8 @@ pub(crate) struct Properties {
 }
 
 const DLPACK_ROCM: i32 = 10;
+/// The shared memory that a block can have on every processor.
+const SHARED_BYTES: usize = 64 << 10;
 const STATUSES: Statuses = Statuses { library: "HIP", explain };
 
 fn api() -> Result<&'static HipApi> {
@@ -95,6 +99,15 @@ fn explain(status: c_int) -> (Meaning, String) {
         if status == hipErrorOutOfMemory { Meaning::OutOfMemory } else { Meaning::Failure },
         name.unwrap_or_default(),
     )
+}
+
+/// The major and minor version of the runtime that is loaded.
+#[allow(dead_code)]
+pub(crate) fn version() -> Result<[u64; 2]> {
+    let mut version = 0;
+    // SAFETY: it only writes the number, and needs no GPU.
+    unsafe { api()?.hipRuntimeGetVersion(&mut version) }?;
+    Ok([version / 10_000_000, version / 100_000 % 100].map(|part| part as u64))
 }
 
 struct Hip {
@@ -131,7 +144,13 @@ impl Hip {
             let mut info = DeviceInfo::new(text_in(&name), text_in(&target), memory_bytes as u64);
             (info.integrated, info.problem) = (integrated != 0, rocblas::problem(&info.target));
             info.dlpack_type = DLPACK_ROCM;
-            Ok(Gpu { info, wave: wave as usize })
+            Ok(Gpu {
+                wave: wave as usize,
+                compute_units: properties.compute_units as usize,
+                shared_bytes: SHARED_BYTES,
+                matrix_unit: matrix_unit::of(&info.target),
+                info,
+            })
         });
         Ok(Self { api, runtime, gpus: gpus.collect::<Result<_>>()? })
     }
@@ -212,14 +231,7 @@ impl Vendor for Hip {
     }
 
     fn probe(&self, kind: &Kind) -> Result<String> {
-        let compiler = hiprtc::api()?.version();
-        let library = match kind {
-            kind if *kind == Kind::BLAS => rocblas::api()?.version(),
-            kind if *kind == Kind::DNN => miopen::api()?.version(),
-            kind if *kind == Kind::FFT => rocfft::api()?.version(),
-            _ => "",
-        };
-        Ok(format!("{compiler}, {library}"))
+        Ok(format!("{}, {}", hiprtc::api()?.version(), libraries::version(kind)?))
     }
 
     fn compiler(&self, gpu: &Gpu) -> Result<Compiler> {
@@ -227,14 +239,11 @@ impl Vendor for Hip {
     }
 
     fn blas(&self, context: Context) -> Result<Box<dyn Blas>> {
-        require_kernels(context)?;
-        rocblas::open(context)
+        libraries::blas(context)
     }
 
     fn dnn(&self, context: Context) -> Result<Box<dyn Dnn>> {
-        // Some of MIOpen's solvers call rocBLAS, and abort with it.
-        require_kernels(context)?;
-        miopen::open(context)
+        libraries::dnn(context)
     }
 
     fn fft(&self, context: Context) -> Result<Box<dyn Fft>> {
@@ -244,22 +253,5 @@ impl Vendor for Hip {
     fn nccl(&self) -> Result<&'static Nccl> {
         // SAFETY: a library of this name is RCCL.
         load_once!(Nccl, unsafe { Nccl::load(&RCCL.open()?, RCCL.name) })
-    }
-}
-
-/// Refuses a GPU on which rocBLAS would abort, or run the wrong kernels.
-fn require_kernels(context: Context) -> Result<()> {
-    static FIRST: OnceLock<&str> = OnceLock::new();
-    let info = &context.gpu().info;
-    if let Some(problem) = &info.problem {
-        return Err(Error::Unavailable(problem.clone()));
-    }
-    let processor = target::processor(&info.target);
-    match *FIRST.get_or_init(|| processor) {
-        first if first == processor => Ok(()),
-        first => Err(Error::Unsupported(format!(
-            "rocBLAS keeps one table of kernels for a process, and has that of {first}; run the \
-             {processor} GPUs in a process of their own"
-        ))),
     }
 }

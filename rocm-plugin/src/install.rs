@@ -34,6 +34,15 @@ pub(crate) const ROCBLAS: Component = Component {
     serves: "blas",
     package: "rocblas",
 };
+/// Products work without it.
+#[allow(dead_code)]
+pub(crate) const HIPBLASLT: Component = Component {
+    name: "hipBLASLt",
+    sonames: ["libhipblaslt.so.0", "libhipblaslt.so.1"],
+    older: &[],
+    serves: "blas",
+    package: "hipblaslt",
+};
 pub(crate) const MIOPEN: Component = Component {
     name: "MIOpen",
     sonames: ["libMIOpen.so.1"; 2],

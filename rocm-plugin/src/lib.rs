@@ -12,6 +12,8 @@ mod headers;
 mod hip;
 mod hiprtc;
 mod install;
+mod libraries;
+mod matrix_unit;
 mod miopen;
 mod rocblas;
 mod rocfft;

@@ -3,6 +3,8 @@
 //! A test starts itself again under `tests/rocm/with`, so the plugin is the ordinary one. Those
 //! that download AMD's libraries are ignored unless asked for: `cargo test -- --ignored real_`.
 
+mod amd_libraries;
+mod discovery;
 mod double;
 mod embedding;
 mod faults;
@@ -15,4 +17,5 @@ mod programs;
 mod real;
 mod replicas;
 mod support;
+mod tiled;
 mod tuning;

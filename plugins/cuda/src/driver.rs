@@ -7,8 +7,8 @@ use parking_lot::Mutex;
 use stream_executor_gpu::ffi::{Handle, Meaning, Names, SharedLibrary, Statuses, text, text_in};
 use stream_executor_gpu::system::System;
 use stream_executor_gpu::{
-    Blas, Compiler, Context, Dnn, Fft, Gpu, Nccl, RuntimeApi, Vendor, load_once, vendor_api,
-    vendor_constants,
+    Blas, Compiler, Context, Dnn, Fft, Gpu, MatrixUnit, Nccl, RuntimeApi, Vendor, load_once,
+    vendor_api, vendor_constants,
 };
 use stream_executor_sdk::{DeviceInfo, Direction, Error, Kind, Result};
 
@@ -28,6 +28,7 @@ vendor_api! {
         fn cuCtxSetCurrent(context: Handle);
         fn cuMemcpyAsync(to: Handle, from: Handle, bytes: usize, stream: Handle);
         fn cuMemsetD8Async(to: Handle, value: u8, bytes: usize, stream: Handle);
+        fn cuFuncSetAttribute(function: Handle, attribute: c_int, value: c_int);
         fn cuGetErrorString(status: c_int, text: *mut *const c_char) -> c_int;
     }
 }
@@ -65,6 +66,8 @@ vendor_constants! {
     c_int {
         CUDA_ERROR_OUT_OF_MEMORY = 2,
         CU_DEVICE_ATTRIBUTE_WARP_SIZE = 10, CU_DEVICE_ATTRIBUTE_INTEGRATED = 18,
+        CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97,
+        CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8,
         CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 75, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 76,
     }
 }
@@ -161,7 +164,15 @@ fn describe(api: &DriverApi, ordinal: c_int) -> Result<(Gpu, c_int)> {
             DeviceInfo::new(text_in(&name), format!("sm_{major}{minor}"), memory_bytes as u64);
         info.dlpack_type = DLPACK_CUDA;
         info.integrated = attribute(CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0;
-        Ok((Gpu { info, wave: attribute(CU_DEVICE_ATTRIBUTE_WARP_SIZE)? as usize }, device))
+        let gpu = Gpu {
+            info,
+            wave: attribute(CU_DEVICE_ATTRIBUTE_WARP_SIZE)? as usize,
+            compute_units: attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
+            shared_bytes: attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?
+                as usize,
+            matrix_unit: (major >= 8).then_some(MatrixUnit::Mma),
+        };
+        Ok((gpu, device))
     }
 }
 
@@ -216,6 +227,14 @@ impl Vendor for Driver {
     unsafe fn fill(&self, stream: Handle, to: Handle, value: u8, bytes: usize) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { self.api.cuMemsetD8Async(to, value, bytes, stream) }
+    }
+
+    /// A kernel can declare only 48 KiB, so all of it is asked for at the launch.
+    unsafe fn reserve_shared_memory(&self, function: Handle, bytes: usize) -> Result<usize> {
+        let attribute = CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        // SAFETY: the caller's promise.
+        unsafe { self.api.cuFuncSetAttribute(function, attribute, bytes as c_int) }?;
+        Ok(bytes)
     }
 
     fn probe(&self, kind: &Kind) -> Result<String> {

@@ -31,7 +31,7 @@ pub use libraries::{
 };
 pub use pipeline::Call;
 use stream_executor_sdk::{Kind, Registrar};
-pub use vendor::{Doctor, Gpu, Start, Vendor};
+pub use vendor::{Doctor, Gpu, MatrixUnit, Start, Vendor};
 
 /// Registers a platform and its libraries. `start` is not called until one of them is used.
 pub fn register(
@@ -43,7 +43,12 @@ pub fn register(
 ) {
     registrar.platform(name, priority, platform::GpuPlatform { start, doctor });
     for kind in Kind::STANDARD {
-        registrar.factory(name, kind, name, libraries::GpuFactory { start, kind });
+        let factory = libraries::GpuFactory { start, kind, uses_vendor: true };
+        registrar.factory(name, kind, name, factory);
+    }
+    for kind in [&Kind::BLAS, &Kind::DNN] {
+        let factory = libraries::GpuFactory { start, kind, uses_vendor: false };
+        registrar.factory(name, kind, "portable", factory);
     }
     registrar.factory(name, &Kind::COLLECTIVES, name, collectives::Collectives(start));
 }

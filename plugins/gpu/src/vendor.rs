@@ -45,6 +45,27 @@ pub struct Gpu {
     pub info: DeviceInfo,
     /// The threads in a wave, or warp.
     pub wave: usize,
+    /// Its compute units, or multiprocessors.
+    pub compute_units: usize,
+    /// The most shared memory that one block can have.
+    pub shared_bytes: usize,
+    /// Its matrix instructions, if it has some that the portable kernels know.
+    pub matrix_unit: Option<MatrixUnit>,
+}
+
+/// A family of matrix instructions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MatrixUnit {
+    /// NVIDIA's `mma.sync`, from compute capability 8.0.
+    Mma,
+    /// The MFMA of gfx908, whose `bf16` instruction is half as deep as its successors'.
+    MfmaCdna1,
+    /// The MFMA of gfx90a to gfx950.
+    Mfma,
+    /// The WMMA of gfx11.
+    WmmaGfx11,
+    /// The WMMA of gfx12.
+    WmmaGfx12,
 }
 
 /// A vendor's runtime, started. The methods that take a [`Context`] are called with it current.
@@ -85,6 +106,15 @@ pub trait Vendor: Send + Sync {
     /// # Safety
     /// As for [`Stream::zero`](stream_executor_sdk::Stream::zero), on a stream of the current GPU.
     unsafe fn fill(&self, stream: Handle, to: Handle, value: u8, bytes: usize) -> Result<()>;
+
+    /// Lets a kernel use `bytes` of shared memory, and gives how many of them each launch has to
+    /// ask for. That is none where the kernel's source declares them all.
+    ///
+    /// # Safety
+    /// `function` is a kernel that is loaded on the current GPU.
+    unsafe fn reserve_shared_memory(&self, _function: Handle, _bytes: usize) -> Result<usize> {
+        Ok(0)
+    }
 
     /// Gives the real cause of a failure to create a stream, where the runtime's own misleads.
     fn explain_stream_failure(&self, error: Error) -> Error {

@@ -5,6 +5,7 @@ mod conv;
 mod epilogue;
 mod fft;
 mod gemm;
+mod tiled;
 
 pub use attention::AttentionCall;
 pub use conv::ConvCall;
@@ -90,18 +91,27 @@ pub trait Fft: Send + Sync {
 pub(crate) struct GpuFactory {
     pub start: Start,
     pub kind: &'static Kind,
+    /// Whether the vendor's library for the kind takes part, or only the portable kernels.
+    pub uses_vendor: bool,
+}
+
+impl GpuFactory {
+    /// The kind whose vendor libraries it loads.
+    fn loaded_kind(&self) -> &Kind {
+        if self.uses_vendor { self.kind } else { &Kind::KERNELS }
+    }
 }
 
 impl Factory for GpuFactory {
     fn probe(&self) -> Result<()> {
-        (self.start)()?.probe(self.kind).map(drop)
+        (self.start)()?.probe(self.loaded_kind()).map(drop)
     }
 
     fn open(&self, ordinal: usize) -> Result<Box<dyn Library>> {
         let context = Context::new((self.start)()?, ordinal)?;
         context.enter(|| {
             let kernels = Kernels::new(context)?;
-            let opened = match self.kind {
+            let opened = match self.loaded_kind() {
                 kind if *kind == Kind::BLAS => context.vendor.blas(context).map(Vendor::Blas),
                 kind if *kind == Kind::DNN => context.vendor.dnn(context).map(Vendor::Dnn),
                 kind if *kind == Kind::FFT => context.vendor.fft(context).map(Vendor::Fft),
@@ -109,7 +119,7 @@ impl Factory for GpuFactory {
             };
             let vendor = match opened {
                 Err(Error::Unsupported(reason)) => {
-                    tracing::warn!("`{}` has only the slow portable kernels: {reason}", self.kind);
+                    tracing::warn!("`{}` has only the portable kernels: {reason}", self.kind);
                     Vendor::None
                 }
                 opened => opened?,
@@ -118,7 +128,7 @@ impl Factory for GpuFactory {
                 context,
                 kernels,
                 vendor,
-                version: context.version(self.kind)?,
+                version: format!("{}, {}", context.version(self.loaded_kind())?, tiled::REVISION),
             }) as _)
         })
     }
@@ -147,18 +157,23 @@ impl Library for GpuLibrary {
         if descriptor.op == SOURCE_KERNEL {
             return Ok(vec![SOURCE_KERNEL.into()]);
         }
-        let mut algorithms = match (Op::parse(descriptor)?, &self.vendor) {
-            (Op::Gemm(op), Vendor::Blas(blas)) => gemm::algorithms(&**blas, &op),
+        let op = Op::parse(descriptor)?;
+        let tiled = tiled::algorithms(self.context.gpu(), &op);
+        let mut algorithms = match (op, &self.vendor) {
+            (Op::Gemm(op), Vendor::Blas(blas)) => [gemm::algorithms(&**blas, &op), tiled].concat(),
             (Op::Conv(op), Vendor::Dnn(dnn)) => {
-                self.context.enter(|| conv::algorithms(&**dnn, &op))?
+                [self.context.enter(|| conv::algorithms(&**dnn, &op))?, tiled].concat()
             }
-            (Op::Attention(op), Vendor::Dnn(dnn)) => attention::algorithms(&**dnn, &op),
+            (Op::Attention(op), Vendor::Dnn(dnn)) => {
+                [attention::algorithms(&**dnn, &op), tiled].concat()
+            }
             (Op::Fft(_), Vendor::Fft(fft)) => return Ok(vec![fft.name().into()]),
             (Op::Scatter(_), _) => {
                 return Ok(vec![PORTABLE.into(), Algorithm::last_resort(ORDERED)]);
             }
-            _ => Vec::new(),
+            _ => tiled,
         };
+        algorithms.sort_by_key(|algorithm| algorithm.is_last_resort);
         algorithms.push(Algorithm::last_resort(PORTABLE));
         Ok(algorithms)
     }
@@ -182,6 +197,7 @@ impl GpuLibrary {
         }
         let is_portable = algorithm == PORTABLE;
         match (Op::parse(descriptor)?, &self.vendor) {
+            (op, _) if tiled::is_named_by(algorithm) => tiled::plan(planner, &op, algorithm),
             (Op::Gemm(op), _) if algorithm == DOTS => planner.dots(&op),
             (Op::Gemm(op), _) if is_portable => gemm::portable(planner, &op),
             (Op::Gemm(op), Vendor::Blas(blas)) => gemm::plan(planner, &**blas, &op, algorithm),

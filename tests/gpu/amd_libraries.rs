@@ -1,0 +1,1 @@
+//! How the plugin uses rocBLAS, hipBLASLt and MIOpen, on the double.

@@ -1,0 +1,1 @@
+//! Which of a machine's copies of ROCm the plugin loads.
