@@ -4,14 +4,15 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::thread;
 
-use stream_executor::DType::F32;
-use stream_executor::program::{InitializedThunk, Role, Thunk};
+use stream_executor::DType::{F32, I32};
+use stream_executor::program::{InitializedThunk, Role, Store, Thunk};
 use stream_executor::{
-    Buffer, Combine, Descriptor, Device, Program, Result, Stream, Tensors, Value,
+    Buffer, Combine, Descriptor, Device, Program, Result, Stream, Tensor, Tensors, Value,
 };
+use stream_executor_examples::Harness;
 
 use crate::programs::{self, Sketch};
-use crate::support::{assert_matches_cpu, compute, double, open, warnings};
+use crate::support::{assert_matches_cpu, compute, data, double, open, warnings};
 
 /// Three thunks that cannot be fused, which reverse their input's transposition and add 1 to it.
 fn three_thunks(x: Value<'_>) -> Value<'_> {
@@ -141,6 +142,8 @@ fn branches_are_captured_while_another_thread_plans_allocates_and_waits() {
 fn graphs_work_on_this_machines_gpu() {
     assert_replays_with_other_buffers(&open("auto").unwrap());
     assert_captures_beside_a_busy_thread(&open("auto").unwrap());
+    assert_nan_and_races_keep_their_graphs(&open("auto").unwrap());
+    assert_eq!(warnings(|| assert!(accumulates(&open("auto").unwrap()))), "");
 }
 
 #[test]
@@ -151,4 +154,107 @@ fn without_graphs_a_program_still_runs_and_says_so() {
             warnings(|| assert_matches_cpu(&branches(), &compute(&branches(), &device).unwrap()));
         assert!(log.contains("one by one") && log.lines().count() == 1, "{log}");
     });
+}
+
+/// Runs `body` on a runtime with each of these faults in turn.
+fn with_bad_graphs(faults: &[&str], body: impl Fn(&Device)) {
+    for fault in faults {
+        let machine = double("gfx90a").env("ROCM_STANDIN_BAD_GRAPH", fault);
+        if machine.run(|| body(&open("rocm").unwrap())).is_none() {
+            return;
+        }
+    }
+}
+
+#[test]
+fn a_graph_that_loses_a_kernel_is_dropped_with_a_warning() {
+    with_bad_graphs(&["lose:1", "lose:3", "lose:5", "once:2"], |device| {
+        let program = Sketch::program(|s| {
+            s.0.output("y", three_thunks(three_thunks(s.input(F32, &[2, 5]))));
+        });
+        let log = warnings(|| assert_matches_cpu(&program, &compute(&program, device).unwrap()));
+        assert!(log.contains("replay differs") && log.lines().count() == 1, "{log}");
+    });
+}
+
+#[test]
+fn a_runtime_that_loses_branches_still_replays_the_thunks_in_a_row() {
+    with_bad_graphs(&["side"], |device| {
+        let mut harness = Harness::new(&branches(), device, &data(&branches())).unwrap();
+        harness.run().unwrap();
+        let found = harness.outputs().unwrap().get("y").unwrap().to_vec().unwrap();
+        assert_matches_cpu(&branches(), &found);
+        assert!(harness.executable().thunks()[0].is_in_graph);
+    });
+}
+
+/// Has two programs add to a row of one state, the second initialized after the first has run.
+/// Checks the state, and says whether the first was a graph.
+fn accumulates(device: &Device) -> bool {
+    let program = Sketch::program(|s| {
+        let table = s.0.state("table", F32, [3, 2]);
+        let row = s.0.input("row", I32, [1]);
+        table.scatter(row, three_thunks(table.gather(row)));
+    });
+    let initial = Tensor::new([3, 2], &[1f32, 2., 3., 4., 5., 6.]).unwrap();
+    let data = Tensors::from_iter([("table", initial)]);
+    let mut store = Store::new(device, &data);
+    let stream = device.stream().unwrap();
+    let row = device.upload(&[1i32]).unwrap();
+
+    let mut first = program.initialize_in(&mut store).unwrap();
+    first.execute(&stream, &[("row", &row)], &mut []).unwrap();
+    let mut second = program.initialize_in(&mut store).unwrap();
+    second.execute(&stream, &[("row", &row)], &mut []).unwrap();
+    first.execute(&stream, &[("row", &row)], &mut []).unwrap();
+    assert_eq!(first.state("table").unwrap().to_vec::<f32>().unwrap(), [1., 2., 6., 7., 5., 6.]);
+    first.thunks()[0].is_in_graph
+}
+
+#[test]
+fn checking_a_graph_leaves_shared_state_as_it_is() {
+    double("gfx90a")
+        .run(|| assert_eq!(warnings(|| assert!(accumulates(&open("rocm").unwrap()))), ""));
+}
+
+#[test]
+fn a_wrong_graph_that_uses_state_is_dropped() {
+    // The graph has five kernels, and the five after those are its twin's.
+    with_bad_graphs(&["lose:6", "lose:10", "once:8"], |device| {
+        let log = warnings(|| assert!(!accumulates(device)));
+        assert!(log.contains("replay differs"), "{log}");
+    });
+}
+
+#[test]
+fn a_state_with_no_room_for_a_substitute_still_gets_its_graph() {
+    double("gfx90a").run(|| {
+        let device = open("rocm").unwrap();
+        device.set_memory_limit(6 << 20).unwrap();
+        let program = Sketch::program(|s| {
+            let table = s.0.state("table", F32, [1 << 19, 2]);
+            let row = s.0.input("row", I32, [1]);
+            table.scatter(row, three_thunks(table.gather(row)));
+        });
+        assert!(program.initialize(&device, &Tensors::new()).unwrap().thunks()[0].is_in_graph);
+    });
+}
+
+fn assert_nan_and_races_keep_their_graphs(device: &Device) {
+    let program = Sketch::program(|s| {
+        let x = three_thunks(s.input(F32, &[4096, 5]));
+        s.0.output("nan", three_thunks(x.map("log(-abs(x) - 1)")));
+        let raced = s.0.fill(F32, [2, 5], "0");
+        raced.scatter(s.0.fill(I32, [4096], "1"), x);
+        s.0.output("y", three_thunks(raced));
+    });
+    let log = warnings(|| {
+        assert!(program.initialize(device, &Tensors::new()).unwrap().thunks()[0].is_in_graph);
+    });
+    assert_eq!(log, "");
+}
+
+#[test]
+fn nan_and_a_scatter_that_races_raise_no_alarm() {
+    double("gfx90a").run(|| assert_nan_and_races_keep_their_graphs(&open("rocm").unwrap()));
 }

@@ -179,6 +179,21 @@ impl RawStream {
         unsafe { call!(self.device.table, copy(self.object.handle, way as i32, to, from, bytes)) }
     }
 
+    /// Enqueues copies that repeat `pattern`, which is not empty, over `bytes`.
+    pub unsafe fn repeat(&self, to: usize, bytes: usize, pattern: &[u8]) -> Result<()> {
+        let mut filled = pattern.len().min(bytes);
+        // SAFETY: the caller's promise, which covers the pattern.
+        unsafe {
+            self.copy(Direction::ToDevice, to, pattern.as_ptr().expose_provenance(), filled)
+        }?;
+        while filled < bytes {
+            // SAFETY: each copy takes from what is filled, and writes past it within `bytes`.
+            unsafe { self.copy(Direction::OnDevice, to + filled, to, filled.min(bytes - filled)) }?;
+            filled *= 2;
+        }
+        Ok(())
+    }
+
     pub unsafe fn zero(&self, to: usize, bytes: usize) -> Result<()> {
         if bytes == 0 {
             return Ok(());

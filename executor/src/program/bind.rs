@@ -3,14 +3,16 @@
 use std::mem::take;
 use std::ptr;
 
+use super::arena::Lifetime;
 use super::lanes::Footprint;
 use super::launch::{Address, HostStep, Launch, Port, Source, Step};
 use super::replay::{Replayer, Unit};
 use super::thunk::AnyThunk;
+use super::verify::{Effects, Repeatability, View};
 use super::{Node, Program, Role, Store};
 use crate::memory::Block;
 use crate::recipe::{Recipe, Slot};
-use crate::{Buffer, Result};
+use crate::{Buffer, Operand, Result};
 
 pub(super) struct Binder<'a, 'data> {
     program: &'a Program,
@@ -18,6 +20,8 @@ pub(super) struct Binder<'a, 'data> {
     arena: &'a Block,
     /// Into the arena: of each buffer, and then of each recipe's scratch.
     offsets: Vec<usize>,
+    /// Of each buffer in the arena.
+    lifetimes: &'a [Lifetime],
     /// Whether each buffer is a port with a copy in the arena.
     mirrors: Vec<bool>,
     /// Each buffer's place in `ports` or in `state`.
@@ -28,9 +32,9 @@ pub(super) struct Binder<'a, 'data> {
     /// The constant that was last packed, since the next thunk may want another slice of it.
     last_source: Option<Block>,
     /// Each of the host's thunks and its position, after the units that come before it.
-    stretches: Vec<(Vec<Unit>, usize, HostStep)>,
+    stretches: Vec<(Vec<Unit<'a>>, usize, HostStep)>,
     /// Those since the last of the host's thunks.
-    units: Vec<Unit>,
+    units: Vec<Unit<'a>>,
 }
 
 impl<'a, 'data> Binder<'a, 'data> {
@@ -39,6 +43,7 @@ impl<'a, 'data> Binder<'a, 'data> {
         store: &'a mut Store<'data>,
         arena: &'a Block,
         offsets: Vec<usize>,
+        lifetimes: &'a [Lifetime],
         mirrors: Vec<bool>,
     ) -> Result<Self> {
         let (mut places, mut ports, mut state) = (Vec::new(), Vec::new(), Vec::new());
@@ -56,6 +61,7 @@ impl<'a, 'data> Binder<'a, 'data> {
             store,
             arena,
             offsets,
+            lifetimes,
             mirrors,
             places,
             ports,
@@ -90,7 +96,7 @@ impl<'a, 'data> Binder<'a, 'data> {
         &mut self,
         index: usize,
         position: usize,
-        node: &Node,
+        node: &'a Node,
         recipe: &Recipe,
     ) -> Result<()> {
         if let Some(thunk) = &node.host {
@@ -101,6 +107,12 @@ impl<'a, 'data> Binder<'a, 'data> {
         let plan = ptr::from_ref(recipe).addr();
         let mut footprint: Footprint =
             vec![(scratch..scratch + recipe.scratch_bytes, true), (plan..plan + 1, true)];
+        let mut effects = Effects {
+            index,
+            views: Vec::new(),
+            scratch: scratch..scratch + recipe.scratch_bytes,
+            repeatability: Repeatability::of(&node.descriptor.op, recipe),
+        };
         let (mut operands, mut is_fixed) = (Vec::new(), true);
         for (operand, &buffer) in node.descriptor.operands.iter().zip(&node.buffers) {
             let range = operand.byte_range();
@@ -113,6 +125,7 @@ impl<'a, 'data> Binder<'a, 'data> {
                 Address::Fixed(block.address)
             } else if let Some(Block { address, .. }) = self.memory(buffer)? {
                 footprint.push((address + range.start..address + range.end, operand.is_written()));
+                effects.views.extend(self.view(operand, buffer, address + range.start));
                 Address::Fixed(address + range.start)
             } else {
                 is_fixed = false;
@@ -131,9 +144,20 @@ impl<'a, 'data> Binder<'a, 'data> {
             position,
             launches: launches.collect(),
             footprint: (is_fixed && recipe.is_capturable()).then_some(footprint),
-            has_state: node.buffers.iter().any(|&it| self.program.buffers[it].role == Role::State),
+            effects,
         });
         Ok(())
+    }
+
+    /// The operand whose first element is at `address`, unless it is constant or empty.
+    fn view(&self, operand: &'a Operand, buffer: usize, address: usize) -> Option<View<'a>> {
+        let role = self.program.buffers[buffer].role;
+        if role == Role::Constant || operand.is_empty() {
+            return None;
+        }
+        let is_state = role == Role::State;
+        let live_until = if is_state { usize::MAX } else { self.lifetimes[buffer].last };
+        Some(View { operand, buffer, address, is_state, live_until })
     }
 
     fn bind_host(&mut self, position: usize, node: &Node, thunk: &dyn AnyThunk) -> Result<()> {
@@ -155,7 +179,7 @@ impl<'a, 'data> Binder<'a, 'data> {
 
     /// The copies into the mirrors of inputs, or out of those of outputs. They count as work of the
     /// thunk at `position`.
-    fn copies(&self, role: Role, position: usize) -> Option<Unit> {
+    fn copies(&self, role: Role, position: usize) -> Option<Unit<'a>> {
         let buffers = self.program.buffers.iter().enumerate();
         let copies = buffers.filter(|&(buffer, spec)| self.mirrors[buffer] && spec.role == role);
         let copies = copies.map(|(buffer, spec)| {
@@ -169,7 +193,7 @@ impl<'a, 'data> Binder<'a, 'data> {
             position,
             launches,
             footprint: None,
-            has_state: false,
+            effects: Effects::default(),
         })
     }
 

@@ -63,11 +63,12 @@ impl Program {
         let replays = device.options().replays && capturable.count() >= LEAST_THUNKS;
         let mirrors = if replays { self.mirrors(&nodes) } else { vec![false; self.buffers.len()] };
         let lay_out = if replays { arena::lay_out_for_branches } else { arena::lay_out };
-        let (offsets, arena_bytes) = lay_out(&self.lifetimes(&nodes, &recipes, &mirrors));
+        let lifetimes = self.lifetimes(&nodes, &recipes, &mirrors);
+        let (offsets, arena_bytes) = lay_out(&lifetimes);
         self.check_fits(&device, arena_bytes)?;
         let arena = device.open.allocate(Space::Device, arena_bytes)?;
 
-        let mut binder = Binder::new(self, store, &arena, offsets, mirrors)?;
+        let mut binder = Binder::new(self, store, &arena, offsets, &lifetimes, mirrors)?;
         for (index, (&(position, node), recipe)) in nodes.iter().zip(&recipes).enumerate() {
             device.options().report("loading constants", index, nodes.len());
             let bound = binder.bind(index, position, node, recipe);

@@ -32,6 +32,7 @@ mod replay;
 mod store;
 mod thunk;
 mod validate;
+mod verify;
 
 use std::fmt;
 use std::hash::{Hash, Hasher};

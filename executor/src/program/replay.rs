@@ -10,12 +10,13 @@ use stream_executor_sdk as sdk;
 
 use super::lanes::{self, Footprint, MOST_LANES, Placement};
 use super::launch::Launch;
+use super::verify::{Effects, StateSubstitute, Verifier};
 use super::{Node, Program, Role};
 use crate::graph::{Recorder, race, winner};
 use crate::memory::Block;
 use crate::order::Claim;
 use crate::plugin::RawPlan;
-use crate::{Device, Result};
+use crate::{Device, Error, Result};
 
 /// Fewer thunks are launched as quickly one by one.
 pub(super) const LEAST_THUNKS: usize = 3;
@@ -29,13 +30,20 @@ const ATTEMPTS: usize = 3;
 const LONG: Duration = Duration::from_millis(20);
 
 /// The launches of one thunk.
-pub(super) struct Unit {
+#[derive(Clone)]
+pub(super) struct Unit<'a> {
     pub position: usize,
     pub launches: Vec<Launch>,
     /// If it can be in a graph.
     pub footprint: Option<Footprint>,
+    pub effects: Effects<'a>,
+}
+
+impl Unit<'_> {
     /// Whether it uses state, which nothing may touch before the first execution.
-    pub has_state: bool,
+    fn has_state(&self) -> bool {
+        self.effects.views.iter().any(|view| view.is_state)
+    }
 }
 
 impl Program {
@@ -85,11 +93,11 @@ impl<'a> Replayer<'a> {
     }
 
     /// Launches that do the work of `units`.
-    pub fn launches(&mut self, units: &[Unit]) -> Result<Vec<Launch>> {
+    pub fn launches(&mut self, units: &[Unit<'_>]) -> Result<Vec<Launch>> {
         let mut launches = Vec::new();
         let runs = units.chunk_by(|a, b| a.footprint.is_some() && b.footprint.is_some());
         for run in runs.flat_map(|run| run.chunks(MOST_THUNKS)) {
-            match if run.len() < LEAST_THUNKS { None } else { self.best_graph(run)? } {
+            match if run.len() < LEAST_THUNKS { None } else { self.checked_graph(run)? } {
                 Some(graph) => {
                     launches.push(Launch::Plan { entry: graph.execute, arguments: Box::default() });
                     self.graphs.push(graph);
@@ -101,32 +109,87 @@ impl<'a> Replayer<'a> {
         Ok(launches)
     }
 
-    /// The thunks in a row, or side by side if that is seen to be faster.
-    fn best_graph(&mut self, run: &[Unit]) -> Result<Option<Arc<RawPlan>>> {
-        let in_a_row: Vec<_> =
-            run.iter().map(|_| Placement { lane: 0, after: Vec::new() }).collect();
-        let Some(straight) = self.graph(run, &in_a_row) else { return Ok(None) };
-        if run.iter().any(|unit| unit.has_state) {
-            return Ok(Some(straight));
+    /// A graph whose replay gives the answer of the launches: the thunks in a row, or side by side
+    /// if that is seen to be faster.
+    fn checked_graph(&mut self, run: &[Unit<'_>]) -> Result<Option<Arc<RawPlan>>> {
+        let Some(straight) = self.graph(run, &in_a_row(run)) else { return Ok(None) };
+        if run.iter().any(Unit::has_state) {
+            return Ok(self.is_right_with_state(run)?.then_some(straight));
         }
+        let verifier = Verifier::new(&self.device.open, run);
+        let claims = &mut [Claim::write(&self.arena.resource)];
+        if let Some(branched) = self.faster_with_branches(run, &straight)? {
+            // SAFETY: the graph is of `run`, which reads constants and writes only the arena.
+            match unsafe { verifier.find_mismatch(&branched, claims) }? {
+                None => return Ok(Some(branched)),
+                Some(position) => tracing::warn!(
+                    "dropping a graph with branches, since on {} its replay differs from the same \
+                     thunks launched one by one, at thunk {position}; update the vendor's runtime",
+                    self.device.name()
+                ),
+            }
+        }
+        // SAFETY: the graph is of `run`, which reads constants and writes only the arena.
+        let mismatch = unsafe { verifier.find_mismatch(&straight, claims) }?;
+        Ok(self.accept(mismatch).then_some(straight))
+    }
+
+    /// Checks a twin of the graph of `run`, which has a substitute in place of the state.
+    fn is_right_with_state(&mut self, run: &[Unit<'_>]) -> Result<bool> {
+        let device = &self.device.open;
+        let substitute = match StateSubstitute::new(device, run) {
+            Err(error @ Error::OutOfMemory { .. }) => {
+                tracing::info!("a graph that uses state goes unchecked, since {error}");
+                return Ok(true);
+            }
+            other => other?,
+        };
+        let units: Vec<_> = run.iter().map(|unit| substitute.apply(unit)).collect();
+        let Some(twin) = self.graph(&units, &in_a_row(run)) else { return Ok(false) };
+        let claims =
+            &mut [Claim::write(&self.arena.resource), Claim::write(&substitute.memory.resource)];
+        // SAFETY: the twin is of `units`, which write only the arena and the substitute.
+        let mismatch = unsafe { Verifier::new(device, &units).find_mismatch(&twin, claims) }?;
+        Ok(self.accept(mismatch))
+    }
+
+    /// Says whether a graph passed its check. After one that did not, no more are made.
+    fn accept(&mut self, mismatch: Option<usize>) -> bool {
+        let Some(position) = mismatch else { return true };
+        tracing::warn!(
+            "dropping a graph, since on {} its replay differs from the same thunks launched one by \
+             one, at thunk {position}; update the vendor's runtime, or turn graphs off \
+             (`--no-graphs`)",
+            self.device.name()
+        );
+        self.has_given_up = true;
+        false
+    }
+
+    /// A graph with independent thunks side by side, if it beats `straight`.
+    fn faster_with_branches(
+        &mut self,
+        run: &[Unit<'_>],
+        straight: &RawPlan,
+    ) -> Result<Option<Arc<RawPlan>>> {
         // This also leaves the first execution nothing to set up.
-        let first = self.time(&[&straight], 1)?[0];
+        let first = self.time(&[straight], 1)?[0];
         if first >= self.device.options().tuning_budget / 10 {
-            return Ok(Some(straight));
+            return Ok(None);
         }
         let placements =
             lanes::place(&run.iter().flat_map(|unit| &unit.footprint).collect::<Vec<_>>());
         let has_branches = placements.iter().any(|placement| placement.lane > 0);
         let Some(branched) = has_branches.then(|| self.graph(run, &placements)).flatten() else {
-            return Ok(Some(straight));
+            return Ok(None);
         };
-        let times = self.time(&[&straight, &branched], if first < LONG { 5 } else { 2 })?;
+        let times = self.time(&[straight, &branched], if first < LONG { 5 } else { 2 })?;
         tracing::debug!(
             "a graph takes {:.1?} in a row, and {:.1?} with branches",
             times[0],
             times[1]
         );
-        Ok(Some(if winner(&times) == 0 { straight } else { branched }))
+        Ok((winner(&times) == 1).then_some(branched))
     }
 
     /// Runs graphs that touch only constants and the arena, whose contents do not matter yet.
@@ -143,7 +206,7 @@ impl<'a> Replayer<'a> {
         )
     }
 
-    fn graph(&mut self, run: &[Unit], placements: &[Placement]) -> Option<Arc<RawPlan>> {
+    fn graph(&mut self, run: &[Unit<'_>], placements: &[Placement]) -> Option<Arc<RawPlan>> {
         for attempt in 1..=ATTEMPTS {
             if self.has_given_up {
                 break;
@@ -163,7 +226,7 @@ impl<'a> Replayer<'a> {
         None
     }
 
-    fn capture(&mut self, run: &[Unit], placements: &[Placement]) -> sdk::Result<Arc<RawPlan>> {
+    fn capture(&mut self, run: &[Unit<'_>], placements: &[Placement]) -> sdk::Result<Arc<RawPlan>> {
         let idle = self.recorder.take();
         let mut recorder = idle.map_or_else(|| Recorder::new(&self.device.open, MOST_LANES), Ok)?;
         let used = placements.iter().map(|placement| placement.lane + 1).max().unwrap_or(1);
@@ -196,4 +259,8 @@ impl<'a> Replayer<'a> {
         self.recorder = Some(recorder);
         Ok(graph)
     }
+}
+
+fn in_a_row(run: &[Unit<'_>]) -> Vec<Placement> {
+    run.iter().map(|_| Placement { lane: 0, after: Vec::new() }).collect()
 }

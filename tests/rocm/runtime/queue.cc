@@ -9,6 +9,7 @@
 #include <thread>
 #include <vector>
 
+#include "runtime/bad_graph.h"
 #include "runtime/capture.h"
 #include "runtime/device.h"
 #include "runtime/objects.h"
@@ -136,6 +137,9 @@ bool implicitly_ordered(const Queue& a, const Queue& b) {
 
 Point push(const Stream& stream, Task task) {
     forbid_in_host_function();
+    if (capture_status(stream) != hipStreamCaptureStatusNone) {
+        task.work = as_replayed(stream, task.work);
+    }
     if (capture_node(stream, {task.name, task.work, task.kind != Task::Kind::plain})) return {};
     const auto& queue = stream.queue;
     Lock lock(mutex);

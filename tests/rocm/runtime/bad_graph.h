@@ -1,0 +1,17 @@
+// A runtime that accepts a graph and then replays it wrongly, as $ROCM_STANDIN_BAD_GRAPH asks:
+//
+//   lose:N   the Nth piece of work that the process captures never runs
+//   once:N   it runs only in the first replay
+//   side     only work that is captured on the process's first capturing stream runs
+#pragma once
+
+#include <functional>
+
+#include "runtime/queue.h"
+
+namespace standin {
+
+// What a replay does for `work`, which is being captured on `stream`.
+std::function<void()> as_replayed(const Stream& stream, std::function<void()> work);
+
+}  // namespace standin
