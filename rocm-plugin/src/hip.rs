@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_int, c_uint};
 use std::{env, fs};
 
-use stream_executor_gpu::ffi::{Handle, Meaning, Names, Statuses, text, text_in};
+use stream_executor_gpu::ffi::{Handle, Meaning, Names, SharedLibrary, Statuses, text, text_in};
 use stream_executor_gpu::{
     Blas, Compiler, Context, Dnn, Fft, Gpu, Nccl, RuntimeApi, Vendor, load_once, vendor_api,
     vendor_constants,
@@ -16,13 +16,14 @@ use crate::{hiprtc, libraries, matrix_unit, rocblas, rocfft};
 vendor_api! {
     pub(crate) struct HipApi {
         fn hipInit(flags: c_uint);
-        fn hipRuntimeGetVersion(version: *mut c_int);
+        fn hipRuntimeGetVersion(version: *mut c_int) -> c_int;
         fn hipGetDeviceCount(count: *mut c_int);
         fn hipGetDevicePropertiesR0600(properties: *mut Properties, device: c_int);
         fn hipGetDevice(device: *mut c_int);
         fn hipSetDevice(device: c_int);
         fn hipMemcpyAsync(to: Handle, from: Handle, bytes: usize, kind: c_int, stream: Handle);
         fn hipMemsetAsync(to: Handle, value: c_int, bytes: usize, stream: Handle);
+        fn hipStreamWriteValue32(stream: Handle, to: Handle, value: u32, flags: c_uint);
         fn hipGetLastError() -> c_int;
         fn hipGetErrorName(status: c_int) -> *const c_char;
     }
@@ -104,10 +105,28 @@ fn explain(status: c_int) -> (Meaning, String) {
 /// The major and minor version of the runtime that is loaded.
 #[allow(dead_code)]
 pub(crate) fn version() -> Result<[u64; 2]> {
+    version_of(&Install::get()?.hip)
+}
+
+/// The major and minor version of the runtime in `library`. It does not need [`Install::get`].
+pub(crate) fn version_of(library: &SharedLibrary) -> Result<[u64; 2]> {
+    // SAFETY: the header test holds these declarations against AMD's.
+    let api = unsafe { HipApi::load(library, &[], STATUSES) }?;
     let mut version = 0;
     // SAFETY: it only writes the number, and needs no GPU.
-    unsafe { api()?.hipRuntimeGetVersion(&mut version) }?;
+    let status = unsafe { api.hipRuntimeGetVersion(&mut version) };
+    let unexplained = |_| (Meaning::Failure, "the runtime does not tell its version".to_owned());
+    Statuses { explain: unexplained, ..STATUSES }.check("hipRuntimeGetVersion", status)?;
     Ok([version / 10_000_000, version / 100_000 % 100].map(|part| part as u64))
+}
+
+/// A fill would not do: for pinned memory, ROCm 6 waits for the stream and writes with the CPU.
+///
+/// # Safety
+/// The stream's GPU is current, and the pinned word stays allocated until the write is done.
+unsafe fn write_marker(stream: Handle, word: Handle, value: u8) -> Result<()> {
+    // SAFETY: the caller's promise. The flags are reserved.
+    unsafe { api()?.hipStreamWriteValue32(stream, word, value.into(), 0) }
 }
 
 struct Hip {
@@ -252,6 +271,6 @@ impl Vendor for Hip {
 
     fn nccl(&self) -> Result<&'static Nccl> {
         // SAFETY: a library of this name is RCCL.
-        load_once!(Nccl, unsafe { Nccl::load(&RCCL.open()?, RCCL.name) })
+        load_once!(Nccl, unsafe { Nccl::load(&RCCL.open()?, RCCL.name, write_marker) })
     }
 }

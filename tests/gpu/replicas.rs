@@ -7,7 +7,7 @@ use stream_executor::DType::{F32, I32};
 use stream_executor::{Combine, Error, Executable, Program, Registry, Replicas, Result, Tensors};
 
 use crate::programs::Sketch;
-use crate::support::{assert_matches_cpu, compute, double};
+use crate::support::{Machine, assert_matches_cpu, compute, double};
 
 /// From `x0`, 6 of `f32`, to `y`, 12 of them, through every collective on three replicas.
 fn every_collective() -> Program {
@@ -79,6 +79,26 @@ fn a_replica_that_never_executes_times_the_others_out() {
         assert_eq!(device.upload(&[7]).unwrap().to_vec::<i32>().unwrap(), [7]);
     });
     assert!(run.is_none_or(|run| run.calls.matches("\nncclCommAbort").count() == 3));
+}
+
+#[test]
+fn on_rocm_6_one_thread_enqueues_the_collectives_of_every_replica() {
+    let machine = Machine::new(&["double", "--rocm", "6", "--gpus", "gfx90a,gfx90a,gfx90a"]);
+    machine.through(&["timeout", "120"]).run(|| {
+        let mut replicas = start(THREE, Duration::from_secs(30)).unwrap();
+        let prepare = |replica: &Executable| {
+            let device = replica.device();
+            let x = device.upload(&[1f32; 6]).unwrap();
+            (device.stream().unwrap(), x, device.zeros(F32, 12).unwrap())
+        };
+        let mut prepared: Vec<_> = replicas.iter().map(prepare).collect();
+        for (replica, (stream, x, y)) in replicas.iter_mut().zip(&mut prepared) {
+            replica.execute(stream, &[("x0", x)], &mut [("y", y)]).unwrap();
+        }
+        for (_, _, y) in &prepared {
+            assert_eq!(y.to_vec::<f32>().unwrap()[..6], [3.0; 6]);
+        }
+    });
 }
 
 #[test]

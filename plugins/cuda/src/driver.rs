@@ -176,6 +176,13 @@ fn describe(api: &DriverApi, ordinal: c_int) -> Result<(Gpu, c_int)> {
     }
 }
 
+/// # Safety
+/// The stream's GPU is current, and the pinned word stays allocated until the write is done.
+unsafe fn write_marker(stream: Handle, word: Handle, value: u8) -> Result<()> {
+    // SAFETY: the caller's promise. The low byte of a word is its first.
+    unsafe { api()?.cuMemsetD8Async(word, value, 1, stream) }
+}
+
 /// The compute capability, as in 90.
 pub(crate) fn capability(gpu: &Gpu) -> c_int {
     gpu.info.target.trim_start_matches("sm_").parse().unwrap_or(0)
@@ -269,6 +276,8 @@ impl Vendor for Driver {
 
     fn nccl(&self) -> Result<&'static Nccl> {
         // SAFETY: a library of this name is NCCL.
-        load_once!(Nccl, unsafe { Nccl::load(&install::NCCL.open()?, install::NCCL.name) })
+        load_once!(Nccl, unsafe {
+            Nccl::load(&install::NCCL.open()?, install::NCCL.name, write_marker)
+        })
     }
 }

@@ -52,6 +52,8 @@ impl RuntimeApi {
     pub const UNTIMED: c_uint = 2;
     /// Host memory that is pinned for every GPU.
     pub const PORTABLE: c_uint = 1;
+    /// Host memory that kernels can address. HIP makes such memory coherent.
+    pub const MAPPED: c_uint = 2;
     /// A capture that restricts other threads least.
     pub const THREAD_LOCAL: c_uint = 1;
     /// The status of a query about work that is not done.

@@ -78,6 +78,7 @@ enum : unsigned {
     hipEventDisableSystemFence = 0x20000000,
     hipEventReleaseToDevice = 0x40000000,
     hipEventReleaseToSystem = 0x80000000,
+    hipHostMallocMapped = 0x2,
     hipHostMallocCoherent = 0x40000000,
     hipHostMallocNonCoherent = 0x80000000,
 };
@@ -142,6 +143,7 @@ hipError_t hipMemGetInfo(size_t* free, size_t* total);
 hipError_t hipMemcpyAsync(void* to, const void* from, size_t bytes, hipMemcpyKind kind,
                           hipStream_t stream);
 hipError_t hipMemsetAsync(void* to, int value, size_t bytes, hipStream_t stream);
+hipError_t hipStreamWriteValue32(hipStream_t stream, void* to, uint32_t value, unsigned flags);
 
 hipError_t hipStreamCreateWithFlags(hipStream_t* stream, unsigned flags);
 hipError_t hipStreamDestroy(hipStream_t stream);

@@ -1,7 +1,10 @@
 // HIP's calls that allocate, copy and fill memory.
 #include "runtime/transfers.h"
 
+#include <cstdlib>
 #include <cstring>
+#include <mutex>
+#include <set>
 
 #include "runtime/capture.h"
 #include "runtime/device.h"
@@ -31,6 +34,26 @@ struct Side {
     }
 };
 
+// The pinned allocations whose flags did not ask for coherence. Addresses are never used again.
+std::mutex incoherent_mutex;
+auto& incoherent = *new std::set<const void*>;
+
+void note_coherence(const void* base, unsigned flags) {
+    if (flags == 0 || flags & (hipHostMallocCoherent | hipHostMallocMapped)) return;
+    std::lock_guard lock(incoherent_mutex);
+    incoherent.insert(base);
+}
+
+bool is_coherent(const Allocation& allocation) {
+    std::lock_guard lock(incoherent_mutex);
+    return !incoherent.count(allocation.base);
+}
+
+bool is_rocm_6() {
+    const char* major = std::getenv("ROCM_STANDIN_VERSION");
+    return major && *major == '6';
+}
+
 hipError_t allocating_call(const char* name, void** pointer, size_t bytes, Memory memory,
                            unsigned flags) {
     const auto body = [&] {
@@ -38,6 +61,7 @@ hipError_t allocating_call(const char* name, void** pointer, size_t bytes, Memor
         require(pointer && (flags & both) != both, hipErrorInvalidValue, "bad argument");
         forbid_during_capture();
         *pointer = allocate(bytes, memory, hipErrorOutOfMemory);
+        note_coherence(*pointer, flags);
     };
     return hip_call(name, format("device=%d bytes=%zu", current_device(), bytes), body,
                     OnFailure::skip, hipErrorOutOfMemory);
@@ -148,7 +172,28 @@ hipError_t hipMemsetAsync(void* to, int value, size_t bytes, hipStream_t stream)
             target.check(device, bytes);
             std::memset(to, value, bytes);
         };
-        if (!target.on_device()) return queue.enqueue_signal("fill", fill);
-        queue.enqueue("fill", fill);
+        if (target.on_device()) {
+            queue.enqueue("fill", fill);
+        } else if (is_rocm_6() && capture_status(queue) == hipStreamCaptureStatusNone) {
+            // That release waits for the stream, and then writes pinned memory with the CPU.
+            if (const hipError_t status = wait_for(queue.end())) throw Refusal{status};
+            fill();
+        } else {
+            queue.enqueue_signal("fill", fill);
+        }
+    });
+}
+
+hipError_t hipStreamWriteValue32(hipStream_t stream, void* to, uint32_t value, unsigned) {
+    return hip_call(__func__, format("stream=%p value=%u", stream, value), [&] {
+        const Stream queue = Stream::of(stream);
+        const Side target{to, "the destination"};
+        target.check_now(queue.device, sizeof value);
+        // Without coherence the value may stay in the GPU's cache, and here it always does.
+        const bool is_seen = is_coherent(*target.allocation);
+        queue.enqueue_signal("write", [=, device = queue.device] {
+            target.check(device, sizeof value);
+            if (is_seen) __atomic_store_n(static_cast<uint32_t*>(to), value, __ATOMIC_RELAXED);
+        });
     });
 }

@@ -94,10 +94,18 @@ impl Config {
     };
 }
 
+/// Enqueues a write of `value` to a pinned 32-bit word whose other bytes are 0. The GPU makes the
+/// write, and the caller does not wait for the stream.
+///
+/// # Safety
+/// The stream's GPU is current, and the word stays allocated until the write is done.
+type WriteMarker = unsafe fn(stream: Handle, word: Handle, value: u8) -> Result<()>;
+
 /// NCCL or RCCL, loaded.
 pub struct Nccl {
     pub(super) name: &'static str,
     pub(super) api: Api,
+    pub(super) write_marker: WriteMarker,
 }
 
 impl Nccl {
@@ -105,10 +113,14 @@ impl Nccl {
     ///
     /// # Safety
     /// `library` is NCCL or RCCL.
-    pub unsafe fn load(library: &SharedLibrary, name: &'static str) -> Result<Self> {
+    pub unsafe fn load(
+        library: &SharedLibrary,
+        name: &'static str,
+        write_marker: WriteMarker,
+    ) -> Result<Self> {
         let statuses = Statuses { library: name, explain: |_| (Meaning::Failure, String::new()) };
         // SAFETY: the caller's promise. Each plugin's header test holds these declarations.
-        Ok(Self { name, api: unsafe { Api::load(library, &[], statuses) }? })
+        Ok(Self { name, api: unsafe { Api::load(library, &[], statuses) }?, write_marker })
     }
 
     /// Accepts a call that is done, or that goes on in the background.

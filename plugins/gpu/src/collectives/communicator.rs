@@ -1,25 +1,24 @@
 //! A communicator, and the thread that ends it.
 //!
 //! A collective whose peer is gone spins on the GPU for ever, and all that waits for that GPU waits
-//! with it. So each is enqueued between two writes to a byte of pinned memory, which is odd while
-//! one runs. A watchdog reads that byte, which needs no call into the runtime, and aborts the
+//! with it. So each is enqueued between two writes to a word of pinned memory, which is odd while
+//! one runs. A watchdog reads that word, which needs no call into the runtime, and aborts the
 //! communicator if it stays odd for too long.
 
 use std::ffi::c_int;
 use std::ptr;
-use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU8, AtomicU32};
 use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
-use stream_executor_sdk::{Error, Membership, Result, Space};
+use stream_executor_sdk::{Error, Membership, Result};
 
 use super::api::{Config, IN_PROGRESS, Nccl, UniqueId};
 use crate::ffi::{Handle, narrow};
-use crate::platform::allocate;
-use crate::{Context, Owned};
+use crate::{Context, Owned, RuntimeApi};
 
 const JOIN: &str = "ncclCommInitRankConfig";
 const WATCH_PERIOD: Duration = Duration::from_millis(10);
@@ -62,11 +61,11 @@ impl Communicator {
             return Err(Error::Unavailable(reason.to_owned()));
         }
         let (rank, size) = (narrow(place.rank, nccl.name)?, narrow(place.size, nccl.name)?);
-        let marker = allocate(context, Space::Pinned, 1)?;
+        let marker = allocate_marker(context)?;
         let (mut handle, mut config) = (ptr::null_mut(), Config::NON_BLOCKING);
-        // SAFETY: the marker is a fresh byte of the host's. The call copies the configuration.
+        // SAFETY: the marker is a fresh, aligned word of the host's. The call copies the configuration.
         let status = unsafe {
-            marker.get().cast::<u8>().write(0);
+            marker.get().cast::<u32>().write(0);
             let (id, config) = (UniqueId(place.id), (&raw mut config).cast());
             nccl.api.ncclCommInitRankConfig(&mut handle, size, id, rank, config)
         };
@@ -106,11 +105,11 @@ impl Communicator {
         call: &str,
         launch: impl FnOnce(Handle) -> c_int,
     ) -> Result<()> {
-        let Shared { marker, enqueued, .. } = &*self.shared;
+        let Shared { nccl, marker, enqueued, .. } = &*self.shared;
         let mark = || {
             let value = enqueued.fetch_add(1, Relaxed).wrapping_add(1);
             // SAFETY: the caller's promise, and plans keep the marker until their work is done.
-            unsafe { marker.context().vendor.fill(stream, marker.get(), value, 1) }
+            unsafe { (nccl.write_marker)(stream, marker.get(), value) }
         };
         self.check()?;
         let outcome = mark().and_then(|()| self.shared.call(call, launch)).and_then(|()| mark());
@@ -141,6 +140,17 @@ impl Communicator {
     pub fn fail(&self, error: Error) -> Error {
         self.shared.fail(error)
     }
+}
+
+/// A word of pinned memory in which the host sees the GPU's writes at once.
+fn allocate_marker(context: Context) -> Result<Owned> {
+    let api = context.runtime();
+    let flags = RuntimeApi::PORTABLE | RuntimeApi::MAPPED;
+    // SAFETY: it only writes the address, and `Owned` makes the GPU current.
+    let allocate = |out| unsafe { api.allocate_host(out, size_of::<u32>(), flags) };
+    // SAFETY: `Owned` frees what was allocated, once.
+    let free = |memory| unsafe { api.free_host(memory) };
+    Owned::new(context, allocate, free)
 }
 
 impl Drop for Communicator {
@@ -203,8 +213,8 @@ impl Shared {
     }
 
     fn watch(&self) {
-        // SAFETY: the byte lives as long as `self`, and only the GPU writes it.
-        let marker = unsafe { AtomicU8::from_ptr(self.marker.get().cast()) };
+        // SAFETY: the word lives as long as `self`, and only the GPU writes it.
+        let marker = unsafe { AtomicU32::from_ptr(self.marker.get().cast()) };
         let (mut seen, mut since) = (0, Instant::now());
         let mut stage = self.stage.lock();
         while *stage == Stage::Open && self.failure.get().is_none() {
