@@ -65,6 +65,10 @@ struct Unversioned {
 const READ_ONLY: u64 = 1;
 /// The host's memory is one device to DLPack, whichever of the CPU's a buffer is on.
 const HOST: i32 = 1;
+const CUDA: i32 = 2;
+const CUDA_PINNED: i32 = 3;
+const ROCM_PINNED: i32 = 11;
+const CUDA_MANAGED: i32 = 13;
 
 /// DLPack's type code, and the number of bits.
 fn code_of(dtype: DType) -> (u8, u8) {
@@ -92,6 +96,28 @@ pub fn place_of(device: &Device) -> Result<(i32, i32)> {
         HOST => Ok((HOST, 0)),
         other => Ok((other, device.ordinal() as i32)),
     }
+}
+
+/// Refuses a tensor whose memory is not `device`'s. Pinned memory is the host's, and managed memory
+/// is that of every CUDA device.
+fn check_place(tensor: &Tensor, device: &Device) -> Result<()> {
+    let theirs = (tensor.device_type, tensor.device_id);
+    let ours = place_of(device)?;
+    let is_reachable = match tensor.device_type {
+        CUDA_PINNED | ROCM_PINNED => ours.0 == HOST,
+        CUDA_MANAGED => ours.0 == CUDA,
+        _ => theirs == ours,
+    };
+    if is_reachable {
+        return Ok(());
+    }
+    let name = device.name();
+    Err(refused(match tensor.device_type {
+        CUDA_PINNED | ROCM_PINNED => {
+            format!("is in the host's pinned memory; import it on the CPU, or move it to {name}")
+        }
+        _ => format!("is on the device {theirs:?}, but {name} is {ours:?}; move it there"),
+    }))
 }
 
 /// Gives a tensor back to its producer when dropped.
@@ -161,13 +187,7 @@ pub unsafe fn import(
             },
         }
     };
-    let (theirs, ours) = ((tensor.device_type, tensor.device_id), place_of(device)?);
-    if theirs != ours {
-        let name = device.name();
-        return Err(refused(format!(
-            "is on the device {theirs:?}, but {name} is {ours:?}; move it there"
-        )));
-    }
+    check_place(&tensor, device)?;
     // SAFETY: the caller's promise.
     let layout = unsafe { layout_of(&tensor) }?;
     let start = tensor.data.wrapping_byte_add(tensor.byte_offset as usize);

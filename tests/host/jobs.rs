@@ -122,3 +122,38 @@ fn a_hosts_own_exchange_cannot_hang_or_crash_initialize() {
     );
     assert!(Job::new(2, 2).is_err());
 }
+
+/// Starts the current test again with only `variables`, and gives the place that it finds there.
+fn place_given(variables: &str) -> String {
+    const IS_CHILD: &str = "STREAM_EXECUTOR_TEST_PLACE";
+    if std::env::var_os(IS_CHILD).is_some() {
+        let job = Job::from_environment().unwrap();
+        eprint!("{:?}", job.map(|job| (job.rank(), job.size(), job.local_rank())));
+        std::process::exit(0);
+    }
+    let mut child = std::process::Command::new(std::env::current_exe().unwrap());
+    child.args([std::thread::current().name().unwrap(), "--exact", "--nocapture"]);
+    child.env_clear().env(IS_CHILD, "1");
+    child.envs(variables.split(' ').map(|pair| pair.split_once('=').unwrap()));
+    String::from_utf8(child.output().unwrap().stderr).unwrap()
+}
+
+#[test]
+fn each_launcher_that_speaks_pmi_gives_its_own_local_rank() {
+    for local in [
+        "SLURM_LOCALID=1",
+        "PMI_LOCAL_RANK=1",
+        "PALS_LOCAL_RANKID=1",
+        "MPI_LOCALRANKID=1 SLURM_LOCALID=0",
+    ] {
+        assert_eq!(place_given(&format!("PMI_RANK=5 PMI_SIZE=8 {local}")), "Some((5, 8, Some(1)))");
+    }
+}
+
+#[test]
+fn a_batch_script_is_no_process_of_a_job_but_a_step_is() {
+    let script = "SLURM_JOB_ID=7 SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_NTASKS=8";
+    assert_eq!(place_given(script), "None");
+    assert_eq!(place_given(&format!("{script} SLURM_STEP_ID=0")), "Some((0, 8, Some(0)))");
+    assert_eq!(place_given(&format!("{script} SLURM_STEP_NUM_TASKS=2")), "Some((0, 2, Some(0)))");
+}

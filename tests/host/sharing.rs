@@ -167,6 +167,17 @@ fn a_dlpack_tensor_is_imported_with_its_view_and_deleted_once() {
 }
 
 #[test]
+fn a_dlpack_tensor_in_either_vendors_pinned_memory_is_the_cpus() {
+    let changes: [fn(&mut Managed); 2] =
+        [|managed| managed.device = [3, 0], |managed| managed.device = [11, 0]];
+    for change in changes {
+        importing(change, |imported| {
+            assert_eq!(imported.unwrap().0.to_vec::<f32>().unwrap(), [2., 3., 4., 5.]);
+        });
+    }
+}
+
+#[test]
 fn a_dlpack_tensor_that_is_refused_stays_the_callers() {
     let refuses = |word: &str, change| {
         let deletions = importing(change, |imported| {
@@ -177,6 +188,7 @@ fn a_dlpack_tensor_that_is_refused_stays_the_callers() {
     };
     refuses("version 2", |managed| managed.version = [2, 0]);
     refuses("move it there", |managed| managed.device = [2, 0]);
+    refuses("move it there", |managed| managed.device = [13, 0]);
     refuses("type code 6", |managed| managed.dtype = [6, 8, 1, 0]);
     refuses("type code 2", |managed| managed.dtype = [2, 32, 4, 0]);
     refuses("negative stride", |managed| managed.strides = [-2, 1].as_ptr());

@@ -91,3 +91,13 @@ fn saving_replaces_a_file_whole_or_not_at_all() {
     assert!(link.is_symlink() && Tensors::open(&target).unwrap().contains("real"));
     assert_eq!(target.metadata().unwrap().permissions().mode() & 0o777, 0o640);
 }
+
+#[test]
+fn a_repeated_name_and_notes_that_are_not_text_are_let_through() {
+    let entry = |dtype| format!(r#""x":{{"dtype":"{dtype}","shape":[1],"data_offsets":[0,4]}}"#);
+    let header = format!(r#"{{"__metadata__":{{"step":7}},{},{}}}"#, entry("F32"), entry("I32"));
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let length = (header.len() as u64).to_le_bytes();
+    fs::write(&file, [&length, header.as_bytes(), &5i32.to_le_bytes()].concat()).unwrap();
+    assert_eq!(Tensors::open(&file).unwrap().get("x").unwrap().to_vec::<i32>().unwrap(), [5]);
+}

@@ -14,15 +14,44 @@ use crate::{Error, Result};
 
 type Exchange = dyn Fn(&mut [u8], Duration) -> io::Result<()> + Send + Sync;
 
-/// The variables with the rank, the size and the rank on this host, by launcher. An inner launcher
-/// comes before one that may have started it.
-const LAUNCHERS: &[[&str; 3]] = &[
-    ["RANK", "WORLD_SIZE", "LOCAL_RANK"],
-    ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"],
-    ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"],
-    ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"],
-    ["SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID"],
+/// The variables in which a launcher gives a process its place.
+struct Launcher {
+    rank: &'static str,
+    size: &'static str,
+    /// The first that is set has the rank on this host.
+    local_rank: &'static [&'static str],
+}
+
+/// An inner launcher comes before one that may have started it.
+const LAUNCHERS: &[Launcher] = &[
+    Launcher { rank: "RANK", size: "WORLD_SIZE", local_rank: &["LOCAL_RANK"] },
+    Launcher {
+        rank: "OMPI_COMM_WORLD_RANK",
+        size: "OMPI_COMM_WORLD_SIZE",
+        local_rank: &["OMPI_COMM_WORLD_LOCAL_RANK"],
+    },
+    // MPICH, Cray's launchers and `srun --mpi=pmi2` all set these, each with its own local rank.
+    Launcher {
+        rank: "PMI_RANK",
+        size: "PMI_SIZE",
+        local_rank: &["MPI_LOCALRANKID", "PMI_LOCAL_RANK", "PALS_LOCAL_RANKID", "SLURM_LOCALID"],
+    },
+    Launcher { rank: "SLURM_PROCID", size: "SLURM_STEP_NUM_TASKS", local_rank: &["SLURM_LOCALID"] },
+    Launcher { rank: "SLURM_PROCID", size: "SLURM_NTASKS", local_rank: &["SLURM_LOCALID"] },
 ];
+
+impl Launcher {
+    fn started_this_process(&self) -> bool {
+        // A batch script has a rank and its job's size too, although it is the only process.
+        let is_in_step = ["SLURM_STEP_ID", "SLURM_STEPID"].into_iter().any(is_set);
+        let is_batch_script = self.size == "SLURM_NTASKS" && is_set("SLURM_JOB_ID") && !is_in_step;
+        is_set(self.rank) && is_set(self.size) && !is_batch_script
+    }
+}
+
+fn is_set(variable: &str) -> bool {
+    env::var_os(variable).is_some_and(|value| !value.is_empty())
+}
 
 /// One process of a job. It needs a way to reach the others before it can form a group.
 #[derive(Clone)]
@@ -56,14 +85,14 @@ impl Job {
                 |_| Error::argument(name, format!("is {}, not a whole number", quoted(&text)));
             (!text.is_empty()).then(|| text.trim().parse().map_err(wrong)).transpose()
         };
-        let is_set = |name: &&str| env::var_os(name).is_some_and(|value| !value.is_empty());
-        let Some([rank, size, local]) =
-            LAUNCHERS.iter().find(|names| names[..2].iter().all(is_set))
-        else {
+        let Some(launcher) = LAUNCHERS.iter().find(|it| it.started_this_process()) else {
             return Ok(None);
         };
-        let job = Self::new(number(rank)?.unwrap_or(0), number(size)?.unwrap_or(1))?;
-        Ok(Some(Self { local_rank: number(local)?, ..job }))
+        let rank = number(launcher.rank)?.unwrap_or(0);
+        let size = number(launcher.size)?.unwrap_or(1);
+        let local_rank = launcher.local_rank.iter().copied().find(|name| is_set(name));
+        let local_rank = local_rank.map_or(Ok(None), number)?;
+        Ok(Some(Self { local_rank, ..Self::new(rank, size)? }))
     }
 
     /// Reaches the others through the host's own channel. Like `MPI_Bcast`, `exchange` gives every
