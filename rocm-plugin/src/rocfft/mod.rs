@@ -1,6 +1,8 @@
 //! Fourier transforms through rocFFT.
 
-use std::ffi::c_int;
+mod kernel_cache;
+
+use std::ffi::{c_int, c_void};
 use std::ptr;
 
 use parking_lot::Mutex;
@@ -12,6 +14,7 @@ use stream_executor_sdk::ops::FftMode;
 use stream_executor_sdk::{DType, Result};
 
 use crate::install::ROCFFT;
+use kernel_cache::KernelCache;
 
 vendor_api! {
     pub(crate) struct RocfftApi {
@@ -27,6 +30,9 @@ vendor_api! {
         fn rocfft_execution_info_set_stream(info: Handle, stream: Handle);
         fn rocfft_execution_info_set_work_buffer(info: Handle, buffer: Handle, bytes: usize);
         fn rocfft_execute(plan: Handle, input: *mut Handle, output: *mut Handle, info: Handle);
+        fn rocfft_cache_serialize(buffer: *mut Handle, bytes: *mut usize);
+        fn rocfft_cache_buffer_free(buffer: Handle);
+        fn rocfft_cache_deserialize(buffer: *const c_void, bytes: usize);
     }
 }
 
@@ -63,10 +69,12 @@ fn explain(status: c_int) -> (Meaning, String) {
 struct Rocfft {
     api: &'static RocfftApi,
     context: Context,
+    kernel_cache: Option<&'static KernelCache>,
 }
 
 pub(crate) fn open(context: Context) -> Result<Box<dyn Fft>> {
-    Ok(Box::new(Rocfft { api: api()?, context }))
+    let api = api()?;
+    Ok(Box::new(Rocfft { api, context, kernel_cache: KernelCache::get(api) }))
 }
 
 impl Fft for Rocfft {
@@ -84,6 +92,9 @@ impl Fft for Rocfft {
         let count = call.batch / MOST_IN_BATCH;
         let (full, rest) =
             (piece(count.min(1) * MOST_IN_BATCH)?, piece(call.batch % MOST_IN_BATCH)?);
+        if let Some(kernel_cache) = self.kernel_cache {
+            kernel_cache.save();
+        }
         let (points, last) =
             (call.lengths.iter().product::<usize>(), call.lengths[call.lengths.len() - 1]);
         let half_spectrum = points / last * (last / 2 + 1) * 2;
@@ -99,7 +110,7 @@ impl Fft for Rocfft {
 
 impl Rocfft {
     fn transform(&self, call: &FftCall, batch: usize) -> Result<Transform> {
-        let Self { api, context } = *self;
+        let Self { api, context, .. } = *self;
         let placement =
             if call.in_place { rocfft_placement_inplace } else { rocfft_placement_notinplace };
         let precision =

@@ -72,4 +72,8 @@ rocfft_status rocfft_execution_info_set_stream(rocfft_execution_info info, void*
 rocfft_status rocfft_execution_info_set_work_buffer(rocfft_execution_info info, void* buffer,
                                                     size_t bytes);
 rocfft_status rocfft_execute(rocfft_plan plan, void** in, void** out, rocfft_execution_info info);
+
+rocfft_status rocfft_cache_serialize(void** buffer, size_t* bytes);
+rocfft_status rocfft_cache_buffer_free(void* buffer);
+rocfft_status rocfft_cache_deserialize(const void* buffer, size_t bytes);
 }

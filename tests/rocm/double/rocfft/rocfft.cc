@@ -3,7 +3,11 @@
 
 #include <atomic>
 #include <cmath>
+#include <cstdlib>
 #include <cstring>
+#include <mutex>
+#include <set>
+#include <sstream>
 
 #include "double/library.h"
 #include "double/rocfft/transform.h"
@@ -53,6 +57,18 @@ struct ExecutionInfo {
 };
 
 std::atomic<int> setups{0};
+
+// The names of the kernels that need no compiling. A serialized cache is a header, then a line each.
+std::mutex cache_mutex;
+auto& cached_kernels = *new std::set<std::string>;
+constexpr const char* cache_header = "kernels of the rocFFT double";
+
+void compile_unless_cached(const Transform& transform, const char* caller) {
+    std::string kernel = format("type%u-precision%u", transform.type, transform.precision);
+    for (size_t length : transform.lengths) kernel += format("-%zu", length);
+    std::lock_guard lock(cache_mutex);
+    if (cached_kernels.insert(kernel).second) log_line(format("hiprtcCompileProgram by=%s", caller));
+}
 
 template <class Body>
 rocfft_status fft_call(const char* name, const std::string& details, Body body,
@@ -181,6 +197,7 @@ rocfft_status rocfft_plan_create(rocfft_plan* plan, rocfft_result_placement plac
         const Transform transform =
             make_transform(type, precision, {lengths, lengths + rank}, batch, in_place,
                            description ? *lookup<Description>(description) : Description{});
+        compile_unless_cached(transform, name);
         void* twiddles = hidden_allocate(4096, name, rocfft_status_failure);
         hidden_call("hipModuleLoadData", name, rocfft_status_failure);
         publish(plan, std::make_shared<Plan>(Plan{transform, in_place, device, twiddles}));
@@ -242,5 +259,35 @@ rocfft_status rocfft_execute(rocfft_plan handle, void** in, void** out,
         void *input = *in, *output = plan->in_place ? *in : *out;
         stream.enqueue(name, [=] { run(*plan, input, output, work); });
         if (borrows) hidden_free(work, name, rocfft_status_failure);
+    });
+}
+
+rocfft_status rocfft_cache_serialize(void** buffer, size_t* bytes) {
+    return fft_call(__func__, "", [&] {
+        require(buffer && bytes, rocfft_status_invalid_arg_value, "nowhere to put the result");
+        require(setups > 0, rocfft_status_failure, "rocfft_setup comes first");
+        std::string text = cache_header;
+        std::lock_guard lock(cache_mutex);
+        for (const std::string& kernel : cached_kernels) text += '\n' + kernel;
+        *buffer = strdup(text.c_str());
+        *bytes = text.size();
+    });
+}
+
+rocfft_status rocfft_cache_buffer_free(void* buffer) {
+    return fft_call(
+        __func__, "", [&] { std::free(buffer); }, OnFailure::finish);
+}
+
+rocfft_status rocfft_cache_deserialize(const void* buffer, size_t bytes) {
+    return fft_call(__func__, format("bytes=%zu", bytes), [&] {
+        require(buffer && bytes, rocfft_status_invalid_arg_value, "the buffer is empty");
+        require(setups > 0, rocfft_status_failure, "rocfft_setup comes first");
+        std::istringstream lines(std::string(static_cast<const char*>(buffer), bytes));
+        std::string line;
+        require(std::getline(lines, line) && line == cache_header, rocfft_status_failure,
+                "this is no serialized cache");
+        std::lock_guard lock(cache_mutex);
+        while (std::getline(lines, line)) cached_kernels.insert(line);
     });
 }

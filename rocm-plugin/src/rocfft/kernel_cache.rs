@@ -1,0 +1,91 @@
+//! Keeps the kernels that rocFFT compiles in the disk cache.
+//!
+//! rocFFT holds them in memory only, unless a variable names a file. Setting a variable is unsound
+//! in a process with threads, so its whole cache is copied in at the start, and out when it grows.
+//! As with any entry of the disk cache, a failure only means compiling again.
+
+use std::sync::OnceLock;
+use std::{env, ptr, slice};
+
+use parking_lot::Mutex;
+use stream_executor_sdk::Result;
+use stream_executor_sdk::cache::Entry;
+
+use super::RocfftApi;
+use crate::hiprtc;
+
+/// Half of what one entry may take, so that it does not push out all of its neighbours.
+const MAX_BYTES: usize = 4 << 20;
+
+pub(super) struct KernelCache {
+    api: &'static RocfftApi,
+    entry: Entry,
+    /// The size of rocFFT's cache with the kernels of earlier processes alone.
+    restored_bytes: usize,
+    /// Its size when it was last looked at. Each new kernel adds to it.
+    known_bytes: Mutex<usize>,
+}
+
+impl KernelCache {
+    /// The process's one, unless the user has given rocFFT a file. The first call restores the
+    /// kernels on disk.
+    pub fn get(api: &'static RocfftApi) -> Option<&'static Self> {
+        static CACHE: OnceLock<Option<KernelCache>> = OnceLock::new();
+        let open = || {
+            if env::var_os("ROCFFT_RTC_CACHE_PATH").is_some_and(|path| !path.is_empty()) {
+                return None;
+            }
+            let warn = |error: &_| tracing::warn!("rocFFT's kernels are not kept on disk: {error}");
+            Self::restore(api).inspect_err(warn).ok()
+        };
+        CACHE.get_or_init(open).as_ref()
+    }
+
+    fn restore(api: &'static RocfftApi) -> Result<Self> {
+        let entry = Entry::new(("rocFFT's kernels", api.version(), hiprtc::api()?.version()));
+        if let Some(saved) = entry.read().filter(|saved| !saved.is_empty()) {
+            // SAFETY: rocFFT is set up, and copies what it needs from these bytes.
+            let restored =
+                unsafe { api.rocfft_cache_deserialize(saved.as_ptr().cast(), saved.len()) };
+            if let Err(error) = restored {
+                tracing::warn!("rocFFT compiles its kernels again, since {error}");
+            }
+        }
+        let restored_bytes = serialize(api)?.len();
+        Ok(Self { api, entry, restored_bytes, known_bytes: Mutex::new(restored_bytes) })
+    }
+
+    /// Writes rocFFT's kernels to disk, if it has new ones.
+    pub fn save(&self) {
+        let mut known_bytes = self.known_bytes.lock();
+        if *known_bytes > MAX_BYTES {
+            return;
+        }
+        let kernels = match serialize(self.api) {
+            Ok(kernels) => kernels,
+            Err(error) => return tracing::warn!("rocFFT's new kernels are not kept: {error}"),
+        };
+        if kernels.len() == *known_bytes {
+            return;
+        }
+        *known_bytes = kernels.len();
+        if kernels.len() <= MAX_BYTES {
+            self.entry.write(&kernels);
+        } else if self.restored_bytes > MAX_BYTES / 2 {
+            // No single kernel can be dropped, so the next process starts afresh.
+            self.entry.write(&[]);
+        }
+    }
+}
+
+fn serialize(api: &RocfftApi) -> Result<Vec<u8>> {
+    let mut buffer = ptr::null_mut();
+    let mut bytes = 0;
+    // SAFETY: rocFFT is set up, and only writes the two values.
+    unsafe { api.rocfft_cache_serialize(&mut buffer, &mut bytes) }?;
+    // SAFETY: after a success, the buffer is not null and holds that many bytes.
+    let copy = unsafe { slice::from_raw_parts(buffer.cast::<u8>(), bytes) }.to_vec();
+    // SAFETY: rocFFT allocated the buffer, and nothing refers to it any more.
+    unsafe { api.rocfft_cache_buffer_free(buffer) }?;
+    Ok(copy)
+}
