@@ -16,6 +16,9 @@ const GFX90A: u32 = 90010;
 const GFX1031: u32 = 100301;
 const GFX1036: u32 = 100306;
 const GFX1100: u32 = 110000;
+const GFX1151: u32 = 110501;
+const GFX1201: u32 = 120001;
+const PACKAGES: &str = "env/lib/python3.12/site-packages";
 
 struct Machine {
     root: TempDir,
@@ -75,6 +78,25 @@ impl Machine {
         }
         symlink(format!("libcuda.so.{library}"), machine.path("usr/lib/libcuda.so.1")).unwrap();
         machine
+    }
+
+    /// The same machine with HIP 7, in this release of ROCm.
+    fn with_hip_7(self, release: &str) -> Self {
+        self.moved("opt/rocm/lib/libamdhip64.so.6", "opt/rocm/lib/libamdhip64.so.7")
+            .moved("opt/rocm/lib/libhiprtc.so.6", "opt/rocm/lib/libhiprtc.so.7")
+            .moved("opt/rocm/lib/librocblas.so.4", "opt/rocm/lib/librocblas.so.5")
+            .file("opt/rocm/.info/version", release)
+    }
+
+    fn with_kernels(self, target: &str) -> Self {
+        self.file(&format!("{KERNELS}/TensileLibrary_lazy_{target}.dat"), "")
+    }
+
+    /// The path of the library of this name that would be loaded.
+    fn library(&self, name: &str) -> String {
+        let report = self.doctor(self.root.path(), &[]);
+        let mut libraries = report["libraries"].as_array().unwrap().iter();
+        libraries.find(|it| it["name"] == name).unwrap()["path"].as_str().unwrap().to_owned()
     }
 
     fn path(&self, path: &str) -> PathBuf {
@@ -246,6 +268,8 @@ fn a_library_off_the_loaders_path_is_simply_used() {
         ("srv/lib", "LD_LIBRARY_PATH", "/none:/srv/lib"),
         ("env/lib", "CONDA_PREFIX", "/env"),
         ("env/lib/python3.12/site-packages/_rocm_sdk_core/lib", "VIRTUAL_ENV", "/env"),
+        ("usr/local/lib/python3.12/dist-packages/_rocm_sdk_core/lib", "UNUSED", ""),
+        ("home/me/.local/lib/python3.12/site-packages/_rocm_sdk_core/lib", "HOME", "/home/me"),
     ] {
         Machine::amd(&[GFX90A]).moved("opt/rocm/lib", folder).env(variable, value).gives(
             "+",
@@ -437,4 +461,153 @@ fn a_capture_gives_the_same_findings_and_names_nobody() {
             && !everything.contains("someone")
             && !everything.contains("987654321")
     );
+}
+
+/// Checks that a capture of `machine` has the same GPUs and the same codes.
+#[track_caller]
+fn assert_capture_agrees(machine: &Machine) {
+    let outside = Machine::bare().mode("", 0o777);
+    let copy = outside.path("copy");
+    let original = machine.doctor(machine.root.path(), &["--capture", copy.to_str().unwrap()]);
+    let again = outside.doctor(&copy, &[]);
+    let codes = |report: &Value| -> Vec<_> {
+        report["findings"].as_array().unwrap().iter().map(|it| it["code"].clone()).collect()
+    };
+    assert_eq!((&again["gpus"], codes(&again)), (&original["gpus"], codes(&original)));
+}
+
+#[test]
+fn pytorchs_wheel_has_no_versions_in_its_names() {
+    let torch = format!("{PACKAGES}/torch");
+    let mut machine =
+        Machine::amd(&[GFX1201]).moved("opt/rocm/lib", &format!("{torch}/lib")).without("opt");
+    for entry in fs::read_dir(machine.path(&format!("{torch}/lib"))).unwrap() {
+        let path = entry.unwrap().path();
+        fs::rename(&path, path.with_extension("")).unwrap();
+    }
+    machine = machine.env("VIRTUAL_ENV", "/env");
+    machine.gives("+", "", &[]);
+    assert_capture_agrees(&machine);
+
+    let version = "cuda: Optional[str] = None\nhip: Optional[str] = '6.1.40091-a8dbc0c19'";
+    machine.file(&format!("{torch}/version.py"), version).gives("-", "error runtime-too-old", &[]);
+}
+
+#[test]
+fn amds_development_wheel_is_passed_over_for_the_rocblas_that_has_kernels() {
+    let wheel = |name: &str| format!("{PACKAGES}/_rocm_sdk_{name}/lib");
+    let machine = || {
+        Machine::amd(&[GFX90A])
+            .moved("opt/rocm/lib", &wheel("libraries"))
+            .moved(
+                &format!("{}/libamdhip64.so.6", wheel("libraries")),
+                &format!("{}/libamdhip64.so.6", wheel("core")),
+            )
+            .file(&format!("{}/libamdhip64.so.6", wheel("devel")), "")
+            .file(&format!("{}/librocblas.so.4", wheel("devel")), "")
+    };
+    machine().env("VIRTUAL_ENV", "/env").gives("+", "", &[]);
+    machine().env("ROCM_PATH", &format!("/{PACKAGES}/_rocm_sdk_devel")).gives("+", "", &[]);
+}
+
+#[test]
+fn rocm_10_has_hip_7_and_comes_before_7_14() {
+    let machine = Machine::amd(&[GFX90A])
+        .with_hip_7("10.0.0")
+        .moved("opt/rocm", "opt/new")
+        .moved("opt/new", "opt/rocm/core-10.0")
+        .file("opt/rocm/core-7.14/lib/libamdhip64.so.7", "")
+        .file("opt/rocm/core-7.14/.info/version", "7.14.0");
+    machine.gives("+", "", &[]);
+    assert_eq!(machine.library("HIP"), "/opt/rocm/core-10.0/lib/libamdhip64.so.7");
+    machine
+        .moved("opt/rocm/core-10.0/lib/librocfft.so.0", "opt/rocm/core-7.14/lib/librocfft.so.0")
+        .gives("+", "warning mixed-versions", &["core-7.14", "amdrocm"]);
+}
+
+#[test]
+fn a_newer_hip_is_named() {
+    Machine::amd(&[GFX90A])
+        .moved("opt/rocm/lib/libamdhip64.so.6", "opt/rocm/lib/libamdhip64.so.8")
+        .gives("-", "error runtime-too-new", &["libamdhip64.so.8", "HIP 8"]);
+}
+
+#[test]
+fn missing_kernels_name_the_package_for_the_target() {
+    Machine::amd(&[90402]).gives("-", "error no-kernels-for-target", &["amdrocm-gfx942"]);
+}
+
+#[test]
+fn hip_7_2_is_told_of_no_graphs() {
+    let machine = |release| Machine::amd(&[GFX90A]).with_hip_7(release);
+    machine("7.2.4").gives("+", "info graph-replay", &["--no-graphs"]);
+    machine("7.1.1").gives("+", "", &[]);
+    machine("7.14.0").gives("+", "", &[]);
+}
+
+#[test]
+fn strix_halo_needs_its_runtime_its_kernel_and_its_firmware() {
+    let old_kernel = |release| Machine::amd(&[GFX1151]).with_hip_7(release).with_kernels("gfx1151");
+    let new_kernel = |release| {
+        let machine = old_kernel(release);
+        let properties = format!("{NODES}/1/properties");
+        let text = fs::read_to_string(machine.path(&properties)).unwrap();
+        machine.file(&properties, &format!("{text}\ncwsr_size 19185664"))
+    };
+    new_kernel("7.11.0").gives("+", "", &[]);
+    new_kernel("7.2.0").gives("+", "info graph-replay", &[]);
+    new_kernel("7.1.1").gives("+", "warning known-crash", &["ROCm 7.1"]);
+    new_kernel("7.10.0").gives("+", "warning known-crash", &["ROCm 7.10"]);
+    old_kernel("7.11.0").gives("+", "warning known-crash", &["cwsr_size"]);
+
+    let with_firmware = |release, version| {
+        let file = "sys/bus/pci/devices/0000:01:00.0/fw_version/mes_fw_version";
+        new_kernel(release).file(file, version)
+    };
+    with_firmware("7.11.0", "0x00000083").gives("+", "warning bad-firmware", &["0x83"]);
+    with_firmware("7.11.0", "0x00000080").gives("+", "", &[]);
+    assert_capture_agrees(&with_firmware("7.1.1", "0x00000083"));
+}
+
+#[test]
+fn an_override_is_advised_only_for_the_gpu_that_needs_one() {
+    let machine = || Machine::amd(&[GFX1151, GFX1201]).env(OVERRIDE, "12.0.1");
+    let findings = "warning override-cross-family";
+    let advice = machine().with_kernels("gfx1151").gives("-+", findings, &["unset"]);
+    assert!(!advice.contains("11.0.0"), "{advice}");
+    machine().gives("-+", findings, &["export HSA_OVERRIDE_GFX_VERSION_1=11.0.0"]);
+}
+
+#[test]
+fn an_override_may_name_the_newest_families() {
+    Machine::amd(&[110701]).with_kernels("gfx1170").env(OVERRIDE, "11.7.0").gives("+", "", &[]);
+    Machine::amd(&[120500]).with_kernels("gfx1250").env(OVERRIDE, "12.5.0").gives("+", "", &[]);
+}
+
+#[test]
+fn a_node_that_its_driver_refuses_points_to_the_kernels_log() {
+    // Opening a folder to write fails, and not for want of permission.
+    let machine = Machine::amd(&[GFX90A]).without("dev/kfd").file("dev/kfd/entry", "");
+    let advice = machine.gives("-", "error device-node-permission", &["dmesg"]);
+    assert!(!advice.contains("usermod"), "{advice}");
+}
+
+#[test]
+fn a_libcuda_ahead_of_the_drivers_own() {
+    let ahead = |folder: &str, full: &str| {
+        let machine = Machine::nvidia("590.1", "590.1").file(&format!("{folder}/{full}"), "");
+        symlink(full, machine.path(&format!("{folder}/libcuda.so.1"))).unwrap();
+        machine.env("LD_LIBRARY_PATH", &format!("/{folder}"))
+    };
+    ahead("cuda/compat", "libcuda.so.580.1").gives("-", "error driver-mismatch", &["older"]);
+    ahead("cuda/compat", "libcuda.so.595.1").gives("+", "", &[]);
+    ahead("cuda/lib64/stubs", "libcuda.so").gives("-", "error stub-driver", &["lib64/stubs"]);
+}
+
+#[test]
+fn nixos_keeps_the_driver_in_a_folder_of_its_own() {
+    Machine::nvidia("580.1", "580.1")
+        .without("usr/lib/libcuda.so.1")
+        .file("run/opengl-driver/lib/libcuda.so.1", "")
+        .gives("+", "", &[]);
 }

@@ -1,12 +1,22 @@
 //! Finds the installed ROCm, and the libraries that belong to the same release.
 
-use stream_executor_gpu::ffi::{Search, SharedLibrary};
+use std::path::{Path, PathBuf};
+
+use stream_executor_gpu::ffi::{Located, Search, SharedLibrary};
 use stream_executor_gpu::load_once;
-use stream_executor_gpu::system::System;
-use stream_executor_sdk::{Kind, Result};
+use stream_executor_gpu::system::{System, file_name, matching};
+use stream_executor_sdk::{Error, Kind, Result};
+
+use crate::hip;
 
 pub(crate) const HIP_SONAMES: &[&str] = &["libamdhip64.so.7", "libamdhip64.so.6"];
-pub(crate) const HIP_FIX: &str = "install ROCm 6 or 7 (`sudo apt install rocm` from AMD's packages), or `export ROCM_PATH=` where it is";
+/// The runtime's name in PyTorch's wheel, whatever its version.
+const UNVERSIONED_HIP: &str = "libamdhip64.so";
+pub(crate) const HIP_FIX: &str = "install a ROCm with HIP 6 or 7 (from AMD's packages, `sudo apt install rocm`, or `amdrocm` in the newer ones), or `export ROCM_PATH=` where it is";
+
+/// AMD's wheels of the runtime and of the libraries. The development wheel has only links to their
+/// files, and rocBLAS does not find its kernels from there.
+const AMD_WHEELS: [&str; 2] = ["_rocm_sdk_core/lib", "_rocm_sdk_libraries*/lib"];
 
 /// A library besides the runtime.
 pub(crate) struct Component {
@@ -76,9 +86,9 @@ impl Component {
         Kind::VITAL.contains(&Kind::new(self.serves))
     }
 
-    pub fn fix(&self, major: u64) -> String {
+    pub fn fix(&self) -> String {
         format!(
-            "install {} from ROCm {major} (`sudo apt install {}` from AMD's packages)",
+            "install {} from the runtime's release of ROCm (from AMD's packages, `sudo apt install {}`, or `amdrocm` in the newer ones)",
             self.name, self.package
         )
     }
@@ -86,37 +96,82 @@ impl Component {
     pub fn open(&self) -> Result<SharedLibrary> {
         let Install { major, search, .. } = Install::get()?;
         // SAFETY: libraries of these names are AMD's.
-        unsafe { search.open(&[self.soname(*major)], &self.fix(*major)) }
+        unsafe { search.open(&[self.soname(*major)], &self.fix()) }
     }
 }
 
-/// Where ROCm may be, besides the dynamic loader's path.
+/// Where the HIP runtime may be, besides the dynamic loader's path.
 pub(crate) fn search(system: &System<'_>) -> Search {
-    let amds = [
-        vec![system.path("/opt/rocm/lib")],
-        system.folders("/opt/rocm/core*/lib"),
-        system.folders("/opt/rocm-*/lib"),
-    ];
-    Search {
-        first: system.folders_named_by(&["ROCM_PATH"], &["lib", "lib64"]),
-        last: [amds.concat(), system.python_folders(&["_rocm_sdk_*/lib", "torch/lib"])].concat(),
+    let named = system.folders_named_by(&["ROCM_PATH"], &["lib", "lib64"]);
+    let mut last = vec![system.path("/opt/rocm/lib")];
+    last.extend(system.folders("/opt/rocm/core*/lib"));
+    last.extend(system.folders("/opt/rocm-*/lib"));
+    last.extend(system.python_folders(&[AMD_WHEELS[0], AMD_WHEELS[1], "torch/lib"]));
+    let mut search = Search {
+        first: named.iter().flat_map(|folder| installation(folder)).collect(),
+        unversioned: last.iter().filter(|folder| folder.ends_with("torch/lib")).cloned().collect(),
+        last,
+    };
+    // A framework in this process may have loaded its own runtime under the bare name.
+    if let Some(hip) = Search::loaded(system, &[UNVERSIONED_HIP]) {
+        let folder = hip.path.parent().map(Path::to_owned);
+        search.first.splice(0..0, folder.clone());
+        search.unversioned.extend(folder);
     }
+    search
+}
+
+/// Where the libraries that belong to the runtime `hip` may be. With several releases installed,
+/// starting beside it keeps to one.
+pub(crate) fn search_beside(system: &System<'_>, hip: &Located) -> Search {
+    let mut search = search(system);
+    let folder = hip.path.parent().unwrap_or(&hip.path);
+    search.first.splice(0..0, installation(folder));
+    // Libraries without versions ask for the runtime without one, and would load a second.
+    search.unversioned = Vec::from_iter(is_unversioned(hip).then(|| folder.to_owned()));
+    search
+}
+
+pub(crate) fn is_unversioned(library: &Located) -> bool {
+    library.path.extension().is_some_and(|extension| extension == "so")
+}
+
+/// The folders of libraries in the installation that has `folder`. AMD's wheels have several.
+fn installation(folder: &Path) -> Vec<PathBuf> {
+    let wheel = folder.parent().filter(|wheel| file_name(wheel).starts_with("_rocm_sdk_"));
+    let packages = Vec::from_iter(wheel.and_then(Path::parent).map(Path::to_owned));
+    let mut folders: Vec<_> =
+        AMD_WHEELS.iter().flat_map(|pattern| matching(packages.clone(), pattern)).collect();
+    if !folders.iter().any(|known| known == folder) {
+        folders.push(folder.to_owned());
+    }
+    folders
 }
 
 pub(crate) struct Install {
     pub hip: SharedLibrary,
+    /// HIP's major version. From ROCm 10 on, it is not the release's.
     major: u64,
     search: Search,
 }
 
 impl Install {
     pub fn get() -> Result<&'static Self> {
-        load_once!(Install, {
-            let search = search(&System::LIVE);
-            // SAFETY: libraries of these names are AMD's.
-            let hip = unsafe { search.open(HIP_SONAMES, HIP_FIX) }?;
-            let search = search.beside(&hip.path("hipInit").unwrap_or_default());
-            Ok(Install { major: if hip.soname() == HIP_SONAMES[0] { 7 } else { 6 }, hip, search })
-        })
+        load_once!(Install, Install::find())
+    }
+
+    fn find() -> Result<Self> {
+        // SAFETY: libraries of these names are AMD's.
+        let hip = unsafe { search(&System::LIVE).open(HIP_SONAMES, HIP_FIX) }?;
+        let file = Located { path: hip.path("hipInit").unwrap_or_default() };
+        let major = match file.numbers().first() {
+            Some(&major) => major,
+            None => hip::version_of(&hip)?[0],
+        };
+        if !(6..=7).contains(&major) {
+            let path = file.path.display();
+            return Err(Error::Unavailable(format!("{path} is HIP {major}; {HIP_FIX}")));
+        }
+        Ok(Self { hip, major, search: search_beside(&System::LIVE, &file) })
     }
 }

@@ -65,7 +65,10 @@ const FAMILIES: &[&[&str]] = &[
     &["gfx1010", "gfx1011", "gfx1012", "gfx1013"],
     &["gfx1030", "gfx1031", "gfx1032", "gfx1033", "gfx1034", "gfx1035", "gfx1036"],
     &["gfx1100", "gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151", "gfx1152", "gfx1153"],
+    &["gfx1170", "gfx1171", "gfx1172"],
     &["gfx1200", "gfx1201"],
+    &["gfx1250"],
+    &["gfx1251"],
 ];
 
 pub(crate) fn is_known(processor: &str) -> bool {
@@ -82,6 +85,7 @@ pub(crate) fn is_integrated(processor: &str) -> bool {
     let number = processor.trim_start_matches("gfx");
     ["902", "909", "90c", "1033", "1035", "1036", "1103"].contains(&number)
         || number.starts_with("115")
+        || number.starts_with("117")
 }
 
 /// The first ROCm whose runtime knows the processor, for those that came after 6.0.

@@ -2,6 +2,7 @@
 
 use std::{env, io};
 
+use stream_executor_gpu::ffi::Located;
 use stream_executor_gpu::system::{Access, Capture, System, entries, file_name};
 use stream_executor_sdk::Severity::{Error, Warning};
 use stream_executor_sdk::{Diagnosis, GpuReport, Kind};
@@ -11,6 +12,7 @@ use crate::install::{self, COMPONENTS, Component, DRIVER_FIX, DRIVER_SONAME};
 const VENDOR: u32 = 0x10de;
 const MODULE: &str = "/sys/module/nvidia/version";
 const CONTROL: &str = "/dev/nvidiactl";
+const LEAVE_FOLDER_OUT: &str = "take its folder out of LD_LIBRARY_PATH and /etc/ld.so.conf.d";
 /// The first drivers for CUDA 12 and for CUDA 13.
 const FIRST_DRIVERS: [u64; 2] = [525, 580];
 
@@ -99,24 +101,22 @@ pub(crate) fn diagnose(system: &System<'_>) -> Diagnosis {
                 DRIVER_FIX,
             );
         }
+        Some(driver) if driver.path.parent().is_some_and(|folder| folder.ends_with("stubs")) => {
+            let path = system.shown(&driver.path);
+            found.report(
+                Error,
+                "stub-driver",
+                format!("{} is the toolkit's stub, which is only for linking", path.display()),
+                LEAVE_FOLDER_OUT,
+            );
+        }
         Some(driver) => {
             found.libraries.push(driver.report(system, "driver"));
-            // A bare soname tells no version, and the compatibility package is meant to differ.
+            // A bare soname tells no version.
             let release = driver.numbers().first().copied().filter(|&release| release > 1);
-            let (version, may_differ) =
-                (driver.version(), driver.path.to_string_lossy().contains("compat"));
-            if let Some(module) =
-                module.filter(|module| release.is_some() && !may_differ && *module != version)
-            {
-                let message = format!(
-                    "the kernel module is {module}, but libcuda is {version}, as after an update"
-                );
-                found.report(
-                    Error,
-                    "driver-mismatch",
-                    message,
-                    "`sudo reboot`; in a container, remove its own copy of libcuda",
-                );
+            let version = driver.version();
+            if let Some(module) = module.filter(|_| release.is_some()) {
+                check_module(system, driver, &module, &mut found);
             }
             let major = release.map_or(13, |release| {
                 11 + FIRST_DRIVERS.iter().filter(|&&first| release >= first).count() as i32
@@ -145,6 +145,28 @@ pub(crate) fn diagnose(system: &System<'_>) -> Diagnosis {
         gpu
     }));
     found
+}
+
+/// Holds the version of `libcuda` against that of the kernel module.
+fn check_module(system: &System<'_>, driver: &Located, module: &str, found: &mut Diagnosis) {
+    let version = driver.version();
+    if system.shown(&driver.path).to_string_lossy().contains("compat") {
+        // The compatibility package runs a newer `libcuda` on an older module, and never the reverse.
+        let module_release = module.split('.').next().and_then(|number| number.parse().ok());
+        if driver.numbers().first().copied() < module_release {
+            let path = system.shown(&driver.path);
+            let message = format!(
+                "{} is {version}, which is older than the kernel module, {module}",
+                path.display()
+            );
+            found.report(Error, "driver-mismatch", message, LEAVE_FOLDER_OUT);
+        }
+    } else if module != version {
+        let message =
+            format!("the kernel module is {module}, but libcuda is {version}, as after an update");
+        let fix = "`sudo reboot`; in a container, remove its own copy of libcuda";
+        found.report(Error, "driver-mismatch", message, fix);
+    }
 }
 
 fn check_component(

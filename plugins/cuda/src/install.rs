@@ -9,14 +9,10 @@ use crate::driver;
 pub(crate) const DRIVER_SONAME: &str = "libcuda.so.1";
 pub(crate) const DRIVER_FIX: &str = "install NVIDIA's driver; in a container, add `--gpus all`";
 
-/// Where WSL and container runtimes put the host's driver.
+/// Where WSL, container runtimes and NixOS put the host's driver.
 pub(crate) fn driver_search(system: &System<'_>) -> Search {
-    Search {
-        first: Vec::new(),
-        last: ["/usr/lib/wsl/lib", "/usr/local/nvidia/lib64"]
-            .map(|folder| system.path(folder))
-            .into(),
-    }
+    let folders = ["/usr/lib/wsl/lib", "/usr/local/nvidia/lib64", "/run/opengl-driver/lib"];
+    Search { last: folders.map(|folder| system.path(folder)).into(), ..Search::default() }
 }
 
 /// A library of the toolkit.
@@ -72,6 +68,7 @@ impl Component {
                 system.folders("/usr/local/cuda-*/lib64"),
             ]
             .concat(),
+            ..Search::default()
         }
     }
 

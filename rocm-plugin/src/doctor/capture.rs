@@ -5,7 +5,8 @@ use std::path::Path;
 
 use stream_executor_gpu::system::Capture;
 
-use super::libraries::Found;
+use super::found::Found;
+use super::known_faults::MES_VERSION;
 use super::{OVERRIDE, VENDOR, topology};
 use crate::{install, tensile};
 
@@ -14,6 +15,7 @@ const LIBRARIES: &str = "/opt/rocm/lib";
 pub(crate) fn capture(to: &Capture<'_>) -> io::Result<()> {
     let system = &to.from;
     to.cards(VENDOR)?;
+    system.cards(VENDOR).iter().try_for_each(|card| to.file(card.folder().join(MES_VERSION)))?;
     ["/dev/kfd", "/dev/dxg"].iter().try_for_each(|node| to.node(node))?;
     to.variables("rocm", |name| {
         name.starts_with(OVERRIDE) || name.ends_with("_VISIBLE_DEVICES") || name == "HSA_XNACK"
@@ -42,12 +44,17 @@ pub(crate) fn capture(to: &Capture<'_>) -> io::Result<()> {
     }
 
     let Some(found) = Found::new(system) else { return Ok(()) };
-    to.library(&found.hip, LIBRARIES)?;
+    capture_runtime(to, &found)?;
     for component in install::COMPONENTS {
         let mut sonames = [&component.sonames[..], component.older].concat();
         sonames.dedup();
         for library in sonames.iter().filter_map(|soname| found.search.locate(system, &[soname])) {
-            to.library(&library, LIBRARIES)?;
+            if install::is_unversioned(&library) {
+                let soname = component.soname(found.major);
+                to.library_named(soname, soname, LIBRARIES)?;
+            } else {
+                to.library(&library, LIBRARIES)?;
+            }
         }
     }
     let kernels = found
@@ -60,4 +67,16 @@ pub(crate) fn capture(to: &Capture<'_>) -> io::Result<()> {
             "",
         )
     })
+}
+
+/// In the copy's standard folder a library is found only by a name with its version.
+fn capture_runtime(to: &Capture<'_>, found: &Found) -> io::Result<()> {
+    if let Some([major, minor]) = found.release() {
+        to.write("/opt/rocm/.info/version", &format!("{major}.{minor}\n"))?;
+    }
+    if !install::is_unversioned(&found.hip) {
+        return to.library(&found.hip, LIBRARIES);
+    }
+    let soname = format!("libamdhip64.so.{}", found.major);
+    to.library_named(&soname, &soname, LIBRARIES)
 }

@@ -2,50 +2,15 @@
 
 use std::path::Path;
 
-use stream_executor_gpu::ffi::{Located, Search};
-use stream_executor_gpu::system::{System, read_text};
+use stream_executor_gpu::ffi::Located;
+use stream_executor_gpu::system::System;
 use stream_executor_sdk::Severity::{Error, Warning};
 use stream_executor_sdk::{Diagnosis, LibraryReport};
 
-use super::{Gpu, OVERRIDE};
+use super::found::Found;
+use super::{Gpu, OVERRIDE, known_faults};
 use crate::install::{self, Component, HIP_SONAMES, MIOPEN, ROCBLAS};
 use crate::{target, tensile};
-
-/// The libraries that the plugin would load.
-pub(super) struct Found {
-    pub hip: Located,
-    pub major: u64,
-    pub search: Search,
-}
-
-impl Found {
-    pub fn new(system: &System<'_>) -> Option<Self> {
-        let search = install::search(system);
-        let hip = search
-            .locate(system, HIP_SONAMES)
-            .or_else(|| search.locate(system, &["libamdhip64.so.5"]))?;
-        Some(Self { major: hip.numbers().first().copied()?, search: search.beside(&hip.path), hip })
-    }
-
-    pub fn component(&self, system: &System<'_>, component: &Component) -> Option<Located> {
-        self.search.locate(system, &[component.soname(self.major)])
-    }
-
-    /// The major and minor release, where the files tell both.
-    fn release(&self) -> Option<[u64; 2]> {
-        self.hip.numbers().first_chunk().copied().or_else(|| release_around(&self.hip))
-    }
-}
-
-/// The release of the installation that holds `library`.
-fn release_around(library: &Located) -> Option<[u64; 2]> {
-    let text = read_text(&library.path.parent()?.parent()?.join(".info/version"))?;
-    text.split(['.', '-'])
-        .map_while(|part| part.parse().ok())
-        .collect::<Vec<_>>()
-        .first_chunk()
-        .copied()
-}
 
 pub(super) fn installed(system: &System<'_>) -> Vec<LibraryReport> {
     let Some(found) = Found::new(system) else { return Vec::new() };
@@ -75,6 +40,15 @@ pub(super) fn check(system: &System<'_>, gpus: &mut [Gpu<'_>], report: &mut Diag
             report.report(Error, "runtime-too-old", message, install::HIP_FIX);
             false
         }
+        Some(Found { major: major @ 8.., hip, .. }) => {
+            let message = format!(
+                "{} is HIP {major}, but this release of stream-executor knows only 6 and 7",
+                system.shown(&hip.path).display()
+            );
+            let fix = format!("update stream-executor, or {}", install::HIP_FIX);
+            report.report(Error, "runtime-too-new", message, fix);
+            false
+        }
         Some(found) => {
             let missing = install::COMPONENTS
                 .iter()
@@ -85,6 +59,7 @@ pub(super) fn check(system: &System<'_>, gpus: &mut [Gpu<'_>], report: &mut Diag
                 .component(system, &ROCBLAS)
                 .inspect(|rocblas| check_kernels(system, rocblas, gpus, report));
             found.component(system, &MIOPEN).inspect(|_| check_caches(system, report));
+            known_faults::check(system, &found, gpus, report);
             is_complete
         }
     };
@@ -106,9 +81,7 @@ fn check_component(
     };
     let own = found.component(system, component);
     let stranger = match &own {
-        Some(own) => {
-            release_around(own).is_some_and(|[release, _]| release != major).then(|| own.clone())
-        }
+        Some(own) => found.is_of_another_release(own).then(|| own.clone()),
         None => found
             .search
             .locate(system, &component.sonames)
@@ -117,15 +90,13 @@ fn check_component(
     let shown = |library: &Located| system.shown(&library.path).display().to_string();
     if let Some(stranger) = stranger {
         let message = format!(
-            "{} is of another release than {}, which is ROCm {major} and needs its own {}",
+            "{} is of another release than {}, which is HIP {major} and needs its own {}",
             shown(&stranger),
             shown(&found.hip),
             component.soname(major)
         );
-        let fix = format!(
-            "{}, or `export ROCM_PATH=` the folder of one whole release",
-            component.fix(major)
-        );
+        let fix =
+            format!("{}, or `export ROCM_PATH=` the folder of one whole release", component.fix());
         report.report(
             if own.is_some() { Warning } else { severity },
             "mixed-versions",
@@ -138,14 +109,14 @@ fn check_component(
             severity,
             "library-missing",
             format!("{name} is missing, so {loss} lost: {miss}"),
-            component.fix(major),
+            component.fix(),
         );
     }
     own.is_some()
 }
 
 fn check_release(found: &Found, gpus: &mut [Gpu<'_>], report: &mut Diagnosis) {
-    let Some(release @ [major, minor]) = found.release() else { return };
+    let Some(release @ [major, minor]) = found.hip_version() else { return };
     for gpu in gpus
         .iter_mut()
         .filter(|gpu| gpu.is_listed && release < target::first_release(&gpu.effective))
@@ -195,6 +166,10 @@ fn check_kernels(
                 "`auto` passes over it; for other programs, leave it out of ROCR_VISIBLE_DEVICES";
             report.report(Warning, "integrated-gpu", message, fix);
         } else {
+            let fix = format!(
+                "{fix} (AMD's newer packages have the kernels in `amdrocm-{0}`, and its wheels in the extra `device-{0}`)",
+                gpu.effective
+            );
             report.report(Error, "no-kernels-for-target", message, fix);
         }
     }

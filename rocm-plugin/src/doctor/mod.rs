@@ -1,6 +1,8 @@
 //! Works out from files and variables what the ROCm runtime will do, stage by stage as it does.
 
 mod capture;
+mod found;
+mod known_faults;
 mod libraries;
 mod topology;
 mod visibility;
@@ -8,6 +10,7 @@ mod visibility;
 use std::env;
 
 pub(crate) use capture::capture;
+use found::Found;
 use stream_executor_gpu::system::{Access, System};
 use stream_executor_sdk::Severity::{self, Error, Info, Warning};
 use stream_executor_sdk::{Diagnosis, GpuReport};
@@ -55,7 +58,7 @@ pub(crate) fn diagnose(system: &System<'_>) -> Diagnosis {
     found.checked.extend(checked.map(String::from));
 
     let (mut gpus, can_open) = check_access(system, &nodes, &mut found);
-    let can_start = check_overrides(&mut gpus, &mut found) && can_open;
+    let can_start = check_overrides(system, &mut gpus, &mut found) && can_open;
     let order = check_visibility(&mut gpus, &mut found);
     libraries::check(system, &mut gpus, &mut found);
 
@@ -172,7 +175,9 @@ fn check_access<'a>(
 }
 
 /// Applies the overrides, and says whether the runtime survives them.
-fn check_overrides(gpus: &mut [Gpu<'_>], found: &mut Diagnosis) -> bool {
+fn check_overrides(system: &System<'_>, gpus: &mut [Gpu<'_>], found: &mut Diagnosis) -> bool {
+    let installation = Found::new(system);
+    let is_mixed = gpus.iter().any(|gpu| gpu.processor != gpus[0].processor);
     let (mut survives, mut crossed) = (true, Vec::new());
     for (index, gpu) in gpus.iter_mut().enumerate() {
         let Some(number) = gpu.number else { continue };
@@ -184,7 +189,13 @@ fn check_overrides(gpus: &mut [Gpu<'_>], found: &mut Diagnosis) -> bool {
         else {
             continue;
         };
-        let fix = match target::relative(&gpu.processor) {
+        let needs_override =
+            installation.as_ref().is_none_or(|it| !it.has_kernels(system, &gpu.processor));
+        let fix = match target::relative(&gpu.processor).filter(|_| needs_override) {
+            // The plain variable would apply to the other GPUs too.
+            Some((version, _)) if is_mixed && name == OVERRIDE => {
+                format!("`unset {name}; export {name}_{number}={version}`")
+            }
             Some((version, _)) => format!("`export {name}={version}`, or `unset {name}`"),
             None => format!("`unset {name}`"),
         };

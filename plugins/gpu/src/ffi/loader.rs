@@ -1,10 +1,35 @@
-//! The folders in which the dynamic loader looks for a bare name.
+//! What the dynamic loader has loaded, and the folders in which it looks for a bare name.
 
-use std::ffi::{CStr, OsStr, c_char, c_uint};
+use std::ffi::{CStr, CString, OsStr, c_char, c_uint};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 use crate::system::{System, entries, read_text};
+
+/// The file of the library that this process has already loaded under `soname`, if it has one.
+pub(super) fn loaded(soname: &str) -> Option<PathBuf> {
+    /// The start of `link_map`.
+    #[repr(C)]
+    struct LinkMap {
+        _address: usize,
+        name: *const c_char,
+    }
+
+    let soname = CString::new(soname).ok()?;
+    // SAFETY: with `RTLD_NOLOAD` nothing is loaded, so no initializer runs.
+    let handle = unsafe { libc::dlopen(soname.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) };
+    if handle.is_null() {
+        return None;
+    }
+    let mut map: *const LinkMap = std::ptr::null();
+    // SAFETY: the handle is open, and this request writes one pointer.
+    if unsafe { libc::dlinfo(handle, libc::RTLD_DI_LINKMAP, (&raw mut map).cast()) } != 0 {
+        return None;
+    }
+    // SAFETY: the map and its name live as long as the library, and the handle is never closed.
+    let name = unsafe { CStr::from_ptr((*map).name) };
+    Some(OsStr::from_bytes(name.to_bytes()).into())
+}
 
 pub(super) fn folders(system: &System<'_>) -> Vec<PathBuf> {
     let triple = format!("{}-linux-gnu", std::env::consts::ARCH);

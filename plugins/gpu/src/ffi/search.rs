@@ -12,13 +12,16 @@ use stream_executor_sdk::{Error, LibraryReport, Result};
 
 use crate::system::{System, file_name};
 
-/// Where a vendor's libraries may be.
+/// Where a vendor's libraries may be. One that the process has already loaded comes before all of
+/// them, since a second copy would not know the first one's streams and memory.
 #[derive(Clone, Debug, Default)]
 pub struct Search {
     /// Folders that come before the dynamic loader's own path.
     pub first: Vec<PathBuf>,
     /// Folders that come after it.
     pub last: Vec<PathBuf>,
+    /// Those of the folders in which a library's name may end at `.so`, as in PyTorch's wheel.
+    pub unversioned: Vec<PathBuf>,
 }
 
 /// An open library.
@@ -36,11 +39,13 @@ impl Search {
     /// A library of such a name is the vendor's, whose initializers are sound.
     pub unsafe fn open(&self, sonames: &[&str], fix: &str) -> Result<SharedLibrary> {
         let within = |folders| {
-            present(folders, sonames).filter(|path| path.is_absolute()).collect::<Vec<_>>()
+            self.present(folders, sonames).filter(|path| path.is_absolute()).collect::<Vec<_>>()
         };
+        let loaded = Self::loaded(&System::LIVE, sonames).map(|library| library.path);
         let bare = sonames.iter().map(PathBuf::from).collect();
         let mut failures = String::new();
-        for name in [within(&self.first), bare, within(&self.last)].concat() {
+        for name in [Vec::from_iter(loaded), within(&self.first), bare, within(&self.last)].concat()
+        {
             // SAFETY: the caller's promise.
             match unsafe { Library::open(Some(&name), RTLD_LAZY | RTLD_LOCAL) } {
                 Ok(library) => {
@@ -62,15 +67,21 @@ impl Search {
         )))
     }
 
+    /// The first of `sonames` that this process has loaded, if it runs on `system`.
+    pub fn loaded(system: &System<'_>, sonames: &[&str]) -> Option<Located> {
+        let mut sonames = sonames.iter().filter(|_| system.is_live());
+        sonames.find_map(|soname| super::loader::loaded(soname)).map(|path| Located { path })
+    }
+
     /// The file that [`Self::open`] would try first.
     pub fn locate(&self, system: &System<'_>, sonames: &[&str]) -> Option<Located> {
         // The loader is asked for one name after another, and goes through its whole path for each.
         let loaders = super::loader::folders(system);
         let by_loader =
-            sonames.iter().flat_map(|name| present(&loaders, std::slice::from_ref(name)));
-        let mut paths =
-            present(&self.first, sonames).chain(by_loader).chain(present(&self.last, sonames));
-        paths.next().map(|path| Located { path })
+            sonames.iter().flat_map(|name| self.present(&loaders, std::slice::from_ref(name)));
+        let first = self.present(&self.first, sonames);
+        let mut paths = first.chain(by_loader).chain(self.present(&self.last, sonames));
+        Self::loaded(system, sonames).or_else(|| paths.next().map(|path| Located { path }))
     }
 
     /// Says where `sonames` were sought.
@@ -81,19 +92,26 @@ impl Search {
         format!("found no usable {} in the loader's path{folders}", sonames.join(" or "))
     }
 
-    /// The same search, starting beside `library`. With several releases installed, that keeps to one.
-    #[must_use]
-    pub fn beside(mut self, library: &Path) -> Self {
-        self.first.splice(0..0, library.parent().map(Path::to_owned));
-        self
+    /// The files in `folders` that have one of `sonames`.
+    fn present<'a>(
+        &'a self,
+        folders: &'a [PathBuf],
+        sonames: &'a [&str],
+    ) -> impl Iterator<Item = PathBuf> {
+        let candidates = |folder: &PathBuf| {
+            let mut names = sonames.to_vec();
+            if self.unversioned.contains(folder) {
+                names.extend(sonames.iter().map(|soname| without_version(soname)));
+            }
+            names.into_iter().map(|name| folder.join(name)).collect::<Vec<_>>()
+        };
+        folders.iter().flat_map(candidates).filter(|path| path.exists())
     }
 }
 
-fn present<'a>(folders: &'a [PathBuf], sonames: &'a [&str]) -> impl Iterator<Item = PathBuf> {
-    folders
-        .iter()
-        .flat_map(|folder| sonames.iter().map(|name| folder.join(name)))
-        .filter(|path| path.exists())
+/// `libname.so` for `libname.so.7`.
+fn without_version(soname: &str) -> &str {
+    soname.find(".so.").map_or(soname, |start| &soname[..start + ".so".len()])
 }
 
 impl SharedLibrary {
@@ -109,11 +127,6 @@ impl SharedLibrary {
                 "{name} lacks {symbol}, so it is too old; install a newer one"
             ))
         })
-    }
-
-    /// The name that it was opened by, without any folder.
-    pub fn soname(&self) -> String {
-        self.name.file_name().unwrap_or_default().to_string_lossy().into_owned()
     }
 
     /// Loads the files whose names start with `prefix` from beside the one that holds `symbol`, so
@@ -154,7 +167,7 @@ impl SharedLibrary {
 /// A library's file, found without loading it.
 #[derive(Clone, Debug)]
 pub struct Located {
-    /// It ends in the soname.
+    /// It ends in the name that the library is opened by.
     pub path: PathBuf,
 }
 

@@ -15,7 +15,12 @@ pub enum Access {
     Granted,
     /// It is not there, or a container's device rules hide it.
     Absent,
-    /// It is there, and does not open.
+    /// This user may open it, and its driver refuses.
+    Failed {
+        /// The system's words.
+        reason: String,
+    },
+    /// It is there, and this user may not open it.
     Denied {
         /// The system's words.
         reason: String,
@@ -27,9 +32,18 @@ pub enum Access {
 }
 
 impl Access {
-    /// The message and the fix for a node that is denied.
+    /// The message and the fix for a node that is there and does not open.
     pub fn advice(&self, node: &str) -> Option<[String; 2]> {
-        let Self::Denied { reason, group, mode } = self else { return None };
+        let (reason, group, mode) = match self {
+            Self::Granted | Self::Absent => return None,
+            Self::Failed { reason } => {
+                return Some([
+                    format!("{node} does not open, although this user may open it: {reason}"),
+                    "`sudo dmesg` shows in the kernel's log why the driver refuses".to_owned(),
+                ]);
+            }
+            Self::Denied { reason, group, mode } => (reason, group, mode),
+        };
         let rule = if mode & 0o060 == 0o060 {
             String::new()
         } else {
@@ -52,14 +66,15 @@ impl System<'_> {
         let path = self.path(node);
         let opened =
             File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open(&path);
-        match (opened, path.metadata()) {
-            (Ok(_), _) => Access::Granted,
-            (Err(error), Ok(node)) if error.raw_os_error() != Some(libc::EPERM) => Access::Denied {
-                reason: error.to_string(),
-                group: node.gid(),
-                mode: node.mode() & 0o777,
-            },
-            _ => Access::Absent,
+        let Err(error) = opened else { return Access::Granted };
+        let Ok(node) = path.metadata() else { return Access::Absent };
+        let reason = error.to_string();
+        match error.raw_os_error() {
+            Some(libc::EPERM) => Access::Absent,
+            Some(libc::EACCES | libc::EROFS) => {
+                Access::Denied { reason, group: node.gid(), mode: node.mode() & 0o777 }
+            }
+            _ => Access::Failed { reason },
         }
     }
 

@@ -4,7 +4,7 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
-use super::{Access, System, file_name, pci};
+use super::{Access, System, file_name};
 use crate::ffi::Located;
 
 /// A copy under way.
@@ -35,6 +35,8 @@ impl Capture<'_> {
     pub fn node(&self, node: &str) -> io::Result<()> {
         let mode = match self.from.access(node) {
             Access::Absent => return Ok(()),
+            // Nobody can open a folder to write to it.
+            Access::Failed { .. } => return fs::create_dir_all(self.to.path(node)),
             Access::Granted => 0o666,
             Access::Denied { .. } => 0o444,
         };
@@ -45,7 +47,7 @@ impl Capture<'_> {
     /// A vendor's cards on the PCI bus.
     pub fn cards(&self, vendor: u32) -> io::Result<()> {
         for card in self.from.cards(vendor) {
-            let folder = Path::new(pci::DEVICES).join(&card.address);
+            let folder = card.folder();
             ["vendor", "class", "device"]
                 .iter()
                 .try_for_each(|name| self.file(folder.join(name)))?;
@@ -58,8 +60,12 @@ impl Capture<'_> {
 
     /// An empty library with the same names, in `folder`. Its real path may name the user.
     pub fn library(&self, library: &Located, folder: &str) -> io::Result<()> {
-        let (soname, full) = (file_name(&library.path), library.full_name());
-        self.write(Path::new(folder).join(&full), "")?;
+        self.library_named(&file_name(&library.path), &library.full_name(), folder)
+    }
+
+    /// An empty library named `full` in `folder`, with `soname` as a link to it.
+    pub fn library_named(&self, soname: &str, full: &str, folder: &str) -> io::Result<()> {
+        self.write(Path::new(folder).join(full), "")?;
         if soname == full {
             Ok(())
         } else {

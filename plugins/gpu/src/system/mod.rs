@@ -12,6 +12,10 @@ pub use access::Access;
 pub use capture::Capture;
 pub use pci::Card;
 
+/// Where pip puts packages below a prefix: by default, on Debian and Ubuntu, and on Fedora.
+const PACKAGE_FOLDERS: [&str; 3] =
+    ["lib/python3*/site-packages", "lib/python3*/dist-packages", "lib64/python3*/site-packages"];
+
 /// A machine's files. Every path that it gives can be opened here, and [`Self::shown`] turns one
 /// back into what that machine calls it.
 #[derive(Clone, Copy, Debug)]
@@ -79,17 +83,29 @@ impl<'a> System<'a> {
             .collect()
     }
 
-    /// conda's libraries, then the folders at `patterns` in the active Python environments' packages.
+    /// conda's libraries, then the folders at `patterns` among the packages of each Python: the
+    /// active environments, the user's own, and the machine's.
     pub fn python_folders(&self, patterns: &[&str]) -> Vec<PathBuf> {
-        let mut roots: Vec<_> =
+        let mut prefixes: Vec<_> =
             ["VIRTUAL_ENV", "CONDA_PREFIX"].iter().filter_map(|name| self.named_by(name)).collect();
         let python = self.listed_in("PATH").into_iter().find(|bin| bin.join("python3").exists());
-        roots.extend(python.as_deref().and_then(Path::parent).map(Path::to_owned));
-        roots.dedup();
-        let wheels = patterns.iter().flat_map(|pattern| {
-            matching(roots.clone(), &format!("lib/python3*/site-packages/{pattern}"))
-        });
-        self.folders_named_by(&["CONDA_PREFIX"], &["lib"]).into_iter().chain(wheels).collect()
+        prefixes.extend(python.as_deref().and_then(Path::parent).map(Path::to_owned));
+        let default_user_base = || Some(self.named_by("HOME")?.join(".local"));
+        prefixes.extend(self.named_by("PYTHONUSERBASE").or_else(default_user_base));
+        prefixes.push(self.path("/usr/local"));
+
+        let mut folders = self.folders_named_by(&["CONDA_PREFIX"], &["lib"]);
+        for prefix in prefixes {
+            let layouts = PACKAGE_FOLDERS.iter();
+            let packages: Vec<_> =
+                layouts.flat_map(|layout| matching(vec![prefix.clone()], layout)).collect();
+            for folder in patterns.iter().flat_map(|pattern| matching(packages.clone(), pattern)) {
+                if !folders.contains(&folder) {
+                    folders.push(folder);
+                }
+            }
+        }
+        folders
     }
 
     /// Whether it is Linux under Windows, which has neither vendor's kernel driver.
@@ -118,7 +134,7 @@ pub fn file_name(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
 
-/// The folders at `pattern` below `roots`, those with later names first. A part that ends in `*`
+/// The folders at `pattern` below `roots`, those with higher versions first. A part that ends in `*`
 /// matches any name that starts with the rest.
 pub fn matching(roots: Vec<PathBuf>, pattern: &str) -> Vec<PathBuf> {
     pattern.split('/').fold(roots, |folders, part| {
@@ -129,9 +145,17 @@ pub fn matching(roots: Vec<PathBuf>, pattern: &str) -> Vec<PathBuf> {
                     path.file_name()
                         .is_some_and(|name| name.as_bytes().starts_with(start.as_bytes()))
                 };
-                entries(&folder).into_iter().rev().filter(fits).collect()
+                let mut paths: Vec<_> = entries(&folder).into_iter().filter(fits).collect();
+                paths.sort_by_cached_key(|path| numbers_in(&file_name(path)));
+                paths.reverse();
+                paths
             }
         };
         folders.into_iter().flat_map(children).filter(|folder| folder.is_dir()).collect()
     })
+}
+
+/// The numbers in a name, so that `core-10.0` sorts after `core-7.14`.
+fn numbers_in(name: &str) -> Vec<u64> {
+    name.split(|c: char| !c.is_ascii_digit()).filter_map(|digits| digits.parse().ok()).collect()
 }

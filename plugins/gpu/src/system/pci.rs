@@ -1,10 +1,11 @@
 //! The GPUs on the PCI bus, which show even when no driver has taken them.
 
 use std::fs;
+use std::path::{Path, PathBuf};
 
 use super::{System, entries, file_name, read_text};
 
-pub(super) const DEVICES: &str = "/sys/bus/pci/devices";
+const DEVICES: &str = "/sys/bus/pci/devices";
 
 /// A display controller or an accelerator.
 #[derive(Clone, Debug)]
@@ -15,6 +16,13 @@ pub struct Card {
     pub device: u32,
     /// The kernel driver that has it.
     pub driver: Option<String>,
+}
+
+impl Card {
+    /// Its folder, as the machine calls it.
+    pub fn folder(&self) -> PathBuf {
+        Path::new(DEVICES).join(&self.address)
+    }
 }
 
 impl System<'_> {
