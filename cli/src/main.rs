@@ -1,5 +1,6 @@
 //! The `stream-executor` command.
 
+mod bench;
 mod check;
 mod devices;
 mod doctor;
@@ -32,6 +33,8 @@ enum Command {
     Devices(Common),
     /// Run the conformance suite on a device
     Check(WithCommon<check::Check>),
+    /// Time products, convolutions, attention and whole models, and check their answers
+    Bench(WithCommon<bench::Bench>),
     /// Say why a GPU does not work, and how to fix it
     Doctor(WithCommon<doctor::Doctor>),
 }
@@ -70,6 +73,7 @@ fn main() -> ExitCode {
         Command::Run(arguments) => &arguments.common,
         Command::Devices(common) => common,
         Command::Check(arguments) => &arguments.common,
+        Command::Bench(arguments) => &arguments.common,
         Command::Doctor(arguments) => &arguments.common,
     };
     let level = [Level::WARN, Level::INFO, Level::DEBUG].get(usize::from(common.verbose));
@@ -83,6 +87,7 @@ fn main() -> ExitCode {
 
     let outcome = common.plugins.registry().and_then(|registry| match &command {
         Command::Run(arguments) => arguments.own.run(&registry),
+        Command::Bench(arguments) => arguments.own.run(&registry),
         Command::Doctor(arguments) => arguments.own.run(&registry),
         Command::Devices(_) => devices::list(&registry),
         Command::Check(arguments) => arguments.own.run(&registry, &common.plugins),

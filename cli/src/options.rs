@@ -59,6 +59,20 @@ impl Target {
         let options = options.fusion(!self.no_fusion).graphs(!self.no_graphs);
         self.tune.into_iter().fold(options, Options::tuning_budget)
     }
+
+    /// The flags that were given and change how a program is run.
+    pub fn flags(&self) -> Vec<String> {
+        let providers =
+            self.providers.iter().map(|(kind, name)| format!("--provider {kind}={name}"));
+        let tune = self.tune.map(|time| format!("--tune {}", time.as_secs_f64()));
+        let switches = [
+            self.deterministic.then_some("--deterministic"),
+            self.no_fusion.then_some("--no-fusion"),
+            self.no_graphs.then_some("--no-graphs"),
+        ];
+        providers.chain(tune).chain(switches.into_iter().flatten().map(String::from)).collect()
+    }
+
     pub fn open(&self, registry: &Registry, kinds: &[Kind]) -> Result<Device> {
         self.with_providers(registry.open_for(&self.device, kinds)?)
     }

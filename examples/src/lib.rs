@@ -3,13 +3,9 @@
 //! A model is a function from values to values. It declares its weights as constants of the
 //! program that its input belongs to, and knows nothing of devices.
 
-pub mod bert;
 pub mod command;
 pub mod denoiser;
 pub mod gpt2;
-mod harness;
 pub mod mel;
-pub mod resnet;
-pub mod weights;
 
-pub use harness::Harness;
+pub use stream_executor_models::{Harness, bert, resnet, weights};

@@ -5,7 +5,7 @@ use stream_executor::program::Role;
 use stream_executor::{Program, Result, Tensor, Tensors};
 
 /// The same tensors under new names. None is read.
-pub(crate) fn renamed(tensors: &Tensors, rename: impl Fn(&str) -> String) -> Tensors {
+pub fn renamed(tensors: &Tensors, rename: impl Fn(&str) -> String) -> Tensors {
     // One that cannot be got has a type that no program could ask for, such as a boolean mask.
     let names = tensors.names();
     names.filter_map(|name| Some((rename(name), tensors.get(name).ok()?.clone()))).collect()
