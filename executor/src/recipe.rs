@@ -88,6 +88,14 @@ pub(crate) struct Menu<'a> {
     writes_nothing: bool,
 }
 
+/// A search through the algorithms of a menu, which has got as far as one that builds.
+pub(crate) struct Search {
+    /// It has not been warmed up.
+    recipe: Recipe,
+    /// Why each algorithm before it failed.
+    failures: Vec<Error>,
+}
+
 pub(crate) fn log_passed_over(algorithm: &str, descriptor: &Descriptor, error: &Error) {
     match error {
         Error::Unsupported { .. } => {
@@ -126,37 +134,55 @@ impl<'a> Menu<'a> {
 
     /// The first algorithm that builds, and that survives its warm-up.
     pub fn first_that_works(&self) -> Result<Recipe> {
-        let Self { library, descriptor, .. } = *self;
+        self.finish(self.start()?)
+    }
+
+    /// The first algorithm that builds. A library may put off compiling until a warm-up, so that
+    /// one compile serves all the searches that have been started.
+    pub fn start(&self) -> Result<Search> {
         if self.writes_nothing {
-            return Ok(Recipe { algorithm: "empty".to_owned(), ..Recipe::default() });
+            let recipe = Recipe { algorithm: "empty".to_owned(), ..Recipe::default() };
+            return Ok(Search { recipe, failures: Vec::new() });
         }
-        let (device, mut failures) = (&library.device.open, Vec::new());
-        let warm_up = |mut recipe: Recipe| {
-            if let Some(now) = recipe.warm_up.take_if(|_| *library.kind() != Kind::COLLECTIVES) {
-                let _turn = device.warming_up.lock();
-                now.run(device, &device.allocate(Space::Device, now.bytes)?, None)?;
-            }
-            Ok(recipe)
-        };
-        for Algorithm { name, .. } in &self.algorithms {
-            match self.build(name).and_then(warm_up) {
-                Ok(recipe) => {
-                    failures.iter().for_each(|(failed, error): &(&str, _)| {
-                        log_passed_over(failed, descriptor, error)
-                    });
-                    return Ok(recipe);
-                }
-                Err(error) => failures.push((name, error)),
+        self.next_that_builds(Vec::new())
+    }
+
+    /// Warms the search's recipe up, and goes on to later algorithms while that fails.
+    pub fn finish(&self, mut search: Search) -> Result<Recipe> {
+        while let Err(error) = self.warm_up(&mut search.recipe) {
+            search.failures.push(error);
+            search = self.next_that_builds(search.failures)?;
+        }
+        for (algorithm, error) in self.algorithms.iter().zip(&search.failures) {
+            log_passed_over(&algorithm.name, self.descriptor, error);
+        }
+        Ok(search.recipe)
+    }
+
+    fn warm_up(&self, recipe: &mut Recipe) -> Result<()> {
+        let is_due = *self.library.kind() != Kind::COLLECTIVES;
+        let Some(warm_up) = recipe.warm_up.take_if(|_| is_due) else { return Ok(()) };
+        let device = &self.library.device.open;
+        let _turn = device.warming_up.lock();
+        warm_up.run(device, &device.allocate(Space::Device, warm_up.bytes)?, None)
+    }
+
+    /// `failures` are those of the first algorithms, which are not tried again.
+    fn next_that_builds(&self, mut failures: Vec<Error>) -> Result<Search> {
+        let Self { library, descriptor, .. } = *self;
+        for algorithm in &self.algorithms[failures.len()..] {
+            match self.build(&algorithm.name) {
+                Ok(recipe) => return Ok(Search { recipe, failures }),
+                Err(error) => failures.push(error),
             }
         }
         // A real failure says more than an algorithm that does not apply.
-        let errors = failures.into_iter().map(|(_, error)| error);
-        Err(errors.min_by_key(|error| matches!(error, Error::Unsupported { .. })).unwrap_or_else(
-            || {
-                let reason = format!("`{}` has no algorithm for {descriptor}", library.provider());
-                device.error(sdk::Error::Unsupported(reason))
-            },
-        ))
+        let telling =
+            failures.into_iter().min_by_key(|error| matches!(error, Error::Unsupported { .. }));
+        Err(telling.unwrap_or_else(|| {
+            let reason = format!("`{}` has no algorithm for {descriptor}", library.provider());
+            library.device.open.error(sdk::Error::Unsupported(reason))
+        }))
     }
 
     /// A recipe that has not been warmed up.

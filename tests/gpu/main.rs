@@ -4,6 +4,7 @@
 //! that download AMD's libraries are ignored unless asked for: `cargo test -- --ignored real_`.
 
 mod amd_libraries;
+mod code_objects;
 mod discovery;
 mod double;
 mod embedding;

@@ -11,7 +11,7 @@ use stream_executor_sdk::cache;
 use trial::Trial;
 
 use crate::check::SpotCheck;
-use crate::recipe::{Menu, Recipe, log_passed_over};
+use crate::recipe::{Menu, Recipe, Search, log_passed_over};
 use crate::{Descriptor, Device, Error, Library, Result, parallel};
 
 /// With fewer multiplications than this, any algorithm takes about as long as its launch.
@@ -28,6 +28,17 @@ pub(crate) struct Request<'a> {
     pub descriptor: Descriptor,
     /// How often an execution runs it.
     pub uses: usize,
+}
+
+/// A request whose first choice has been built, and is yet to be warmed up.
+struct Started<'a> {
+    request: &'a Request<'a>,
+    menu: Menu<'a>,
+    search: Search,
+    /// Its multiplications, if it is worth tuning.
+    work: Option<usize>,
+    /// The algorithm that the disk cache has for it.
+    choice: Option<String>,
 }
 
 /// A request with its choice so far.
@@ -48,13 +59,19 @@ pub(crate) fn plan_all<'a>(
     let indexed: Vec<_> = requests.iter().enumerate().collect();
     let outcomes = parallel::map(&indexed, |&(index, request)| {
         (index < first_failed.load(Relaxed)).then(|| {
-            let planned =
-                request.plan().inspect_err(|_| _ = first_failed.fetch_min(index, Relaxed));
+            let started =
+                request.start().inspect_err(|_| _ = first_failed.fetch_min(index, Relaxed));
             options.report("building plans", done.fetch_add(1, Relaxed) + 1, requests.len());
-            planned.map_err(|error| (index, error))
+            started.map_err(|error| (index, error))
         })
     });
-    let mut planned = outcomes.into_iter().flatten().collect::<Result<Vec<_>, _>>()?;
+    let started = outcomes.into_iter().flatten().collect::<Result<Vec<_>, _>>()?;
+    // Every plan is built before any is launched, so a library can compile all their kernels at once.
+    let mut planned = Vec::new();
+    for (index, started) in started.into_iter().enumerate() {
+        options.report("compiling and warming up", index, requests.len());
+        planned.push(started.finish().map_err(|error| (index, error))?);
+    }
 
     let mut open: Vec<_> = planned.iter_mut().filter(|planned| planned.open.is_some()).collect();
     open.sort_by_key(|planned| Reverse(planned.open.as_ref().map(|(_, work)| *work)));
@@ -85,7 +102,7 @@ impl<'a> Request<'a> {
         Some(cache::Entry::new((owner, &info.name, &info.target, version, &self.descriptor)))
     }
 
-    fn plan(&'a self) -> Result<Planned<'a>> {
+    fn start(&'a self) -> Result<Started<'a>> {
         let (mut menu, options) =
             (Menu::new(self.library, &self.descriptor)?, self.library.device.options());
         let work = SpotCheck::work(&self.descriptor).filter(|&work| {
@@ -93,11 +110,19 @@ impl<'a> Request<'a> {
         });
         let choice = work.and_then(|_| String::from_utf8(self.cached()?.read()?).ok());
         menu.algorithms.sort_by_key(|algorithm| Some(&algorithm.name) != choice.as_ref());
-        let recipe = menu.first_that_works()?;
-        let is_open =
-            Some(&recipe.algorithm) != choice.as_ref() && !options.tuning_budget.is_zero();
-        let open = work.filter(|_| is_open).map(|work| (menu, work.saturating_mul(self.uses)));
-        Ok(Planned { request: self, recipe, open })
+        let search = menu.start()?;
+        Ok(Started { request: self, menu, search, work, choice })
+    }
+}
+
+impl<'a> Started<'a> {
+    fn finish(self) -> Result<Planned<'a>> {
+        let Self { request, menu, search, work, choice } = self;
+        let recipe = menu.finish(search)?;
+        let may_tune = !request.library.device.options().tuning_budget.is_zero();
+        let is_open = may_tune && Some(&recipe.algorithm) != choice.as_ref();
+        let open = work.filter(|_| is_open).map(|work| (menu, work.saturating_mul(request.uses)));
+        Ok(Planned { request, recipe, open })
     }
 }
 

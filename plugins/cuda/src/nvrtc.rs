@@ -82,10 +82,13 @@ pub(crate) fn compiler(capability: c_int) -> Result<Compiler> {
     let nvrtc = api()?;
     match nvrtc.capabilities.iter().filter(|&&known| known <= capability).max() {
         Some(&known) if known == capability => {
-            Ok(Compiler::new(&nvrtc.native, &[&format!("-arch=sm_{known}"), LAMBDAS]))
+            Ok(Compiler::new(&nvrtc.native, &[&format!("-arch=sm_{known}"), LAMBDAS]).concurrent())
         }
         // A GPU that is newer than the compiler gets PTX, which its driver finishes.
-        Some(older) => Ok(Compiler::new(&nvrtc.ptx, &[&format!("-arch=compute_{older}"), LAMBDAS])),
+        Some(older) => {
+            Ok(Compiler::new(&nvrtc.ptx, &[&format!("-arch=compute_{older}"), LAMBDAS])
+                .concurrent())
+        }
         None => Err(Error::Unavailable(format!(
             "this NVRTC no longer compiles for sm_{capability}; set CUDA_PATH to a CUDA 12"
         ))),

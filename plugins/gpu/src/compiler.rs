@@ -1,13 +1,19 @@
 //! Compiles kernel source at run time, with hiprtc or NVRTC.
 
 use std::ffi::{CString, c_char, c_int};
-use std::ptr;
+use std::num::NonZeroUsize;
+use std::{ptr, thread};
 
 use stream_executor_sdk::ffi::c_string;
 use stream_executor_sdk::{Error, Result};
 
 use crate::ffi::{Handle, text_in};
 use crate::vendor_api;
+
+/// Past this, compiles mostly wait for each other's locks, and each holds much memory.
+const MAX_THREADS: usize = 16;
+/// Compilers recurse deeply, and expect the stack of a main thread.
+const STACK_BYTES: usize = 8 << 20;
 
 vendor_api! {
     /// The functions that hiprtc and NVRTC share, each under its own names.
@@ -38,6 +44,7 @@ impl CompilerApi {
 pub struct Compiler {
     api: &'static CompilerApi,
     options: Vec<CString>,
+    concurrency: usize,
 }
 
 struct Program(&'static CompilerApi, Handle);
@@ -55,7 +62,41 @@ impl Compiler {
         Self {
             api,
             options: options.iter().chain(&["-std=c++17"]).map(|option| c_string(option)).collect(),
+            concurrency: 1,
         }
+    }
+
+    /// Says that it compiles programs on several threads at once. hiprtc takes them in turn.
+    #[must_use]
+    pub fn concurrent(self) -> Self {
+        let cores = thread::available_parallelism().map_or(1, NonZeroUsize::get);
+        Self { concurrency: cores.min(MAX_THREADS), ..self }
+    }
+
+    /// How many programs it is worth compiling at once.
+    pub(crate) fn concurrency(&self) -> usize {
+        self.concurrency
+    }
+
+    /// The image of each of `sources`.
+    pub(crate) fn compile_all(&self, sources: &[String]) -> Vec<Result<Vec<u8>>> {
+        let compile_at_once = |sources: &[String]| {
+            thread::scope(|scope| {
+                let spawn = |source| {
+                    let thread = thread::Builder::new().name("se-compiler".to_owned());
+                    let compile = move || Error::catch(|| self.compile(source));
+                    thread.stack_size(STACK_BYTES).spawn_scoped(scope, compile)
+                };
+                let threads: Vec<_> = sources.iter().map(|source| spawn(source)).collect();
+                // What no thread could be started for is compiled on this one.
+                let images = threads.into_iter().zip(sources).map(|(thread, source)| {
+                    let image = thread.ok().and_then(|thread| thread.join().ok());
+                    image.unwrap_or_else(|| self.compile(source))
+                });
+                images.collect::<Vec<_>>()
+            })
+        };
+        sources.chunks(self.concurrency).flat_map(compile_at_once).collect()
     }
 
     /// What it is told besides the source.

@@ -77,6 +77,16 @@ pub(super) fn add(cases: &mut Cases) {
     cases.add("attention/decode", causal(decode.with_lengths(F16, &[513.0, 1.0])));
     let deep = Sizes { queries: 3, keys: 33, depth: 160, width: 136, ..FUSED };
     cases.add("attention/deep-heads", deep.of(F32));
+    let long = Sizes { queries: 70, keys: 150, groups: 1, ..FUSED };
+    cases.add("attention/many-tiles-causal", causal(long.with_lengths(F32, &[150.0, 83.0])));
+    cases.add(
+        "attention/depth-256-causal",
+        causal(Sizes { depth: 256, width: 256, ..long }.of(F16)),
+    );
+    let uneven = Sizes { depth: 80, width: 40, ..long };
+    cases.add("attention/depth-80-negative-scale", uneven.of(Bf16).set("scale", -0.125));
+    cases.add("attention/depth-300", Sizes { depth: 300, ..ODD }.of(F16));
+    cases.add("attention/width-300", Sizes { width: 300, ..ODD }.of(F16));
     cases.add("attention/odd-sizes-scale", ODD.of(F16).set("scale", 0.125));
     let ragged = ODD.with_lengths(F32, &[-1.0, 0.0, 3.0, 65.0, 68.0]);
     cases.add("attention/odd-sizes-lengths-causal", causal(ragged));

@@ -35,6 +35,13 @@ fn sizes(cases: &mut Cases) {
         cases.add("gemm/tiles", gemm(dtype, [64, 128, 64]));
     }
     cases.add("gemm/past-tiles", gemm(F32, [129, 65, 31]));
+    // Matrix units load a factor in another way when it is transposed.
+    let ragged = |dtype| with_addends(gemm(dtype, [152, 136, 200]));
+    cases.add("gemm/many-tiles", ragged(F16).vary("b", Arg::transposed));
+    cases.add("gemm/many-tiles-transposed-a", ragged(Bf16).vary("a", Arg::transposed));
+    cases.add("gemm/many-tiles-transposed-a", ragged(F32).vary("a", Arg::transposed));
+    // With this many results, a GPU gives each block several tiles.
+    cases.add("gemm/wide-tiles", gemm(F16, [640, 384, 72]));
     cases.add("gemm/one-row", gemm(F32, [1, 257, 130]).vary("b", Arg::constant));
     cases.add("gemm/one-column", gemm(F16, [130, 1, 63]));
     // A 16-bit accumulator stops growing long before such a sum ends.
@@ -57,6 +64,13 @@ fn options(cases: &mut Cases) {
     for dtype in [F16, F32] {
         let layer = gemm(dtype, [32, 64, 16]).per_column("bias").set("activation", "relu");
         cases.add("gemm/relu-keeps-nan", layer.vary("bias", |bias| bias.values(&[1.0, NAN, -1.0])));
+    }
+    // The product alone is past the largest `f16`, and between two `bf16`.
+    for (dtype, term, bias) in [(F16, &[141.0], &[-60_000.0]), (Bf16, &[8.1875], &[-268.0])] {
+        let product =
+            gemm(dtype, [4, 8, 4]).vary("a", |a| a.values(term)).vary("b", |b| b.values(term));
+        let layer = product.per_column("bias").vary("bias", |it| it.values(bias));
+        cases.add("gemm/bias-before-rounding", layer);
     }
     // Only single precision tells the two forms of GELU apart.
     let last = with_addends(gemm(F32, [9, 24, 8])).set("activation", "gelu_tanh");

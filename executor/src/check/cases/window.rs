@@ -101,6 +101,12 @@ fn every_pass(cases: &mut Cases) {
     let volume = filters(&[1, 4, 5, 6, 2], &[3, 2, 3, 2, 2]).stride(&[1, 2, 3]).padding(&[(1, 1)]);
     // Some pixels are in no window, and some windows hold only padding.
     let gaps = filters(&[1, 9, 8, 2], &[3, 2, 1, 2]).stride(&[4, 3]).padding(&[(3, 0), (0, 0)]);
+    // Under a stride, neighbouring pixels meet different taps.
+    let strided =
+        filters(&[2, 15, 12, 48], &[80, 3, 4, 24]).stride(&[2, 3]).padding(&[(1, 1), (2, 1)]);
+    let dilated =
+        filters(&[1, 13, 11, 8], &[16, 3, 2, 8]).stride(&[2]).dilation(&[2, 3]).padding(&[(2, 1)]);
+    let depthwise = filters(&[2, 9, 9, 8], &[8, 3, 3, 1]).padding(&[(1, 1)]);
     let plain = filters(&[2, 6, 5, 4], &[6, 3, 3, 4]);
 
     type Pass = fn(&Geometry, DType) -> Draft;
@@ -114,6 +120,9 @@ fn every_pass(cases: &mut Cases) {
         for dtype in [F16, Bf16, F32] {
             add("tiles", pass(&tiles, dtype));
         }
+        add("many-tiles-grouped-strided", pass(&strided, F16));
+        add("strided-dilated", pass(&dilated, Bf16));
+        add("depthwise", pass(&depthwise, F16));
         add("uneven-padding", pass(&uneven, F32));
         add("1d-grouped-dilated", pass(&grouped, F64));
         add("3d-strided", pass(&volume, F32));
@@ -139,6 +148,13 @@ fn forward(cases: &mut Cases) {
     let in_place = block(narrow.conv(F16), "silu").in_place("residual", "out");
     cases.add("conv/residual-in-place-silu", in_place);
     cases.add("conv/misaligned", block(narrow.conv(F16), "relu").vary_all(Arg::misaligned));
+    let photograph = filters(&[2, 20, 18, 3], &[24, 7, 7, 3]).stride(&[2]).padding(&[(3, 3)]);
+    let photograph = photograph.conv(F16).vary("w", Arg::constant).per_column("bias");
+    cases.add("conv/three-channels", photograph);
+    // The sum alone is past the largest `f16`.
+    let large = filters(&[1, 3, 3, 8], &[8, 2, 2, 8]).conv(F16).vary("x", |x| x.values(&[50.0]));
+    let large = large.vary("w", |w| w.values(&[50.0])).per_column("bias");
+    cases.add("conv/bias-before-rounding", large.vary("bias", |bias| bias.values(&[-60_000.0])));
     cases.add("conv/fast", narrow.conv(F32).fast());
     let pointwise = filters(&[1, 9, 7, 17], &[33, 1, 1, 17]).conv(F32);
     cases.add("conv/pointwise-padded-gelu", block(pointwise, "gelu").vary_all(|a| a.padded(3)));

@@ -14,6 +14,7 @@ mod window;
 
 pub(super) use kernels::activate;
 use num_complex::Complex64;
+pub(super) use rows::log_softmax;
 use stream_executor_sdk::Operand;
 use stream_executor_sdk::ops::Op;
 

@@ -34,7 +34,7 @@ pub(super) fn softmax(thunk: &mut Thunk<'_>, op: &Softmax) {
     thunk.store_reals(&op.out, logarithms.map(|log| if op.log { log } else { log.exp() }));
 }
 
-pub(super) fn log_softmax(row: &[f64]) -> impl Iterator<Item = f64> {
+pub(in crate::check) fn log_softmax(row: &[f64]) -> impl Iterator<Item = f64> {
     let top = largest(row.iter().copied());
     let log_sum = total(row.iter().map(|x| (x - top).exp())).ln();
     row.iter().map(move |x| x - top - log_sum)

@@ -173,8 +173,9 @@ struct Largest {
 };
 
 // How a window moves along one axis.
-template <i64 INPUT_, i64 SIZE_, i64 STRIDE, i64 DILATION, i64 BEFORE, i64 OUTPUT_> struct Window {
+template <i64 INPUT_, i64 SIZE_, i64 STRIDE_, i64 DILATION_, i64 BEFORE_, i64 OUTPUT_> struct Window {
   static constexpr i64 INPUT = INPUT_, SIZE = SIZE_, OUTPUT = OUTPUT_;
+  static constexpr i64 STRIDE = STRIDE_, DILATION = DILATION_, BEFORE = BEFORE_;
 
   // The input position under a tap, or -1 on the padding.
   static SE_DEVICE i64 source(i64 output, i64 tap) {

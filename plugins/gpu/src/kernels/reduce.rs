@@ -126,10 +126,7 @@ impl Planner<'_> {
         source
             .real("ALPHA", op.alpha)
             .real("BETA", op.beta)
-            .define(
-                "ACTIVATE",
-                op.activation.map(|it| format!("op_{}", it.name())).unwrap_or_default(),
-            )
+            .activation(op.activation)
             .tensor("addend", spread(&op.c).as_ref())
             .tensor("bias", spread(&op.bias).as_ref());
         self.finish_reduction(source, 1, 1, [Some(&out), None])

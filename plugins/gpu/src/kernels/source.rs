@@ -4,8 +4,9 @@
 
 use std::fmt::Display;
 
-use stream_executor_sdk::ops::Window;
+use stream_executor_sdk::ops::{Activation, Window};
 use stream_executor_sdk::{DType, Layout, coalesce};
+use xxhash_rust::xxh3::xxh3_128;
 
 use crate::pipeline::Tensor;
 
@@ -23,6 +24,10 @@ pub(crate) struct Source {
     reach: usize,
     pub(super) threads: usize,
     pub(super) blocks: usize,
+    /// Whether it needs the header of the tiled kernels.
+    pub(super) is_tiled: bool,
+    /// The size of its `SE_SHARED_MEMORY`.
+    shared_bytes: usize,
 }
 
 impl Source {
@@ -38,6 +43,8 @@ impl Source {
             reach: 0,
             threads: THREADS,
             blocks: 1,
+            is_tiled: false,
+            shared_bytes: 0,
         }
     }
 
@@ -49,6 +56,38 @@ impl Source {
 
     pub(super) fn define(&mut self, name: &str, value: impl Display) -> &mut Self {
         self.definitions += &format!("#define {name} {value}\n");
+        self
+    }
+
+    /// A line of C++ ahead of the kernel.
+    pub(super) fn declare(&mut self, declaration: impl Display) -> &mut Self {
+        self.definitions += &format!("{declaration}\n");
+        self
+    }
+
+    pub(super) fn alias(&mut self, name: &str, of: impl Display) -> &mut Self {
+        self.declare(format_args!("typedef {of} {name};"))
+    }
+
+    /// Defines `ACTIVATE(x)`.
+    pub(super) fn activation(&mut self, activation: Option<Activation>) -> &mut Self {
+        let function = activation.map(|activation| format!("op_{}", activation.name()));
+        self.define("ACTIVATE", function.unwrap_or_default())
+    }
+
+    /// Defines `SHARED_BYTES`, for `SE_SHARED_MEMORY`.
+    pub(super) fn share_memory(&mut self, bytes: usize) -> &mut Self {
+        self.shared_bytes = bytes;
+        self.define("SHARED_BYTES", bytes)
+    }
+
+    pub(super) fn shared_bytes(&self) -> usize {
+        self.shared_bytes
+    }
+
+    /// Has `Index` be wide enough for `index`.
+    pub(super) fn reaches(&mut self, index: usize) -> &mut Self {
+        self.reach = self.reach.max(index);
         self
     }
 
@@ -170,20 +209,27 @@ impl Source {
         lanes
     }
 
+    /// A name that only this very kernel has.
     pub(super) fn entry(&self) -> String {
-        format!("se_{}", self.name)
+        format!("se_{}_{:032x}", self.name, xxh3_128(self.text(self.name).as_bytes()))
     }
 
-    /// All that follows the prelude.
-    pub(super) fn text(&self) -> String {
+    /// The kernel as the function `entry`. It leaves no name or macro behind but that, so any number
+    /// of kernels can follow one prelude.
+    pub(super) fn text(&self, entry: &str) -> String {
         // 32-bit arithmetic is several times faster. Half its range is left for the loops' last step.
-        let index = if self.reach < 1 << 31 { "unsigned" } else { "unsigned long long" };
+        let is_narrow = self.reach.max(self.blocks) < 1 << 31;
+        let index = if is_narrow { "unsigned" } else { "unsigned long long" };
         let Self { definitions, body, threads, .. } = self;
-        format!(
+        let parameters = self.parameters.join(", ");
+        let kernel = format!(
             "using namespace se;\ntypedef {index} Index;\nconstexpr int THREADS = {threads};\n{definitions}\
-             #define KERNEL extern \"C\" __global__ void __launch_bounds__({threads}) {}({})\n{body}",
-            self.entry(),
-            self.parameters.join(", ")
-        )
+             #define KERNEL extern \"C\" __global__ void __launch_bounds__({threads}) {entry}({parameters})\n{body}"
+        );
+        let macros = kernel
+            .lines()
+            .filter_map(|line| line.strip_prefix("#define ")?.split([' ', '(']).next());
+        let undefine: String = macros.map(|name| format!("#undef {name}\n")).collect();
+        format!("namespace of_{entry} {{\n{kernel}}}\n{undefine}")
     }
 }

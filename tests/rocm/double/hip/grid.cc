@@ -7,6 +7,7 @@
 #include <mutex>
 
 #include "double/hip/fiber.h"
+#include "double/hip/matrix.h"
 #include "runtime/device.h"
 #include "runtime/memory.h"
 #include "runtime/queue.h"
@@ -14,13 +15,14 @@
 namespace standin {
 namespace {
 
-enum class State { unstarted, at_shuffle, at_barrier, ready, done };
+enum class State { unstarted, at_shuffle, at_multiply, at_barrier, ready, done };
 
 struct Thread {
     Index index;
     State state;
     int source_lane;
     unsigned long long offered, received;
+    MatrixOperands* operands;
     Context context;
 };
 
@@ -120,6 +122,12 @@ unsigned long long shuffle(unsigned long long bits, int lane) {
     return running->received;
 }
 
+void join_multiply(MatrixOperands* operands) {
+    running->state = State::at_multiply;
+    running->operands = operands;
+    switch_context(&running->context, scheduler);
+}
+
 Context spare_fiber() {
     if (idle_count) return idle_fibers[--idle_count];
     const unsigned number = started_count++;
@@ -140,6 +148,19 @@ bool exchange() {
     return any;
 }
 
+// Returns whether the wave was at a matrix instruction, which needs all its lanes.
+bool run_multiply() {
+    MatrixOperands* lanes[64];
+    int count = 0;
+    for (Thread* thread = wave_begin; thread < wave_end; ++thread) {
+        if (thread->state == State::at_multiply) lanes[count++] = thread->operands;
+    }
+    if (count == 0) return false;
+    if (count < grid.wave_size) throw Fault{"only some lanes of a wave reached a matrix instruction"};
+    multiply(lanes, count);
+    return true;
+}
+
 // Runs the lanes up to the next barrier, or their end. Returns whether any is at a barrier.
 bool run_wave() {
     bool at_barrier = false;
@@ -154,7 +175,7 @@ bool run_wave() {
             thread = running;
             at_barrier |= thread->state == State::at_barrier;
         }
-    } while (exchange());
+    } while (run_multiply() || exchange());
     return at_barrier;
 }
 
@@ -192,7 +213,8 @@ void for_each_index(Index size, Visit visit) {
 void run_grid(const Grid& launched) {
     std::lock_guard lock(mutex);
     grid = launched;
-    *grid.machine = {{}, {}, grid.block_size, grid.size, grid.wave_size, barrier, shuffle, 0};
+    *grid.machine = {{},      {},      grid.block_size, grid.size, grid.wave_size,
+                     barrier, shuffle, join_multiply,   0};
     started_count = idle_count = 0;
     int thread_count = 0;
     for_each_index(grid.block_size, [&](Index index) { threads[thread_count++].index = index; });

@@ -1,5 +1,5 @@
 // Runs a grid on the calling thread: block by block, with a fiber for each thread that is waiting
-// at a barrier or a shuffle. One grid runs at a time in the whole process.
+// at a barrier, a shuffle or a matrix instruction. One grid runs at a time in the whole process.
 #pragma once
 
 #include <cstddef>

@@ -9,6 +9,7 @@
 #include <cstdio>
 #include <fstream>
 #include <iterator>
+#include <numeric>
 
 #include "double/library.h"
 
@@ -66,6 +67,19 @@ std::string word_before(const std::string& text, size_t end) {
     return text.substr(start, end - start);
 }
 
+// The named namespaces that are open at `end`, as in `a::b::`.
+std::string scope_at(const std::string& text, size_t end) {
+    Words open;
+    for (size_t at = 0; at < end; ++at) {
+        if (text[at] == '}' && !open.empty()) open.pop_back();
+        if (text[at] != '{') continue;
+        const std::string name = word_before(text, at);
+        const bool is_namespace = word_before(text, text.rfind(name, at)) == "namespace";
+        open.push_back(is_namespace && !name.empty() ? name + "::" : "");
+    }
+    return std::accumulate(open.begin(), open.end(), std::string());
+}
+
 // Writes a `KernelInfo` for each `extern "C"` kernel of a preprocessed source. Any other has a
 // mangled name on a GPU, and so is not found there either.
 std::string describe_kernels(const std::string& text) {
@@ -86,6 +100,7 @@ std::string describe_kernels(const std::string& text) {
         const std::string symbol = "standin_kernel_" + name + ' ';
         const bool unmangled = text.find("\"C\"", text.find_last_of(";}", at) + 1) < at;
         if (!unmangled || code.find(symbol) != code.npos) continue;
+        name = scope_at(text, at) + name;
         code += format(
             "extern \"C\" [[gnu::visibility(\"default\")]] const standin::KernelInfo %s= "
             "standin::describe<%s>(%s%s);\n",
@@ -108,6 +123,7 @@ Words code_generation_flags() {
                    "-fno-threadsafe-statics",
                    "-fsanitize=alignment,bounds",
                    "-fsanitize-undefined-trap-on-error",
+                   "-Wno-psabi",
                    "-Werror=narrowing",
                    "-Werror=return-type",
                    "-Wl,--no-undefined"};

@@ -1,6 +1,7 @@
 // hiprtc's calls. Like the real library, they need no device.
 #include "api/hiprtc.h"
 
+#include <cstdlib>
 #include <cstring>
 
 #include "double/hiprtc/compiler.h"
@@ -57,6 +58,19 @@ std::vector<std::string> predefined_macros(const Processor& processor) {
             format("-D__GFX%d__", processor.major())};
 }
 
+// ROCM_STANDIN_EDIT=OLD=>NEW plants a fault in each source, for a test to show that it is noticed.
+std::string edited(std::string source) {
+    const char* setting = std::getenv("ROCM_STANDIN_EDIT");
+    const std::string edit = setting ? setting : "";
+    const size_t arrow = edit.find("=>");
+    if (arrow == edit.npos) return source;
+    const std::string from = edit.substr(0, arrow), to = edit.substr(arrow + 2);
+    for (size_t at = 0; (at = source.find(from, at)) != source.npos; at += to.size()) {
+        source.replace(at, from.size(), to);
+    }
+    return source;
+}
+
 void build(Program& program, const std::vector<std::string>& options) {
     program.log = program.code = "";
     std::optional<Target> target;
@@ -78,7 +92,7 @@ void build(Program& program, const std::vector<std::string>& options) {
     }
 
     for (const std::string& macro : predefined_macros(*target->processor)) flags.push_back(macro);
-    const Compiled compiled = compile(program.name, program.source, flags);
+    const Compiled compiled = compile(program.name, edited(program.source), flags);
     if (compiled.library.empty()) reject(program, compiled.log);
 
     Image image{};

@@ -89,6 +89,71 @@ __forceinline__ void __syncthreads() {
     standin_machine.barrier();
 }
 
+// The matrix builtins. As with the real compiler, a target has only those of its own family.
+namespace standin {
+
+template <class T, int N>
+struct VectorOf {
+    typedef T Type __attribute__((vector_size(N * sizeof(T))));
+};
+template <class T, int N>
+using Vector = typename VectorOf<T, N>::Type;
+
+__forceinline__ float widen(_Float16 x) {
+    return x;
+}
+__forceinline__ float widen(float x) {
+    return x;
+}
+// The builtins take bf16 as short.
+__forceinline__ float widen(short x) {
+    return bits_as<float>(unsigned(x) << 16);
+}
+
+template <int count, class Factor, class Sums>
+__noinline__ Sums multiply(MatrixFamily family, const Factor& a, const Factor& b, const Sums& c) {
+    MatrixOperands operands;
+    operands.family = family;
+    operands.factor_count = count;
+    for (int e = 0; e < count; ++e) {
+        operands.a[e] = widen(a[e]);
+        operands.b[e] = widen(b[e]);
+    }
+    __builtin_memcpy(operands.c, &c, sizeof c);
+    standin_machine.multiply(&operands);
+    Sums d;
+    __builtin_memcpy(&d, operands.c, sizeof d);
+    return d;
+}
+
+}  // namespace standin
+
+#define STANDIN_MATRIX(name, family, T, count, sums, ...)                                    \
+    __forceinline__ standin::Vector<float, sums> __builtin_amdgcn_##name(                    \
+        standin::Vector<T, count> a, standin::Vector<T, count> b,                            \
+        standin::Vector<float, sums> c, ##__VA_ARGS__) {                                     \
+        return standin::multiply<count>(standin::MatrixFamily::family, a, b, c);             \
+    }
+
+#if defined(__gfx908__) || defined(__gfx90a__) || defined(__gfx942__) || defined(__gfx950__)
+STANDIN_MATRIX(mfma_f32_16x16x16f16, mfma, _Float16, 4, 4, int, int, int)
+#ifdef __gfx908__
+STANDIN_MATRIX(mfma_f32_16x16x8bf16, mfma, short, 2, 4, int, int, int)
+#else
+STANDIN_MATRIX(mfma_f32_16x16x16bf16_1k, mfma, short, 4, 4, int, int, int)
+#endif
+__forceinline__ standin::Vector<float, 4> __builtin_amdgcn_mfma_f32_16x16x4f32(
+    float a, float b, standin::Vector<float, 4> c, int, int, int) {
+    return standin::multiply<1>(standin::MatrixFamily::mfma, &a, &b, c);
+}
+#elif defined(__GFX11__)
+STANDIN_MATRIX(wmma_f32_16x16x16_f16_w32, wmma_gfx11, _Float16, 16, 8)
+STANDIN_MATRIX(wmma_f32_16x16x16_bf16_w32, wmma_gfx11, short, 16, 8)
+#elif defined(__GFX12__)
+STANDIN_MATRIX(wmma_f32_16x16x16_f16_w32_gfx12, wmma_gfx12, _Float16, 8, 8)
+STANDIN_MATRIX(wmma_f32_16x16x16_bf16_w32_gfx12, wmma_gfx12, short, 8, 8)
+#endif
+
 // Overloads rather than templates, so that what is ambiguous for hiprtc is ambiguous here.
 #define STANDIN_ARITHMETIC(T)                                                               \
     __forceinline__ T __shfl(T value, int lane, int width = warpSize) {                     \

@@ -1,34 +1,13 @@
-//! Checks a sum of products of any size, by working out a few of its results on the host.
-//!
-//! Each operand repeats a short random pattern, so the host knows every element and holds none.
-
-use std::hash::{Hash, Hasher};
+//! The spots of a `gemm` or a convolution.
 
 use stream_executor_sdk::Operand;
 use stream_executor_sdk::ops::{Activation, Conv, ConvPass, Gemm, Op, Precision};
 
-use super::array::Array;
-use super::compare::{Tolerance, difference};
-use super::reference::activate;
-use crate::{Descriptor, Layout, Tensor};
-
-/// The length of a pattern. It is prime, so no two rows of a usual tensor are alike.
-const PERIOD: usize = 8191;
-const MOST_SPOTS: usize = 256;
-/// The terms that are summed for all spots together, if fewer spots can keep to that.
-const MOST_TERMS: usize = 1 << 21;
-
-/// A longer sum would take the host too long, even for the fewest spots.
-const DEEPEST: usize = 1 << 22;
-
-/// Some results of an operation, and the inputs that give them.
-pub(crate) struct SpotCheck {
-    patterns: Vec<Array>,
-    /// The offset of each spot in the written operand.
-    pub offsets: Vec<usize>,
-    expected: Array,
-    tolerance: Tolerance,
-}
+use super::{MAX_SPOTS, MAX_TERMS, MIN_SPOTS, Patterns, SpotCheck, offset, random_index};
+use crate::check::array::Array;
+use crate::check::compare::Tolerance;
+use crate::check::reference::activate;
+use crate::{DType, Descriptor};
 
 /// The offsets in the two factors of each term, as a sum over each of several loops.
 type Loops = Vec<Vec<[usize; 2]>>;
@@ -36,21 +15,21 @@ type Loops = Vec<Vec<[usize; 2]>>;
 type LoopsAt<'a> = dyn Fn(&[usize]) -> Loops + 'a;
 
 /// A `gemm` or a convolution, as `activation(alpha · Σ a·b + beta · addend + bias)`.
-struct Sum<'a> {
+pub(super) struct Sum<'a> {
     factors: [&'a Operand; 2],
-    out: &'a Operand,
+    pub out: &'a Operand,
     alpha: f64,
     addend: Option<(&'a Operand, f64)>,
     bias: Option<&'a Operand>,
     activation: Option<Activation>,
     precision: Precision,
     /// The terms of each result, padding included.
-    depth: usize,
+    pub depth: usize,
     loops: Box<LoopsAt<'a>>,
 }
 
 impl<'a> Sum<'a> {
-    fn of(op: &'a Op) -> Option<Self> {
+    pub fn of(op: &'a Op) -> Option<Self> {
         match op {
             Op::Gemm(op) if op.a.dtype.is_float() => Some(Self {
                 factors: [&op.a, &op.b],
@@ -78,10 +57,6 @@ impl<'a> Sum<'a> {
             _ => None,
         }
     }
-}
-
-fn offset(layout: &Layout, index: &[usize]) -> usize {
-    index.iter().zip(&layout.strides).map(|(index, stride)| index * stride).sum()
 }
 
 fn gemm_loops(op: &Gemm, at: &[usize]) -> Loops {
@@ -159,79 +134,31 @@ fn total(
     }
 }
 
-fn random(seed: impl Hash) -> u64 {
-    let mut hasher = std::hash::DefaultHasher::new();
-    seed.hash(&mut hasher);
-    hasher.finish()
-}
-
-impl SpotCheck {
-    /// The multiplications that an operation takes, if it is one that can be checked.
-    pub fn work(descriptor: &Descriptor) -> Option<usize> {
-        let op = Op::parse(descriptor).ok()?;
-        Sum::of(&op)
-            .filter(|sum| sum.depth <= DEEPEST)
-            .map(|sum| sum.out.len().saturating_mul(sum.depth))
-    }
-
-    /// For an operation with some [`Self::work`].
-    pub fn new(descriptor: &Descriptor) -> Option<Self> {
-        let op = Op::parse(descriptor).ok()?;
-        let sum = Sum::of(&op)?;
-        let pattern = |operand: &Operand| {
-            let (mut array, seed) =
-                (Array::zeros(operand.dtype, PERIOD), operand.same_as.unwrap_or(operand.index));
-            (0..PERIOD).for_each(|at| {
-                array.set_real(at, random((seed, at)) as i64 as f64 / i64::MAX as f64)
-            });
-            array
-        };
-        let patterns: Vec<_> = descriptor.operands.iter().map(pattern).collect();
-        let value = |operand: &Operand, at: usize| patterns[operand.index].real(at % PERIOD);
-
-        let count = (MOST_TERMS / sum.depth.max(1)).clamp(16, MOST_SPOTS);
-        let (mut offsets, mut expected) = (Vec::new(), Array::zeros(sum.out.dtype, count + 1));
-        // The tolerance is a share of the largest value. One of the usual size stands beside the
-        // spots, in case they all happen to be small.
-        expected.set_real(count, sum.alpha * (sum.depth as f64).sqrt() / 3.0);
+impl Sum<'_> {
+    pub fn check(&self, descriptor: &Descriptor) -> SpotCheck {
+        let patterns = Patterns::new(descriptor);
+        let count = (MAX_TERMS / self.depth.max(1)).clamp(MIN_SPOTS, MAX_SPOTS);
+        let mut offsets = Vec::new();
+        let mut expected = Array::zeros(self.out.dtype, count + 1);
+        expected.set_real(count, self.alpha * (self.depth as f64).sqrt() / 3.0);
         for spot in 0..count {
-            // Mistakes gather at the edges, so those come up far more often than by chance.
-            let index = |(axis, &size): (usize, &usize)| match random((spot, axis)) as usize {
-                roll if roll % 8 == 0 => 0,
-                roll if roll % 8 == 1 => size - 1,
-                roll => roll / 8 % size,
-            };
-            let at: Vec<_> = sum.out.shape.iter().enumerate().map(index).collect();
-            let [a, b] = sum.factors;
-            let result = sum.alpha
-                * total(&(sum.loops)(&at), [0; 2], &|i, j| value(a, i) * value(b, j))
-                + sum
-                    .addend
-                    .map_or(0.0, |(addend, beta)| beta * value(addend, offset(addend, &at)))
-                + sum.bias.map_or(0.0, |bias| value(bias, offset(bias, &at[at.len() - 1..])));
-            expected.set_real(spot, activate(sum.activation, result));
-            offsets.push(offset(sum.out, &at));
+            let at = random_index(spot, &self.out.shape);
+            let [a, b] = self.factors;
+            let term = |i, j| patterns.value(a, i) * patterns.value(b, j);
+            let mut result = self.alpha * total(&(self.loops)(&at), [0; 2], &term);
+            if let Some((addend, beta)) = self.addend {
+                result += beta * patterns.value(addend, offset(addend, &at));
+            }
+            if let Some(bias) = self.bias {
+                result += patterns.value(bias, offset(bias, &at[at.len() - 1..]));
+            }
+            expected.set_real(spot, activate(self.activation, result));
+            offsets.push(offset(self.out, &at));
         }
         // Matrix units cut digits off a long sum, which only a wider result than their inputs shows.
-        let is_fast = sum.out.dtype == crate::DType::F32
-            && (sum.precision == Precision::Fast || sum.factors[0].dtype != sum.out.dtype);
+        let is_fast = self.out.dtype == DType::F32
+            && (self.precision == Precision::Fast || self.factors[0].dtype != self.out.dtype);
         let tolerance = if is_fast { Tolerance::Fast } else { Tolerance::OfType };
-        Some(Self { patterns, offsets, expected, tolerance })
-    }
-
-    /// What an operand's memory repeats, from its first element on.
-    pub fn pattern(&self, operand: &Operand) -> &[u8] {
-        self.patterns[operand.index].bytes()
-    }
-
-    /// Says how the elements that were `found` at the spots are wrong, if they are.
-    pub fn difference(&self, mut found: Vec<u8>) -> Option<String> {
-        found.extend(self.expected.bits(self.offsets.len()));
-        let count = self.expected.len();
-        let found = Tensor::from_bytes(self.expected.dtype(), [count], found);
-        match found.and_then(|found| Array::of(&found)) {
-            Ok(found) => difference(&found, &self.expected, &vec![true; count], self.tolerance),
-            Err(error) => Some(error.to_string()),
-        }
+        SpotCheck { patterns, offsets, expected, tolerance }
     }
 }

@@ -1,0 +1,190 @@
+// Flash attention. A block takes BLOCK_ROWS rows of one group of heads, and BLOCK_COLUMNS columns of
+// their result. It goes through the keys BLOCK_KEYS at a time with a running softmax, and the scores
+// never leave its registers.
+//
+// A row is one head of one query. The heads of a group are neighbouring rows, so they share the reads
+// of its keys and values.
+
+constexpr Index GROUP_HEADS = HEADS / GROUPS, ROWS = QUERIES * GROUP_HEADS;
+constexpr Index ROW_BLOCKS = (ROWS + BLOCK_ROWS - 1) / BLOCK_ROWS;
+constexpr Index COLUMN_BLOCKS = (WIDTH + BLOCK_COLUMNS - 1) / BLOCK_COLUMNS;
+// A wave has whole rows. These count its tiles.
+constexpr int WAVE_ROWS = BLOCK_ROWS / (THREADS / SE_WAVE);
+constexpr int ROW_TILES = WAVE_ROWS / SIDE, KEY_TILES = BLOCK_KEYS / SIDE, COLUMN_TILES = BLOCK_COLUMNS / SIDE;
+
+typedef Panel<q_t, BLOCK_ROWS, PADDED_DEPTH, false, PADDING> QueryPanel;
+typedef Panel<k_t, BLOCK_KEYS, PADDED_DEPTH, false, PADDING> KeyPanel;
+typedef Panel<v_t, BLOCK_COLUMNS, BLOCK_KEYS, true, PADDING> ValuePanel;
+static_assert(QueryPanel::BYTES + KeyPanel::BYTES + ValuePanel::BYTES <= SHARED_BYTES);
+
+// Which keys the queries of one sequence see, and with what scores.
+struct Sequence {
+  Index length;
+
+  // A query sees the keys before this one. It never falls from one query to the next.
+  SE_DEVICE Index end_of_keys(Index query) const {
+    if (!IS_CAUSAL) return length;
+    const Index later_queries = QUERIES - 1 - smaller(query, QUERIES - 1);
+    return length > later_queries ? length - later_queries : 0;
+  }
+
+  // The score of a key that the query sees.
+  SE_DEVICE float score(float product) const { return product * (float)SCALE; }
+};
+
+// e to the power of a number that is not positive.
+static SE_DEVICE float falloff(float x) {
+  float power = x * 1.44269504088896340736f;
+#if __CUDA_ARCH__
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(power));
+  return power;
+#else
+  return exp2f(power);
+#endif
+}
+
+// The softmax of one row so far, over the keys that one lane holds.
+struct RunningSoftmax {
+  // The largest score in the whole row.
+  float peak = -infinity();
+  // The sum of the lane's weights, each measured from the peak.
+  float total = 0;
+
+  // Turns the row's next scores into weights, and rescales what was summed with the earlier ones.
+  SE_DEVICE void advance(Unit::Tile (&scores)[KEY_TILES], Unit::Tile (&results)[COLUMN_TILES], int row) {
+    const int first = row * Unit::COLUMNS;
+    // This passes over a NaN, which then reaches the result through its own weight.
+    const auto largest = [](float a, float b) { return fmaxf(a, b); };
+    float highest = peak;
+    SE_UNROLLED(n, KEY_TILES) SE_UNROLLED(j, Unit::COLUMNS) highest = largest(highest, scores[n].at[first + j]);
+    highest = across_row<Unit>(highest, largest);
+
+    // Until some score is finite, there is nothing to measure from.
+    const float shift = highest == -infinity() ? 0 : highest;
+    const float decay = falloff(peak - shift);
+    peak = highest;
+    total *= decay;
+    SE_UNROLLED(n, KEY_TILES) SE_UNROLLED(j, Unit::COLUMNS) {
+      const float weight = falloff(scores[n].at[first + j] - shift);
+      scores[n].at[first + j] = weight;
+      total += weight;
+    }
+    SE_UNROLLED(n, COLUMN_TILES) SE_UNROLLED(j, Unit::COLUMNS) results[n].at[first + j] *= decay;
+  }
+};
+
+static SE_DEVICE void add_weighted_values(Unit::Tile (&results)[ROW_TILES][COLUMN_TILES],
+                                          const Unit::Tile (&weights)[ROW_TILES][KEY_TILES], ValuePanel values) {
+  SE_UNROLLED(tile, KEY_TILES) SE_UNROLLED(step, SIDE / Unit::DEPTH) {
+    Unit::Left rows[ROW_TILES];
+    SE_UNROLLED(m, ROW_TILES) rows[m] = Unit::left_of(weights[m][tile], step);
+    SE_UNROLLED(n, COLUMN_TILES) {
+      const Unit::Right columns = Unit::right(values, n * SIDE, tile * SIDE + step * Unit::DEPTH);
+      SE_UNROLLED(m, ROW_TILES) Unit::multiply(results[m][n], rows[m], columns);
+    }
+  }
+}
+
+KERNEL {
+  SE_SHARED_MEMORY(shared, SHARED_BYTES);
+  const QueryPanel queries = {shared};
+  const KeyPanel keys = {shared + QueryPanel::BYTES};
+  const ValuePanel values = {shared + QueryPanel::BYTES + KeyPanel::BYTES};
+  const int wave_row = threadIdx.x / SE_WAVE * WAVE_ROWS;
+
+  SE_EACH_TILE(block, BATCH * ROW_BLOCKS * GROUPS * COLUMN_BLOCKS) {
+    Index batch = block;
+    const Index first_column = split(batch, COLUMN_BLOCKS) * BLOCK_COLUMNS;
+    const Index group = split(batch, GROUPS);
+    // Under a causal mask the last rows take longest, so they start first.
+    const Index first_row = (ROW_BLOCKS - 1 - split(batch, ROW_BLOCKS)) * BLOCK_ROWS;
+#if HAS_lengths
+    const Sequence sequence = {(Index)smaller(larger(load(lengths[lengths_at(batch)]), (i64)0), (i64)KEYS)};
+#else
+    const Sequence sequence = {KEYS};
+#endif
+    const Index end_for_all = sequence.end_of_keys(first_row / GROUP_HEADS);
+    const Index end = sequence.end_of_keys((first_row + BLOCK_ROWS - 1) / GROUP_HEADS);
+    const auto head_of = [&](Index row) { return group * GROUP_HEADS + row % GROUP_HEADS; };
+    const auto own_row = [&](int m, int i) { return first_row + wave_row + m * SIDE + Unit::row(i); };
+
+    const auto locate_query = [&](int line, int feature) -> Location<Index> {
+      const Index row = first_row + line;
+      return {q_of(batch, row / GROUP_HEADS, head_of(row), feature), row < ROWS && (Index)feature < DEPTH};
+    };
+    const auto locate_keys = [&](Index first_key) {
+      return [=](int line, int feature) -> Location<Index> {
+        const Index key = first_key + line;
+        return {k_of(batch, key, group, feature), key < end && (Index)feature < DEPTH};
+      };
+    };
+    const auto locate_values = [&](Index first_key) {
+      return [=](int line, int k) -> Location<Index> {
+        const Index key = first_key + k, column = first_column + line;
+        return {v_of(batch, key, group, column), key < end && column < WIDTH};
+      };
+    };
+
+    PanelCopy<QueryPanel, Q_VECTOR, THREADS, true> query_copy;
+    PanelCopy<KeyPanel, K_VECTOR, THREADS, true> key_copy;
+    PanelCopy<ValuePanel, V_VECTOR, THREADS, true> value_copy;
+    query_copy.start(queries, q, locate_query);
+    key_copy.start(keys, k, locate_keys(0));
+    commit_copies();
+    query_copy.finish(queries, q, locate_query);
+
+    RunningSoftmax softmaxes[ROW_TILES][Unit::ROWS];
+    Unit::Tile results[ROW_TILES][COLUMN_TILES] = {};
+    // The values are read while the keys are in use, and the next keys while the values are.
+#pragma unroll 1
+    for (Index first_key = 0; first_key < end; first_key += BLOCK_KEYS) {
+      key_copy.finish(keys, k, locate_keys(first_key));
+      wait_for_copies<0>();
+      __syncthreads();  // The keys are whole, and the last values have been used.
+      value_copy.start(values, v, locate_values(first_key));
+      commit_copies();
+
+      Unit::Tile scores[ROW_TILES][KEY_TILES] = {};
+      multiply_panels<Unit>(scores, queries, wave_row, keys, 0);
+
+      value_copy.finish(values, v, locate_values(first_key));
+      wait_for_copies<0>();
+      __syncthreads();  // The values are whole, and the keys have been used.
+      key_copy.start(keys, k, locate_keys(first_key + BLOCK_KEYS));
+      commit_copies();
+
+      SE_UNROLLED(m, ROW_TILES) SE_UNROLLED(n, KEY_TILES) SE_UNROLLED(e, Unit::ROWS * Unit::COLUMNS) {
+        scores[m][n].at[e] = sequence.score(scores[m][n].at[e]);
+      }
+      if (first_key + BLOCK_KEYS > end_for_all) {
+        SE_UNROLLED(m, ROW_TILES) SE_UNROLLED(i, Unit::ROWS) {
+          const Index own_end = sequence.end_of_keys(own_row(m, i) / GROUP_HEADS);
+          SE_UNROLLED(n, KEY_TILES) SE_UNROLLED(j, Unit::COLUMNS) {
+            const bool is_seen = first_key + n * SIDE + Unit::column(j) < own_end;
+            if (!is_seen) scores[m][n].at[i * Unit::COLUMNS + j] = -infinity();
+          }
+        }
+      }
+      SE_UNROLLED(m, ROW_TILES) SE_UNROLLED(i, Unit::ROWS) softmaxes[m][i].advance(scores[m], results[m], i);
+      add_weighted_values(results, scores, values);
+    }
+    wait_for_copies<0>();
+
+    constexpr int VECTOR = OUT_VECTOR < Unit::RUN ? OUT_VECTOR : Unit::RUN;
+    SE_UNROLLED(m, ROW_TILES) SE_UNROLLED(i, Unit::ROWS) {
+      const Index row = own_row(m, i), query = row / GROUP_HEADS;
+      const float total = across_row<Unit>(softmaxes[m][i].total, Sum());
+      const float factor = 1 / total;
+      const bool sees_a_key = sequence.end_of_keys(query) > 0;
+      SE_UNROLLED(n, COLUMN_TILES) SE_UNROLLED(piece, Unit::COLUMNS / VECTOR) {
+        const Index column = first_column + n * SIDE + Unit::column(piece * VECTOR);
+        auto run = run_of<Unit, VECTOR>(results[m][n], i, piece * VECTOR);
+        SE_UNROLLED(e, VECTOR) run.at[e] = sees_a_key ? run.at[e] * factor : 0;
+        if (row < ROWS && column < WIDTH) {
+          Run<VECTOR, 1, true>::write(out + out_of(batch, query, head_of(row), column), run);
+        }
+      }
+    }
+    __syncthreads();  // The panels may be filled again.
+  }
+}

@@ -1,0 +1,152 @@
+//! Tiles attention, and specializes `attention.cu` to it.
+
+use stream_executor_sdk::ops::Attention;
+use stream_executor_sdk::{DType, Result};
+
+use super::Unit;
+use super::estimate::{self, Launch, MEMORY_LATENCY};
+use super::unit::SIDE;
+use super::view::Axes;
+use crate::kernels::{Planner, Source};
+use crate::pipeline::Tensor;
+
+/// The most features of a query or a key. A block keeps them whole in shared memory.
+const MAX_DEPTH: usize = 256;
+/// The most columns of the result that one block takes.
+const MAX_COLUMNS: usize = 256;
+const MAX_THREADS: usize = 256;
+/// The tilings that are offered to the tuner.
+const OFFERED: usize = 4;
+/// The scores that a compute unit turns into weights in a cycle.
+const SOFTMAX_RATE: f64 = 12.0;
+
+/// One way to run `attention.cu`, in its own terms.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct AttentionTiling {
+    waves: usize,
+    wave_rows: usize,
+    block_keys: usize,
+    block_columns: usize,
+}
+
+/// Each head of each query is a row of its group.
+fn rows(op: &Attention) -> usize {
+    op.queries * (op.heads / op.groups)
+}
+
+fn padded_depth(op: &Attention) -> usize {
+    op.depth.next_multiple_of(SIDE)
+}
+
+impl AttentionTiling {
+    /// The most promising ones, the best first. There are none for heads that are too deep.
+    pub fn ranked(unit: &Unit<'_>, op: &Attention) -> Vec<Self> {
+        if op.depth > MAX_DEPTH {
+            return Vec::new();
+        }
+        let fits = |tiling: &Self| {
+            tiling.waves * unit.gpu.wave <= MAX_THREADS
+                && tiling.sum_registers(unit) <= unit.max_sum_registers()
+                && tiling.shared_bytes(unit, op) <= unit.gpu.shared_bytes
+        };
+        let cycles = |tiling: &Self| tiling.cycles(unit, op);
+        let mut tilings = Vec::new();
+        for waves in [8, 4, 2] {
+            for wave_rows in [2 * SIDE, SIDE] {
+                let mut of_shape = Vec::new();
+                for block_keys in [128, 64, 32, 16] {
+                    for parts in [1, 2, 4] {
+                        let columns = op.width.min(MAX_COLUMNS).div_ceil(parts);
+                        let block_columns = columns.next_multiple_of(SIDE);
+                        of_shape.push(Self { waves, wave_rows, block_keys, block_columns });
+                    }
+                }
+                of_shape.retain(fits);
+                // Tilings of different shapes tell the tuner more than near twins do.
+                tilings.extend(estimate::best(of_shape, 1, cycles));
+            }
+        }
+        estimate::best(tilings, OFFERED, cycles)
+    }
+
+    fn block_rows(&self) -> usize {
+        self.waves * self.wave_rows
+    }
+
+    fn blocks(&self, op: &Attention) -> usize {
+        let tiles = rows(op).div_ceil(self.block_rows()) * op.width.div_ceil(self.block_columns);
+        op.batch * op.groups * tiles
+    }
+
+    fn sum_registers(&self, unit: &Unit<'_>) -> usize {
+        unit.registers_for(self.wave_rows * (self.block_keys + self.block_columns))
+    }
+
+    fn shared_bytes(&self, unit: &Unit<'_>, op: &Attention) -> usize {
+        let queries_and_keys =
+            unit.panel_bytes(self.block_rows() + self.block_keys, padded_depth(op));
+        queries_and_keys + unit.panel_bytes(self.block_keys, self.block_columns)
+    }
+
+    fn cycles(&self, unit: &Unit<'_>, op: &Attention) -> f64 {
+        let scores = estimate::multiplying(unit, self.wave_rows, self.block_keys, padded_depth(op));
+        let sums = estimate::multiplying(unit, self.wave_rows, self.block_columns, self.block_keys);
+        // Rescaling a result costs a fraction of what a weight does.
+        let weights = self.wave_rows * (self.block_keys + self.block_columns / 6);
+        let computing = self.waves as f64 * (scores + sums + weights as f64 / SOFTMAX_RATE);
+        let read_bytes =
+            self.block_keys * (padded_depth(op) + self.block_columns) * unit.dtype.size();
+        let step = computing.hypot(estimate::transferring(read_bytes));
+        // A step waits for memory twice, each time behind half of its work.
+        let stall = (2.0 * MEMORY_LATENCY - step).max(0.0) + 300.0;
+
+        let hidden = if op.causal { op.queries.min(op.keys) / 2 } else { 0 };
+        let steps = (op.keys - hidden).div_ceil(self.block_keys) as f64;
+        let launch = Launch {
+            blocks: self.blocks(op),
+            waves: self.waves,
+            sum_registers: self.sum_registers(unit),
+            shared_bytes: self.shared_bytes(unit, op),
+            busy: steps * step,
+            waiting: steps * stall + 2.0 * MEMORY_LATENCY,
+        };
+        // Under a causal mask blocks differ in length, and the longest end after the others.
+        let tail = (hidden / self.block_keys) as f64 * (step + stall);
+        launch.cycles(unit) + tail
+    }
+}
+
+impl Planner<'_> {
+    pub fn flash_attention(
+        &mut self,
+        unit: &Unit<'_>,
+        op: &Attention,
+        tiling: &AttentionTiling,
+    ) -> Result<()> {
+        let mut source = Source::new("flash_attention", include_str!("attention.cu"), DType::F32);
+        unit.define_in(&mut source);
+        source.threads = tiling.waves * unit.gpu.wave;
+        source.blocks = tiling.blocks(op);
+        source.share_memory(tiling.shared_bytes(unit, op));
+        for (name, operand) in [("q", &op.q), ("k", &op.k), ("v", &op.v), ("out", &op.out)] {
+            let tensor = Tensor::from(operand);
+            let vector = Axes::of(&tensor, [3]).vector_width(&tensor, &[&Axes::of(&tensor, 0..3)]);
+            source
+                .tensor(name, &tensor)
+                .indices(name, &tensor.strides)
+                .define(&format!("{}_VECTOR", name.to_uppercase()), vector);
+        }
+        source
+            .tensor("lengths", op.lengths.as_ref().map(Tensor::from).as_ref())
+            .sizes(&[("BATCH", op.batch), ("QUERIES", op.queries), ("KEYS", op.keys)])
+            .sizes(&[("HEADS", op.heads), ("GROUPS", op.groups)])
+            .sizes(&[("DEPTH", op.depth), ("WIDTH", op.width)])
+            .define("PADDED_DEPTH", padded_depth(op))
+            .define("BLOCK_ROWS", tiling.block_rows())
+            .define("BLOCK_KEYS", tiling.block_keys)
+            .define("BLOCK_COLUMNS", tiling.block_columns)
+            .flag("IS_CAUSAL", op.causal)
+            .real("SCALE", op.scale);
+        self.launch(&source)
+    }
+}

@@ -1,0 +1,124 @@
+//! Specializes `product.cu` to a problem and a tiling.
+
+use stream_executor_sdk::ops::{Conv, ConvPass, Window};
+use stream_executor_sdk::{Layout, Result};
+
+use super::tiling::RESULT_PADDING_BYTES;
+use super::{Problem, ProductTiling, Unit};
+use crate::kernels::{Planner, Source};
+use crate::pipeline::Tensor;
+
+const GEMM: &str = include_str!("product.cu");
+const CONV: &str = concat!(include_str!("conv.cu"), include_str!("product.cu"));
+
+/// The channels that a forward pass pads its image and its filters to, if it does. An odd number
+/// of 16-bit channels, such as a photograph's three, could only be read one at a time.
+fn padded_channels(op: &Conv) -> Option<usize> {
+    let channels = op.group_channels();
+    let is_odd = op.x.dtype.size() == 2 && channels % 2 == 1 && channels > 1;
+    let padded = channels.next_multiple_of(if channels < 4 { 4 } else { 8 });
+    (op.pass == ConvPass::Forward && op.groups == 1 && is_odd).then_some(padded)
+}
+
+/// `tensor` as a dense tensor with the shape of `like`, but for its `channels`.
+fn with_channels(tensor: &Tensor, like: &Layout, channels: usize) -> Tensor {
+    let mut shape = like.shape.clone();
+    shape[like.rank() - 1] = channels;
+    tensor.view(Layout::dense(like.dtype, shape))
+}
+
+impl Planner<'_> {
+    /// The products of a convolution. This may add the launches that pad its channels.
+    pub fn conv_problem(&mut self, op: &Conv) -> Result<Problem> {
+        let Some(padded) = padded_channels(op) else {
+            return Ok(Problem::of_conv(op, Tensor::from(&op.x), Tensor::from(&op.w)));
+        };
+        let channels = op.group_channels();
+        let x = self.unfold(&op.x, Window::UNIT, channels, padded)?;
+        let w =
+            self.derived(&op.w, |planner| planner.unfold(&op.w, Window::UNIT, channels, padded))?;
+        Ok(Problem::of_conv(op, with_channels(&x, &op.x, padded), with_channels(&w, &op.w, padded)))
+    }
+
+    pub fn tiled_product(
+        &mut self,
+        unit: &Unit<'_>,
+        problem: &Problem,
+        tiling: &ProductTiling,
+    ) -> Result<()> {
+        let partials = (tiling.splits > 1).then(|| {
+            let shape = [tiling.splits, problem.batch, problem.m, problem.n];
+            self.pipeline.scratch(problem.dtype().accumulator(), shape)
+        });
+
+        let mut products = start(unit, problem, tiling, "products", partials.as_ref());
+        products.threads = tiling.waves() * unit.gpu.wave;
+        products.blocks = tiling.blocks(problem);
+        products.share_memory(tiling.shared_bytes(unit, problem));
+        problem.left.define_in(&mut products, "left");
+        problem.right.define_in(&mut products, "right");
+        products
+            .flag("IS_COMBINING", false)
+            .define("BLOCK_ROWS", tiling.block_rows)
+            .define("BLOCK_COLUMNS", tiling.block_columns)
+            .define("BLOCK_DEPTH", tiling.block_depth)
+            .define("WAVE_ROWS", tiling.wave_rows)
+            .define("WAVE_COLUMNS", tiling.wave_columns)
+            .define("STAGES", tiling.stages)
+            .define("RESULT_PADDING", RESULT_PADDING_BYTES)
+            .flag("LEFT_IS_ACROSS", !problem.left.is_row_major())
+            .flag("RIGHT_IS_ACROSS", problem.right.is_row_major())
+            .define("LEFT_VECTOR", problem.left.vector())
+            .define("RIGHT_VECTOR", problem.right.vector())
+            .sizes(&[("K", problem.k), ("STEPS", tiling.steps)]);
+        if partials.is_none() {
+            define_epilogue(&mut products, problem);
+            return self.launch(&products);
+        }
+        self.launch(products.tensor("out", None))?;
+
+        let mut combining = start(unit, problem, tiling, "combine", partials.as_ref());
+        combining.threads = 64;
+        combining.items(problem.batch * problem.m * problem.n / problem.out_vector());
+        combining.flag("IS_COMBINING", true);
+        define_epilogue(&mut combining, problem);
+        self.launch(&combining)
+    }
+}
+
+/// A kernel with what both launches need.
+fn start(
+    unit: &Unit<'_>,
+    problem: &Problem,
+    tiling: &ProductTiling,
+    name: &'static str,
+    partials: Option<&Tensor>,
+) -> Source {
+    let body = if problem.geometry.is_some() { CONV } else { GEMM };
+    let mut source = Source::new(name, body, problem.dtype().accumulator());
+    unit.define_in(&mut source);
+    if let Some(geometry) = &problem.geometry {
+        geometry.define_in(&mut source);
+    }
+    source
+        .sizes(&[("BATCH", problem.batch), ("M", problem.m), ("N", problem.n)])
+        .sizes(&[("SPLITS", tiling.splits)])
+        .define("OUT_VECTOR", problem.out_vector())
+        .tensor("partials", partials);
+    source
+}
+
+fn define_epilogue(source: &mut Source, problem: &Problem) {
+    let epilogue = &problem.epilogue;
+    problem.out.define_in(source, "out");
+    for (name, matrices) in [("addend", &epilogue.addend), ("bias", &epilogue.bias)] {
+        match matrices {
+            Some(matrices) => matrices.define_in(source, name),
+            None => _ = source.tensor(name, None),
+        }
+    }
+    source
+        .real("ALPHA", epilogue.alpha)
+        .real("BETA", epilogue.beta)
+        .activation(epilogue.activation);
+}

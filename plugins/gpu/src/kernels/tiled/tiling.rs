@@ -1,0 +1,165 @@
+//! The ways to share a batch of products among blocks and waves.
+
+use super::estimate::{self, Launch, MEMORY_LATENCY};
+use super::unit::SIDE;
+use super::{Problem, Unit};
+
+/// The rows and the columns of results that a block can take.
+const BLOCK_SHAPES: [[usize; 2]; 12] = [
+    [256, 128],
+    [128, 128],
+    [256, 64],
+    [128, 64],
+    [64, 128],
+    [64, 64],
+    [128, 32],
+    [64, 32],
+    [32, 64],
+    [32, 32],
+    [64, 16],
+    [16, 64],
+];
+/// The bytes of a line that one step takes.
+const STEP_BYTES: [usize; 2] = [128, 64];
+const MAX_SPLITS: usize = 256;
+const MAX_WAVE_SIDE: usize = 64;
+const MIN_WAVES: usize = 4;
+const MAX_THREADS: usize = 256;
+/// The tilings that are offered to the tuner.
+const OFFERED: usize = 4;
+/// The cycles that one more launch costs.
+const LAUNCH: f64 = 4000.0;
+/// The gap after each row of results in shared memory.
+pub(super) const RESULT_PADDING_BYTES: usize = 32;
+
+/// One way to run `product.cu`, in its own terms.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct ProductTiling {
+    pub(super) block_rows: usize,
+    pub(super) block_columns: usize,
+    pub(super) block_depth: usize,
+    pub(super) wave_rows: usize,
+    pub(super) wave_columns: usize,
+    pub(super) stages: usize,
+    pub(super) splits: usize,
+    pub(super) steps: usize,
+}
+
+impl ProductTiling {
+    /// The most promising ones, the best first.
+    pub fn ranked(unit: &Unit<'_>, problem: &Problem) -> Vec<Self> {
+        let fits = |tiling: &Self| {
+            tiling.waves() * unit.gpu.wave <= MAX_THREADS
+                && tiling.shared_bytes(unit, problem) <= unit.gpu.shared_bytes
+        };
+        let cycles = |tiling: &Self| tiling.cycles(unit, problem);
+        let mut tilings = Vec::new();
+        for shape in BLOCK_SHAPES {
+            let mut of_shape = Vec::new();
+            for bytes in STEP_BYTES {
+                let depth = bytes / unit.dtype.size();
+                let max_splits = problem.k.div_ceil(depth).min(MAX_SPLITS);
+                let splits = (0..=max_splits.ilog2()).map(|power| 1 << power);
+                of_shape
+                    .extend(splits.map(|splits| Self::new(unit, problem, shape, depth, splits)));
+            }
+            of_shape.retain(fits);
+            // Tilings of different shapes tell the tuner more than near twins do.
+            tilings.extend(estimate::best(of_shape, 1, cycles));
+        }
+        estimate::best(tilings, OFFERED, cycles)
+    }
+
+    fn new(
+        unit: &Unit<'_>,
+        problem: &Problem,
+        [block_rows, block_columns]: [usize; 2],
+        block_depth: usize,
+        splits: usize,
+    ) -> Self {
+        let all_steps = problem.k.div_ceil(block_depth);
+        let steps = all_steps.div_ceil(splits);
+        let mut tiling = Self {
+            block_rows,
+            block_columns,
+            block_depth,
+            wave_rows: block_rows.min(MAX_WAVE_SIDE),
+            wave_columns: block_columns.min(MAX_WAVE_SIDE),
+            stages: 1,
+            splits: all_steps.div_ceil(steps),
+            steps,
+        };
+        while tiling.waves() < MIN_WAVES || tiling.sum_registers(unit) > unit.max_sum_registers() {
+            if tiling.wave_rows >= tiling.wave_columns {
+                tiling.wave_rows /= 2;
+            } else {
+                tiling.wave_columns /= 2;
+            }
+        }
+        // Copies that pass through registers are one step ahead with a single stage.
+        if unit.has_async_copies() {
+            tiling.stages = if block_rows + block_columns > 128 { 3 } else { 4 };
+        }
+        tiling
+    }
+
+    pub(super) fn waves(&self) -> usize {
+        self.block_rows / self.wave_rows * (self.block_columns / self.wave_columns)
+    }
+
+    fn sum_registers(&self, unit: &Unit<'_>) -> usize {
+        unit.registers_for(self.wave_rows * self.wave_columns)
+    }
+
+    pub(super) fn blocks(&self, problem: &Problem) -> usize {
+        let tiles = problem.m.div_ceil(self.block_rows) * problem.n.div_ceil(self.block_columns);
+        problem.batch * self.splits * tiles
+    }
+
+    pub(super) fn shared_bytes(&self, unit: &Unit<'_>, problem: &Problem) -> usize {
+        let panel = |rows, columns, is_row_major| match is_row_major {
+            true => unit.panel_bytes(rows, columns),
+            false => unit.panel_bytes(columns, rows),
+        };
+        let left = panel(self.block_rows, self.block_depth, problem.left.is_row_major());
+        let right = panel(self.block_depth, self.block_columns, problem.right.is_row_major());
+        let result_row =
+            self.block_columns * unit.dtype.accumulator().size() + RESULT_PADDING_BYTES;
+        let results = self.block_rows / self.wave_rows * SIDE * result_row;
+        results.max(self.stages.min(self.steps) * (left + right))
+    }
+
+    fn cycles(&self, unit: &Unit<'_>, problem: &Problem) -> f64 {
+        let size = unit.dtype.size();
+        // A factor that is read in narrow pieces takes as many instructions as a wide one.
+        let read = |lines: usize, vector: usize| {
+            let bytes = lines * self.block_depth * size;
+            estimate::transferring(bytes) * (16.0 / (vector * size) as f64).sqrt()
+        };
+        let reading = read(self.block_rows, problem.left.vector())
+            + read(self.block_columns, problem.right.vector());
+        let multiplying = self.waves() as f64
+            * estimate::multiplying(unit, self.wave_rows, self.wave_columns, self.block_depth);
+        let step = multiplying.hypot(reading);
+
+        let result_size = if self.splits > 1 { unit.dtype.accumulator().size() } else { size };
+        let results = self.block_rows.min(problem.m) * self.block_columns.min(problem.n);
+        let ahead = self.stages.saturating_sub(1).max(1);
+        let stall = (MEMORY_LATENCY / ahead as f64 - step).max(0.0) + 60.0;
+        let rounds = self.wave_rows / SIDE;
+        let products = Launch {
+            blocks: self.blocks(problem),
+            waves: self.waves(),
+            sum_registers: self.sum_registers(unit),
+            shared_bytes: self.shared_bytes(unit, problem),
+            busy: self.steps as f64 * step + 2.0 * estimate::transferring(results * result_size),
+            waiting: self.steps as f64 * stall + (1 + rounds) as f64 * MEMORY_LATENCY,
+        };
+        if self.splits == 1 {
+            return products.cycles(unit);
+        }
+        let partial_bytes = self.splits * problem.batch * problem.m * problem.n * result_size;
+        let combining = 2.0 * estimate::transferring(partial_bytes / unit.gpu.compute_units.max(1));
+        products.cycles(unit) + LAUNCH + combining
+    }
+}

@@ -1,0 +1,116 @@
+//! Which of the units in `matrix.cu` multiplies a type on a GPU, and what it can do.
+
+use stream_executor_sdk::DType;
+
+use crate::kernels::Source;
+use crate::{Gpu, MatrixUnit};
+
+/// The rows, and the columns, of a unit's tile.
+pub(super) const SIDE: usize = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Family {
+    Mma,
+    Mfma,
+    Wmma,
+    Fma,
+}
+
+/// The unit that multiplies one type on one GPU.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Unit<'a> {
+    family: Family,
+    pub(super) gpu: &'a Gpu,
+    pub(super) dtype: DType,
+}
+
+impl<'a> Unit<'a> {
+    /// `dtype` is a real floating-point type. No unit rounds its factors.
+    pub fn new(gpu: &'a Gpu, dtype: DType) -> Self {
+        let is_16_bit = matches!(dtype, DType::F16 | DType::Bf16);
+        let family = match gpu.matrix_unit {
+            Some(MatrixUnit::Mma) if is_16_bit => Family::Mma,
+            Some(MatrixUnit::MfmaCdna1 | MatrixUnit::Mfma) if dtype != DType::F64 => Family::Mfma,
+            Some(MatrixUnit::WmmaGfx11 | MatrixUnit::WmmaGfx12) if is_16_bit => Family::Wmma,
+            _ => Family::Fma,
+        };
+        Self { family, gpu, dtype }
+    }
+
+    /// Its part of an algorithm's name.
+    pub fn name(&self) -> &'static str {
+        match self.family {
+            Family::Mma => "mma",
+            Family::Mfma => "mfma",
+            Family::Wmma => "wmma",
+            Family::Fma => "fma",
+        }
+    }
+
+    /// Whether it is a matrix unit, and not ordinary multiply-adds.
+    pub fn is_matrix_unit(&self) -> bool {
+        self.family != Family::Fma
+    }
+
+    /// Defines `Unit` and `PADDING` in a kernel, and gives it the header that has the units.
+    pub(super) fn define_in(&self, source: &mut Source) {
+        let template = match self.family {
+            Family::Mma => "Mma",
+            Family::Mfma => "Mfma",
+            Family::Wmma => "Wmma",
+            Family::Fma => "Fma",
+        };
+        source.is_tiled = true;
+        source.alias("Unit", format_args!("{template}<{}>", self.dtype));
+        source.define("PADDING", self.padding_bytes());
+    }
+
+    /// The gap after each row of a panel. It is as much as a lane reads at once, which spreads the
+    /// lanes over all banks.
+    fn padding_bytes(&self) -> usize {
+        if self.family == Family::Mfma { 4 * self.dtype.size() } else { 16 }
+    }
+
+    /// The shared memory of a panel with `rows` rows in memory.
+    pub(super) fn panel_bytes(&self, rows: usize, row_length: usize) -> usize {
+        rows * (row_length * self.dtype.size() + self.padding_bytes())
+    }
+
+    /// Whether the GPU copies to shared memory without passing through registers.
+    pub(super) fn has_async_copies(&self) -> bool {
+        self.gpu.matrix_unit == Some(MatrixUnit::Mma)
+    }
+
+    /// The registers in which each lane of a wave holds its share of `sums` sums.
+    pub(super) fn registers_for(&self, sums: usize) -> usize {
+        sums * self.dtype.accumulator().size() / 4 / self.gpu.wave
+    }
+
+    /// The most registers that a lane can spend on sums, and still have room for its fragments, its
+    /// addresses, and the copies that it holds.
+    pub(super) fn max_sum_registers(&self) -> usize {
+        match self.family {
+            Family::Mma => 192,
+            Family::Mfma | Family::Wmma | Family::Fma => 96,
+        }
+    }
+
+    /// Roughly the multiply-adds that a compute unit does in a cycle.
+    pub(super) fn rate(&self) -> f64 {
+        match self.family {
+            Family::Mma => 1200.0,
+            Family::Mfma if self.dtype == DType::F32 => 128.0,
+            Family::Mfma => 768.0,
+            Family::Wmma => 512.0,
+            Family::Fma if self.dtype == DType::F64 => 32.0,
+            Family::Fma => 96.0,
+        }
+    }
+
+    /// Roughly the elements of fragments that a compute unit loads from shared memory in a cycle.
+    pub(super) fn load_rate(&self) -> f64 {
+        // Without a matrix unit, several lanes load each element.
+        let bytes = if self.family == Family::Fma { 32.0 } else { 128.0 };
+        bytes / self.dtype.size() as f64
+    }
+}
