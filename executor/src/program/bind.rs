@@ -140,11 +140,12 @@ impl<'a, 'data> Binder<'a, 'data> {
             entry: step.plan.execute,
             arguments: step.arguments.iter().map(address).collect(),
         });
+        let is_capturable = is_fixed && recipe.is_capturable();
         self.units.push(Unit {
             position,
             launches: launches.collect(),
-            footprint: (is_fixed && recipe.is_capturable()).then_some(footprint),
-            effects,
+            footprint: is_capturable.then_some(footprint),
+            effects: if is_capturable { effects } else { Effects::default() },
         });
         Ok(())
     }

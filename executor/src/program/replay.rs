@@ -36,6 +36,7 @@ pub(super) struct Unit<'a> {
     pub launches: Vec<Launch>,
     /// If it can be in a graph.
     pub footprint: Option<Footprint>,
+    /// Empty unless it can be in a graph.
     pub effects: Effects<'a>,
 }
 
