@@ -611,3 +611,9 @@ fn nixos_keeps_the_driver_in_a_folder_of_its_own() {
         .file("run/opengl-driver/lib/libcuda.so.1", "")
         .gives("+", "", &[]);
 }
+
+#[test]
+fn hipblaslt_is_listed_where_it_is_installed() {
+    let machine = Machine::amd(&[GFX90A]).file("opt/rocm/lib/libhipblaslt.so.0", "");
+    assert_eq!(machine.library("hipBLASLt"), "/opt/rocm/lib/libhipblaslt.so.0");
+}

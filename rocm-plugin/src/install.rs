@@ -45,7 +45,6 @@ pub(crate) const ROCBLAS: Component = Component {
     package: "rocblas",
 };
 /// Products work without it.
-#[allow(dead_code)]
 pub(crate) const HIPBLASLT: Component = Component {
     name: "hipBLASLt",
     sonames: ["libhipblaslt.so.0", "libhipblaslt.so.1"],
@@ -76,6 +75,9 @@ pub(crate) const RCCL: Component = Component {
 };
 /// What work on one GPU needs.
 pub(crate) const COMPONENTS: &[Component] = &[HIPRTC, ROCBLAS, MIOPEN, ROCFFT];
+
+/// Those that the doctor lists, if they are there.
+pub(crate) const LISTED: &[Component] = &[HIPRTC, ROCBLAS, HIPBLASLT, MIOPEN, ROCFFT];
 
 impl Component {
     pub fn soname(&self, major: u64) -> &'static str {

@@ -14,10 +14,14 @@ use crate::{target, tensile};
 
 pub(super) fn installed(system: &System<'_>) -> Vec<LibraryReport> {
     let Some(found) = Found::new(system) else { return Vec::new() };
-    let others = install::COMPONENTS
+    let others = install::LISTED
         .iter()
         .filter_map(|c| Some(found.component(system, c)?.report(system, c.name)));
-    [found.hip.report(system, "HIP")].into_iter().chain(others).collect()
+    let mut hip = found.hip.report(system, "HIP");
+    if let Some([major, minor]) = found.hip_version().filter(|_| hip.version.is_empty()) {
+        hip.version = format!("{major}.{minor}");
+    }
+    [hip].into_iter().chain(others).collect()
 }
 
 pub(super) fn check(system: &System<'_>, gpus: &mut [Gpu<'_>], report: &mut Diagnosis) {
