@@ -127,9 +127,9 @@ fn assert_each_edit_fails(gpu: &str, case: &str, edits: &[[&str; 2]]) {
 
 #[test]
 fn a_wrong_layout_of_mfma_is_noticed() {
-    let interleaved_columns = ["Base::part() * RUN + j", "Base::part() + j * RUN"];
+    let swapped_lanes = ["Base::part() * RUN + j", "(Base::part() ^ 1) * RUN + j"];
     let same_terms_in_each_lane = ["k + part() * HELD % DEPTH", "k"];
-    let edits = [interleaved_columns, same_terms_in_each_lane];
+    let edits = [swapped_lanes, same_terms_in_each_lane];
     assert_each_edit_fails("gfx942", "attention/depth-64-causal/f16", &edits);
 }
 

@@ -12,9 +12,9 @@ constexpr Index COLUMN_BLOCKS = (WIDTH + BLOCK_COLUMNS - 1) / BLOCK_COLUMNS;
 constexpr int WAVE_ROWS = BLOCK_ROWS / (THREADS / SE_WAVE);
 constexpr int ROW_TILES = WAVE_ROWS / SIDE, KEY_TILES = BLOCK_KEYS / SIDE, COLUMN_TILES = BLOCK_COLUMNS / SIDE;
 
-typedef Panel<q_t, BLOCK_ROWS, PADDED_DEPTH, false, PADDING> QueryPanel;
-typedef Panel<k_t, BLOCK_KEYS, PADDED_DEPTH, false, PADDING> KeyPanel;
-typedef Panel<v_t, BLOCK_COLUMNS, BLOCK_KEYS, true, PADDING> ValuePanel;
+typedef FactorPanel<Unit, q_t, BLOCK_ROWS, PADDED_DEPTH, false, PADDING> QueryPanel;
+typedef FactorPanel<Unit, k_t, BLOCK_KEYS, PADDED_DEPTH, false, PADDING> KeyPanel;
+typedef FactorPanel<Unit, v_t, BLOCK_COLUMNS, BLOCK_KEYS, true, PADDING> ValuePanel;
 static_assert(QueryPanel::BYTES + KeyPanel::BYTES + ValuePanel::BYTES <= SHARED_BYTES);
 
 // Which keys the queries of one sequence see, and with what scores.
@@ -32,14 +32,18 @@ struct Sequence {
   SE_DEVICE float score(float product) const { return product * (float)SCALE; }
 };
 
-// e to the power of a number that is not positive.
+// e to the power of a number that is not positive. A weight too small to be a normal number may be 0.
 static SE_DEVICE float falloff(float x) {
   float power = x * 1.44269504088896340736f;
 #if __CUDA_ARCH__
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(power));
   return power;
 #else
+#if __has_builtin(__builtin_amdgcn_exp2f)
+  return __builtin_amdgcn_exp2f(power);
+#else
   return exp2f(power);
+#endif
 #endif
 }
 
@@ -125,9 +129,9 @@ KERNEL {
       };
     };
 
-    PanelCopy<QueryPanel, Q_VECTOR, THREADS, true> query_copy;
-    PanelCopy<KeyPanel, K_VECTOR, THREADS, true> key_copy;
-    PanelCopy<ValuePanel, V_VECTOR, THREADS, true> value_copy;
+    PanelCopy<QueryPanel, false, Q_VECTOR, THREADS, true> query_copy;
+    PanelCopy<KeyPanel, false, K_VECTOR, THREADS, true> key_copy;
+    PanelCopy<ValuePanel, true, V_VECTOR, THREADS, true> value_copy;
     query_copy.start(queries, q, locate_query);
     key_copy.start(keys, k, locate_keys(0));
     commit_copies();

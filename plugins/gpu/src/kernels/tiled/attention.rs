@@ -5,7 +5,7 @@ use stream_executor_sdk::{DType, Result};
 
 use super::Unit;
 use super::estimate::{self, Launch, MEMORY_LATENCY};
-use super::unit::SIDE;
+use super::unit::{MAX_COPY_REGISTERS, SIDE};
 use super::view::Axes;
 use crate::kernels::{Planner, Source};
 use crate::pipeline::Tensor;
@@ -45,7 +45,12 @@ impl AttentionTiling {
             return Vec::new();
         }
         let fits = |tiling: &Self| {
-            tiling.waves * unit.gpu.wave <= MAX_THREADS
+            let threads = tiling.waves * unit.gpu.wave;
+            // The keys and the values are never held at the same time.
+            let copied = tiling.block_keys * padded_depth(op).max(tiling.block_columns);
+            let copy_registers = unit.copy_registers(copied, threads);
+            threads <= MAX_THREADS
+                && (copy_registers <= MAX_COPY_REGISTERS || tiling.block_keys == SIDE)
                 && tiling.sum_registers(unit) <= unit.max_sum_registers()
                 && tiling.shared_bytes(unit, op) <= unit.gpu.shared_bytes
         };
@@ -83,9 +88,9 @@ impl AttentionTiling {
     }
 
     fn shared_bytes(&self, unit: &Unit<'_>, op: &Attention) -> usize {
-        let queries_and_keys =
-            unit.panel_bytes(self.block_rows() + self.block_keys, padded_depth(op));
-        queries_and_keys + unit.panel_bytes(self.block_keys, self.block_columns)
+        let queries_and_keys = self.block_rows() + self.block_keys;
+        unit.panel_bytes(queries_and_keys, padded_depth(op), false)
+            + unit.panel_bytes(self.block_columns, self.block_keys, true)
     }
 
     fn cycles(&self, unit: &Unit<'_>, op: &Attention) -> f64 {

@@ -10,6 +10,7 @@
 //   RUN                   How many of the lane's columns at a time are neighbours.
 //   ROW_LANES, ROW_STEP   How many lanes share a row, and how far apart they are.
 //   left, right           Load a fragment from a panel, given its first line and its first k.
+//   READS_ACROSS          Whether that panel may lie across. If not, it is transposed as it is filled.
 //   left_of(tile, step)   DEPTH of a tile's columns as a left fragment, for a product of a product.
 //   multiply              The product.
 //   UNROLL                How many steps of DEPTH are worth unrolling.
@@ -48,6 +49,7 @@ template <class T> SE_DEVICE unsigned pack(float first, float second) {
 // Four neighbouring lanes share a row, and each has two pairs of its columns.
 struct QuadLayout {
   static constexpr int ROWS = 64 / SE_WAVE, COLUMNS = 4, RUN = 2, ROW_LANES = 4, ROW_STEP = 1;
+  static constexpr bool READS_ACROSS = true;
 
   static SE_DEVICE int row(int i) { return lane() / 4 + 8 * i; }
   static SE_DEVICE int column(int j) { return lane() % 4 * 2 + j % 2 + j / 2 * 8; }
@@ -167,7 +169,10 @@ template <class T, int N> using Vector = typename VectorOf<T, N>::Type;
 // instructions ask only that both factors have k in the same order.
 template <class T, int HELD> struct AmdUnit {
   typedef float Sum;
-  static constexpr int DEPTH = 16, UNROLL = 4;
+  // Unrolling lets the compiler load fragments early, which only small ones leave it the registers for.
+  static constexpr int DEPTH = 16, UNROLL = HELD < DEPTH ? 4 : 1;
+  // Across a panel, a lane would have to load its 16-bit elements one by one.
+  static constexpr bool READS_ACROSS = sizeof(T) == 4;
   static constexpr int ROWS = 1, COLUMNS = SIDE * SIDE / SE_WAVE, ROW_LANES = SE_WAVE / SIDE, ROW_STEP = SIDE;
   struct Tile { Vector<float, COLUMNS> at; };
   typedef Vector<unsigned, HELD * sizeof(T) / 4> Left;
@@ -284,6 +289,10 @@ template <class T> struct Wmma : AmdRunUnit<T> {
   }
 };
 #endif
+
+// The panel from which a unit reads a factor, given how the factor's tensor lies.
+template <class Unit, class T, int LINES, int DEPTH, bool TENSOR_IS_ACROSS, int PADDING>
+using FactorPanel = Panel<T, LINES, DEPTH, TENSOR_IS_ACROSS && Unit::READS_ACROSS, PADDING>;
 
 // Adds to a wave's tiles the product of two panels' lines, from `first_row` and `first_column` on.
 template <class Unit, int DOWN, int ACROSS, class LeftPanel, class RightPanel>

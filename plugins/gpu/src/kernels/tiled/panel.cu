@@ -34,9 +34,13 @@ template <class To, class From> SE_DEVICE To reinterpret(const From& from) {
 template <int BYTES, int ALIGNMENT = BYTES>
 struct alignas(ALIGNMENT < BYTES ? ALIGNMENT : BYTES) Bytes {
   unsigned words[BYTES / 4];
+
+  SE_DEVICE unsigned half_word(int i) const { return words[i / 2] >> i % 2 * 16 & 0xffff; }
 };
 template <int ALIGNMENT> struct Bytes<2, ALIGNMENT> {
-  unsigned short half_word;
+  unsigned short bits;
+
+  SE_DEVICE unsigned half_word(int) const { return bits; }
 };
 
 // Where an element of a matrix is in its tensor. One that is not inside counts as 0.
@@ -50,9 +54,8 @@ template <class T, int LINES_, int DEPTH_, bool IS_ACROSS_, int PADDING> struct 
   typedef T Element;
   static constexpr int LINES = LINES_, DEPTH = DEPTH_, ALIGNMENT = PADDING;
   static constexpr bool IS_ACROSS = IS_ACROSS_;
-  static constexpr int ROWS = IS_ACROSS ? DEPTH : LINES, ROW_LENGTH = IS_ACROSS ? LINES : DEPTH;
-  static constexpr int PITCH = ROW_LENGTH + PADDING / sizeof(T);
-  static constexpr int BYTES = ROWS * PITCH * sizeof(T);
+  static constexpr int PITCH = (IS_ACROSS ? LINES : DEPTH) + PADDING / sizeof(T);
+  static constexpr int BYTES = (IS_ACROSS ? DEPTH : LINES) * PITCH * sizeof(T);
 
   unsigned char* memory;
 
@@ -91,23 +94,28 @@ SE_DEVICE void commit_copies() {}
 template <int PENDING> SE_DEVICE void wait_for_copies() {}
 #endif
 
-// Fills a panel from global memory, VECTOR neighbouring elements at a time, with a block's THREADS.
+// Fills a panel from a tensor in global memory, VECTOR neighbouring elements at a time, with a block's
+// THREADS. A tensor of 16-bit elements that lies across can fill a panel that lies along.
 //
 // A copy has a `start` and a `finish`, so that its reads overlap the work between the two. Both take
 // `locate(line, k)`, which gives an element's Location. The panel may be written from the start on if
 // IS_FREE_AT_START, and otherwise only at the finish. It is whole after `wait_for_copies` and a barrier.
-template <class Panel, int VECTOR, int THREADS, bool IS_FREE_AT_START> struct PanelCopy {
+template <class Panel, bool TENSOR_IS_ACROSS, int VECTOR, int THREADS, bool IS_FREE_AT_START> struct PanelCopy {
   typedef typename Panel::Element T;
   static constexpr int BYTES = VECTOR * sizeof(T);
-  static constexpr unsigned PER_ROW = Panel::ROW_LENGTH / VECTOR, COUNT = Panel::ROWS * PER_ROW;
+  static constexpr bool TRANSPOSES = TENSOR_IS_ACROSS && !Panel::IS_ACROSS;
+  // A thread copies pieces. To transpose, it takes the vectors of two values of k, and writes whole words.
+  static constexpr int VECTORS = TRANSPOSES ? 2 : 1;
+  struct Piece { Bytes<BYTES> vectors[VECTORS]; };
+  static constexpr unsigned COUNT = Panel::LINES * Panel::DEPTH / (VECTOR * VECTORS);
   static constexpr int PER_THREAD = (COUNT + THREADS - 1) / THREADS;
-  // Unrolling more pieces than this would take too many registers for their addresses.
-  static constexpr bool IS_UNROLLED = PER_THREAD <= (HAS_ASYNC_COPIES ? 16 : 8);
-  static constexpr bool IS_ASYNC = HAS_ASYNC_COPIES && IS_FREE_AT_START && BYTES >= 4;
+  // Unrolling more vectors than this would take too many registers for their addresses.
+  static constexpr bool IS_UNROLLED = PER_THREAD * VECTORS <= (HAS_ASYNC_COPIES ? 16 : 8);
+  static constexpr bool IS_ASYNC = HAS_ASYNC_COPIES && IS_FREE_AT_START && BYTES >= 4 && !TRANSPOSES;
   static constexpr bool IS_HELD = !IS_ASYNC && IS_UNROLLED;
 
   // What the start has read, for the finish to write.
-  Bytes<BYTES> held[IS_HELD ? PER_THREAD : 1];
+  Piece held[IS_HELD ? PER_THREAD : 1];
 
   template <class Locate> SE_DEVICE void start(Panel panel, const T* tensor, Locate locate) {
     if constexpr (IS_ASYNC) {
@@ -116,33 +124,49 @@ template <class Panel, int VECTOR, int THREADS, bool IS_FREE_AT_START> struct Pa
         copy_async<BYTES>(panel.at(line, k), tensor + (from.is_inside ? from.offset : 0), from.is_inside);
       });
     } else if constexpr (IS_HELD) {
-      for_each_piece([&](int piece, int line, int k) { held[piece] = read(tensor, locate(line, k)); });
+      for_each_piece([&](int piece, int line, int k) { held[piece] = read(tensor, locate, line, k); });
     }
   }
 
   template <class Locate> SE_DEVICE void finish(Panel panel, const T* tensor, Locate locate) {
-    if constexpr (!IS_ASYNC) {
-      for_each_piece([&](int piece, int line, int k) {
-        typedef Bytes<BYTES, Panel::ALIGNMENT> InPanel;
-        const Bytes<BYTES> bytes = IS_HELD ? held[IS_HELD ? piece : 0] : read(tensor, locate(line, k));
-        *(InPanel*)panel.at(line, k) = reinterpret<InPanel>(bytes);
-      });
+    if constexpr (IS_HELD) {
+      for_each_piece([&](int piece, int line, int k) { write(panel, held[piece], line, k); });
+    } else if constexpr (!IS_ASYNC) {
+      for_each_piece([&](int, int line, int k) { write(panel, read(tensor, locate, line, k), line, k); });
     }
   }
 
  private:
-  template <class Index> static SE_DEVICE Bytes<BYTES> read(const T* tensor, Location<Index> from) {
-    Bytes<BYTES> bytes = {};
-    if (from.is_inside) bytes = *(const Bytes<BYTES>*)(tensor + from.offset);
-    return bytes;
+  template <class Locate> static SE_DEVICE Piece read(const T* tensor, Locate locate, int line, int k) {
+    Piece piece = {};
+    SE_UNROLLED(v, VECTORS) {
+      const auto from = locate(line, k + v);
+      if (from.is_inside) piece.vectors[v] = *(const Bytes<BYTES>*)(tensor + from.offset);
+    }
+    return piece;
   }
 
+  static SE_DEVICE void write(Panel panel, const Piece& piece, int line, int k) {
+    if constexpr (TRANSPOSES) {
+      static_assert(sizeof(T) == 2);
+      SE_UNROLLED(i, VECTOR) {
+        *(unsigned*)panel.at(line + i, k) = piece.vectors[0].half_word(i) | piece.vectors[1].half_word(i) << 16;
+      }
+    } else {
+      typedef Bytes<BYTES, Panel::ALIGNMENT> InPanel;
+      *(InPanel*)panel.at(line, k) = reinterpret<InPanel>(piece.vectors[0]);
+    }
+  }
+
+  // Neighbouring threads write neighbouring places in one row of the panel.
   template <class Visit> static SE_DEVICE void visit_piece(int piece, Visit visit) {
+    constexpr int LENGTH = TRANSPOSES ? VECTORS : VECTOR, HEIGHT = TRANSPOSES ? VECTOR : 1;
+    constexpr unsigned PER_ROW = (Panel::IS_ACROSS ? Panel::LINES : Panel::DEPTH) / LENGTH;
     // Written so, it shows the compiler that all of a thread's pieces have one place in their rows.
     constexpr bool IS_REGULAR = THREADS % PER_ROW == 0;
     const unsigned number = piece * THREADS + threadIdx.x;
-    const int row = IS_REGULAR ? piece * (THREADS / PER_ROW) + threadIdx.x / PER_ROW : number / PER_ROW;
-    const int place = (IS_REGULAR ? threadIdx.x : number) % PER_ROW * VECTOR;
+    const int row = (IS_REGULAR ? piece * (THREADS / PER_ROW) + threadIdx.x / PER_ROW : number / PER_ROW) * HEIGHT;
+    const int place = (IS_REGULAR ? threadIdx.x : number) % PER_ROW * LENGTH;
     if (COUNT % THREADS == 0 || number < COUNT) {
       visit(piece, Panel::IS_ACROSS ? place : row, Panel::IS_ACROSS ? row : place);
     }

@@ -77,8 +77,8 @@ constexpr Index COLUMN_BLOCKS = (N + BLOCK_COLUMNS - 1) / BLOCK_COLUMNS;
 constexpr int WAVES_DOWN = BLOCK_ROWS / WAVE_ROWS, WAVES_ACROSS = BLOCK_COLUMNS / WAVE_COLUMNS;
 constexpr int ROW_TILES = WAVE_ROWS / SIDE, COLUMN_TILES = WAVE_COLUMNS / SIDE;
 
-typedef Panel<left_t, BLOCK_ROWS, BLOCK_DEPTH, LEFT_IS_ACROSS, PADDING> LeftPanel;
-typedef Panel<right_t, BLOCK_COLUMNS, BLOCK_DEPTH, RIGHT_IS_ACROSS, PADDING> RightPanel;
+typedef FactorPanel<Unit, left_t, BLOCK_ROWS, BLOCK_DEPTH, LEFT_IS_ACROSS, PADDING> LeftPanel;
+typedef FactorPanel<Unit, right_t, BLOCK_COLUMNS, BLOCK_DEPTH, RIGHT_IS_ACROSS, PADDING> RightPanel;
 // The panels of STAGES steps are in shared memory at once, and the reads run AHEAD of the sums.
 constexpr int STAGE_BYTES = LeftPanel::BYTES + RightPanel::BYTES;
 constexpr int AHEAD = STAGES > 1 ? STAGES - 1 : 1;
@@ -131,8 +131,8 @@ static SE_DEVICE void sum_products(WaveTiles& tiles, Share share, const left_t* 
     };
   };
 
-  PanelCopy<LeftPanel, LEFT_VECTOR, THREADS, (STAGES > 1)> left_copy;
-  PanelCopy<RightPanel, RIGHT_VECTOR, THREADS, (STAGES > 1)> right_copy;
+  PanelCopy<LeftPanel, LEFT_IS_ACROSS, LEFT_VECTOR, THREADS, (STAGES > 1)> left_copy;
+  PanelCopy<RightPanel, RIGHT_IS_ACROSS, RIGHT_VECTOR, THREADS, (STAGES > 1)> right_copy;
   const auto start_copies = [&](Index step) {
     if (step < STEPS) {
       left_copy.start(left_panel(step), left, locate_left(step));

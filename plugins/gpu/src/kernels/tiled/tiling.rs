@@ -1,7 +1,7 @@
 //! The ways to share a batch of products among blocks and waves.
 
 use super::estimate::{self, Launch, MEMORY_LATENCY};
-use super::unit::SIDE;
+use super::unit::{MAX_COPY_REGISTERS, SIDE};
 use super::{Problem, Unit};
 
 /// The rows and the columns of results that a block can take.
@@ -49,7 +49,10 @@ impl ProductTiling {
     /// The most promising ones, the best first.
     pub fn ranked(unit: &Unit<'_>, problem: &Problem) -> Vec<Self> {
         let fits = |tiling: &Self| {
-            tiling.waves() * unit.gpu.wave <= MAX_THREADS
+            let threads = tiling.waves() * unit.gpu.wave;
+            let copied = (tiling.block_rows + tiling.block_columns) * tiling.block_depth;
+            threads <= MAX_THREADS
+                && unit.copy_registers(copied, threads) <= MAX_COPY_REGISTERS
                 && tiling.shared_bytes(unit, problem) <= unit.gpu.shared_bytes
         };
         let cycles = |tiling: &Self| tiling.cycles(unit, problem);
@@ -117,12 +120,10 @@ impl ProductTiling {
     }
 
     pub(super) fn shared_bytes(&self, unit: &Unit<'_>, problem: &Problem) -> usize {
-        let panel = |rows, columns, is_row_major| match is_row_major {
-            true => unit.panel_bytes(rows, columns),
-            false => unit.panel_bytes(columns, rows),
-        };
-        let left = panel(self.block_rows, self.block_depth, problem.left.is_row_major());
-        let right = panel(self.block_depth, self.block_columns, problem.right.is_row_major());
+        let left =
+            unit.panel_bytes(self.block_rows, self.block_depth, !problem.left.is_row_major());
+        let right =
+            unit.panel_bytes(self.block_columns, self.block_depth, problem.right.is_row_major());
         let result_row =
             self.block_columns * unit.dtype.accumulator().size() + RESULT_PADDING_BYTES;
         let results = self.block_rows / self.wave_rows * SIDE * result_row;

@@ -5,6 +5,8 @@ use stream_executor_sdk::DType;
 use crate::kernels::Source;
 use crate::{Gpu, MatrixUnit};
 
+/// The most registers that a thread can spend on the copies that it holds.
+pub(super) const MAX_COPY_REGISTERS: usize = 32;
 /// The rows, and the columns, of a unit's tile.
 pub(super) const SIDE: usize = 16;
 
@@ -71,9 +73,20 @@ impl<'a> Unit<'a> {
         if self.family == Family::Mfma { 4 * self.dtype.size() } else { 16 }
     }
 
-    /// The shared memory of a panel with `rows` rows in memory.
-    pub(super) fn panel_bytes(&self, rows: usize, row_length: usize) -> usize {
-        rows * (row_length * self.dtype.size() + self.padding_bytes())
+    /// The shared memory of a `FactorPanel`, for a tensor that lies along or across.
+    pub(super) fn panel_bytes(&self, lines: usize, depth: usize, is_across: bool) -> usize {
+        let size = self.dtype.size();
+        let reads_across = matches!(self.family, Family::Mma | Family::Fma) || size == 4;
+        if is_across && reads_across {
+            depth * (lines * size + self.padding_bytes())
+        } else {
+            lines * (depth * size + self.padding_bytes())
+        }
+    }
+
+    /// The registers in which each of `threads` holds its share of a copy of `elements`.
+    pub(super) fn copy_registers(&self, elements: usize, threads: usize) -> usize {
+        if self.has_async_copies() { 0 } else { elements * self.dtype.size() / 4 / threads }
     }
 
     /// Whether the GPU copies to shared memory without passing through registers.
