@@ -4,16 +4,18 @@ use std::mem::offset_of;
 use std::process::{Command, Stdio};
 
 use stream_executor_gpu::ffi::headers::{compile, signature, values};
-use stream_executor_gpu::{CompilerApi, Nccl, RuntimeApi};
+use stream_executor_gpu::{CompilerApi, LtApi, Nccl, RuntimeApi};
 
 use crate::hip::{self, Properties};
+use crate::hipblaslt::{self, Choice};
 use crate::miopen::api::{self as miopen, Solution};
-use crate::{hiprtc, rocblas, rocfft};
+use crate::{handles, hiprtc, rocblas, rocfft};
 
 const HEADERS: &[&str] = &[
     "hip/hip_runtime_api.h",
     "hip/hiprtc.h",
     "rocblas/rocblas.h",
+    "hipblaslt/hipblaslt.h",
     "miopen/miopen.h",
     "rocfft/rocfft.h",
     "rccl/rccl.h",
@@ -33,12 +35,24 @@ fn assertions() -> String {
         ("offsetof(hipDeviceProp_tR0600, gcnArchName)", offset_of!(Properties, target)),
         ("sizeof(miopenConvSolution_t)", size_of::<Solution>()),
         ("offsetof(miopenConvSolution_t, solution_id)", offset_of!(Solution, id)),
+        ("offsetof(miopenConvSolution_t, algorithm)", offset_of!(Solution, algorithm)),
+        ("sizeof(hipblasLtMatmulHeuristicResult_t)", size_of::<Choice>()),
+        ("offsetof(hipblasLtMatmulHeuristicResult_t, algo)", 0),
+        (
+            "offsetof(hipblasLtMatmulHeuristicResult_t, workspaceSize)",
+            offset_of!(Choice, workspace_bytes),
+        ),
+        ("offsetof(hipblasLtMatmulHeuristicResult_t, state)", offset_of!(Choice, status)),
     ];
     [
         RuntimeApi::assertions(hip::RUNTIME_NAMES),
         CompilerApi::assertions(hiprtc::NAMES),
         hip::HipApi::assertions(&[]),
         rocblas::RocblasApi::assertions(&[]),
+        handles::ProbeApi::assertions(&[]),
+        hipblaslt::HipblasLtApi::assertions(&[]),
+        LtApi::assertions(hipblaslt::NAMES),
+        values(hipblaslt::CONSTANTS),
         miopen::MiopenApi::assertions(&[]),
         rocfft::RocfftApi::assertions(&[]),
         Nccl::assertions(),
@@ -63,8 +77,12 @@ fn check(release: &str) {
     assert!(fetched.status.success(), "the headers of ROCm {release} cannot be had");
     let include = format!("-I{}", String::from_utf8(fetched.stdout).unwrap().trim());
     // Without HIP's C++ overloads, each name is one function.
-    let flags =
-        [include, "-D__HIP_PLATFORM_AMD__".into(), "-D__HIP_DISABLE_CPP_FUNCTIONS__".into()];
+    let flags = [
+        include,
+        "-D__HIP_PLATFORM_AMD__".into(),
+        "-D__HIP_DISABLE_CPP_FUNCTIONS__".into(),
+        "-DROCBLAS_BETA_FEATURES_API".into(),
+    ];
 
     compile(&flags, HEADERS, &assertions()).unwrap_or_else(|log| panic!("{log}"));
     let narrow_size =

@@ -1,4 +1,4 @@
-//! The ROCm plugin, for ROCm 6 and 7: HIP, hiprtc, rocBLAS, MIOpen, rocFFT and RCCL.
+//! The ROCm plugin, for ROCm 6 and 7: HIP, hiprtc, rocBLAS, hipBLASLt, MIOpen, rocFFT and RCCL.
 //!
 //! AMD's libraries are opened at run time. Without them the plugin still loads and registers, and
 //! says why its platform is unavailable.
@@ -6,10 +6,13 @@
 //! Every vendor call is made with its GPU current, on handles that are destroyed only when their
 //! owner is dropped, and with pointers that the shared layer has matched to the call's description.
 
+mod blas;
 mod doctor;
+mod handles;
 #[cfg(test)]
 mod headers;
 mod hip;
+mod hipblaslt;
 mod hiprtc;
 mod install;
 mod libraries;

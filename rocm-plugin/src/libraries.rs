@@ -2,46 +2,68 @@
 
 use std::sync::OnceLock;
 
-use stream_executor_gpu::{Blas, Context, Dnn};
+use stream_executor_gpu::{Blas, Context, Dnn, Gpu};
 use stream_executor_sdk::{Error, Kind, Result};
 
-use crate::{miopen, rocblas, rocfft, target};
+use crate::blas::Products;
+use crate::{hipblaslt, miopen, rocblas, rocfft, target};
 
 /// Loads the libraries of a kind, and tells their builds from any other.
 pub(crate) fn version(kind: &Kind) -> Result<String> {
-    let version = match kind {
-        kind if *kind == Kind::BLAS => rocblas::api()?.version(),
-        kind if *kind == Kind::DNN => miopen::api()?.version(),
-        kind if *kind == Kind::FFT => rocfft::api()?.version(),
-        _ => "",
-    };
-    Ok(version.to_owned())
+    let products = || Ok(format!("{}, {}", rocblas::api()?.version(), hipblaslt::version()));
+    match kind {
+        kind if *kind == Kind::BLAS => products(),
+        // Filters of one tap are products, where those can be had.
+        kind if *kind == Kind::DNN => {
+            Ok(format!("{}, {}", miopen::api()?.version(), products().unwrap_or_default()))
+        }
+        kind if *kind == Kind::FFT => Ok(rocfft::api()?.version().to_owned()),
+        _ => Ok(String::new()),
+    }
 }
 
 pub(crate) fn blas(context: Context) -> Result<Box<dyn Blas>> {
     require_kernels(context)?;
-    rocblas::open(context)
+    Ok(Box::new(Products::open(context)?))
 }
 
 pub(crate) fn dnn(context: Context) -> Result<Box<dyn Dnn>> {
-    // Some of MIOpen's solvers call rocBLAS, and abort with it.
+    // MIOpen's Find runs solvers that call rocBLAS, and abort with it.
     require_kernels(context)?;
     miopen::open(context)
 }
 
+/// The processor that the libraries were first opened for, if it is not that of `gpu`.
+pub(crate) fn first_processor(gpu: &'static Gpu) -> Option<&'static str> {
+    static FIRST: OnceLock<&str> = OnceLock::new();
+    let processor = target::processor(&gpu.info.target);
+    Some(*FIRST.get_or_init(|| processor)).filter(|&first| first != processor)
+}
+
 /// Refuses a GPU on which rocBLAS would abort, or run the wrong kernels.
 fn require_kernels(context: Context) -> Result<()> {
-    static FIRST: OnceLock<&str> = OnceLock::new();
     let info = &context.gpu().info;
     if let Some(problem) = &info.problem {
         return Err(Error::Unavailable(problem.clone()));
     }
-    let processor = target::processor(&info.target);
-    match *FIRST.get_or_init(|| processor) {
-        first if first == processor => Ok(()),
-        first => Err(Error::Unsupported(format!(
-            "rocBLAS keeps one table of kernels for a process, and has that of {first}; run the \
-             {processor} GPUs in a process of their own"
-        ))),
+    match first_processor(context.gpu()) {
+        Some(first) if !rocblas::has_a_table_for_each_processor()? => {
+            Err(Error::Unsupported(format!(
+                "this rocBLAS keeps one table of kernels for a process, and has that of {first}; \
+                 install rocBLAS 5.5 or later, or run the {} GPUs in a process of their own",
+                target::processor(&info.target)
+            )))
+        }
+        _ => Ok(()),
     }
+}
+
+/// Those are the GPUs on which the libraries can round `f32` inputs as TF32 does.
+pub(crate) fn is_mi300_or_later(gpu: &Gpu) -> bool {
+    matches!(target::processor(&gpu.info.target), "gfx940" | "gfx941" | "gfx942" | "gfx950")
+}
+
+/// The workspace that rocBLAS gives itself, and so what the kernels of products are tuned for.
+pub(crate) fn max_workspace_bytes(gpu: &Gpu) -> usize {
+    if is_mi300_or_later(gpu) { 128 << 20 } else { 32 << 20 }
 }

@@ -1,4 +1,5 @@
-//! Finds out whether rocBLAS has kernels for a GPU, since it aborts the process if it has none.
+//! Finds out whether rocBLAS and hipBLASLt have kernels for a GPU. rocBLAS aborts the process if it
+//! has none.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -65,6 +66,19 @@ pub(crate) fn installed(system: &System<'_>, library: &Path) -> Vec<String> {
     let root = folder(system, library);
     let names = file_names(matching(vec![root.clone()], "gfx*").into_iter().chain([root]));
     processors(&names).into_iter().map(str::to_owned).collect()
+}
+
+/// Whether the hipBLASLt at `library` has kernels for `target`.
+pub(crate) fn hipblaslt_has_kernels(system: &System<'_>, library: &Path, target: &str) -> bool {
+    let beside = library.parent().unwrap_or(library);
+    let root = match std::env::var_os("HIPBLASLT_TENSILE_LIBPATH") {
+        Some(named) => system.path(named),
+        None => beside.join("hipblaslt/library"),
+    };
+    let mut names = file_names([folder_for(&root, target)]);
+    // An index may be compressed.
+    names.iter_mut().for_each(|name| name.truncate(name.trim_end_matches(".zlib").len()));
+    processors(&names).contains(target::processor(target))
 }
 
 /// Why the rocBLAS at `library` cannot run on `target`, and the fix. `variable` is the override that

@@ -6,17 +6,17 @@ use stream_executor::DType::F32;
 use stream_executor::{Error, Registry, Tensors};
 
 use crate::programs::{Sketch, every_kind};
-use crate::support::{assert_matches_cpu, compute, data, double, open};
+use crate::support::{algorithms, assert_matches_cpu, compute, data, double, open, untuned};
 
 #[test]
 fn a_1d_convolution_runs_on_all_of_four_gpus_from_one_thread_or_four() {
-    double("gfx906,gfx906,gfx906,gfx906").run(|| {
+    double("gfx908,gfx908,gfx908,gfx908").run(|| {
         let program = Sketch::program(|s| {
             s.0.output("y", s.input(F32, &[32, 128, 3]).conv(s.input(F32, &[64, 3, 3])).emit())
         });
         let registry = Registry::discover().unwrap();
         let run_on = |ordinal: usize| {
-            let device = registry.open(&format!("rocm:{ordinal}")).unwrap();
+            let device = untuned(&registry.open(&format!("rocm:{ordinal}")).unwrap());
             assert!(
                 program.initialize(&device, &Tensors::new()).unwrap().thunks()[0]
                     .algorithm
@@ -41,19 +41,17 @@ fn a_target_with_a_feature_that_its_processor_lacks_compiles() {
 }
 
 #[test]
-fn a_solver_that_fails_to_build_gives_way_to_the_next_and_the_last_to_our_own_kernel() {
-    for failures in ["1", "*"] {
-        let failing = format!("miopenConvolutionForwardCompileSolution:{failures}");
-        let run = double("gfx90a").env("ROCM_STANDIN_FAIL", &failing).run(|| {
-            assert_matches_cpu(
-                &every_kind(),
-                &compute(&every_kind(), &open("rocm").unwrap()).unwrap(),
-            );
-        });
-        let Some(run) = run else { return };
-        assert!(run.calls.contains("INJECTED"));
-        assert_eq!(run.calls.contains("miopenConvolutionForwardImmediate"), failures == "1");
-    }
+fn a_solver_that_fails_to_build_gives_way_to_another_algorithm() {
+    let program = Sketch::program(|s| {
+        s.0.output("y", s.input(F32, &[2, 16, 2]).conv(s.input(F32, &[4, 3, 2])).emit())
+    });
+    let failing = "miopenConvolutionForwardCompileSolution:*";
+    let run = double("gfx90a").env("ROCM_STANDIN_FAIL", failing).run(|| {
+        assert_matches_cpu(&program, &compute(&program, &open("rocm").unwrap()).unwrap());
+    });
+    let Some(run) = run else { return };
+    assert!(run.calls.contains("INJECTED"));
+    assert!(!run.calls.contains("miopenConvolutionForwardImmediate"));
 }
 
 pub fn assert_gfx1036_is_refused() {
@@ -160,10 +158,7 @@ fn a_second_architecture_in_one_process_is_kept_from_rocblas_and_still_computes(
         let program = every_kind();
         for (name, algorithm) in [("rocm:1", "rocblas"), ("rocm:0", "portable")] {
             let device = open(name).unwrap();
-            assert_eq!(
-                program.initialize(&device, &data(&program)).unwrap().thunks()[3].algorithm,
-                algorithm
-            );
+            assert!(algorithms(&program, &device)[3].starts_with(algorithm));
             assert_matches_cpu(&program, &compute(&program, &device).unwrap());
         }
     });

@@ -87,6 +87,18 @@ pub fn open(name: &str) -> Result<Device> {
     Registry::discover()?.open(name)
 }
 
+/// The same device, which takes the first algorithm that works.
+pub fn untuned(device: &Device) -> Device {
+    device.with_options(Options::default().tuning_budget(Duration::ZERO))
+}
+
+/// The algorithm that each thunk gets.
+pub fn algorithms(program: &Program, device: &Device) -> Vec<String> {
+    let constants = weights::random(program, &mut fastrand::Rng::with_seed(1)).unwrap();
+    let executable = program.initialize(device, &constants).unwrap();
+    executable.thunks().iter().map(|thunk| thunk.algorithm.clone()).collect()
+}
+
 /// Seeded values for a program's constants and inputs.
 pub fn data(program: &Program) -> Tensors {
     let mut random = fastrand::Rng::with_seed(1);
@@ -141,8 +153,12 @@ const ENQUEUES: &[&str] = &[
     "hipGetDeviceCount",
     "rocblas_set_stream",
     "rocblas_set_workspace",
+    "rocblas_set_math_mode",
     "rocblas_gemm_strided_batched_ex",
+    "hipblasLtMatmulDescSetAttribute",
+    "hipblasLtMatmul",
     "miopenSetStream",
+    "convolution",
     "miopenConvolutionForwardImmediate",
     "miopenConvolutionBackwardDataImmediate",
     "miopenConvolutionBackwardWeightsImmediate",
@@ -185,7 +201,7 @@ fn assert_only_enqueues_on(program: &Program, device: &Device) -> Executable {
         calls.lines().filter(|line| !ENQUEUES.contains(&line.split(' ').next().unwrap())).collect();
     assert!(others.is_empty() && !calls.contains("pageable"), "{others:#?}\n{calls}");
     let launches = calls.lines().filter(|line| {
-        ["Launch", "gemm", "Immediate", "execute"].iter().any(|part| line.contains(part))
+        ["Launch", "gemm", "Matmul ", "Immediate", "execute"].iter().any(|part| line.contains(part))
     });
     let thunks = executable.thunks().iter().filter(|thunk| thunk.fused_into.is_none());
     let (replayed, alone): (Vec<_>, Vec<_>) = thunks.partition(|thunk| thunk.is_in_graph);

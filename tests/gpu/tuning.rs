@@ -138,10 +138,9 @@ fn assert_is_deterministic(device: &Device) -> Vec<String> {
 #[test]
 fn the_deterministic_mode_leaves_out_what_may_race() {
     double("gfx90a").run(|| {
-        assert_eq!(
-            assert_is_deterministic(&open("rocm").unwrap())[..2],
-            ["portable", "portable-ordered"]
-        );
+        let algorithms = assert_is_deterministic(&open("rocm").unwrap());
+        assert!(algorithms[0].starts_with("portable"), "{algorithms:?}");
+        assert_eq!(algorithms[1], "portable-ordered");
     });
 }
 

@@ -40,6 +40,10 @@ impl Blas for Products {
         }
     }
 
+    fn leads_with_a_second_pass(&self) -> bool {
+        true
+    }
+
     fn gemm(&self, call: &GemmCall, algorithm: &str) -> Result<Box<dyn Call>> {
         match variant_of(algorithm) {
             (CUBLASLT, variant) => self.cublaslt.gemm(call, variant),

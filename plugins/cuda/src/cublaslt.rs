@@ -1,13 +1,12 @@
 //! Matrix products through cuBLASLt.
 
 use std::ffi::{c_char, c_int, c_void};
-use std::ptr;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-use stream_executor_gpu::ffi::{Handle, Meaning, Statuses, narrow, text};
+use stream_executor_gpu::ffi::{Handle, Meaning, Names, SharedLibrary, Statuses, text};
 use stream_executor_gpu::{
-    Call, Context, GemmCall, Matrix, Owned, load_once, vendor_api, vendor_constants,
+    Call, Context, GemmCall, LtApi, LtChoice, LtDialect, LtProduct, Owned, load_once, vendor_api,
+    vendor_constants,
 };
 use stream_executor_sdk::ops::{Activation, Precision};
 use stream_executor_sdk::{DType, Error, Result};
@@ -24,27 +23,22 @@ vendor_api! {
         );
         fn cublasLtCreate(handle: *mut Handle);
         fn cublasLtDestroy(handle: Handle);
-        fn cublasLtMatmulDescCreate(product: *mut Handle, compute_type: c_int, scale_type: c_int);
-        fn cublasLtMatmulDescDestroy(product: Handle);
-        fn cublasLtMatmulDescSetAttribute(product: Handle, attribute: c_int, value: *const c_void, bytes: usize);
-        fn cublasLtMatrixLayoutCreate(layout: *mut Handle, dtype: c_int, rows: u64, columns: u64, leading: i64);
-        fn cublasLtMatrixLayoutDestroy(layout: Handle);
-        fn cublasLtMatrixLayoutSetAttribute(layout: Handle, attribute: c_int, value: *const c_void, bytes: usize);
-        fn cublasLtMatmulPreferenceCreate(preference: *mut Handle);
-        fn cublasLtMatmulPreferenceDestroy(preference: Handle);
-        fn cublasLtMatmulPreferenceSetAttribute(preference: Handle, attribute: c_int, value: *const c_void, bytes: usize);
-        fn cublasLtMatmulAlgoGetHeuristic(
-            handle: Handle, product: Handle, a: Handle, b: Handle, c: Handle, d: Handle,
-            preference: Handle, most: c_int, choices: *mut Choice, count: *mut c_int,
-        );
-        fn cublasLtMatmul(
-            handle: Handle, product: Handle, alpha: *const c_void, a: Handle, a_layout: Handle,
-            b: Handle, b_layout: Handle, beta: *const c_void, c: Handle, c_layout: Handle,
-            d: Handle, d_layout: Handle, algorithm: *const [u64; 8],
-            workspace: Handle, bytes: usize, stream: Handle,
-        );
     }
 }
+
+pub(crate) const NAMES: Names = &[
+    ("create_product", "cublasLtMatmulDescCreate"),
+    ("destroy_product", "cublasLtMatmulDescDestroy"),
+    ("set_product", "cublasLtMatmulDescSetAttribute"),
+    ("create_layout", "cublasLtMatrixLayoutCreate"),
+    ("destroy_layout", "cublasLtMatrixLayoutDestroy"),
+    ("set_layout", "cublasLtMatrixLayoutSetAttribute"),
+    ("create_preference", "cublasLtMatmulPreferenceCreate"),
+    ("destroy_preference", "cublasLtMatmulPreferenceDestroy"),
+    ("set_preference", "cublasLtMatmulPreferenceSetAttribute"),
+    ("search", "cublasLtMatmulAlgoGetHeuristic"),
+    ("multiply", "cublasLtMatmul"),
+];
 
 vendor_constants! {
     c_int {
@@ -74,20 +68,49 @@ pub(crate) struct Choice {
     _rest: [c_int; 6],
 }
 
+// SAFETY: the header test holds the layout against NVIDIA's.
+unsafe impl LtChoice for Choice {
+    fn workspace_bytes(&self) -> usize {
+        self.workspace_bytes
+    }
+}
+
+const DIALECT: LtDialect = LtDialect {
+    library: STATUSES.library,
+    datatype,
+    op_n: CUBLAS_OP_N,
+    op_t: CUBLAS_OP_T,
+    transpose_a: CUBLASLT_MATMUL_DESC_TRANSA,
+    transpose_b: CUBLASLT_MATMUL_DESC_TRANSB,
+    epilogue: CUBLASLT_MATMUL_DESC_EPILOGUE,
+    bias_pointer: CUBLASLT_MATMUL_DESC_BIAS_POINTER,
+    batch_count: CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT,
+    batch_stride: CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET,
+    max_workspace_bytes: CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
+};
+const STATUSES: Statuses = Statuses { library: "cuBLASLt", explain };
+
 /// What NVIDIA advises for its largest kernels. A plan takes only what its kernel needs.
-const MOST_WORKSPACE_BYTES: u64 = 32 << 20;
+const MAX_WORKSPACE_BYTES: usize = 32 << 20;
+const MAX_CHOICES: usize = 16;
 
 /// The kernels that NVIDIA's issue 5807900 says can be wrong while another kernel runs.
 fn racy_algorithm(capability: c_int, version: usize) -> Option<c_int> {
     ((100..120).contains(&capability) && (12_08_00..13_04_00).contains(&version)).then_some(66)
 }
 
+fn library() -> Result<&'static SharedLibrary> {
+    load_once!(SharedLibrary, install::CUBLASLT.open())
+}
+
 pub(crate) fn api() -> Result<&'static CublasLtApi> {
-    load_once!(CublasLtApi, {
-        let library = install::CUBLASLT.open()?;
-        // SAFETY: the header test holds these declarations against NVIDIA's.
-        unsafe { CublasLtApi::load(&library, &[], Statuses { library: "cuBLASLt", explain }) }
-    })
+    // SAFETY: the header test holds these declarations against NVIDIA's.
+    load_once!(CublasLtApi, unsafe { CublasLtApi::load(library()?, &[], STATUSES) })
+}
+
+fn products_api() -> Result<&'static LtApi> {
+    // SAFETY: the header test holds these declarations against NVIDIA's.
+    load_once!(LtApi, unsafe { LtApi::load(library()?, NAMES, STATUSES) })
 }
 
 fn explain(status: c_int) -> (Meaning, String) {
@@ -108,18 +131,17 @@ pub(crate) struct CublasLt {
     racy_algorithm: Option<c_int>,
 }
 
-fn datatype(dtype: DType) -> c_int {
+fn datatype(dtype: DType) -> Result<c_int> {
     match dtype {
-        DType::F16 => CUDA_R_16F,
-        DType::Bf16 => CUDA_R_16BF,
-        DType::F64 => CUDA_R_64F,
-        DType::C64 => CUDA_C_32F,
-        DType::C128 => CUDA_C_64F,
-        _ => CUDA_R_32F,
+        DType::F16 => Ok(CUDA_R_16F),
+        DType::Bf16 => Ok(CUDA_R_16BF),
+        DType::F32 => Ok(CUDA_R_32F),
+        DType::F64 => Ok(CUDA_R_64F),
+        DType::C64 => Ok(CUDA_C_32F),
+        DType::C128 => Ok(CUDA_C_64F),
+        other => Err(Error::Unsupported(format!("cuBLASLt has no {other} product"))),
     }
 }
-
-type Setter = unsafe fn(&CublasLtApi, Handle, c_int, *const c_void, usize) -> Result<()>;
 
 impl CublasLt {
     pub fn open(context: Context) -> Result<Self> {
@@ -157,189 +179,65 @@ impl CublasLt {
             asked.is_ok() && id != racy
         })
     }
-    /// # Safety
-    /// `setter` is that of `object`. It checks the size of the value itself.
-    unsafe fn set<T>(
-        &self,
-        setter: Setter,
-        object: &Owned,
-        attribute: c_int,
-        value: T,
-    ) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe {
-            setter(self.api, object.get(), attribute, ptr::from_ref(&value).cast(), size_of::<T>())
-        }
-    }
 
-    fn layout(
-        &self,
-        call: &GemmCall,
-        dtype: DType,
-        matrix: &Matrix,
-        [rows, columns]: [usize; 2],
-    ) -> Result<Owned> {
-        let [rows, columns] = if matrix.transposed { [columns, rows] } else { [rows, columns] };
-        // The types are wide, but the kernels behind them are not. Some count a row in bytes.
-        for size in [rows, columns, matrix.leading.saturating_mul(dtype.size())] {
-            narrow::<i32>(size, "cuBLASLt")?;
-        }
-        let (api, setter) = (self.api, CublasLtApi::cublasLtMatrixLayoutSetAttribute);
-        // SAFETY: see the crate's header.
-        unsafe {
-            let create = |out| {
-                api.cublasLtMatrixLayoutCreate(
-                    out,
-                    datatype(dtype),
-                    rows as u64,
-                    columns as u64,
-                    matrix.leading as i64,
-                )
-            };
-            let layout = Owned::new(self.handle.context(), create, |layout| {
-                api.cublasLtMatrixLayoutDestroy(layout)
-            })?;
-            if call.batch > 1 {
-                self.set(setter, &layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, call.batch as i32)?;
-                self.set(
-                    setter,
-                    &layout,
-                    CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET,
-                    matrix.batch_stride as i64,
-                )?;
-            }
-            Ok(layout)
-        }
-    }
-
-    fn product(&self, call: &GemmCall) -> Result<Owned> {
+    fn describe(&self, call: &GemmCall) -> Result<LtProduct> {
         let compute = match (call.input.real(), call.precision) {
             (DType::F64, _) => CUBLAS_COMPUTE_64F,
             (DType::F32, Precision::Fast) => CUBLAS_COMPUTE_32F_FAST_TF32,
             _ => CUBLAS_COMPUTE_32F,
         };
-        let epilogue = match call.epilogue.activation {
+        let activation = match call.epilogue.activation {
             None => 0,
             Some(Activation::Relu) => CUBLASLT_EPILOGUE_RELU,
-            Some(_) => CUBLASLT_EPILOGUE_GELU,
-        } | if call.epilogue.bias { CUBLASLT_EPILOGUE_BIAS } else { 0 };
-        let (api, setter) = (self.api, CublasLtApi::cublasLtMatmulDescSetAttribute);
-        // SAFETY: see the crate's header.
-        unsafe {
-            let create = |out| {
-                api.cublasLtMatmulDescCreate(out, compute, datatype(call.input.accumulator()))
-            };
-            let product = Owned::new(self.handle.context(), create, |product| {
-                api.cublasLtMatmulDescDestroy(product)
-            })?;
-            for (attribute, matrix) in
-                [(CUBLASLT_MATMUL_DESC_TRANSA, call.a), (CUBLASLT_MATMUL_DESC_TRANSB, call.b)]
-            {
-                self.set(
-                    setter,
-                    &product,
-                    attribute,
-                    if matrix.transposed { CUBLAS_OP_T } else { CUBLAS_OP_N },
-                )?;
+            Some(Activation::GeluTanh) => CUBLASLT_EPILOGUE_GELU,
+            Some(other) => {
+                return Err(Error::Unsupported(format!("cuBLASLt has no {}", other.name())));
             }
-            if epilogue != 0 {
-                self.set(setter, &product, CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue)?;
-            }
-            if call.epilogue.bias {
-                // The search looks only at how this address is aligned.
-                self.set(setter, &product, CUBLASLT_MATMUL_DESC_BIAS_POINTER, 16usize)?;
-            }
-            Ok(product)
+        };
+        let epilogue = activation | if call.epilogue.bias { CUBLASLT_EPILOGUE_BIAS } else { 0 };
+        let context = self.handle.context();
+        let product = LtProduct::new(products_api()?, &DIALECT, context, call, compute)?;
+        if epilogue != 0 {
+            product.set_epilogue(epilogue)?;
         }
+        // The other schemes round partial sums to the type of the output.
+        product.set_preference(
+            CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+            CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE,
+        )?;
+        // Unless told, it takes every pointer to be aligned to 256 bytes.
+        for (attribute, matrix) in [
+            (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, call.a),
+            (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, call.b),
+            (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, call.c),
+            (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, call.out),
+        ] {
+            product.set_preference(attribute, matrix.alignment as u32)?;
+        }
+        Ok(product)
     }
 
-    fn preference(&self, call: &GemmCall) -> Result<Owned> {
-        let (api, setter) = (self.api, CublasLtApi::cublasLtMatmulPreferenceSetAttribute);
-        // SAFETY: see the crate's header.
-        unsafe {
-            let create = |out| api.cublasLtMatmulPreferenceCreate(out);
-            let preference = Owned::new(self.handle.context(), create, |it| {
-                api.cublasLtMatmulPreferenceDestroy(it)
-            })?;
-            self.set(
-                setter,
-                &preference,
-                CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
-                MOST_WORKSPACE_BYTES,
-            )?;
-            // The other schemes round partial sums to the type of the output.
-            self.set(
-                setter,
-                &preference,
-                CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
-                CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE,
-            )?;
-            // Unless told, it takes every pointer to be aligned to 256 bytes.
-            for (attribute, matrix) in [
-                (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, call.a),
-                (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, call.b),
-                (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, call.c),
-                (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, call.out),
-            ] {
-                self.set(setter, &preference, attribute, matrix.alignment as u32)?;
-            }
-            Ok(preference)
-        }
-    }
-
-    /// Prepares the kernel that has the place `variant` in cuBLASLt's ranking. Its GELU is the tanh one.
+    /// Prepares the kernel that has the place `variant` in cuBLASLt's ranking.
     pub fn gemm(&self, call: &GemmCall, variant: usize) -> Result<Box<dyn Call>> {
-        let GemmCall { m, n, k, input, output, .. } = *call;
-        let layouts = [
-            self.layout(call, input, &call.a, [m, k])?,
-            self.layout(call, input, &call.b, [k, n])?,
-            self.layout(call, output, &call.c, [m, n])?,
-            self.layout(call, output, &call.out, [m, n])?,
-        ];
-        let (product, preference) = (self.product(call)?, self.preference(call)?);
-        let ([a, b, c, d], mut choices, mut count) =
-            (layouts.each_ref().map(Owned::get), [Choice::default(); 16], 0);
+        let product = self.describe(call)?;
         // The first choice alone is much quicker to find.
-        let wanted = if variant == 0 && self.racy_algorithm.is_none() { 1 } else { choices.len() };
-        // SAFETY: see the crate's header. There is room for the choices that are asked for.
-        unsafe {
-            self.api.cublasLtMatmulAlgoGetHeuristic(
-                self.handle.get(),
-                product.get(),
-                a,
-                b,
-                c,
-                d,
-                preference.get(),
-                wanted as c_int,
-                choices.as_mut_ptr(),
-                &mut count,
-            )?;
-        }
-        let Some(&choice) =
-            choices[..count as usize].iter().filter(|it| self.is_safe(it)).nth(variant)
-        else {
+        let wanted = if variant == 0 && self.racy_algorithm.is_none() { 1 } else { MAX_CHOICES };
+        // SAFETY: the handle and the type of a choice are cuBLASLt's, and plans are built with
+        // their GPU current.
+        let choices = unsafe { product.search(self.handle.get(), wanted, MAX_WORKSPACE_BYTES) }?;
+        let Some(choice) = choices.into_iter().filter(|it| self.is_safe(it)).nth(variant) else {
             return Err(Error::Unsupported(
                 "cuBLASLt has no such kernel for this product".to_owned(),
             ));
         };
-        Ok(Box::new(Gemm {
-            product: Mutex::new(product),
-            layouts,
-            choice,
-            scalars: call.scalars(),
-            library: self.clone(),
-        }))
+        Ok(Box::new(Gemm { product, choice, handle: self.handle.clone() }))
     }
 }
 
 struct Gemm {
-    /// It holds the address of the bias, which each launch sets.
-    product: Mutex<Owned>,
-    layouts: [Owned; 4],
+    product: LtProduct,
     choice: Choice,
-    scalars: [[u64; 2]; 2],
-    library: CublasLt,
+    handle: Arc<Owned>,
 }
 
 impl Call for Gemm {
@@ -348,26 +246,9 @@ impl Call for Gemm {
     }
 
     unsafe fn enqueue(&self, stream: Handle, pointers: &[Handle], workspace: Handle) -> Result<()> {
-        let (library, product, [a, b, c, d]) =
-            (&self.library, self.product.lock(), self.layouts.each_ref().map(Owned::get));
-        let [alpha, beta] = self.scalars.each_ref().map(|scalar| scalar.as_ptr().cast());
-        // SAFETY: the caller's promise. The scalars and the bias's address are read at once.
-        unsafe {
-            if !pointers[4].is_null() {
-                library.set(
-                    CublasLtApi::cublasLtMatmulDescSetAttribute,
-                    &product,
-                    CUBLASLT_MATMUL_DESC_BIAS_POINTER,
-                    pointers[4],
-                )?;
-            }
-            #[rustfmt::skip]
-            return library.api.cublasLtMatmul(
-                library.handle.get(), product.get(), alpha, pointers[0], a, pointers[1], b,
-                beta, pointers[2], c, pointers[3], d,
-                &self.choice.algorithm, workspace, self.choice.workspace_bytes, stream,
-            );
-        }
+        let handle = self.handle.get();
+        // SAFETY: the caller's promise, and the choice was found for this product.
+        unsafe { self.product.enqueue(handle, &self.choice, stream, pointers, workspace) }
     }
 }
 

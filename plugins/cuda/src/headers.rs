@@ -3,7 +3,7 @@
 use std::mem::offset_of;
 
 use stream_executor_gpu::ffi::headers::{compile, values};
-use stream_executor_gpu::{CompilerApi, Nccl, RuntimeApi};
+use stream_executor_gpu::{CompilerApi, LtApi, Nccl, RuntimeApi};
 
 use crate::cublaslt::{self, Choice};
 use crate::cudnn::api as cudnn;
@@ -21,6 +21,7 @@ fn nvidia_headers_agree() {
         nvrtc::TargetsApi::assertions(&[]),
         driver::DriverApi::assertions(&[]),
         cublaslt::CublasLtApi::assertions(&[]),
+        LtApi::assertions(cublaslt::NAMES),
         cudnn::CudnnApi::assertions(&[]),
         cufft::CufftApi::assertions(&[]),
         Nccl::assertions(),

@@ -1,59 +1,88 @@
 //! Captured work, as a plan that takes no arguments.
 
-use std::cell::Cell;
+use std::cell::RefCell;
+use std::sync::Arc;
 
-use parking_lot::{RwLock, RwLockReadGuard};
+use parking_lot::{Mutex, MutexGuard};
 use stream_executor_sdk::{NativeStream, Plan, Result};
 
 use crate::{Owned, RuntimeApi};
 
-/// Each capture holds this for reading.
-static CAPTURES: RwLock<()> = RwLock::new(());
+/// Held from the start of a capture until its graph is instantiated. HIP numbers the nodes of all
+/// graphs with one unguarded counter, and leaves out a node whose number it has already seen.
+static BUILDING: Mutex<()> = Mutex::new(());
+
+struct Capture {
+    _building: MutexGuard<'static, ()>,
+    /// The library handles whose device memory the captured kernels use.
+    handles: Vec<Arc<Owned>>,
+}
 
 thread_local! {
     /// A capture ends on the thread that began it.
-    static CAPTURING: Cell<Option<RwLockReadGuard<'static, ()>>> = const { Cell::new(None) };
+    static CAPTURE: RefCell<Option<Capture>> = const { RefCell::new(None) };
 }
 
 /// Runs `body` while none of this plugin's streams is capturing. HIP fails a synchronous copy during
 /// any capture in the process, whatever its mode.
 pub fn between_captures<T>(body: impl FnOnce() -> T) -> T {
-    let _alone = CAPTURES.write();
+    let _building = BUILDING.lock();
     body()
 }
 
-pub(crate) struct Graph(Owned);
+/// If this thread is capturing, has the graph hold `handle` for as long as it lives.
+pub(crate) fn keep_in_capture(handle: &Arc<Owned>) {
+    // A thread whose locals are already destroyed is not capturing.
+    _ = CAPTURE.try_with(|capture| {
+        if let Some(Capture { handles, .. }) = &mut *capture.borrow_mut()
+            && !handles.iter().any(|kept| Arc::ptr_eq(kept, handle))
+        {
+            handles.push(handle.clone());
+        }
+    });
+}
+
+pub(crate) struct Graph {
+    executable: Owned,
+    _handles: Vec<Arc<Owned>>,
+}
 
 impl Graph {
     pub fn begin_capture(stream: &Owned) -> Result<()> {
-        let (context, share) = (stream.context(), CAPTURES.read());
+        let context = stream.context();
+        let capture = Capture { _building: BUILDING.lock(), handles: Vec::new() };
         // SAFETY: the stream is live, and its GPU current.
         let begin =
             || unsafe { context.runtime().begin_capture(stream.get(), RuntimeApi::THREAD_LOCAL) };
-        context.enter(begin).map(|()| CAPTURING.set(Some(share)))
+        context.enter(begin).map(|()| CAPTURE.set(Some(capture)))
     }
+
     /// Ends the capture on `stream`, and has the stream put the graph on the GPU, which its first
     /// launch would otherwise do.
     pub fn end_capture(stream: &Owned) -> Result<Self> {
-        let (context, api, share) =
-            (stream.context(), stream.context().runtime(), CAPTURING.take());
+        let context = stream.context();
+        let api = context.runtime();
+        let capture = CAPTURE.take();
         // SAFETY: each handle is live, and its GPU current. The executable graph is a copy.
         unsafe {
             let end = |out| api.end_capture(stream.get(), out);
             let captured = Owned::new(context, end, |graph| api.destroy_graph(graph))?;
-            drop(share);
             let instantiate = |out| api.instantiate_graph(out, captured.get(), 0);
-            let graph = Owned::new(context, instantiate, |graph| api.destroy_executable(graph))?;
-            let uploaded = context.enter(|| api.upload_graph(graph.get(), stream.get()));
+            let executable =
+                Owned::new(context, instantiate, |graph| api.destroy_executable(graph))?;
+            // This lets the next graph be built.
+            let handles = capture.map(|capture| capture.handles).unwrap_or_default();
+            let uploaded = context.enter(|| api.upload_graph(executable.get(), stream.get()));
             let waited = context.enter_regardless(|| api.synchronize_stream(stream.get()));
-            uploaded.and(waited).map(|()| Self(graph))
+            uploaded.and(waited).map(|()| Self { executable, _handles: handles })
         }
     }
 }
 
 impl Plan for Graph {
     unsafe fn execute(&self, stream: NativeStream, _: &[*mut u8]) -> Result<()> {
+        let api = self.executable.context().runtime();
         // SAFETY: the caller's promise, which for a graph covers all that was captured.
-        unsafe { self.0.context().runtime().launch_graph(self.0.get(), stream) }
+        unsafe { api.launch_graph(self.executable.get(), stream) }
     }
 }

@@ -18,6 +18,7 @@ mod kernels;
 mod libraries;
 mod pipeline;
 mod platform;
+mod stream_handles;
 pub mod system;
 mod vendor;
 
@@ -26,11 +27,12 @@ pub use compiler::{Compiler, CompilerApi};
 pub use context::{Context, Owned, RuntimeApi};
 pub use graph::between_captures;
 pub use libraries::{
-    AttentionCall, Blas, ConvCall, Dnn, Epilogue, Fft, FftCall, GemmCall, Matrix, variant_of,
-    variants,
+    AttentionCall, Blas, ConvCall, Dnn, Epilogue, Fft, FftCall, GemmCall, LtApi, LtChoice,
+    LtDialect, LtProduct, Matrix, variant_of, variants,
 };
 pub use pipeline::Call;
 use stream_executor_sdk::{Kind, Registrar};
+pub use stream_handles::StreamHandles;
 pub use vendor::{Doctor, Gpu, MatrixUnit, Start, Vendor};
 
 /// Registers a platform and its libraries. `start` is not called until one of them is used.

@@ -21,6 +21,11 @@ pub trait Call: Send + Sync {
         true
     }
 
+    /// Whether a graph replays it faithfully.
+    fn is_capturable(&self) -> bool {
+        true
+    }
+
     /// Enqueues it. `pointers` are in the order that the call's description gives; one for an
     /// absent operand is null.
     ///
@@ -48,6 +53,10 @@ impl Tensor {
     /// Another view of the same memory.
     pub fn view(&self, layout: Layout) -> Self {
         Self { layout, ..*self }
+    }
+
+    pub fn is_scratch(&self) -> bool {
+        matches!(self.base, Base::Scratch(_))
     }
 
     pub fn as_real(&self) -> Self {
@@ -146,7 +155,7 @@ impl Plan for Pipeline {
     }
 
     fn is_capturable(&self) -> bool {
-        true
+        self.steps.iter().all(|step| step.call.is_capturable())
     }
 
     fn is_reproducible(&self) -> bool {

@@ -5,6 +5,7 @@
 
 use std::path::Path;
 use std::ptr::NonNull;
+use std::sync::Arc;
 use std::time::Duration;
 
 use stream_executor_sdk::{
@@ -14,6 +15,7 @@ use stream_executor_sdk::{
 
 use crate::ffi::Handle;
 use crate::graph::Graph;
+use crate::stream_handles::LiveStream;
 use crate::system::{Capture, System};
 use crate::{Context, Doctor, Owned, RuntimeApi, Start};
 
@@ -68,7 +70,7 @@ impl Device for GpuDevice {
                 |stream| api.destroy_stream(stream),
             )
         };
-        stream.map(GpuStream).map_err(|error| self.0.vendor.explain_stream_failure(error))
+        GpuStream::new(stream.map_err(|error| self.0.vendor.explain_stream_failure(error))?)
     }
 
     unsafe fn adopt_stream(&self, native: Handle) -> Result<GpuStream> {
@@ -78,7 +80,7 @@ impl Device for GpuDevice {
             let reason = "the per-thread default stream is another on each thread; create a stream";
             return Err(Error::Unsupported(reason.to_owned()));
         }
-        Ok(GpuStream(Owned::borrowed(self.0, native)))
+        GpuStream::new(Owned::borrowed(self.0, native))
     }
 
     fn create_event(&self, timed: bool) -> Result<GpuEvent> {
@@ -115,7 +117,17 @@ fn on<T>(owned: &Owned, call: impl FnOnce(&RuntimeApi, Handle) -> Result<T>) -> 
     context.enter(|| call(context.runtime(), owned.get()))
 }
 
-pub(crate) struct GpuStream(Owned);
+pub(crate) struct GpuStream {
+    native: Owned,
+    _library_handles: Arc<LiveStream>,
+}
+
+impl GpuStream {
+    fn new(native: Owned) -> Result<Self> {
+        let library_handles = LiveStream::register(native.context(), native.get())?;
+        Ok(Self { native, _library_handles: library_handles })
+    }
+}
 
 impl Stream for GpuStream {
     type Event = GpuEvent;
@@ -127,55 +139,58 @@ impl Stream for GpuStream {
         from: *const u8,
         bytes: usize,
     ) -> Result<()> {
-        let (vendor, from) = (self.0.context().vendor, from.cast_mut().cast());
+        let (vendor, from) = (self.native.context().vendor, from.cast_mut().cast());
         // SAFETY: the caller's promise.
-        on(&self.0, |_, stream| unsafe { vendor.copy(stream, direction, to.cast(), from, bytes) })
+        on(&self.native, |_, stream| unsafe {
+            vendor.copy(stream, direction, to.cast(), from, bytes)
+        })
     }
 
     unsafe fn zero(&self, to: *mut u8, bytes: usize) -> Result<()> {
         // SAFETY: the caller's promise.
-        on(&self.0, |_, stream| unsafe {
-            self.0.context().vendor.fill(stream, to.cast(), 0, bytes)
+        on(&self.native, |_, stream| unsafe {
+            self.native.context().vendor.fill(stream, to.cast(), 0, bytes)
         })
     }
 
     unsafe fn launch(&self, launch: &Launch) -> Result<()> {
         // SAFETY: the caller's promise. What the plan enqueues keeps its place in the stream.
-        on(&self.0, |_, stream| unsafe { launch.run(stream) })
+        on(&self.native, |_, stream| unsafe { launch.run(stream) })
     }
 
     unsafe fn call_host(&self, call: HostCall) -> Result<()> {
         let (function, data) = call.into_raw();
         // SAFETY: the caller's promise.
-        on(&self.0, |api, stream| unsafe { api.call_host(stream, function, data) })
+        on(&self.native, |api, stream| unsafe { api.call_host(stream, function, data) })
     }
 
     fn record(&self, event: &GpuEvent) -> Result<()> {
         // SAFETY: see the module's header.
-        on(&self.0, |api, stream| unsafe { api.record_event(event.0.get(), stream) })
+        on(&self.native, |api, stream| unsafe { api.record_event(event.0.get(), stream) })
     }
 
     fn wait(&self, event: &GpuEvent) -> Result<()> {
         // SAFETY: see the module's header.
-        on(&self.0, |api, stream| unsafe { api.wait_event(stream, event.0.get(), 0) })
+        on(&self.native, |api, stream| unsafe { api.wait_event(stream, event.0.get(), 0) })
     }
 
     fn synchronize(&self) -> Result<()> {
-        let context = self.0.context();
+        let context = self.native.context();
         // SAFETY: see the module's header.
-        context.enter_regardless(|| unsafe { context.runtime().synchronize_stream(self.0.get()) })
+        context
+            .enter_regardless(|| unsafe { context.runtime().synchronize_stream(self.native.get()) })
     }
 
     fn native(&self) -> Result<Handle> {
-        Ok(self.0.get())
+        Ok(self.native.get())
     }
 
     fn begin_capture(&self) -> Result<()> {
-        Graph::begin_capture(&self.0)
+        Graph::begin_capture(&self.native)
     }
 
     fn end_capture(&self) -> Result<Box<dyn Plan>> {
-        Ok(Box::new(Graph::end_capture(&self.0)?))
+        Ok(Box::new(Graph::end_capture(&self.native)?))
     }
 }
 

@@ -1,4 +1,4 @@
-//! The part of MIOpen's C API that is used: descriptors, and the immediate mode.
+//! The part of MIOpen's C API that is used: descriptors, the immediate mode, and Find.
 //!
 //! Every pass names its two inputs, here `a` and `b`, then the convolution, then its output.
 
@@ -77,14 +77,32 @@ vendor_api! {
             convolution: Handle, out: Handle, out_data: Handle,
             workspace: Handle, bytes: usize, solution: u64,
         );
+        fn miopenCreateConvProblem(problem: *mut Handle, convolution: Handle, direction: c_int);
+        fn miopenDestroyProblem(problem: Handle);
+        fn miopenSetProblemTensorDescriptor(problem: Handle, role: c_int, tensor: Handle);
+        fn miopenCreateFindOptions(options: *mut Handle);
+        fn miopenDestroyFindOptions(options: Handle);
+        fn miopenSetFindOptionWorkspaceLimit(options: Handle, bytes: usize);
+        fn miopenFindSolutions(
+            handle: Handle, problem: Handle, options: Handle,
+            solutions: *mut Handle, count: *mut usize, max_count: usize,
+        );
+        fn miopenDestroySolution(solution: Handle);
+        fn miopenGetSolutionSolverId(solution: Handle, id: *mut u64);
+        fn miopenGetSolverIdConvAlgorithm(id: u64, algorithm: *mut c_int);
     }
 }
 
 vendor_constants! {
     c_int {
-        miopenStatusAllocFailed = 4, miopenStatusNotImplemented = 6, miopenStatusUnsupportedOp = 8,
+        miopenStatusBadParm = 3, miopenStatusAllocFailed = 4,
+        miopenStatusNotImplemented = 6, miopenStatusUnsupportedOp = 8,
         miopenHalf = 0, miopenFloat = 1, miopenBFloat16 = 5,
-        miopenTensorNHWC = 1, miopenTensorNDHWC = 8,
+        miopenTensorNCHW = 0, miopenTensorNHWC = 1, miopenTensorNCDHW = 7, miopenTensorNDHWC = 8,
+        miopenConvolutionAlgoGEMM = 0,
+        miopenProblemDirectionForward = 0, miopenProblemDirectionBackward = 1,
+        miopenProblemDirectionBackwardWeights = 2,
+        miopenTensorConvolutionX = 1, miopenTensorConvolutionW = 2, miopenTensorConvolutionY = 3,
         miopenConvolution = 0, MIOPEN_CONVOLUTION_ATTRIB_FP16_ALT_IMPL = 0,
     }
 }
@@ -96,7 +114,7 @@ pub(crate) struct Solution {
     _time: f32,
     _workspace_bytes: usize,
     pub id: u64,
-    _algorithm: c_int,
+    pub algorithm: c_int,
 }
 
 pub(crate) fn api() -> Result<&'static MiopenApi> {

@@ -1,23 +1,36 @@
 //! Convolutions through MIOpen's immediate mode.
 //!
 //! A handle knows only the convolutions that were prepared on it. So each GPU has its own, and a
-//! plan keeps the one that compiled its solution.
+//! plan keeps the one that compiled its solution. All streams share it, which is safe because no
+//! solver that uses the handle's device memory is ever launched.
 
 pub(crate) mod api;
+mod find;
+mod problem;
 
 use std::ffi::c_int;
 use std::ptr;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 pub(crate) use api::api;
 use api::*;
 use parking_lot::Mutex;
+use problem::Problem;
 use stream_executor_gpu::ffi::{Handle, narrow};
-use stream_executor_gpu::{Call, Context, ConvCall, Dnn, Epilogue, Owned};
-use stream_executor_sdk::ops::{ConvPass, Window};
-use stream_executor_sdk::{DType, Error, Layout, Result};
+use stream_executor_gpu::{Blas, Call, Context, ConvCall, Dnn, Epilogue, Owned};
+use stream_executor_sdk::ops::ConvPass;
+use stream_executor_sdk::{Algorithm, Error, Result};
+
+use crate::blas::Products;
+use crate::{handles, hip, libraries};
 
 const PREFIX: &str = "miopen-";
+/// The algorithm that takes the solver which MIOpen's Find measures to be the fastest.
+const FIND: &str = "miopen-find";
+/// The reference kernels of the three passes. MIOpen never gives a solver's id to another.
+const NAIVE_SOLVERS: [u64; 3] = [85, 86, 87];
+/// Earlier graphs lose the last, partial block of MIOpen's kernels, or replay its fills wrongly.
+const MIN_RELEASE_FOR_GRAPHS: [u64; 2] = [7, 1];
 
 /// Calls the function of a pass.
 macro_rules! for_pass {
@@ -30,148 +43,69 @@ macro_rules! for_pass {
     };
 }
 
-#[derive(Clone)]
+struct Solver {
+    id: u64,
+    algorithm: c_int,
+}
+
+impl Solver {
+    /// Such a solver calls rocBLAS with the one workspace that the handle owns, so it cannot run on
+    /// two streams at once.
+    fn uses_handles_memory(&self) -> bool {
+        self.algorithm == miopenConvolutionAlgoGEMM
+    }
+
+    fn is_good(&self) -> bool {
+        !self.uses_handles_memory() && !NAIVE_SOLVERS.contains(&self.id)
+    }
+}
+
 struct Miopen {
     api: &'static MiopenApi,
     context: Context,
     /// It takes one call at a time, and is on the null stream between them.
     handle: Arc<Mutex<Owned>>,
+    is_capturable: bool,
+    /// Opened for the first filters of one tap.
+    products: OnceLock<Option<Products>>,
 }
 
-pub(crate) fn open(context: Context) -> Result<Box<dyn Dnn>> {
+fn create_handle(context: Context) -> Result<Owned> {
     let api = api()?;
-    // SAFETY: see the crate's header.
-    let handle = unsafe {
-        Owned::new(
+    // SAFETY: the first only writes the handle, and its owner calls the second once.
+    unsafe {
+        handles::create(
             context,
+            libraries::max_workspace_bytes(context.gpu()),
             |out| api.miopenCreateWithStream(out, ptr::null_mut()),
             |handle| api.miopenDestroy(handle),
         )
-    }?;
-    Ok(Box::new(Miopen { api, context, handle: Arc::new(Mutex::new(handle)) }))
-}
-
-/// The descriptors of one convolution.
-struct Problem {
-    pass: ConvPass,
-    /// `x`, `w` and `y`.
-    tensors: [Owned; 3],
-    convolution: Owned,
-}
-
-impl Problem {
-    /// Which of `x`, `w` and `y` are the pass's two inputs and its output.
-    fn order(&self) -> [usize; 3] {
-        match self.pass {
-            ConvPass::Forward => [1, 0, 2],
-            ConvPass::GradInput => [2, 1, 0],
-            ConvPass::GradFilter => [2, 0, 1],
-        }
-    }
-
-    fn handles(&self) -> ([Handle; 3], Handle) {
-        (self.order().map(|tensor| self.tensors[tensor].get()), self.convolution.get())
     }
 }
 
-fn integers(values: impl IntoIterator<Item = usize>) -> Result<Vec<c_int>> {
-    values.into_iter().map(|value| narrow(value, "MIOpen")).collect()
-}
-
-impl Miopen {
-    fn tensor(&self, layout: &Layout) -> Result<Owned> {
-        let dtype = match layout.dtype {
-            DType::F16 => miopenHalf,
-            DType::Bf16 => miopenBFloat16,
-            DType::F32 => miopenFloat,
-            other => return Err(Error::Unsupported(format!("MIOpen has no {other} convolution"))),
-        };
-        // Its kernels have overflowed, silently, on offsets past 32 bits.
-        narrow::<c_int>(layout.byte_range().end, "a tensor of MIOpen, in bytes")?;
-        let (api, lengths) = (self.api, integers(layout.shape.iter().copied())?);
-        let order = if layout.rank() == 4 { miopenTensorNHWC } else { miopenTensorNDHWC };
-        // SAFETY: see the crate's header.
-        unsafe {
-            let tensor = Owned::new(
-                self.context,
-                |out| api.miopenCreateTensorDescriptor(out),
-                |tensor| api.miopenDestroyTensorDescriptor(tensor),
-            )?;
-            api.miopenSetNdTensorDescriptorWithLayout(
-                tensor.get(),
-                dtype,
-                order,
-                lengths.as_ptr(),
-                lengths.len() as c_int,
-            )?;
-            Ok(tensor)
-        }
-    }
-
-    fn problem(&self, call: &ConvCall) -> Result<Problem> {
-        // Its general kernel gives each row one workgroup, so a single long row goes as a column.
-        let mut call = call.clone();
-        if let [Window::UNIT, _] = call.windows[..] {
-            call.windows.reverse();
-        }
-        // That kernel's grid is counted in 32 bits, and what overflows is silently left out.
-        let rows = match call.pass {
-            ConvPass::Forward => call.windows[0].output(),
-            ConvPass::GradInput => call.windows[0].input,
-            ConvPass::GradFilter => 0,
-        };
-        let blocks = [call.groups, call.batch, rows].into_iter().fold(1, usize::saturating_mul);
-        narrow::<u32>(
-            blocks.max(call.filters).saturating_mul(256),
-            "a grid of MIOpen, in threads",
-        )?;
-        let (api, [x, w, y]) = (self.api, call.layouts());
-        let tensors = [self.tensor(&x)?, self.tensor(&w)?, self.tensor(&y)?];
-        let each = |field: fn(&Window) -> usize| integers(call.windows.iter().map(field));
-        let (padding, stride, dilation) =
-            (each(|w| w.before)?, each(|w| w.stride)?, each(|w| w.dilation)?);
-        // SAFETY: see the crate's header.
-        unsafe {
-            let convolution = Owned::new(
-                self.context,
-                |out| api.miopenCreateConvolutionDescriptor(out),
-                |convolution| api.miopenDestroyConvolutionDescriptor(convolution),
-            )?;
-            api.miopenInitConvolutionNdDescriptor(
-                convolution.get(),
-                stride.len() as c_int,
-                padding.as_ptr(),
-                stride.as_ptr(),
-                dilation.as_ptr(),
-                miopenConvolution,
-            )?;
-            api.miopenSetConvolutionGroupCount(convolution.get(), narrow(call.groups, "MIOpen")?)?;
-            // On gfx90a, `f16` gradients would otherwise be rounded through `bf16`.
-            api.miopenSetConvolutionAttribute(
-                convolution.get(),
-                MIOPEN_CONVOLUTION_ATTRIB_FP16_ALT_IMPL,
-                0,
-            )?;
-            Ok(Problem { pass: call.pass, tensors, convolution })
-        }
-    }
+pub(crate) fn open(context: Context) -> Result<Box<dyn Dnn>> {
+    Ok(Box::new(Miopen {
+        api: api()?,
+        context,
+        handle: Arc::new(Mutex::new(create_handle(context)?)),
+        is_capturable: hip::version()? >= MIN_RELEASE_FOR_GRAPHS,
+        products: OnceLock::new(),
+    }))
 }
 
 impl Dnn for Miopen {
-    fn conv_algorithms(&self, call: &ConvCall) -> Result<Vec<String>> {
+    fn conv_algorithms(&self, call: &ConvCall) -> Result<Vec<Algorithm>> {
         // Every fusion that MIOpen has for channels-last data ends in a ReLU or a clamp that turns
         // NaN into a number. The portable epilogue keeps it.
         if call.residual || call.epilogue != Epilogue::default() {
             return Ok(Vec::new());
         }
-        // It takes such data for channels-first, and may then launch a kernel whose last, partial
-        // block is lost in a graph.
-        if call.pass == ConvPass::GradInput && call.channels == 1 && call.filters == 1 {
-            return Ok(Vec::new());
-        }
-        let problem = self.problem(call)?;
-        let (([a, b, out], convolution), handle) = (problem.handles(), self.handle.lock());
-        let (mut solutions, mut count) = ([Solution::default(); 8], 0);
+        let problem = Problem::new(self.context, call)?;
+        let [a, b, out] = problem.operands();
+        let convolution = problem.convolution.get();
+        let handle = self.handle.lock();
+        let mut solutions = [Solution::default(); 8];
+        let mut count = 0;
         // SAFETY: see the crate's header. It writes no more solutions than there is room for.
         unsafe {
             for_pass!(
@@ -193,19 +127,48 @@ impl Dnn for Miopen {
                 )
             )?;
         }
-        Ok(solutions
-            .iter()
-            .take(count)
-            .map(|solution| format!("{PREFIX}{}", solution.id))
-            .collect())
+        let solvers = (solutions.iter().take(count))
+            .map(|solution| Solver { id: solution.id, algorithm: solution.algorithm })
+            .filter(|solver| !solver.uses_handles_memory());
+        let algorithm = |solver: Solver| {
+            let name = format!("{PREFIX}{}", solver.id);
+            if solver.is_good() { name.into() } else { Algorithm::last_resort(name) }
+        };
+        Ok(solvers.map(algorithm).collect())
+    }
+
+    fn leads_with_a_second_pass(&self) -> bool {
+        false
+    }
+
+    fn conv_search(&self) -> Option<&'static str> {
+        Some(FIND)
+    }
+
+    fn takes_channels_first(&self) -> bool {
+        true
+    }
+
+    fn products(&self) -> Option<&dyn Blas> {
+        let open = || {
+            let warn = |error: &Error| tracing::warn!("1×1 filters go without products: {error}");
+            Products::open(self.context).inspect_err(warn).ok()
+        };
+        self.products.get_or_init(open).as_ref().map(|products| products as _)
     }
 
     fn conv(&self, call: &ConvCall, algorithm: &str) -> Result<Box<dyn Call>> {
-        let solution = algorithm.strip_prefix(PREFIX).and_then(|id| id.parse().ok());
-        let solution =
-            solution.ok_or_else(|| Error::Unsupported(format!("MIOpen has no {algorithm}")))?;
-        let (problem, mut workspace_bytes) = (self.problem(call)?, 0);
-        let (([a, b, out], convolution), handle) = (problem.handles(), self.handle.lock());
+        let problem = Problem::new(self.context, call)?;
+        let solution = if algorithm == FIND {
+            find::fastest_solver(self.context, call, &problem)?
+        } else {
+            let id = algorithm.strip_prefix(PREFIX).and_then(|id| id.parse().ok());
+            id.ok_or_else(|| Error::Unsupported(format!("MIOpen has no {algorithm}")))?
+        };
+        let [a, b, out] = problem.operands();
+        let convolution = problem.convolution.get();
+        let handle = self.handle.lock();
+        let mut workspace_bytes = 0;
         // SAFETY: see the crate's header.
         unsafe {
             for_pass!(
@@ -231,15 +194,24 @@ impl Dnn for Miopen {
                 ](handle.get(), a, b, convolution, out, solution)
             )?;
         }
-        Ok(Box::new(Convolution { problem, solution, workspace_bytes, library: self.clone() }))
+        Ok(Box::new(Convolution {
+            api: self.api,
+            handle: self.handle.clone(),
+            problem,
+            solution,
+            workspace_bytes,
+            is_capturable: self.is_capturable,
+        }))
     }
 }
 
 struct Convolution {
+    api: &'static MiopenApi,
+    handle: Arc<Mutex<Owned>>,
     problem: Problem,
     solution: u64,
     workspace_bytes: usize,
-    library: Miopen,
+    is_capturable: bool,
 }
 
 impl Call for Convolution {
@@ -252,37 +224,48 @@ impl Call for Convolution {
         false
     }
 
+    fn is_capturable(&self) -> bool {
+        self.is_capturable
+    }
+
     unsafe fn enqueue(&self, stream: Handle, pointers: &[Handle], workspace: Handle) -> Result<()> {
-        let ([a, b, out], convolution) = self.problem.handles();
-        let [a_data, b_data, out_data] = self.problem.order().map(|tensor| pointers[tensor]);
-        let (api, handle, bytes) =
-            (self.library.api, self.library.handle.lock(), self.workspace_bytes);
+        let Self { api, problem, solution, workspace_bytes, .. } = self;
+        let [a, b, out] = problem.operands();
+        let handle = self.handle.lock();
         // MIOpen refuses a workspace that has an address and no size.
-        let workspace = if bytes == 0 { ptr::null_mut() } else { workspace };
-        // SAFETY: the caller's promise.
+        let workspace = if *workspace_bytes == 0 { ptr::null_mut() } else { workspace };
+        let enqueue = |offsets: &[usize; 3]| {
+            let [a_data, b_data, out_data] =
+                problem.order().map(|tensor| pointers[tensor].wrapping_byte_add(offsets[tensor]));
+            // SAFETY: the caller's promise, and each piece lies within the whole batch.
+            unsafe {
+                for_pass!(
+                    api,
+                    problem.pass,
+                    [
+                        miopenConvolutionForwardImmediate,
+                        miopenConvolutionBackwardDataImmediate,
+                        miopenConvolutionBackwardWeightsImmediate
+                    ](
+                        handle.get(),
+                        a,
+                        a_data,
+                        b,
+                        b_data,
+                        problem.convolution.get(),
+                        out,
+                        out_data,
+                        workspace,
+                        *workspace_bytes,
+                        *solution
+                    )
+                )
+            }
+        };
+        // SAFETY: the stream is live, by the caller's promise, and the handle is locked.
         unsafe {
             api.miopenSetStream(handle.get(), stream)?;
-            let enqueued = for_pass!(
-                api,
-                self.problem.pass,
-                [
-                    miopenConvolutionForwardImmediate,
-                    miopenConvolutionBackwardDataImmediate,
-                    miopenConvolutionBackwardWeightsImmediate
-                ](
-                    handle.get(),
-                    a,
-                    a_data,
-                    b,
-                    b_data,
-                    convolution,
-                    out,
-                    out_data,
-                    workspace,
-                    bytes,
-                    self.solution
-                )
-            );
+            let enqueued = problem.offsets.iter().try_for_each(enqueue);
             // Planning and the next change of stream would use this one, which may be gone by then.
             enqueued.and(api.miopenSetStream(handle.get(), ptr::null_mut()))
         }

@@ -40,6 +40,20 @@ enum miopenConvolutionAttrib_t : unsigned {
 enum miopenConvAlgorithm_t : unsigned {
     miopenConvolutionAlgoGEMM = 0,
     miopenConvolutionAlgoDirect = 1,
+    miopenConvolutionAlgoWinograd = 3,
+    miopenConvolutionAlgoImplicitGEMM = 5,
+};
+
+enum miopenProblemDirection_t : unsigned {
+    miopenProblemDirectionForward = 0,
+    miopenProblemDirectionBackward = 1,
+    miopenProblemDirectionBackwardWeights = 2,
+};
+
+enum miopenTensorArgumentId_t : unsigned {
+    miopenTensorConvolutionX = 1,
+    miopenTensorConvolutionW = 2,
+    miopenTensorConvolutionY = 3,
 };
 
 struct miopenConvSolution_t {
@@ -52,6 +66,9 @@ struct miopenConvSolution_t {
 using miopenHandle_t = struct miopenHandle*;
 using miopenTensorDescriptor_t = struct miopenTensorDescriptor*;
 using miopenConvolutionDescriptor_t = struct miopenConvolutionDescriptor*;
+using miopenProblem_t = struct miopenProblem*;
+using miopenFindOptions_t = struct miopenFindOptions*;
+using miopenSolution_t = struct miopenSolution*;
 
 extern "C" {
 miopenStatus_t miopenCreateWithStream(miopenHandle_t* handle, hipStream_t stream);
@@ -141,4 +158,21 @@ miopenStatus_t miopenConvolutionBackwardWeightsImmediate(
     miopenTensorDescriptor_t x_desc, const void* x, miopenConvolutionDescriptor_t convolution,
     miopenTensorDescriptor_t dw_desc, void* dw, void* workspace, size_t workspace_bytes,
     uint64_t solution);
+
+miopenStatus_t miopenCreateConvProblem(miopenProblem_t* problem,
+                                       miopenConvolutionDescriptor_t convolution,
+                                       miopenProblemDirection_t direction);
+miopenStatus_t miopenDestroyProblem(miopenProblem_t problem);
+miopenStatus_t miopenSetProblemTensorDescriptor(miopenProblem_t problem,
+                                                miopenTensorArgumentId_t role,
+                                                miopenTensorDescriptor_t tensor);
+miopenStatus_t miopenCreateFindOptions(miopenFindOptions_t* options);
+miopenStatus_t miopenDestroyFindOptions(miopenFindOptions_t options);
+miopenStatus_t miopenSetFindOptionWorkspaceLimit(miopenFindOptions_t options, size_t bytes);
+miopenStatus_t miopenFindSolutions(miopenHandle_t handle, miopenProblem_t problem,
+                                   miopenFindOptions_t options, miopenSolution_t* solutions,
+                                   size_t* count, size_t capacity);
+miopenStatus_t miopenDestroySolution(miopenSolution_t solution);
+miopenStatus_t miopenGetSolutionSolverId(miopenSolution_t solution, uint64_t* id);
+miopenStatus_t miopenGetSolverIdConvAlgorithm(uint64_t id, miopenConvAlgorithm_t* algorithm);
 }

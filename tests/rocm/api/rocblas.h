@@ -31,6 +31,12 @@ enum rocblas_operation_ : unsigned {
 
 enum rocblas_gemm_algo_ : unsigned {
     rocblas_gemm_algo_standard = 0,
+    rocblas_gemm_algo_solution_index = 1,
+};
+
+enum rocblas_math_mode_ : unsigned {
+    rocblas_default_math = 0,
+    rocblas_xf32_xdl_math_op = 1,
 };
 
 enum rocblas_atomics_mode_ : unsigned {
@@ -39,6 +45,7 @@ enum rocblas_atomics_mode_ : unsigned {
 };
 
 using rocblas_atomics_mode = rocblas_atomics_mode_;
+using rocblas_math_mode = rocblas_math_mode_;
 using rocblas_status = rocblas_status_;
 using rocblas_datatype = rocblas_datatype_;
 using rocblas_operation = rocblas_operation_;
@@ -50,6 +57,8 @@ void rocblas_initialize();
 rocblas_status rocblas_create_handle(rocblas_handle* handle);
 rocblas_status rocblas_destroy_handle(rocblas_handle handle);
 rocblas_status rocblas_set_atomics_mode(rocblas_handle handle, rocblas_atomics_mode mode);
+rocblas_status rocblas_get_version_string(char* text, size_t bytes);
+rocblas_status rocblas_set_math_mode(rocblas_handle handle, rocblas_math_mode mode);
 rocblas_status rocblas_set_stream(rocblas_handle handle, hipStream_t stream);
 rocblas_status rocblas_set_workspace(rocblas_handle handle, void* workspace, size_t bytes);
 const char* rocblas_status_to_string(rocblas_status status);
@@ -60,4 +69,12 @@ rocblas_status rocblas_gemm_strided_batched_ex(
     const void* beta, const void* c, rocblas_datatype c_type, int32_t ldc, int64_t stride_c,
     void* d, rocblas_datatype d_type, int32_t ldd, int64_t stride_d, int32_t batch,
     rocblas_datatype compute_type, rocblas_gemm_algo algorithm, int32_t solution, uint32_t flags);
+rocblas_status rocblas_gemm_strided_batched_ex_get_solutions(
+    rocblas_handle handle, rocblas_operation op_a, rocblas_operation op_b, int32_t m, int32_t n,
+    int32_t k, const void* alpha, const void* a, rocblas_datatype a_type, int32_t lda,
+    int64_t stride_a, const void* b, rocblas_datatype b_type, int32_t ldb, int64_t stride_b,
+    const void* beta, const void* c, rocblas_datatype c_type, int32_t ldc, int64_t stride_c,
+    void* d, rocblas_datatype d_type, int32_t ldd, int64_t stride_d, int32_t batch,
+    rocblas_datatype compute_type, rocblas_gemm_algo algorithm, uint32_t flags, int32_t* solutions,
+    int32_t* count);
 }

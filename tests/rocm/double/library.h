@@ -3,6 +3,10 @@
 
 #include <dlfcn.h>
 
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <mutex>
 #include <string>
 
 #include "runtime/capture.h"
@@ -58,6 +62,80 @@ inline Stream stream_for(hipStream_t handle, int device, const char* object, uns
         throw Refusal{status, refusal.reason};
     }
 }
+
+// Whether the current device is one of these.
+inline bool is_processor(std::initializer_list<std::string> names) {
+    if (devices().empty()) return false;
+    const std::string name = devices()[current_device()].target.processor->name;
+    return std::count(names.begin(), names.end(), name);
+}
+
+// The double of ROCm 6 has no hipBLASLt, and that of ROCm 7 is built with it as AMD's is.
+inline bool is_rocm_6() {
+    const char* major = std::getenv("ROCM_STANDIN_VERSION");
+    return major && *major == '6';
+}
+
+// What is left of an f32 input in TF32, which has 10 bits after the point.
+inline float to_tf32(float value) {
+    uint32_t bits;
+    std::memcpy(&bits, &value, sizeof bits);
+    bits &= 0xffffe000;
+    std::memcpy(&value, &bits, sizeof bits);
+    return value;
+}
+
+constexpr size_t hipblaslt_handle_bytes = 25 << 20;
+
+// Making a handle of hipBLASLt ends the process if its allocation or its synchronous fill fails.
+inline void exit_if_hipblaslt_cannot_start(const char* caller) {
+    if (is_rocm_6() || devices().empty()) return;
+    try {
+        forbid_during_any_capture();
+        require(bytes_in_use(current_device()) + hipblaslt_handle_bytes <= device_memory_bytes,
+                hipErrorOutOfMemory, "out of memory");
+    } catch (const Refusal& refusal) {
+        complain(caller, "hipBLASLt exits: " + refusal.reason);
+        std::_Exit(1);
+    }
+}
+
+// Device memory that a handle's kernels use. Work fails if another stream has work on it that is not
+// done, or has captured some in a graph that still lives. Safe from any thread.
+class HandleMemory {
+  public:
+    HandleMemory(size_t bytes, const char* caller, unsigned status)
+        : start_(hidden_allocate(bytes, caller, status)) {}
+
+    const void* start() const { return start_; }
+    void free(const char* caller, unsigned status) const { hidden_free(start_, caller, status); }
+
+    void enqueue(const Stream& stream, const char* name, std::function<void()> work) const {
+        const bool is_captured = capture_status(stream) == hipStreamCaptureStatusActive;
+        std::unique_lock lock(users_->mutex);
+        auto user = users_->current.lock();
+        const bool is_shared = user && *user != stream.queue;
+        if (!user) users_->current = user = std::make_shared<User>(stream.queue);
+        lock.unlock();
+        const auto hold = std::make_shared<std::shared_ptr<User>>(std::move(user));
+        stream.enqueue(name, [=, device = stream.device, start = start_] {
+            if (!is_captured) hold->reset();
+            if (is_shared) throw Fault{"two streams use one handle's memory at once"};
+            check_access(device, start, 1, "the handle's memory");
+            work();
+        });
+    }
+
+  private:
+    using User = std::shared_ptr<Queue>;
+    struct Users {
+        std::mutex mutex;
+        std::weak_ptr<User> current;
+    };
+
+    void* start_;
+    std::shared_ptr<Users> users_ = std::make_shared<Users>();
+};
 
 // The memory that an operand spans.
 struct Extent {

@@ -54,16 +54,27 @@ build_double() {
     local rocm=$1 folder=$2 library target
     echo "Building the double of ROCm $rocm in $folder (once)"
     link_library "$folder" "libamdhip64.so.$rocm" "$here"/{runtime,double/hip}/*.cc
-    for library in "hiprtc.so.$rocm" "rocblas.so.$((rocm - 2))" MIOpen.so.1 rocfft.so.0 rccl.so.1
-    do
+    local links=("$folder/libamdhip64.so.$rocm" -Wl,-rpath,\$ORIGIN,--no-undefined) hipblaslt=()
+    # ROCm 7's rocBLAS needs hipBLASLt, as AMD's build does. ROCm 6 has none, as in Debian.
+    if ((rocm == 7)); then
+        link_library "$folder" libhipblaslt.so.1 "$here"/double/{hipblaslt/*.cc,rocblas/gemm.cc} \
+            "${links[@]}"
+        hipblaslt=("-Wl,--no-as-needed,-rpath,$folder" "$folder/libhipblaslt.so.1")
+        mkdir -p "$folder/hipblaslt/library"
+        for target in 908 90a 942 950 1100 1101 1102 1151 1200 1201; do
+            touch "$folder/hipblaslt/library/TensileLibrary_lazy_gfx$target.dat"
+        done
+    fi
+    link_library "$folder" "librocblas.so.$((rocm - 2))" "$here"/double/rocblas/*.cc \
+        "${links[@]}" "${hipblaslt[@]}"
+    for library in "hiprtc.so.$rocm" MIOpen.so.1 rocfft.so.0 rccl.so.1; do
         local name=${library%%.*}
-        link_library "$folder" "lib$library" "$here/double/${name,,}"/*.cc \
-            "$folder/libamdhip64.so.$rocm" -Wl,-rpath,\$ORIGIN,--no-undefined
+        link_library "$folder" "lib$library" "$here/double/${name,,}"/*.cc "${links[@]}"
     done
 
     cp "$here"/double/kernel/{abi,prelude}.h "$folder"
     mkdir -p "$folder/kernels" "$folder/rocblas/library"
-    for target in 803 900 906 908 90a 942 1010 1030 1100 1101 1102 1151 1200 1201; do
+    for target in 803 900 906 908 90a 942 950 1010 1030 1100 1101 1102 1151 1200 1201; do
         touch "$folder/rocblas/library/TensileLibrary_lazy_gfx$target.dat"
     done
 }

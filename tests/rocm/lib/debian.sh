@@ -61,8 +61,9 @@ unpack() {
 }
 
 # The RCCL in sid is 2.13, which is older than any ROCm 6's and has no non-blocking communicators.
+# Debian has no hipBLASLt of ROCm 6.
 header_packages=(libamdhip64-dev librocblas-dev libmiopen-dev librocfft-dev
-    "librccl-dev/${suite[7]}")
+    {librccl-dev,libhipblaslt-dev,libhipblas-common-dev}"/${suite[7]}")
 
 # fetch_headers ROCM FOLDER
 fetch_headers() {
@@ -90,4 +91,12 @@ fetch_libraries() {
     mapfile -t packages < <(grep -Ev '^(libamdhip64-|libmiopen-tests-data=)' <<<"$listing")
     unpack "$rocm" "$folder" "${packages[@]}" "${header_packages[@]}"
     rm -r "$folder/apt"
+}
+
+# fetch_hipblaslt FOLDER
+fetch_hipblaslt() {
+    echo "Fetching Debian's hipBLASLt into $1 (once; about 250 MiB)"
+    open_archive "$1"
+    unpack 7 "$1" libhipblaslt1
+    rm -r "$1/apt"
 }

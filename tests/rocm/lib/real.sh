@@ -49,6 +49,12 @@ build_real() {
         patchelf "$root" --add-needed libhiprtc.so.6 "$folder/$runtime"
         link_library "$folder" libredirect.so "$here/real/redirect.cc"
         cp "$here/real/clang" "$folder"
+    else
+        # The copy loses its RUNPATH, which would hide the program's RPATH from it.
+        local hipblaslt=$cache/hipblaslt-7/usr/lib/x86_64-linux-gnu
+        cp "$hipblaslt/libhipblaslt.so.1" "$folder"
+        patchelf "$root" --remove-rpath "$folder/libhipblaslt.so.1"
+        ln -s "$hipblaslt/hipblaslt" "$folder"
     fi
 }
 
@@ -82,6 +88,7 @@ run_real() {
 
     ensure "debian-$rocm" fetch_libraries "$rocm"
     ensure "debian-$rocm/adapted" adapt_libraries "$rocm" "$root"
+    ((rocm == 6)) || ensure hipblaslt-7 fetch_hipblaslt
     entry=real-$rocm-$(digest_of "$here"/runtime/*.cc "$here"/real/* "$here"/lib/{build,real}.sh)
     ensure "$entry" build_real "$rocm" "$root"
     standins=$cache/$entry

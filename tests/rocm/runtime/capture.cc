@@ -114,6 +114,15 @@ bool capture_node(const Stream& stream, const Node& node) {
     std::vector<Node>& nodes = tail->capture->graph.nodes;
     nodes.emplace_back(node).after = tail->nodes;
     tail->nodes = {nodes.size() - 1};
+
+    // HIP numbers the nodes of all graphs with one unguarded counter, and drops a node whose number
+    // is taken. Here that befalls each node that follows one of another thread's open capture.
+    static auto& last_to_add = *new std::weak_ptr<Capture>;
+    const auto other = last_to_add.lock();
+    if (other && !other->ended && other->thread != tail->capture->thread) {
+        nodes.back().work = nullptr;
+    }
+    last_to_add = tail->capture;
     return true;
 }
 

@@ -52,7 +52,10 @@ void capture_wait(const Stream& stream, const CapturedPoint& point);
 void forbid_capturing(const Queue* queue, unsigned status, const char* reason);
 // For a call that allocates, frees, loads or waits. The mode says which threads may not.
 void forbid_during_capture(unsigned status = hipErrorStreamCaptureUnsupported);
-// For hipDeviceSynchronize, which HIP refuses whatever the thread, the mode and the device.
+// For hipDeviceSynchronize and hipMemset, which HIP refuses whatever the thread, the mode and the device.
 void forbid_during_any_capture();
 
 }  // namespace standin
+
+// HIP's synchronous fill, which is refused during any capture as well.
+extern "C" hipError_t hipMemset(void* to, int value, size_t bytes);

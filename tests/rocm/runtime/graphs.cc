@@ -1,8 +1,10 @@
 // HIP's calls that capture graphs and replay them.
 #include <algorithm>
+#include <cstring>
 
 #include "runtime/capture.h"
 #include "runtime/device.h"
+#include "runtime/memory.h"
 #include "runtime/modules.h"
 #include "runtime/objects.h"
 
@@ -80,6 +82,18 @@ hipError_t hipStreamEndCapture(hipStream_t stream, hipGraph_t* graph) {
         hip_call(__func__, format("stream=%p", stream), body, OnFailure::finish);
     if (status == hipSuccess) publish(graph, captured);
     return status;
+}
+
+hipError_t hipMemset(void* to, int value, size_t bytes) {
+    return hip_call(__func__, format("bytes=%zu", bytes), [&] {
+        forbid_during_any_capture();
+        if (!bytes) return;
+        const Stream stream = Stream::of(nullptr);
+        wait_for(stream.enqueue("fill", [=, device = stream.device] {
+            check_access(device, to, bytes, "the destination");
+            std::memset(to, value, bytes);
+        }));
+    });
 }
 
 hipError_t hipStreamIsCapturing(hipStream_t stream, hipStreamCaptureStatus* status) {

@@ -2,13 +2,28 @@
 
 use stream_executor_gpu::{Call, ConvCall};
 use stream_executor_sdk::ops::{ConvPass, Precision, Window};
-use stream_executor_sdk::{DType, Layout, Result};
+use stream_executor_sdk::{DType, Error, Layout, Result};
 
 use super::Cudnn;
 use super::api::*;
 use super::descriptor::Value;
 use super::engine::Demands;
 use super::graph::{Graph, Tensor, signed, type_value};
+
+/// Before 9.3, some of cuDNN's kernels index a tensor with 32 bits, and fault on a larger one.
+fn can_index(version: usize, elements: usize) -> bool {
+    version >= 9_03_00 || i32::try_from(elements).is_ok()
+}
+
+pub(super) fn check_size(library: &Cudnn, call: &ConvCall) -> Result<()> {
+    // SAFETY: it only gives a number.
+    let version = unsafe { library.api.cudnnGetVersion() };
+    if call.layouts().iter().all(|layout| can_index(version, layout.len())) {
+        return Ok(());
+    }
+    let reason = "this cuDNN may fault on 2^31 elements or more; install cuDNN 9.3 or later";
+    Err(Error::Unsupported(reason.to_owned()))
+}
 
 pub(super) fn plan(library: &Cudnn, call: &ConvCall, variant: usize) -> Result<Box<dyn Call>> {
     let (mut graph, [x, w, y]) = (Graph::new(library), call.layouts());
@@ -96,4 +111,11 @@ fn convolve(graph: &mut Graph<'_>, call: &ConvCall, [x, w, y]: [Tensor; 3]) -> R
         &[(of_x, x), (of_w, w), (of_y, y)],
         &[(alpha, scalar(1.0)), (beta, scalar(0.0))],
     )
+}
+
+#[test]
+fn only_cudnn_9_3_and_later_gets_tensors_past_32_bits() {
+    assert!(can_index(9_02_01, (1 << 31) - 1));
+    assert!(!can_index(9_02_01, 1 << 31));
+    assert!(can_index(9_03_00, 1 << 31));
 }

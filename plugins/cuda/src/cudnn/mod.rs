@@ -17,7 +17,7 @@ use stream_executor_gpu::{
     AttentionCall, Call, Context, ConvCall, Dnn, Epilogue, GemmCall, Owned, variant_of, variants,
 };
 use stream_executor_sdk::ops::Activation;
-use stream_executor_sdk::{DType, Kind, Result};
+use stream_executor_sdk::{Algorithm, DType, Kind, Result};
 
 pub(crate) const NAME: &str = "cudnn";
 
@@ -59,15 +59,20 @@ impl Cudnn {
 
 impl Dnn for Cudnn {
     /// Its activations other than ReLU are approximations, too coarse for more than 16 bits.
-    fn conv_algorithms(&self, call: &ConvCall) -> Result<Vec<String>> {
+    fn conv_algorithms(&self, call: &ConvCall) -> Result<Vec<Algorithm>> {
+        conv::check_size(self, call)?;
         let is_plain = !call.residual && call.epilogue == Epilogue::default();
         let is_exact =
             call.dtype == DType::F32 && call.epilogue.activation == Some(Activation::Relu);
         Ok(if is_plain || is_exact || call.dtype.size() == 2 {
-            variants(NAME, 12)
+            variants(NAME, 12).into_iter().map(Algorithm::from).collect()
         } else {
             Vec::new()
         })
+    }
+
+    fn leads_with_a_second_pass(&self) -> bool {
+        true
     }
 
     fn conv(&self, call: &ConvCall, algorithm: &str) -> Result<Box<dyn Call>> {

@@ -1,7 +1,7 @@
 //! What follows a product: an addend, a bias and an activation.
 
 use stream_executor_sdk::ops::Activation;
-use stream_executor_sdk::{Operand, Result};
+use stream_executor_sdk::{DType, Operand, Result};
 
 use crate::kernels::Planner;
 use crate::pipeline::Tensor;
@@ -34,28 +34,42 @@ impl Leftover<'_> {
         Epilogue { bias: self.bias.is_some(), activation: self.activation }
     }
 
-    /// Leaves the bias and the activation to the vendor.
-    pub fn fuse(&mut self) -> Result<Epilogue> {
-        if let Some(bias) = self.bias {
+    /// Whether the product has to stay in `f32` until this has added to it. Rounded to 16 bits, it
+    /// could overflow, or lose the digits that are left once a bias has cancelled the others.
+    pub fn needs_wide_product(&self) -> bool {
+        self.out.dtype.size() == 2 && (self.addend.is_some() || self.bias.is_some())
+    }
+
+    /// Leaves the bias to the vendor.
+    pub fn fuse_bias(&mut self) -> Result<Epilogue> {
+        let bias = self.bias.take();
+        if let Some(bias) = bias {
             bias.require(bias.is_dense() && bias.alignment >= 16)?;
         }
-        let epilogue = self.epilogue();
-        (self.bias, self.activation) = (None, None);
-        Ok(epilogue)
+        Ok(Epilogue { bias: bias.is_some(), activation: None })
     }
 
-    /// Where the product goes: straight to `out`, unless that would overwrite the addend.
+    /// Leaves the bias and the activation to the vendor.
+    pub fn fuse(&mut self) -> Result<Epilogue> {
+        Ok(Epilogue { activation: self.activation.take(), ..self.fuse_bias()? })
+    }
+
+    /// Where the product goes: straight to `out`, unless that would round it too soon or overwrite
+    /// the addend.
     pub fn target(&self, planner: &mut Planner<'_>) -> Tensor {
-        match self.addend {
-            Some((addend, _)) if addend.same_as.is_some() => {
-                planner.pipeline.scratch(self.out.dtype, self.out.shape.clone())
-            }
-            _ => self.out.into(),
+        let shape = self.out.shape.clone();
+        if self.needs_wide_product() {
+            planner.pipeline.scratch(DType::F32, shape)
+        } else if self.addend.is_some_and(|(addend, _)| addend.same_as.is_some()) {
+            planner.pipeline.scratch(self.out.dtype, shape)
+        } else {
+            self.out.into()
         }
     }
 
+    /// Computes `out` from the product, which is `out` itself or a scratch tensor.
     pub fn finish(&self, planner: &mut Planner<'_>, product: &Tensor) -> Result<()> {
-        if self.is_empty() {
+        if self.is_empty() && !product.is_scratch() {
             return Ok(());
         }
         let (addend, bias) =

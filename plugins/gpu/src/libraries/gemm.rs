@@ -1,14 +1,17 @@
 //! Shapes `gemm` into column-major, strided-batched calls.
 
 use stream_executor_sdk::ops::{Gemm, Precision};
-use stream_executor_sdk::{Algorithm, Axis, DType, Error, Operand, Result, coalesce};
+use stream_executor_sdk::{Algorithm, Axis, DType, Error, Result, coalesce};
 
 use super::epilogue::Leftover;
-use super::{Blas, DOTS, Epilogue, FUSED, without};
+use super::{Blas, Candidates, Epilogue, FUSED, WIDE, variant_of, without};
 use crate::Call;
 use crate::ffi::Handle;
 use crate::kernels::Planner;
 use crate::pipeline::Tensor;
+
+/// Ends the name of an algorithm whose vendor call adds the bias, and leaves the activation.
+const BIASED: &str = "+bias";
 
 /// Some kernels give each matrix of a batch a step along a grid axis that ends at 65535. Cutting at
 /// a power of two keeps every piece aligned.
@@ -74,20 +77,41 @@ fn leftover(op: &Gemm) -> Leftover<'_> {
     }
 }
 
-pub(super) fn algorithms(blas: &dyn Blas, op: &Gemm) -> Vec<Algorithm> {
+pub(super) fn algorithms(blas: &dyn Blas, op: &Gemm) -> Candidates {
+    let mut candidates = Candidates::default();
     // Libraries disagree on whether an empty sum writes its result.
     if op.k == 0 {
-        return Vec::new();
+        return candidates;
     }
-    let (epilogue, plain) = (leftover(op).epilogue(), Epilogue::default());
-    let list = |epilogue| blas.algorithms(op.a.dtype, op.out.dtype, epilogue);
-    let fused =
-        if epilogue == plain || op.a.dtype.is_complex() { Vec::new() } else { list(epilogue) };
-    // With little to reuse, or little to do at all, a vendor's tiles only add latency.
-    let is_thin = op.out.len() / op.n <= 2 || op.out.len().saturating_mul(op.k) <= 1 << 21;
-    let dots = (is_thin && op.a.dtype.is_float()).then(|| DOTS.to_owned());
-    let names = fused.into_iter().map(|name| name + FUSED).chain(list(plain)).chain(dots);
-    names.map(Algorithm::from).collect()
+    let list = |output, epilogue| blas.algorithms(op.a.dtype, output, epilogue).into_iter();
+    let named = |suffix: &'static str| move |name: String| Algorithm::from(name + suffix);
+    let epilogue = leftover(op).epilogue();
+    let plain = Epilogue::default();
+    if epilogue != plain && !op.a.dtype.is_complex() {
+        candidates.add(true, list(op.out.dtype, epilogue).map(named(FUSED)));
+    }
+
+    // A vendor's call adds `c` before it rounds, so only a bias can come too late.
+    if !(epilogue.bias && leftover(op).needs_wide_product()) {
+        let is_ahead = epilogue == plain || blas.leads_with_a_second_pass();
+        candidates.add(is_ahead, list(op.out.dtype, plain).map(Algorithm::from));
+        return candidates;
+    }
+    if epilogue.activation.is_some() {
+        let biased = list(op.out.dtype, Epilogue { bias: true, activation: None });
+        candidates.add(blas.leads_with_a_second_pass(), biased.map(named(BIASED)));
+    }
+    // A wide product seldom beats a fused bias, so then only each library's first is timed.
+    let can_fuse = !(candidates.ahead.is_empty() && candidates.behind.is_empty());
+    let wide = list(DType::F32, plain).filter(|name| !can_fuse || variant_of(name).1 == 0);
+    candidates.add(false, wide.map(named(WIDE)));
+    candidates
+}
+
+/// With little to reuse, or little to do at all, tiles only add latency.
+pub(super) fn is_thin(op: &Gemm) -> bool {
+    let is_small = op.out.len() / op.n <= 2 || op.out.len().saturating_mul(op.k) <= 1 << 21;
+    is_small && op.k > 0 && op.a.dtype.is_float()
 }
 
 pub(super) fn portable(planner: &mut Planner<'_>, op: &Gemm) -> Result<()> {
@@ -113,22 +137,37 @@ pub(super) fn plan(
     algorithm: &str,
 ) -> Result<()> {
     let (algorithm, is_fused) = without(algorithm, FUSED);
-    let (rank, operands) =
-        (op.batch().len(), [&op.a, &op.b, op.c.as_ref().unwrap_or(&op.out), &op.out]);
+    let (algorithm, is_biased) = without(algorithm, BIASED);
+    let (algorithm, is_wide) = without(algorithm, WIDE);
+    let mut leftover = leftover(op);
+    let epilogue = if is_fused {
+        leftover.fuse()?
+    } else if is_biased {
+        leftover.fuse_bias()?
+    } else {
+        Epilogue::default()
+    };
+    let product = if is_wide { leftover.target(planner) } else { Tensor::from(&op.out) };
+    // The vendor reads `c` in the type that it writes.
+    let c = op.c.as_ref().filter(|_| !is_wide);
+
+    let rank = op.batch().len();
+    let operands = [&op.a, &op.b, c.unwrap_or(&op.out), &op.out];
+    let addend = c.map_or_else(|| product.clone(), Tensor::from);
+    let tensors = [&Tensor::from(&op.a), &Tensor::from(&op.b), &addend, &product];
     let mut sides: [Sides; 4] =
-        operands.map(|o| [rank, rank + 1].map(|axis| (o.shape[axis], o.strides[axis])));
-    let mut loops = coalesce(op.batch(), &operands.map(|operand| &operand.strides[..rank]));
+        tensors.map(|o| [rank, rank + 1].map(|axis| (o.shape[axis], o.strides[axis])));
+    let mut loops = coalesce(op.batch(), &tensors.map(|tensor| &tensor.strides[..rank]));
     fold_batch_into_rows(&mut loops, &mut sides);
 
     // A row-major result is the transpose of a column-major one, and (a·b)ᵀ is bᵀ·aᵀ. Only then
     // does the bias lie along the rows, where vendors want it.
     let flip = |[rows, columns]: Sides| [columns, rows];
-    let is_flipped = is_fused || leading(flip(sides[3])).is_some();
+    let is_flipped = is_fused || is_biased || leading(flip(sides[3])).is_some();
     let order = if is_flipped { [1, 0, 2, 3] } else { [0, 1, 2, 3] };
-    let (operands, sides) = (
-        order.map(|i| operands[i]),
-        order.map(|i| if is_flipped { flip(sides[i]) } else { sides[i] }),
-    );
+    let operands = order.map(|i| operands[i]);
+    let tensors = order.map(|i| tensors[i]);
+    let sides = order.map(|i| if is_flipped { flip(sides[i]) } else { sides[i] });
     loops.iter_mut().for_each(|axis| axis.strides = order.map(|i| axis.strides[i]).to_vec());
     loops.sort_by_key(|axis| axis.size);
     let batch = loops.pop().unwrap_or(Axis { size: 1, strides: vec![0; 4] });
@@ -140,20 +179,24 @@ pub(super) fn plan(
         return Err(Error::Unsupported("the batch would take too many calls".to_owned()));
     }
 
+    let alignments: [usize; 4] = std::array::from_fn(|i| match tensors[i].is_scratch() {
+        true => tensors[i].alignment(),
+        false => operands[i].alignment,
+    });
     let matrix = |i: usize| {
         let stored = leading(sides[i]).map(|leading| (false, leading));
         let stored =
             stored.or(leading(flip(sides[i])).filter(|_| i < 2).map(|leading| (true, leading)));
         let (transposed, leading) = stored.ok_or_else(|| operands[i].needs_staging())?;
-        let steps = loops.iter().map(|axis| axis.strides[i] * operands[i].dtype.size());
-        let alignment =
-            1 << steps.fold(operands[i].alignment, |bits, step| bits | step).trailing_zeros();
+        let steps = loops.iter().map(|axis| axis.strides[i] * tensors[i].dtype.size());
+        let alignment = 1 << steps.fold(alignments[i], |bits, step| bits | step).trailing_zeros();
         Ok::<_, Error>(Matrix { transposed, leading, batch_stride: batch.strides[i], alignment })
     };
-    let mut leftover = leftover(op);
-    let (out, c) = (matrix(3)?, matrix(2));
+    let out = matrix(3)?;
     // A `c` that the vendor cannot read is added afterwards, which is cheaper than a copy of it.
-    let takes_c = op.c.is_some() && (c.is_ok() || is_fused);
+    // That is too late once the product has been rounded or activated.
+    let is_too_late = is_fused || leftover.needs_wide_product();
+    let takes_c = c.is_some() && (matrix(2).is_ok() || is_too_late);
     let call = GemmCall {
         m: sides[3][0].0,
         n: sides[3][1].0,
@@ -161,14 +204,14 @@ pub(super) fn plan(
         batch: batch.size,
         a: matrix(0)?,
         b: matrix(1)?,
-        c: if takes_c { c? } else { out },
+        c: if takes_c { matrix(2)? } else { out },
         out,
         alpha: op.alpha,
         beta: leftover.addend.take_if(|_| takes_c).map_or(0.0, |(_, beta)| beta),
         input: op.a.dtype,
-        output: op.out.dtype,
+        output: product.dtype,
         precision: op.precision,
-        epilogue: if is_fused { leftover.fuse()? } else { Epilogue::default() },
+        epilogue,
     };
 
     let sources = [0, 1, if takes_c { 2 } else { 3 }, 3];
@@ -177,14 +220,12 @@ pub(super) fn plan(
         &call,
         &loops,
         &batch,
-        sources.map(|i| (i, operands[i])),
+        sources.map(|i| (i, tensors[i])),
     )?;
-    let [a, b, c, out] = sources.map(|i| Tensor::from(operands[i]));
+    let [a, b, c, out] = sources.map(|i| Some(tensors[i]));
     let bias = op.bias.as_ref().filter(|_| call.epilogue.bias).map(Tensor::from);
-    planner
-        .pipeline
-        .push(Box::new(batches), [Some(&a), Some(&b), Some(&c), Some(&out), bias.as_ref()]);
-    leftover.finish(planner, &out)
+    planner.pipeline.push(Box::new(batches), [a, b, c, out, bias.as_ref()]);
+    leftover.finish(planner, &product)
 }
 
 /// Matrices that share `b` and lie one under another are one taller matrix.
@@ -211,13 +252,13 @@ struct Batches {
 }
 
 impl Batches {
-    /// `sources` gives each matrix's place in the strides of the loops, and its operand.
+    /// `sources` gives each matrix's place in the strides of the loops, and its tensor.
     fn new(
         prepare: impl Fn(&GemmCall) -> Result<Box<dyn Call>>,
         call: &GemmCall,
         outer: &[Axis],
         batch: &Axis,
-        sources: [(usize, &Operand); 4],
+        sources: [(usize, &Tensor); 4],
     ) -> Result<Self> {
         let advance = |offsets: [usize; 4], axis: &Axis, steps: usize| {
             std::array::from_fn(|i| {

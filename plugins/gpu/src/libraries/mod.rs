@@ -5,6 +5,8 @@ mod conv;
 mod epilogue;
 mod fft;
 mod gemm;
+mod lt;
+mod pointwise;
 mod tiled;
 
 pub use attention::AttentionCall;
@@ -12,6 +14,7 @@ pub use conv::ConvCall;
 pub use epilogue::Epilogue;
 pub use fft::FftCall;
 pub use gemm::{GemmCall, Matrix};
+pub use lt::{LtApi, LtChoice, LtDialect, LtProduct};
 use stream_executor_sdk::ops::{FftMode, Op, SOURCE_KERNEL};
 use stream_executor_sdk::{
     Algorithm, DType, Descriptor, Error, Factory, Kind, Library, Plan, Result,
@@ -24,6 +27,8 @@ use crate::{Call, Context, Start};
 const PORTABLE: &str = "portable";
 /// Ends the name of an algorithm whose vendor call also does the epilogue.
 const FUSED: &str = "+epilogue";
+/// Ends the name of an algorithm whose vendor call gives `f32`, for a kernel to finish and round.
+const WIDE: &str = "+f32";
 
 /// The `gemm` that is one portable kernel of dot products.
 const DOTS: &str = "portable-dots";
@@ -47,10 +52,33 @@ fn without<'a>(algorithm: &'a str, suffix: &str) -> (&'a str, bool) {
     algorithm.strip_suffix(suffix).map_or((algorithm, false), |rest| (rest, true))
 }
 
+/// A vendor's algorithms for one op, by their place around the tiled portable kernels. With tuning
+/// off, the first that works is taken.
+#[derive(Default)]
+struct Candidates {
+    ahead: Vec<Algorithm>,
+    behind: Vec<Algorithm>,
+}
+
+impl Candidates {
+    fn add(&mut self, is_ahead: bool, algorithms: impl IntoIterator<Item = Algorithm>) {
+        if is_ahead { self.ahead.extend(algorithms) } else { self.behind.extend(algorithms) }
+    }
+}
+
+fn with_suffix(mut algorithm: Algorithm, suffix: &str) -> Algorithm {
+    algorithm.name += suffix;
+    algorithm
+}
+
 /// A vendor's matrix products on one GPU.
 pub trait Blas: Send + Sync {
     /// Its ways to compute a product of these types and all of `epilogue`, the most promising first.
     fn algorithms(&self, input: DType, output: DType, epilogue: Epilogue) -> Vec<String>;
+
+    /// Whether its call and a second pass for the epilogue are expected to beat a tiled portable
+    /// kernel, which needs one pass.
+    fn leads_with_a_second_pass(&self) -> bool;
 
     /// Prepares a call that takes `a`, `b`, `c`, `out` and `bias`.
     fn gemm(&self, call: &GemmCall, algorithm: &str) -> Result<Box<dyn Call>>;
@@ -59,7 +87,26 @@ pub trait Blas: Send + Sync {
 /// A vendor's convolutions, and perhaps its attention, on one GPU.
 pub trait Dnn: Send + Sync {
     /// Its ways to compute all of `call`, with any residual and epilogue, the most promising first.
-    fn conv_algorithms(&self, call: &ConvCall) -> Result<Vec<String>>;
+    fn conv_algorithms(&self, call: &ConvCall) -> Result<Vec<Algorithm>>;
+
+    /// As [`Blas::leads_with_a_second_pass`].
+    fn leads_with_a_second_pass(&self) -> bool;
+
+    /// The name of an algorithm that times the library's kernels as it is prepared, if it has one.
+    /// That is slow, so it is never a first choice.
+    fn conv_search(&self) -> Option<&'static str> {
+        None
+    }
+
+    /// Whether it has kernels for channels-first tensors that it lacks for channels-last ones.
+    fn takes_channels_first(&self) -> bool {
+        false
+    }
+
+    /// The library that is to take filters of one tap as products, unless this one does so itself.
+    fn products(&self) -> Option<&dyn Blas> {
+        None
+    }
 
     /// Prepares a call that takes `x`, `w`, `y`, `residual` and `bias`.
     fn conv(&self, call: &ConvCall, algorithm: &str) -> Result<Box<dyn Call>>;
@@ -159,20 +206,25 @@ impl Library for GpuLibrary {
         }
         let op = Op::parse(descriptor)?;
         let tiled = tiled::algorithms(self.context.gpu(), &op);
-        let mut algorithms = match (op, &self.vendor) {
-            (Op::Gemm(op), Vendor::Blas(blas)) => [gemm::algorithms(&**blas, &op), tiled].concat(),
+        let vendors = match (op, &self.vendor) {
+            (Op::Gemm(op), Vendor::Blas(blas)) => {
+                let mut candidates = gemm::algorithms(&**blas, &op);
+                candidates.behind.extend(gemm::is_thin(&op).then(|| DOTS.into()));
+                candidates
+            }
             (Op::Conv(op), Vendor::Dnn(dnn)) => {
-                [self.context.enter(|| conv::algorithms(&**dnn, &op))?, tiled].concat()
+                self.context.enter(|| conv::algorithms(&**dnn, &op))?
             }
             (Op::Attention(op), Vendor::Dnn(dnn)) => {
-                [attention::algorithms(&**dnn, &op), tiled].concat()
+                Candidates { ahead: attention::algorithms(&**dnn, &op), behind: Vec::new() }
             }
             (Op::Fft(_), Vendor::Fft(fft)) => return Ok(vec![fft.name().into()]),
             (Op::Scatter(_), _) => {
                 return Ok(vec![PORTABLE.into(), Algorithm::last_resort(ORDERED)]);
             }
-            _ => tiled,
+            _ => Candidates::default(),
         };
+        let mut algorithms = [vendors.ahead, tiled, vendors.behind].concat();
         algorithms.sort_by_key(|algorithm| algorithm.is_last_resort);
         algorithms.push(Algorithm::last_resort(PORTABLE));
         Ok(algorithms)

@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "double/library.h"
 #include "double/numbers.h"
 #include "runtime/call.h"
 
@@ -235,6 +236,10 @@ void Convolution::compute(void* x_data, void* w_data, void* y_data) const {
     Floats xs = start(x, x_data, Direction::backward_data);
     Floats ws = start(w, w_data, Direction::backward_weights);
     Floats ys = start(y, y_data, Direction::forward);
+    if (geometry.allows_tf32 && x.type == miopenFloat) {
+        for (Floats* values : {&xs, &ws, &ys})
+            std::transform(values->begin(), values->end(), values->begin(), to_tf32);
+    }
     for (int64_t index = 0; index < geometry.groups; ++index)
         Group(*this, index).run(direction, xs, ws, ys);
     if (direction == Direction::backward_data) store(x, x_data, xs);

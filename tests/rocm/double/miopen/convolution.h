@@ -28,6 +28,7 @@ struct Geometry {
 
     std::vector<int64_t> padding = {0, 0}, stride = {1, 1}, dilation = {1, 1};
     int64_t groups = 1;
+    bool allows_tf32 = false;
 };
 
 enum class Direction { forward, backward_data, backward_weights };

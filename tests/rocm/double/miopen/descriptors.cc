@@ -18,6 +18,13 @@ Tensor tensor_of(miopenDataType_t type, const int* lengths, int rank) {
     return {type, at_least(1, lengths, rank, "lengths must be positive"), {}};
 }
 
+// MIOPEN_CONVOLUTION_ATTRIB_MATH_TYPE, of releases after 7.2. 0 allows TF32, and 1 does not.
+constexpr unsigned math_type = 3;
+
+bool has_tf32() {
+    return !is_rocm_6();
+}
+
 }  // namespace
 
 miopenStatus_t miopenCreateWithStream(miopenHandle_t* handle, hipStream_t stream) {
@@ -25,14 +32,15 @@ miopenStatus_t miopenCreateWithStream(miopenHandle_t* handle, hipStream_t stream
     return dnn_call(__func__, format("device=%d stream=%p", device, stream), [&, name = __func__] {
         require(handle, miopenStatusBadParm, "nowhere to put the result");
         stream_for(stream, device, "handle", miopenStatusBadParm);
-        void* memory = hidden_allocate(32 << 20, name, miopenStatusAllocFailed);
+        exit_if_hipblaslt_cannot_start(name);
+        const HandleMemory memory(32 << 20, name, miopenStatusAllocFailed);
         publish(handle, std::make_shared<DnnHandle>(DnnHandle{device, stream, memory}));
     });
 }
 
 miopenStatus_t miopenDestroy(miopenHandle_t handle) {
     const auto body = [&, name = __func__] {
-        hidden_free(retire<DnnHandle>(handle)->own_memory, name, miopenStatusUnknownError);
+        retire<DnnHandle>(handle)->own_memory.free(name, miopenStatusUnknownError);
     };
     return dnn_call(__func__, format("handle=%p", handle), body, OnFailure::finish);
 }
@@ -113,6 +121,8 @@ miopenStatus_t miopenInitConvolutionNdDescriptor(miopenConvolutionDescriptor_t c
             at_least(0, padding, rank, "padding must not be negative"),
             at_least(1, stride, rank, "strides must be positive"),
             at_least(1, dilation, rank, "dilations must be positive")};
+        lookup<Geometry>(convolution)->allows_tf32 =
+            has_tf32() && std::getenv("MIOPEN_TF32_OVERRIDE");
     });
 }
 
@@ -124,11 +134,12 @@ miopenStatus_t miopenSetConvolutionGroupCount(miopenConvolutionDescriptor_t conv
     });
 }
 
-// The attribute only chooses among kernels, and the double has one arithmetic.
 miopenStatus_t miopenSetConvolutionAttribute(miopenConvolutionDescriptor_t convolution,
                                              miopenConvolutionAttrib_t attribute, int value) {
     return dnn_call(__func__, "", [&] {
-        lookup<Geometry>(convolution);
+        const auto geometry = lookup<Geometry>(convolution);
+        if (attribute == math_type && has_tf32()) return void(geometry->allows_tf32 = value == 0);
+        // This one only chooses among kernels.
         require(attribute == MIOPEN_CONVOLUTION_ATTRIB_FP16_ALT_IMPL && value >= -1 && value <= 1,
                 miopenStatusBadParm, "unknown attribute or value");
     });

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "api/miopen.h"
+#include "double/library.h"
 #include "runtime/call.h"
 
 namespace standin {
@@ -16,7 +17,8 @@ struct DnnHandle {
 
     int device;
     hipStream_t stream;
-    void* own_memory;
+    // The workspace of the handle of rocBLAS within it.
+    HandleMemory own_memory;
     // Pairs of a problem and a solution.
     std::set<std::string> prepared = {}, executed = {};
 };

@@ -4,30 +4,29 @@
 #include "double/library.h"
 #include "double/miopen/convolution.h"
 #include "double/miopen/handle.h"
+#include "double/miopen/solvers.h"
 #include "runtime/objects.h"
 
 using namespace standin;
 
 namespace {
 
-// The ids are MIOpen's, of its GEMM solvers and its naive direct ones, by direction.
-constexpr uint64_t gemm_ids[] = {91, 97, 102}, direct_ids[] = {85, 86, 87};
+miopenConvSolution_t solution_of(const Solver& solver) {
+    return {1, solver.workspace_bytes, solver.id, algorithm_of(solver.id)};
+}
 
 // Best first.
 std::vector<miopenConvSolution_t> solutions_for(const Convolution& problem) {
-    if (!problem.has_solver()) return {};
-    const auto& [direction, geometry, x, w, y] = problem;
-    // The patches of one image.
-    const size_t taps = w.elements() / w.lengths[0] * geometry.groups;
-    const size_t places = y.elements() / y.lengths[0] / y.lengths[1];
-    return {
-        {1, taps * places * x.element_bytes(), gemm_ids[int(direction)], miopenConvolutionAlgoGEMM},
-        {10, 0, direct_ids[int(direction)], miopenConvolutionAlgoDirect}};
+    std::vector<miopenConvSolution_t> solutions;
+    for (const Solver& solver : solvers_for(problem)) {
+        if (solver.has_estimate) solutions.push_back(solution_of(solver));
+    }
+    return solutions;
 }
 
 miopenConvSolution_t find_solution(const Convolution& problem, uint64_t id) {
-    for (const miopenConvSolution_t& solution : solutions_for(problem)) {
-        if (solution.solution_id == id) return solution;
+    for (const Solver& solver : solvers_for(problem)) {
+        if (solver.id == id) return solution_of(solver);
     }
     throw Refusal{miopenStatusBadParm, format("solution %lu does not apply to this problem", id)};
 }
@@ -102,22 +101,31 @@ struct Request {
                     miopenStatusUnknownError, "the workspace is too small");
             const Stream stream =
                 stream_for(state.stream, state.device, "handle", miopenStatusUnknownError);
-            // Compiling does nothing for a GEMM solver, which loads its kernels when first run.
-            if (solution.algorithm == miopenConvolutionAlgoGEMM && !state.executed.count(key))
+            // Compiling does nothing for the other solvers, which load their kernels when first run.
+            if (solution.algorithm != miopenConvolutionAlgoDirect && !state.executed.count(key))
                 hidden_call("hipModuleLoadData", name, miopenStatusUnknownError);
             state.executed.insert(key);
 
+            log_line(format("convolution %s", key.c_str()));
+
             const Extent scratch{"the workspace", workspace, solution.workspace_size};
-            stream.enqueue(name, [=, device = state.device, own = state.own_memory] {
+            // A graph of ROCm 6 loses the last, partial block of a kernel.
+            const bool loses_end =
+                is_rocm_6() && capture_status(stream) == hipStreamCaptureStatusActive;
+            const auto work = [=, device = state.device, own = state.own_memory.start()] {
                 // A graph can outlive the handle, which owns the kernels.
                 check_access(device, own, 1, "the handle's memory");
-                run(problem, device, x, w, y, scratch);
-            });
+                run(problem, device, x, w, y, scratch, loses_end);
+            };
+            if (solution.algorithm == miopenConvolutionAlgoGEMM) {
+                return state.own_memory.enqueue(stream, name, work);
+            }
+            stream.enqueue(name, work);
         });
     }
 
     static void run(const Convolution& problem, int device, const void* x, const void* w,
-                    const void* y, const Extent& scratch) {
+                    const void* y, const Extent& scratch, bool loses_end) {
         const size_t size = problem.x.element_bytes();
         // In the order of the directions that write them.
         const Extent operands[] = {{"y", y, problem.y.elements() * size},
@@ -132,6 +140,8 @@ struct Request {
         }
         if (scratch.bytes) std::memset(const_cast<void*>(scratch.start), junk, scratch.bytes);
         problem.compute(const_cast<void*>(x), const_cast<void*>(w), const_cast<void*>(y));
+        char* end = static_cast<char*>(const_cast<void*>(written.start)) + written.bytes;
+        if (loses_end) std::memset(end - size, junk, size);
     }
 };
 

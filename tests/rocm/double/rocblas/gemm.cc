@@ -1,5 +1,6 @@
 #include "double/rocblas/gemm.h"
 
+#include <cmath>
 #include <vector>
 
 #include "double/library.h"
@@ -56,6 +57,13 @@ struct View : Matrices {
     }
 };
 
+// A GPU's maximum drops NaN.
+float activate(Activation activation, float x) {
+    if (activation == Activation::relu) return std::fmax(x, 0.0f);
+    if (activation == Activation::none) return x;
+    return 0.5f * x * (1 + std::tanh(0.7978845608f * x * (1 + 0.044715f * x * x)));
+}
+
 template <class In, class Out, class Sum>
 void run(const Gemm& gemm, int device) {
     const Sum alpha = narrow<Sum>(gemm.alpha), beta = narrow<Sum>(gemm.beta);
@@ -75,12 +83,20 @@ void run(const Gemm& gemm, int device) {
     check_input(b.extent("B", gemm.batch), false);
     check_input(c.extent("C", gemm.batch),
                 c.data == d.data && (gemm.batch == 1 || c.stride == d.stride));
+    const auto bias = static_cast<const Out*>(gemm.bias);
+    check_input({"the bias", bias, bias ? m * sizeof(Out) : 0}, false);
     if (gemm.batch > 1 && std::abs(d.stride) < m) throw Fault{"the matrices of D overlap"};
 
     std::vector<Sum> left, right, product;
     for (int64_t index = 0; index < gemm.batch; ++index) {
         a.pack(index, left);
         b.pack(index, right);
+        if constexpr (std::is_same_v<In, float>) {
+            if (gemm.rounds_inputs) {
+                std::transform(left.begin(), left.end(), left.begin(), to_tf32);
+                std::transform(right.begin(), right.end(), right.begin(), to_tf32);
+            }
+        }
         product.assign(m * n, 0);
         // Column-major A * B is row-major B * A.
         multiply_add(n, m, k, right.data(), left.data(), product.data());
@@ -88,6 +104,8 @@ void run(const Gemm& gemm, int device) {
             for (int64_t row = 0; row < m; ++row) {
                 Sum value = alpha * product[column * m + row];
                 if (reads_c) value += beta * Sum(c.at(index, row, column));
+                if (bias) value += Sum(bias[row]);
+                if constexpr (std::is_same_v<Sum, float>) value = activate(gemm.activation, value);
                 d.at(index, row, column) = Out(value);
             }
         }

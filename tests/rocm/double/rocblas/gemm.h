@@ -1,4 +1,4 @@
-// D = alpha * op(A) * op(B) + beta * C, on batches of column-major matrices.
+// D = activation(alpha * op(A) * op(B) + beta * C + bias), on batches of column-major matrices.
 #pragma once
 
 #include <complex>
@@ -14,10 +14,15 @@ struct Matrices {
     rocblas_operation operation = rocblas_operation_none;
 };
 
+enum class Activation { none, relu, gelu_tanh };
+
 struct Gemm {
     int64_t m, n, k, batch;
     Matrices a, b, c, d;
     std::complex<double> alpha = 0, beta = 0;
+    bool rounds_inputs = false;  // To TF32.
+    const void* bias = nullptr;  // One for each row, of D's type.
+    Activation activation = Activation::none;
 };
 
 // Checks the operands' memory, which rocBLAS does not, and computes.

@@ -23,7 +23,35 @@ struct Handle {
     void* own_workspace;
     hipStream_t stream = nullptr;
     Extent workspace = {"the workspace", nullptr, 0};
+    rocblas_math_mode math_mode = rocblas_default_math;
+    // Those of the handle of hipBLASLt within it, if it has one.
+    std::optional<HandleMemory> flags = {};
 };
+
+// The indices of the solutions that every product has.
+constexpr int32_t other_solutions[] = {-7, 12};
+
+const char* version() {
+    const char* chosen = std::getenv("ROCM_STANDIN_ROCBLAS_VERSION");
+    return chosen ? chosen : is_rocm_6() ? "4.4.1.0" : "5.2.0.0";
+}
+
+bool has_hipblaslt() {
+    return !is_rocm_6() && is_processor({"gfx950", "gfx1200", "gfx1201"});
+}
+
+bool passes_to_hipblaslt(rocblas_datatype type) {
+    const bool is_short = type == rocblas_datatype_f16_r || type == rocblas_datatype_bf16_r;
+    const auto other = is_processor({"gfx950"}) ? rocblas_datatype_f64_r : rocblas_datatype_f32_r;
+    return has_hipblaslt() && (is_short || type == other);
+}
+
+// An older rocBLAS has one table of kernels, that of the first processor to use it.
+void require_own_table() {
+    static const Processor* first = devices()[current_device()].target.processor;
+    require(is_processor({first->name}) || strverscmp(version(), "5.5") >= 0,
+            rocblas_status_internal_error, "the table of kernels is that of another processor");
+}
 
 template <class Body>
 rocblas_status blas_call(const char* name, const std::string& details, Body body,
@@ -116,14 +144,21 @@ void rocblas_initialize() {
 rocblas_status rocblas_create_handle(rocblas_handle* handle) {
     return blas_call(__func__, format("device=%d", current_device()), [&, name = __func__] {
         require(handle, rocblas_status_invalid_handle, "nowhere to put the result");
+        if (has_hipblaslt()) exit_if_hipblaslt_cannot_start(name);
         void* workspace = hidden_allocate(32 << 20, name, rocblas_status_memory_error);
-        publish(handle, std::make_shared<Handle>(Handle{current_device(), workspace}));
+        const auto state = std::make_shared<Handle>(Handle{current_device(), workspace});
+        if (has_hipblaslt()) {
+            state->flags.emplace(hipblaslt_handle_bytes, name, rocblas_status_memory_error);
+        }
+        publish(handle, state);
     });
 }
 
 rocblas_status rocblas_destroy_handle(rocblas_handle handle) {
     const auto body = [&, name = __func__] {
-        hidden_free(retire<Handle>(handle)->own_workspace, name, rocblas_status_internal_error);
+        const auto state = retire<Handle>(handle);
+        hidden_free(state->own_workspace, name, rocblas_status_internal_error);
+        if (state->flags) state->flags->free(name, rocblas_status_internal_error);
     };
     return blas_call(__func__, format("handle=%p", handle), body, OnFailure::finish);
 }
@@ -131,6 +166,18 @@ rocblas_status rocblas_destroy_handle(rocblas_handle handle) {
 rocblas_status rocblas_set_atomics_mode(rocblas_handle handle, rocblas_atomics_mode mode) {
     return blas_call(__func__, format("handle=%p mode=%u", handle, mode),
                      [&] { lookup<Handle>(handle); });
+}
+
+rocblas_status rocblas_get_version_string(char* text, size_t bytes) {
+    return blas_call(__func__, "", [&] {
+        require(text && bytes > std::strlen(version()), rocblas_status_invalid_size, "no room");
+        std::strcpy(text, version());
+    });
+}
+
+rocblas_status rocblas_set_math_mode(rocblas_handle handle, rocblas_math_mode mode) {
+    return blas_call(__func__, format("handle=%p mode=%u", handle, mode),
+                     [&] { lookup<Handle>(handle)->math_mode = mode; });
 }
 
 rocblas_status rocblas_set_stream(rocblas_handle handle, hipStream_t stream) {
@@ -172,9 +219,10 @@ rocblas_status rocblas_gemm_strided_batched_ex(
     int64_t stride_a, const void* b, rocblas_datatype b_type, int32_t ldb, int64_t stride_b,
     const void* beta, const void* c, rocblas_datatype c_type, int32_t ldc, int64_t stride_c,
     void* d, rocblas_datatype d_type, int32_t ldd, int64_t stride_d, int32_t batch,
-    rocblas_datatype compute_type, rocblas_gemm_algo algorithm, int32_t, uint32_t flags) {
+    rocblas_datatype compute_type, rocblas_gemm_algo algorithm, int32_t solution, uint32_t flags) {
     const std::string details =
-        format("device=%d m=%d n=%d k=%d batch=%d", current_device(), m, n, k, batch);
+        format("device=%d m=%d n=%d k=%d batch=%d d_type=%u solution=%d", current_device(), m, n, k,
+               batch, d_type, solution);
     return blas_call(__func__, details, [&, name = __func__] {
         const auto state = lookup<Handle>(handle);
         Gemm gemm{m,
@@ -190,18 +238,23 @@ rocblas_status rocblas_gemm_strided_batched_ex(
 
         const GemmKernel kernel = find_gemm_kernel(gemm, compute_type);
         require(kernel, rocblas_status_not_implemented, "no kernel for these types");
-        require(algorithm == rocblas_gemm_algo_standard && flags == 0,
-                rocblas_status_not_implemented, "the double has only the standard algorithm");
+        require(flags == 0, rocblas_status_not_implemented, "the double has no flags");
+        require(algorithm == rocblas_gemm_algo_standard
+                    ? solution == 0
+                    : std::count(std::begin(other_solutions), std::end(other_solutions), solution),
+                rocblas_status_invalid_value, "no such solution");
+        gemm.rounds_inputs = state->math_mode == rocblas_xf32_xdl_math_op && is_processor({"gfx942"});
         if (k) gemm.alpha = read_scalar(alpha, compute_type);
         gemm.beta = read_scalar(beta, compute_type);
         check_pointers(gemm);
 
         const Stream stream =
             stream_for(state->stream, state->device, "handle", rocblas_status_internal_error);
-        load_kernels(format("%u %u %u %u", a_type, d_type, op_a, op_b), name);
+        load_kernels(format("%u %u %u %u %d", a_type, d_type, op_a, op_b, solution), name);
+        require_own_table();
         const Extent own{"the handle's memory", state->own_workspace,
                          state->own_workspace ? 1u : 0u};
-        stream.enqueue(name, [=, device = state->device, workspace = state->workspace] {
+        const auto work = [=, device = state->device, workspace = state->workspace] {
             own.check(device);
             workspace.check(device);
             // Any GEMM may write here. A page of junk shows that, and is cheap.
@@ -209,6 +262,25 @@ rocblas_status rocblas_gemm_strided_batched_ex(
                 std::memset(const_cast<void*>(workspace.start), junk,
                             std::min<size_t>(workspace.bytes, 4096));
             kernel(gemm, device);
-        });
+        };
+        if (!passes_to_hipblaslt(a_type)) return void(stream.enqueue(name, work));
+        log_line(format("hipMallocAsync device=%d by=%s", state->device, name));
+        state->flags->enqueue(stream, name, work);
+    });
+}
+
+rocblas_status rocblas_gemm_strided_batched_ex_get_solutions(
+    rocblas_handle handle, rocblas_operation, rocblas_operation, int32_t, int32_t, int32_t,
+    const void*, const void* a, rocblas_datatype, int32_t, int64_t, const void* b, rocblas_datatype,
+    int32_t, int64_t, const void*, const void* c, rocblas_datatype, int32_t, int64_t, void* d,
+    rocblas_datatype, int32_t, int64_t, int32_t, rocblas_datatype, rocblas_gemm_algo, uint32_t,
+    int32_t* solutions, int32_t* count) {
+    return blas_call(__func__, "", [&] {
+        require_current(lookup<Handle>(handle)->device, "handle", rocblas_status_internal_error);
+        require(a && b && c && d && count, rocblas_status_invalid_pointer, "a pointer is null");
+        abort_without_tensile_index();
+        const int32_t total = std::size(other_solutions);
+        if (!solutions) *count = total;
+        if (solutions) std::copy_n(other_solutions, std::min(*count, total), solutions);
     });
 }

@@ -1,0 +1,74 @@
+//! Creates the handles of rocBLAS, hipBLASLt and MIOpen without letting them end the process.
+//!
+//! In AMD's builds each of them holds a handle of hipBLASLt. That allocates memory and clears it
+//! with a synchronous fill, and calls `exit` if either fails. HIP fails such a fill while any stream
+//! of the process is capturing.
+
+use std::ffi::c_int;
+use std::ptr;
+
+use stream_executor_gpu::ffi::{Handle, Meaning, Statuses};
+use stream_executor_gpu::{Context, Owned, between_captures, load_once, vendor_api};
+use stream_executor_sdk::{Error, Result};
+
+use crate::install::Install;
+
+vendor_api! {
+    pub(crate) struct ProbeApi {
+        fn hipMemGetInfo(free: *mut usize, total: *mut usize);
+        fn hipMemset(to: Handle, value: c_int, bytes: usize);
+        fn hipGetLastError() -> c_int;
+    }
+}
+
+/// More than a handle of hipBLASLt allocates.
+const MIN_FREE_BYTES: usize = 64 << 20;
+
+const STATUSES: Statuses = Statuses { library: "HIP", explain };
+
+fn explain(_status: c_int) -> (Meaning, String) {
+    // SAFETY: it takes any state. HIP keeps a failure until it is read, and AMD's libraries would
+    // take it for their own.
+    _ = api().map(|api| unsafe { api.hipGetLastError() });
+    (Meaning::Failure, "the GPU is not ready for a library's handle".to_owned())
+}
+
+fn api() -> Result<&'static ProbeApi> {
+    // SAFETY: the header test holds these declarations against AMD's.
+    load_once!(ProbeApi, unsafe { ProbeApi::load(&Install::get()?.hip, &[], STATUSES) })
+}
+
+/// Fails where hipBLASLt would exit.
+fn probe(workspace_bytes: usize) -> Result<()> {
+    let api = api()?;
+    let needed = workspace_bytes + MIN_FREE_BYTES;
+    let mut free = 0;
+    let mut total = 0;
+    // SAFETY: it only writes the two numbers.
+    unsafe { api.hipMemGetInfo(&mut free, &mut total) }?;
+    if free < needed {
+        return Err(Error::OutOfMemory(format!(
+            "a handle of AMD's libraries needs {} MiB, and the GPU has {} MiB free; free some",
+            needed >> 20,
+            free >> 20
+        )));
+    }
+    // SAFETY: it writes no byte.
+    unsafe { api.hipMemset(ptr::null_mut(), 0, 0) }.map_err(|error| {
+        Error::Failed(format!(
+            "AMD's libraries cannot make a handle while the host captures a graph; open libraries \
+             and create or adopt streams before the capture ({error})"
+        ))
+    })
+}
+
+/// As [`Owned::new`]. The library allocates `workspace_bytes` besides hipBLASLt's memory.
+pub(crate) fn create(
+    context: Context,
+    workspace_bytes: usize,
+    create: impl FnOnce(*mut Handle) -> Result<()>,
+    destroy: impl Fn(Handle) -> Result<()> + Send + Sync + 'static,
+) -> Result<Owned> {
+    let guarded = |out| between_captures(|| probe(workspace_bytes).and_then(|()| create(out)));
+    Owned::new(context, guarded, destroy)
+}
