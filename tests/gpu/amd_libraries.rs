@@ -372,7 +372,7 @@ fn miopen_stays_out_of_the_graphs_of_rocm_6() {
 fn with_tuning_off_the_first_choice_is_neither_naive_nor_a_search() {
     let Some(run) = double("gfx1100").run(|| {
         for program in [convolution(F32, 3, false), convolution(F32, 3, true)] {
-            assert_ne!(algorithms(&program, &rocm()), ["portable"]);
+            assert_eq!(algorithms(&program, &rocm()), ["portable-fma"]);
             assert_matches_cpu(&program, &compute(&program, &rocm()).unwrap());
         }
     }) else {
@@ -407,7 +407,7 @@ fn channels_first_solvers_are_rivals_where_miopen_has_none_for_channels_last() {
         assert!(!calls(&run, &[&format!("{pass}Immediate"), "solution=139"]).is_empty(), "{pass}");
     }
     // The others are naive, or share the handle's workspace among streams.
-    assert_eq!(calls(&run, &["Immediate"]), calls(&run, &["Immediate", "solution=139"]));
+    assert_eq!(calls(&run, &["Immediate "]), calls(&run, &["Immediate ", "solution=139"]));
 }
 
 #[test]
@@ -436,6 +436,7 @@ fn filters_of_one_tap_are_a_product() {
 }
 
 #[test]
+#[ignore = "takes minutes, and 8 GiB of memory"]
 fn a_batch_past_2_gib_goes_to_miopen_in_pieces() {
     const SIDE: usize = 13_500;
     let program = Sketch::program(|s| {

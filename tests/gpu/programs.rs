@@ -1,7 +1,7 @@
 //! The programs that the stand-ins are given.
 
 use stream_executor::DType::{self, Bf16, C64, C128, F16, F32, F64, I32, I64, U8};
-use stream_executor::{Activation, Program, ProgramBuilder, Value};
+use stream_executor::{Program, ProgramBuilder, Value};
 use stream_executor_examples::bert::Bert;
 use stream_executor_examples::resnet::ResNet;
 
@@ -29,12 +29,8 @@ impl Sketch {
 /// A thunk of each kind, with the output `y`.
 pub fn every_kind() -> Program {
     Sketch::program(|s| {
-        let features = s
-            .input(F32, &[2, 16, 2])
-            .conv(s.0.constant("w", F32, [4, 3, 2]))
-            .pad(1)
-            .activation(Activation::Relu)
-            .emit();
+        let features =
+            s.input(F32, &[2, 16, 2]).conv(s.0.constant("w", F32, [4, 3, 2])).pad(1).emit();
         s.0.output(
             "y",
             features.transpose().rfft(1).irfft(1, 16).matmul(s.input(F32, &[16, 3])).emit(),

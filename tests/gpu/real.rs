@@ -1,13 +1,14 @@
 //! AMD's own libraries, over a HIP that records calls and runs no kernel. Their caches start cold.
 
-use std::time::Duration;
+use std::collections::HashSet;
 
-use stream_executor::DType::{Bf16, F16, F32, F64};
-use stream_executor::{Executable, Options, Program, Tensors};
+use stream_executor::Activation::GeluTanh;
+use stream_executor::DType::{Bf16, F16, F32};
+use stream_executor::{Executable, Program, Tensors};
 
 use crate::machines::assert_gfx1036_is_refused;
 use crate::programs::{self, Sketch};
-use crate::support::{Machine, assert_only_enqueues, open, warnings};
+use crate::support::{Machine, algorithms, assert_only_enqueues, open, untuned, warnings};
 
 /// CI takes ROCm 7. Set `ROCM_RELEASE=6` for the other.
 fn is_rocm_6() -> bool {
@@ -30,28 +31,73 @@ fn assert_served_by(library: &str, ops: &str, executable: &Executable) {
 #[ignore = "downloads AMD's libraries"]
 fn real_rocblas_takes_every_type_and_layout() {
     real("gfx906").run(|| {
-        assert_served_by(
-            "rocblas",
-            "gemm",
-            &assert_only_enqueues(&programs::products(), &open("rocm").unwrap()),
-        )
+        let executable = assert_only_enqueues(&programs::products(), &open("rocm").unwrap());
+        // The last has a bias, which our own kernel adds in the same pass.
+        let (_, plain) = executable.thunks().split_last().unwrap();
+        let products = plain.iter().filter(|thunk| thunk.op == "gemm");
+        products.for_each(|thunk| assert_eq!(thunk.algorithm, "rocblas", "{thunk:?}"));
     });
 }
 
 #[test]
 #[ignore = "downloads AMD's libraries"]
-fn real_miopen_takes_every_type_and_pass() {
-    real("gfx90a").run(|| {
-        let device = open("rocm").unwrap();
-        for dtype in programs::FLOATS {
-            let library = if dtype == F64 { "portable" } else { "miopen" };
-            assert_served_by(
-                library,
-                "conv",
-                &assert_only_enqueues(&programs::convolutions(dtype), &device),
-            );
+fn real_rocblas_takes_its_other_solutions_and_fast_precision() {
+    let program = Sketch::program(|s| {
+        _ = s.input(F32, &[128, 64]).matmul(s.input(F32, &[64, 96])).fast().emit();
+    });
+    let instinct = if is_rocm_6() { "gfx90a" } else { "gfx942" };
+    let run = real(instinct).env("ROCBLAS_LAYER", "2").run(|| {
+        let log = warnings(|| drop(algorithms(&program, &open("rocm").unwrap())));
+        assert!(!log.contains("passing over"), "{log}");
+    });
+    let Some(run) = run else { return };
+    let solutions =
+        run.messages.lines().filter_map(|line| line.split_once("--algo 1 --solution_index"));
+    assert!(solutions.collect::<HashSet<_>>().len() > 1, "{}", run.messages);
+    assert!(is_rocm_6() || run.messages.contains("--math_mode 1"), "{}", run.messages);
+}
+
+fn assert_hipblaslt_takes_linear_layers() {
+    let program = Sketch::program(|s| {
+        for dtype in [F16, Bf16] {
+            let x = s.input(dtype, &[2, 64, 384]);
+            let w = s.constant(dtype, &[384, 384]).transpose();
+            let bias = s.constant(dtype, &[384]);
+            let y = x.matmul(w).bias(bias).emit();
+            _ = y.matmul(w).bias(bias).activation(GeluTanh).emit();
+            _ = y.matmul(x.transpose()).emit();
+            _ = y.conv(s.constant(dtype, &[384, 1, 384])).bias(bias).residual(x).emit();
         }
     });
+    // Debian has no hipBLASLt of ROCm 6.
+    if !is_rocm_6() {
+        assert_served_by("hipblaslt", "", &assert_only_enqueues(&program, &open("rocm").unwrap()));
+    }
+}
+
+#[test]
+#[ignore = "downloads AMD's libraries"]
+fn real_hipblaslt_takes_linear_layers_on_cdna() {
+    real("gfx90a").run(assert_hipblaslt_takes_linear_layers);
+}
+
+#[test]
+#[ignore = "downloads AMD's libraries"]
+fn real_hipblaslt_takes_linear_layers_on_rdna() {
+    real("gfx1201").run(assert_hipblaslt_takes_linear_layers);
+}
+
+#[test]
+#[ignore = "downloads AMD's libraries"]
+fn real_miopens_naive_kernel_is_no_first_choice_and_nothing_searches() {
+    let run = real("gfx90a").env("MIOPEN_ENABLE_LOGGING", "1").run(|| {
+        let device = untuned(&open("rocm").unwrap());
+        for algorithm in algorithms(&programs::convolutions(F16), &device) {
+            assert_eq!(algorithm, "portable-mfma");
+        }
+    });
+    let Some(run) = run else { return };
+    assert!(run.messages.contains("ForwardGetSolution") && !run.messages.contains("miopenFind"));
 }
 
 #[test]
@@ -69,12 +115,18 @@ fn real_rocfft_takes_every_mode_and_rank() {
 #[test]
 #[ignore = "downloads AMD's libraries"]
 fn real_libraries_take_whole_models() {
-    real("gfx906").run(|| {
-        let device = open("rocm").unwrap();
-        let resnet = assert_only_enqueues(&programs::resnet50(F16), &device);
-        assert_served_by("miopen", "conv", &resnet);
-        assert_served_by("rocblas", "gemm", &resnet);
-        assert_served_by("rocblas", "gemm", &assert_only_enqueues(&programs::minilm(F16), &device));
+    real("gfx1100").run(|| {
+        for model in [programs::resnet50(F16), programs::minilm(F16)] {
+            let executable = assert_only_enqueues(&model, &open("rocm").unwrap());
+            let sums = executable.thunks().iter().filter(|it| it.op == "conv" || it.op == "gemm");
+            for thunk in sums {
+                let is_served_by = |name| thunk.algorithm.starts_with(name);
+                assert!(
+                    ["hipblaslt", "rocblas", "portable-wmma"].into_iter().any(is_served_by),
+                    "{thunk:?}"
+                );
+            }
+        }
     });
 }
 
@@ -104,19 +156,14 @@ fn real_rocblas_is_not_given_the_chance_to_abort() {
 
 #[test]
 #[ignore = "downloads AMD's libraries"]
-fn real_miopen_gives_no_answer_to_trust_so_its_first_choice_stays() {
+fn real_libraries_give_no_answer_to_trust_so_the_first_choice_stays() {
     real("gfx90a").run(|| {
         let program = Sketch::program(|s| {
-            // MIOpen may list a single solver. Three channels give it rivals: padded and unfolded.
-            _ = s.input(F16, &[1, 32, 32, 3]).conv(s.input(F16, &[16, 3, 3, 3])).pad(1).emit();
+            _ = s.input(F16, &[64, 128]).matmul(s.input(F16, &[128, 64])).emit();
         });
-        let algorithm = |device| {
-            program.initialize(&device, &Tensors::new()).unwrap().thunks()[0].algorithm.clone()
-        };
         let device = open("rocm").unwrap();
-        let first =
-            algorithm(device.with_options(Options::default().tuning_budget(Duration::ZERO)));
-        let log = warnings(|| assert_eq!(algorithm(device), first));
+        let first = algorithms(&program, &untuned(&device)).remove(0);
+        let log = warnings(|| assert_eq!(algorithms(&program, &device)[0], first));
         assert!(log.contains(&format!("first choice, {first}")), "{log}");
     });
 }
@@ -126,12 +173,16 @@ fn real_miopen_gives_no_answer_to_trust_so_its_first_choice_stays() {
 fn real_libraries_keep_no_stream_that_is_destroyed() {
     let run = real("gfx906").run(|| {
         let program = Sketch::program(|s| {
-            let y = s.input(F32, &[1, 8, 4]).conv(s.input(F32, &[4, 3, 4])).emit();
-            _ = y.matmul(s.input(F32, &[4, 5])).emit();
+            let y = s.input(F32, &[1, 512, 16]).conv(s.input(F32, &[16, 3, 16])).emit();
+            _ = y.matmul(s.input(F32, &[16, 5])).emit();
         });
-        let executable = assert_only_enqueues(&program, &open("rocm").unwrap());
-        assert_served_by("miopen", "conv", &executable);
-        assert_served_by("rocblas", "gemm", &executable);
+        // Only the tuner launches MIOpen here.
+        algorithms(&program, &open("rocm").unwrap());
+        assert_served_by(
+            "rocblas",
+            "gemm",
+            &assert_only_enqueues(&program, &open("rocm").unwrap()),
+        );
     });
     if let Some(run) = run {
         assert!(!run.messages.contains("is not a live stream"), "{}", run.messages);
@@ -188,8 +239,9 @@ fn real_rocblas_logs_the_product_that_was_meant() {
 #[test]
 #[ignore = "downloads AMD's libraries"]
 fn real_miopen_logs_the_convolution_that_was_meant() {
+    // Each is large enough to be tuned. With no answer to trust, the tuner gets to the last resorts.
     let program = Sketch::program(|s| {
-        let (x, w) = (s.input(F16, &[2, 16, 12, 8]), s.input(F16, &[6, 3, 5, 4]));
+        let (x, w) = (s.input(F16, &[16, 16, 12, 8]), s.input(F16, &[6, 3, 5, 4]));
         let (stride, dilation, padding) = ([2, 1], [1, 2], [[1, 1], [2, 2]]);
         let y = x.conv(w).stride(stride).dilation(dilation).padding(padding).groups(2).emit();
         for gradient in [y.conv_grad_input(w, x.shape()), y.conv_grad_filter(x, w.shape())] {
@@ -198,7 +250,7 @@ fn real_miopen_logs_the_convolution_that_was_meant() {
         // Uneven padding is added beforehand, and one axis becomes two.
         _ = s.input(F16, &[32, 128, 3]).conv(s.input(F16, &[64, 3, 3])).padding([[2, 0]]).emit();
     });
-    let problem = "convfp16 -n 2 -c 8 -H 16 -W 12 -k 6 -y 3 -x 5 -p 1 -q 2 -u 2 -v 1 -l 1 -j 2";
+    let problem = "convfp16 -n 16 -c 8 -H 16 -W 12 -k 6 -y 3 -x 5 -p 1 -q 2 -u 2 -v 1 -l 1 -j 2";
     let layouts = "--in_layout NHWC --fil_layout NHWC --out_layout NHWC";
     assert_logs(
         ["MIOPEN_ENABLE_LOGGING_CMD", "1"],

@@ -172,3 +172,30 @@ fn math_type(call: &ConvCall) -> Result<Option<c_int>> {
     let allows_tf32 = call.precision == Precision::Fast;
     Ok(may_matter.then_some(if allows_tf32 { MATH_ALLOWS_TF32 } else { MATH_IS_PEDANTIC }))
 }
+
+#[test]
+fn a_batch_past_2_gib_is_cut_evenly_unless_the_pass_sums_over_it() {
+    // The first layer of ResNet, whose result in `f32` takes 3.06 MiB for each image.
+    let window = Window { input: 224, size: 7, stride: 2, dilation: 1, before: 3, after: 3 };
+    let images = |pass, batch| {
+        let call = ConvCall {
+            pass,
+            dtype: DType::F32,
+            channels_first: false,
+            batch,
+            channels: 3,
+            filters: 64,
+            groups: 1,
+            windows: vec![window; 2],
+            precision: Precision::Full,
+            residual: false,
+            epilogue: Default::default(),
+        };
+        images_in_a_call(&call).ok()
+    };
+    assert_eq!(images(ConvPass::Forward, 668), Some(668));
+    assert_eq!(images(ConvPass::Forward, 669), Some(335));
+    assert_eq!(images(ConvPass::GradInput, 2000), Some(667));
+    assert_eq!(images(ConvPass::GradFilter, 668), Some(668));
+    assert_eq!(images(ConvPass::GradFilter, 669), None);
+}
