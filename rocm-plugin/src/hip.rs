@@ -103,7 +103,6 @@ fn explain(status: c_int) -> (Meaning, String) {
 }
 
 /// The major and minor version of the runtime that is loaded.
-#[allow(dead_code)]
 pub(crate) fn version() -> Result<[u64; 2]> {
     version_of(&Install::get()?.hip)
 }
