@@ -52,3 +52,5 @@ class Case:
     # The right answer, where it comes from elsewhere than the first peer.
     expected: Array | None = None
     timed: bool = True
+    # Other arguments for our own binary, which is then a peer too.
+    baseline: list[str] | None = None

@@ -24,6 +24,7 @@ from cases import TOLERANCES, WARMUP, Array, Case
 
 Row = dict[str, Any]
 MODELS = ("resnet", "bert", "minilm")
+BASELINE = "ours with the vendor's libraries"
 
 
 def run_ours(options: argparse.Namespace, folder: Path, *arguments: str) -> list[Row]:
@@ -54,7 +55,8 @@ def compare(case: Case, options: argparse.Namespace, folder: Path) -> tuple[bool
     """Prints how the sides did. Returns whether they agree, and the times."""
     inputs, outputs = folder / "inputs.safetensors", folder / "outputs.safetensors"
     save_file(case.inputs, inputs)
-    command = ["time", *case.arguments, f"--dtype={case.dtype}", f"--inputs={inputs}"]
+    data = [f"--dtype={case.dtype}", f"--inputs={inputs}"]
+    command = ["time", *case.arguments, *data]
     (cold,) = run_ours(options, folder, *command, f"--outputs={outputs}", "--warmup=0", "--runs=1")
     print(f"{cold['work']} on {cold['device']}")
     (answer,) = load_file(outputs).values()
@@ -65,8 +67,12 @@ def compare(case: Case, options: argparse.Namespace, folder: Path) -> tuple[bool
 
     ours: list[Row] = []
     theirs: dict[str, list[float]] = {peer.name: [] for peer in case.peers}
+    runs = [f"--warmup={WARMUP}", f"--runs={options.runs}"]
     for _ in range(options.rounds):
-        ours += run_ours(options, folder, *command, f"--warmup={WARMUP}", f"--runs={options.runs}")
+        ours += run_ours(options, folder, *command, *runs)
+        if case.baseline:
+            (row,) = run_ours(options, folder, "time", *case.baseline, *data, *runs)
+            theirs.setdefault(BASELINE, []).append(row["median_ms"])
         for peer in case.peers:
             theirs[peer.name].append(peer.median_ms(options.runs))
     best = min(theirs, key=lambda name: median(theirs[name]))
@@ -80,6 +86,8 @@ def compare(case: Case, options: argparse.Namespace, folder: Path) -> tuple[bool
     )
     for peer in case.peers:
         print(f"  {peer.name} {median(theirs[peer.name]):.3f} ms; first {peer.first_ms:.0f} ms")
+    if case.baseline:
+        print(f"  {BASELINE} {median(theirs[BASELINE]):.3f} ms")
     print(f"  ratio {median(ratios):.3f} ({min(ratios):.3f} to {max(ratios):.3f})", flush=True)
     return all(verdicts), {"work": cold["work"], "peer": best, "ratio": median(ratios)}
 
@@ -107,14 +115,16 @@ def parse_options() -> argparse.Namespace:
     modes = parser.add_subparsers(dest="mode", required=True)
     cpu = modes.add_parser("cpu", help="ResNet-50 and MiniLM in f32, against ONNX Runtime")
     gpu = modes.add_parser("gpu", help="models and single ops, against PyTorch and JAX; offline")
+    portable = modes.add_parser("portable", help="our GPU kernels alone, against others'; offline")
     logits = modes.add_parser("logits", help="a ResNet's f32 logits, against ONNX Runtime; offline")
-    for mode in (cpu, gpu, logits):
+    for mode in (cpu, gpu, portable, logits):
         mode.add_argument("--binary", type=Path, default=binary, help="stream-executor-bench")
-    for mode in (cpu, gpu):
+    for mode in (cpu, gpu, portable):
         mode.add_argument("--rounds", type=positive, default=5, help="turns for each side")
         mode.add_argument("--runs", type=positive, default=50, help="timed runs in a turn")
+    for mode in (cpu, gpu):
         mode.add_argument("--json", type=Path, help="save the ratios here, for chart.py")
-    for mode in (gpu, logits):
+    for mode in (gpu, portable, logits):
         mode.add_argument("--device", default="auto", help="auto, a platform, or PLATFORM:INDEX")
     cpu.set_defaults(device="cpu")
     logits.add_argument("--weights", type=Path, required=True, help="a safetensors checkpoint")
@@ -136,6 +146,10 @@ def cases(options: argparse.Namespace, folder: Path) -> Iterable[Case]:
         import gpu_cases
 
         return gpu_cases.cases(folder)
+    if options.mode == "portable":
+        import portable_cases
+
+        return portable_cases.cases(folder)
     import cpu_cases
 
     if options.mode == "cpu":
@@ -147,7 +161,7 @@ def main() -> int:
     options = parse_options()
     with tempfile.TemporaryDirectory() as name:
         results = [compare(case, options, Path(name)) for case in cases(options, Path(name))]
-        if options.mode != "logits":
+        if options.mode in ("cpu", "gpu"):
             rows = [row for _, row in results if row]
             models = [1 / row["ratio"] for row in rows if row["work"].startswith(MODELS)]
             print(f"the models run {geometric_mean(models):.2f} times as fast, as a geometric mean")

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::Args;
 use serde_json::{Value, json};
-use stream_executor::{Executable, Registry};
+use stream_executor::{Executable, Kind, Registry};
 use stream_executor_examples::Harness;
 
 use crate::workload::Workload;
@@ -25,6 +25,9 @@ pub struct Time {
     /// The runs to take the median of
     #[arg(long, value_name = "N", default_value = "50")]
     runs: NonZeroUsize,
+    /// Use our own kernels in place of the vendor's products, convolutions and attention
+    #[arg(long)]
+    portable: bool,
     /// Also list the device time of each thunk
     #[arg(long)]
     profile: bool,
@@ -33,7 +36,11 @@ pub struct Time {
 impl Time {
     pub fn run(&self, device: &str) -> Result<()> {
         let (name, program, data) = self.workload.build()?;
-        let device = Registry::discover()?.open(device)?;
+        let mut device = Registry::discover()?.open(device)?;
+        if self.portable {
+            device = device.with_provider(&Kind::BLAS, "portable")?;
+            device = device.with_provider(&Kind::DNN, "portable")?;
+        }
         // This takes in loading the vendor's libraries, and the weights.
         let (mut harness, initialize) = seconds(|| Harness::new(&program, &device, &data))?;
         let ((), first) = seconds(|| harness.run())?;

@@ -26,7 +26,7 @@ pub struct Workload {
     /// The tokens in a sentence
     #[arg(long, value_name = "N", default_value = "128")]
     tokens: NonZeroUsize,
-    /// The side of the matrices, and the length and the number of the transforms
+    /// The side of the matrices, the length and the number of the transforms, or a head's features
     #[arg(long, value_name = "N", default_value = "4096")]
     size: NonZeroUsize,
     /// A safetensors checkpoint with PyTorch's names, in place of random weights
@@ -54,6 +54,8 @@ enum Model {
     Chain,
     /// The complex transform `y` of each row of the input `a`
     Fft,
+    /// Causal attention `y` over the inputs `q`, `k` and `v`, each [batch, tokens, 16, size]
+    Attention,
 }
 
 /// A name, a program, and the program's constants and inputs.
@@ -74,7 +76,19 @@ impl Workload {
                 (0..200).fold(a(), |x, _| x.matmul(b).emit())
             }),
             Model::Fft => self.primitive("fft", inputs, rng, |[a, _]| a().fft(1)),
+            Model::Attention => self.attention(inputs, rng),
         }
+    }
+
+    fn attention(&self, inputs: Option<Tensors>, rng: &mut Rng) -> Result<Built> {
+        const HEADS: usize = 16;
+        let p = ProgramBuilder::new();
+        let shape = [self.batch.get(), self.tokens.get(), HEADS, self.size.get()];
+        let [q, k, v] = ["q", "k", "v"].map(|name| p.input(name, self.dtype, shape));
+        p.output("y", q.attention(k, v).causal().emit());
+        let program = p.build()?;
+        let data = inputs.map_or_else(|| random_inputs(&program, rng), Ok)?;
+        Ok((format!("attention {} {shape:?}", self.dtype), program, data))
     }
 
     /// `write` is given what declares the square inputs `a` and `b`.

@@ -64,6 +64,7 @@ fn assertions() -> String {
             ("hipStreamNonBlocking", RuntimeApi::NON_BLOCKING.into()),
             ("hipEventDisableTiming", RuntimeApi::UNTIMED.into()),
             ("hipHostMallocPortable", RuntimeApi::PORTABLE.into()),
+            ("hipHostMallocMapped", RuntimeApi::MAPPED.into()),
             ("hipStreamCaptureModeThreadLocal", RuntimeApi::THREAD_LOCAL.into()),
             ("hipErrorNotReady", RuntimeApi::NOT_READY),
         ]),

@@ -7,7 +7,9 @@ use stream_executor::check::Suite;
 use stream_executor::{Activation, Device, Kind, Options, Program, Tensors};
 
 use crate::programs::{self, Sketch};
-use crate::support::{assert_matches_cpu, compute, data, double, is_inside, open, warnings};
+use crate::support::{
+    Machine, assert_matches_cpu, compute, data, double, is_inside, open, warnings,
+};
 
 /// `name` with our kernels in place of the vendor's libraries.
 pub fn portable(name: &str) -> Device {
@@ -17,6 +19,11 @@ pub fn portable(name: &str) -> Device {
 
 pub fn untuned(device: &Device) -> Device {
     device.with_options(Options::default().tuning_budget(Duration::ZERO))
+}
+
+/// With one compute unit to fill, a small problem gets the large tiles that a large one would.
+fn small_gpu(target: &str) -> Machine {
+    double(target).env("ROCM_STANDIN_COMPUTE_UNITS", "1")
 }
 
 /// A product, each pass of a convolution, and attention, all large enough to be tuned.
@@ -73,23 +80,27 @@ fn the_mfma_kernels_pass_the_conformance_suite() {
 
 #[test]
 fn the_wmma_kernels_of_gfx11_load_and_store_every_layout() {
-    double("gfx1100").run(|| assert_passes(EVERY_LAYOUT, &portable("rocm")));
+    small_gpu("gfx1100").run(|| assert_passes(EVERY_LAYOUT, &portable("rocm")));
 }
 
 #[test]
 fn the_wmma_kernels_of_gfx12_load_and_store_every_layout() {
-    double("gfx1201").run(|| assert_passes(EVERY_LAYOUT, &portable("rocm")));
+    small_gpu("gfx1201").run(|| assert_passes(EVERY_LAYOUT, &portable("rocm")));
 }
 
 #[test]
 fn the_fma_kernels_load_and_store_every_layout_in_waves_of_64() {
-    double("gfx906").run(|| assert_passes(EVERY_LAYOUT, &portable("rocm")));
+    small_gpu("gfx906").run(|| assert_passes(EVERY_LAYOUT, &portable("rocm")));
 }
 
 #[test]
-fn gfx908_multiplies_bf16_with_its_own_instruction() {
-    double("gfx908")
-        .run(|| assert_passes(&["gemm/tiles/bf16", "attention/depth-64/bf16"], &portable("rocm")));
+fn gfx908_multiplies_each_type_in_large_tiles() {
+    small_gpu("gfx908").run(|| {
+        assert_passes(
+            &["gemm/many-tiles", "attention/depth-80", "attention/many"],
+            &portable("rocm"),
+        )
+    });
 }
 
 #[test]
@@ -115,7 +126,7 @@ fn the_tiled_kernels_are_right_on_this_machines_nvidia_gpu() {
 /// Runs `case` on `gpu` with each of `edits` made to the kernels' source in turn. It has to fail.
 fn assert_each_edit_fails(gpu: &str, case: &str, edits: &[[&str; 2]]) {
     for [old, new] in edits {
-        double(gpu).env("ROCM_STANDIN_EDIT", &format!("{old}=>{new}")).run(|| {
+        small_gpu(gpu).env("ROCM_STANDIN_EDIT", &format!("{old}=>{new}")).run(|| {
             let report = Suite::standard().matching(case).run(&untuned(&portable("rocm")));
             assert!(report.to_string().contains("results are wrong"), "{report}");
         });
@@ -153,7 +164,7 @@ fn each_missing_barrier_of_a_product_is_noticed() {
         ["This step's", "The only panels", "The results' panel is", "The results' panel has"];
     let barriers = barriers.map(without_barrier);
     let edits = barriers.each_ref().map(|barrier| [barrier, ";  //"]);
-    assert_each_edit_fails("gfx942", "gemm/wide-tiles/f16", &edits);
+    assert_each_edit_fails("gfx942", "gemm/many-tiles/f16", &edits);
 }
 
 #[test]

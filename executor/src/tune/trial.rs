@@ -42,23 +42,6 @@ struct Entrant {
     prepared: Vec<(usize, Block)>,
 }
 
-/// Enqueues copies that repeat `pattern` over `bytes`.
-///
-/// # Safety
-/// The range is on the stream's device, and both stay valid until the copies are done.
-unsafe fn repeat(stream: &RawStream, to: usize, bytes: usize, pattern: &[u8]) -> sdk::Result<()> {
-    let mut filled = pattern.len().min(bytes);
-    // SAFETY: the caller's promise. Each copy takes from what is filled, and writes past it.
-    unsafe {
-        stream.copy(Direction::ToDevice, to, pattern.as_ptr().expose_provenance(), filled)?;
-        while filled < bytes {
-            stream.copy(Direction::OnDevice, to + filled, to, filled.min(bytes - filled))?;
-            filled *= 2;
-        }
-    }
-    Ok(())
-}
-
 impl<'a> Trial<'a> {
     pub fn new(
         device: &'a Device,
@@ -85,7 +68,7 @@ impl<'a> Trial<'a> {
                         (places[operand.index], operand.byte_range().len());
                     // SAFETY: every copy lies in the claimed block, and `run_now` returns after the work.
                     unsafe {
-                        repeat(stream, first, bytes, check.pattern(operand))?;
+                        stream.repeat(first, bytes, check.pattern(operand))?;
                         (1..REPEATS).filter(|_| step > 0).try_for_each(|copy| {
                             stream.copy(Direction::OnDevice, first + copy * step, first, bytes)
                         })
@@ -130,7 +113,7 @@ impl<'a> Trial<'a> {
         let mut claims = [Claim::write(&self.memory.resource), Claim::write(&found.block.resource)];
         // SAFETY: every range lies in memory that this holds, and `run_now` returns after the work.
         device.run_now(&mut claims, |stream| unsafe {
-            repeat(stream, start, out.byte_range().len(), before)?;
+            stream.repeat(start, out.byte_range().len(), before)?;
             self.launch(stream, &entrant, 1)?;
             self.check.offsets.iter().enumerate().try_for_each(|(spot, offset)| {
                 stream.copy(

@@ -32,6 +32,7 @@ fn nvidia_headers_agree() {
             ("CU_STREAM_NON_BLOCKING", RuntimeApi::NON_BLOCKING.into()),
             ("CU_EVENT_DISABLE_TIMING", RuntimeApi::UNTIMED.into()),
             ("CU_MEMHOSTALLOC_PORTABLE", RuntimeApi::PORTABLE.into()),
+            ("CU_MEMHOSTALLOC_DEVICEMAP", RuntimeApi::MAPPED.into()),
             ("CU_STREAM_CAPTURE_MODE_THREAD_LOCAL", RuntimeApi::THREAD_LOCAL.into()),
             ("CUDA_ERROR_NOT_READY", RuntimeApi::NOT_READY),
         ]),

@@ -131,7 +131,8 @@ hipDeviceProp_tR0600 properties_of(int device) {
     properties.minor = target.processor->minor();
     properties.warpSize = target.processor->wave_size();
     properties.integrated = silicon->integrated;
-    properties.multiProcessorCount = silicon->integrated ? 2 : 60;
+    const char* units = std::getenv("ROCM_STANDIN_COMPUTE_UNITS");
+    properties.multiProcessorCount = units ? std::atoi(units) : silicon->integrated ? 2 : 60;
     properties.clockRate = 1'700'000;
     properties.totalGlobalMem = properties.memPitch = device_memory_bytes;
     properties.totalConstMem = INT32_MAX;

@@ -40,8 +40,6 @@ fn sizes(cases: &mut Cases) {
     cases.add("gemm/many-tiles", ragged(F16).vary("b", Arg::transposed));
     cases.add("gemm/many-tiles-transposed-a", ragged(Bf16).vary("a", Arg::transposed));
     cases.add("gemm/many-tiles-transposed-a", ragged(F32).vary("a", Arg::transposed));
-    // With this many results, a GPU gives each block several tiles.
-    cases.add("gemm/wide-tiles", gemm(F16, [640, 384, 72]));
     cases.add("gemm/one-row", gemm(F32, [1, 257, 130]).vary("b", Arg::constant));
     cases.add("gemm/one-column", gemm(F16, [130, 1, 63]));
     // A 16-bit accumulator stops growing long before such a sum ends.
