@@ -406,6 +406,8 @@ fn channels_first_solvers_are_rivals_where_miopen_has_none_for_channels_last() {
     for pass in ["Forward", "BackwardData", "BackwardWeights"] {
         assert!(!calls(&run, &[&format!("{pass}Immediate"), "solution=139"]).is_empty(), "{pass}");
     }
+    // Find has nothing to add for channels-last data, nor for a sum that goes through `f32` copies.
+    assert_eq!(calls(&run, &["miopenFindSolutions"]).len(), 7);
     // The others are naive, or share the handle's workspace among streams.
     assert_eq!(calls(&run, &["Immediate "]), calls(&run, &["Immediate ", "solution=139"]));
 }

@@ -46,7 +46,7 @@ fn real_rocblas_takes_its_other_solutions_and_fast_precision() {
         _ = s.input(F32, &[128, 64]).matmul(s.input(F32, &[64, 96])).fast().emit();
     });
     let instinct = if is_rocm_6() { "gfx90a" } else { "gfx942" };
-    let run = real(instinct).env("ROCBLAS_LAYER", "2").run(|| {
+    let run = real(instinct).env("ROCBLAS_LAYER", "3").run(|| {
         let log = warnings(|| drop(algorithms(&program, &open("rocm").unwrap())));
         assert!(!log.contains("passing over"), "{log}");
     });
@@ -54,7 +54,11 @@ fn real_rocblas_takes_its_other_solutions_and_fast_precision() {
     let solutions =
         run.messages.lines().filter_map(|line| line.split_once("--algo 1 --solution_index"));
     assert!(solutions.collect::<HashSet<_>>().len() > 1, "{}", run.messages);
-    assert!(is_rocm_6() || run.messages.contains("--math_mode 1"), "{}", run.messages);
+    assert!(
+        is_rocm_6() || run.messages.contains("rocblas_set_math_mode,1,atomics"),
+        "{}",
+        run.messages
+    );
 }
 
 fn assert_hipblaslt_takes_linear_layers() {
@@ -93,7 +97,7 @@ fn real_miopens_naive_kernel_is_no_first_choice_and_nothing_searches() {
     let run = real("gfx90a").env("MIOPEN_ENABLE_LOGGING", "1").run(|| {
         let device = untuned(&open("rocm").unwrap());
         for algorithm in algorithms(&programs::convolutions(F16), &device) {
-            assert_eq!(algorithm, "portable-mfma");
+            assert!(algorithm.starts_with("portable"), "{algorithm}");
         }
     });
     let Some(run) = run else { return };

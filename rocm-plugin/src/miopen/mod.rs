@@ -17,7 +17,7 @@ use api::*;
 use parking_lot::Mutex;
 use problem::Problem;
 use stream_executor_gpu::ffi::{Handle, narrow};
-use stream_executor_gpu::{Blas, Call, Context, ConvCall, Dnn, Epilogue, Owned};
+use stream_executor_gpu::{Blas, Call, Context, ConvCall, Dnn, Epilogue, MatrixUnit, Owned};
 use stream_executor_sdk::ops::ConvPass;
 use stream_executor_sdk::{Algorithm, Error, Result};
 
@@ -66,6 +66,8 @@ struct Miopen {
     /// It takes one call at a time, and is on the null stream between them.
     handle: Arc<Mutex<Owned>>,
     is_capturable: bool,
+    /// Whether it may have any besides the naive ones.
+    has_channels_last_solvers: bool,
     /// Opened for the first filters of one tap.
     products: OnceLock<Option<Products>>,
 }
@@ -84,11 +86,15 @@ fn create_handle(context: Context) -> Result<Owned> {
 }
 
 pub(crate) fn open(context: Context) -> Result<Box<dyn Dnn>> {
+    let release = hip::version()?;
+    let is_instinct =
+        matches!(context.gpu().matrix_unit, Some(MatrixUnit::MfmaCdna1 | MatrixUnit::Mfma));
     Ok(Box::new(Miopen {
         api: api()?,
         context,
         handle: Arc::new(Mutex::new(create_handle(context)?)),
-        is_capturable: hip::version()? >= MIN_RELEASE_FOR_GRAPHS,
+        is_capturable: release >= MIN_RELEASE_FOR_GRAPHS,
+        has_channels_last_solvers: is_instinct || release > [7, 2],
         products: OnceLock::new(),
     }))
 }
@@ -141,8 +147,8 @@ impl Dnn for Miopen {
         false
     }
 
-    fn conv_search(&self) -> Option<&'static str> {
-        Some(FIND)
+    fn conv_search(&self, call: &ConvCall) -> Option<&'static str> {
+        (call.channels_first || self.has_channels_last_solvers).then_some(FIND)
     }
 
     fn takes_channels_first(&self) -> bool {

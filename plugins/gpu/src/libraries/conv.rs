@@ -221,14 +221,14 @@ fn unfused_algorithms(dnn: &dyn Dnn, plain: &ConvCall, is_wide: bool) -> Result<
     if ahead.is_empty() {
         return Ok(Candidates::default());
     }
-    let search = dnn.conv_search().filter(|_| !is_wide).map(Algorithm::from);
+    let search = |call: &ConvCall| dnn.conv_search(call).filter(|_| !is_wide).map(Algorithm::from);
     let mut behind = Vec::new();
     if dnn.takes_channels_first() && ahead.iter().all(|algorithm| algorithm.is_last_resort) {
-        let transposed = ConvCall { channels_first: true, ..call };
+        let transposed = ConvCall { channels_first: true, ..call.clone() };
         behind = list_good(dnn, &transposed, &format!("{CHANNELS_FIRST}{suffix}"))?;
-        behind.extend(search.clone().map(|search| with_suffix(search, CHANNELS_FIRST)));
+        behind.extend(search(&transposed).map(|search| with_suffix(search, CHANNELS_FIRST)));
     }
-    behind.extend(search);
+    behind.extend(search(&call));
     Ok(Candidates { ahead, behind })
 }
 

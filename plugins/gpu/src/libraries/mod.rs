@@ -92,9 +92,9 @@ pub trait Dnn: Send + Sync {
     /// As [`Blas::leads_with_a_second_pass`].
     fn leads_with_a_second_pass(&self) -> bool;
 
-    /// The name of an algorithm that times the library's kernels as it is prepared, if it has one.
-    /// That is slow, so it is never a first choice.
-    fn conv_search(&self) -> Option<&'static str> {
+    /// The name of an algorithm that times the library's kernels for `call` as it is prepared, if
+    /// that may find a good one. It is slow, so it is never a first choice.
+    fn conv_search(&self, _call: &ConvCall) -> Option<&'static str> {
         None
     }
 
