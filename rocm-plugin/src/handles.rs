@@ -16,6 +16,8 @@ use crate::install::Install;
 vendor_api! {
     pub(crate) struct ProbeApi {
         fn hipMemGetInfo(free: *mut usize, total: *mut usize);
+        fn hipMalloc(address: *mut Handle, bytes: usize);
+        fn hipFree(address: Handle);
         fn hipMemset(to: Handle, value: c_int, bytes: usize);
         fn hipGetLastError() -> c_int;
     }
@@ -38,19 +40,34 @@ fn api() -> Result<&'static ProbeApi> {
     load_once!(ProbeApi, unsafe { ProbeApi::load(&Install::get()?.hip, &[], STATUSES) })
 }
 
-/// Fails where hipBLASLt would exit.
-fn probe(workspace_bytes: usize) -> Result<()> {
-    let api = api()?;
-    let needed = workspace_bytes + MIN_FREE_BYTES;
+fn has_room(api: &ProbeApi, bytes: usize) -> Result<bool> {
     let mut free = 0;
     let mut total = 0;
     // SAFETY: it only writes the two numbers.
     unsafe { api.hipMemGetInfo(&mut free, &mut total) }?;
-    if free < needed {
+    if free >= bytes {
+        return Ok(true);
+    }
+    // An integrated GPU can allocate more than it reports. Trying comes second, because freeing
+    // waits for all of the GPU's work.
+    let mut address = ptr::null_mut();
+    // SAFETY: the memory is freed once, and never used.
+    unsafe {
+        match api.hipMalloc(&mut address, bytes) {
+            Ok(()) => api.hipFree(address).map(|()| true),
+            Err(_) => Ok(false),
+        }
+    }
+}
+
+/// Fails where hipBLASLt would exit.
+fn probe(workspace_bytes: usize) -> Result<()> {
+    let api = api()?;
+    let needed = workspace_bytes + MIN_FREE_BYTES;
+    if !has_room(api, needed)? {
         return Err(Error::OutOfMemory(format!(
-            "a handle of AMD's libraries needs {} MiB, and the GPU has {} MiB free; free some",
-            needed >> 20,
-            free >> 20
+            "a handle of AMD's libraries needs {} MiB free on the GPU; drop some buffers or streams",
+            needed >> 20
         )));
     }
     // SAFETY: it writes no byte.
