@@ -8,7 +8,9 @@ use std::ffi::c_int;
 use std::ptr;
 
 use stream_executor_gpu::ffi::{Handle, Meaning, Statuses};
-use stream_executor_gpu::{Context, Owned, between_captures, load_once, vendor_api};
+use stream_executor_gpu::{
+    Context, Owned, between_captures, load_once, vendor_api, vendor_constants,
+};
 use stream_executor_sdk::{Error, Result};
 
 use crate::install::Install;
@@ -22,6 +24,13 @@ vendor_api! {
         fn hipGetLastError() -> c_int;
     }
 }
+
+vendor_constants! {
+    i64 { hipErrorStreamCaptureUnsupported = 900, hipErrorStreamCaptureImplicit = 906 }
+}
+
+const CAPTURE_STATUSES: [i64; 2] =
+    [hipErrorStreamCaptureUnsupported, hipErrorStreamCaptureImplicit];
 
 /// More than a handle of hipBLASLt allocates.
 const MIN_FREE_BYTES: usize = 64 << 20;
@@ -71,12 +80,16 @@ fn probe(workspace_bytes: usize) -> Result<()> {
         )));
     }
     // SAFETY: it writes no byte.
-    unsafe { api.hipMemset(ptr::null_mut(), 0, 0) }.map_err(|error| {
-        Error::Failed(format!(
-            "AMD's libraries cannot make a handle while the host captures a graph; open libraries \
-             and create or adopt streams before the capture ({error})"
-        ))
-    })
+    match unsafe { api.hipMemset(ptr::null_mut(), 0, 0) } {
+        Err(Error::Vendor { status, .. }) if CAPTURE_STATUSES.contains(&status) => {
+            Err(Error::Failed(format!(
+                "AMD's libraries cannot make a handle while the host captures a graph (HIP's \
+                 status {status}); open libraries and create or adopt streams before the capture"
+            )))
+        }
+        // HIP looks for a capture first, so what it makes of an empty fill does not matter.
+        _ => Ok(()),
+    }
 }
 
 /// As [`Owned::new`]. The library allocates `workspace_bytes` besides hipBLASLt's memory.

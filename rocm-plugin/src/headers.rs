@@ -53,6 +53,7 @@ fn assertions() -> String {
         hipblaslt::HipblasLtApi::assertions(&[]),
         LtApi::assertions(hipblaslt::NAMES),
         values(hipblaslt::CONSTANTS),
+        values(handles::CONSTANTS),
         miopen::MiopenApi::assertions(&[]),
         rocfft::RocfftApi::assertions(&[]),
         Nccl::assertions(),
