@@ -48,6 +48,8 @@ pub(crate) struct Recipe {
     pub algorithm: String,
     /// One that is still due. A collective's has to wait until the other replicas are ready for it.
     pub warm_up: Option<WarmUp>,
+    /// The warm-ups of its staging copies that are still due.
+    copy_warm_ups: Vec<WarmUp>,
 }
 
 /// Hands out aligned ranges of one allocation. Sizes saturate, so too much is simply refused.
@@ -160,11 +162,14 @@ impl<'a> Menu<'a> {
     }
 
     fn warm_up(&self, recipe: &mut Recipe) -> Result<()> {
-        let is_due = *self.library.kind() != Kind::COLLECTIVES;
-        let Some(warm_up) = recipe.warm_up.take_if(|_| is_due) else { return Ok(()) };
         let device = &self.library.device.open;
-        let _turn = device.warming_up.lock();
-        warm_up.run(device, &device.allocate(Space::Device, warm_up.bytes)?, None)
+        let is_due = *self.library.kind() != Kind::COLLECTIVES;
+        let own = recipe.warm_up.take_if(|_| is_due);
+        for warm_up in recipe.copy_warm_ups.drain(..).chain(own) {
+            let _turn = device.warming_up.lock();
+            warm_up.run(device, &device.allocate(Space::Device, warm_up.bytes)?, None)?;
+        }
+        Ok(())
     }
 
     /// `failures` are those of the first algorithms, which are not tried again.
@@ -204,10 +209,12 @@ impl<'a> Menu<'a> {
         let warm_up = plan.needs_warm_up.then(|| WarmUp::new(&plan, &staged));
         let mut recipe = Recipe { algorithm: algorithm.to_owned(), warm_up, ..Recipe::default() };
         let (mut scratch, mut arguments, mut after) = (Bump::default(), Vec::new(), Vec::new());
+        let mut copy_warm_ups = Vec::new();
         for (operand, dense) in given.operands.iter().zip(&staged.operands) {
             let (index, bytes) = (operand.index, dense.byte_range().end);
             let is_staged = operand.layout != dense.layout && !operand.is_empty();
-            let copy_in = || copy_plan(device, &dense.layout, &operand.layout);
+            let mut copy_in =
+                || copy_plan(device, &dense.layout, &operand.layout, &mut copy_warm_ups);
             if operand.constant && (is_staged || plan.packing(index).is_some()) {
                 let packed = |packing: &RawPacking| {
                     // Quoted and sized, so that no provider can name the packing of another.
@@ -233,7 +240,7 @@ impl<'a> Menu<'a> {
                 }
                 if operand.is_written() {
                     after.push(step(
-                        copy_plan(device, &operand.layout, &dense.layout)?,
+                        copy_plan(device, &operand.layout, &dense.layout, &mut copy_warm_ups)?,
                         copy,
                         view,
                     ));
@@ -247,6 +254,7 @@ impl<'a> Menu<'a> {
         recipe.steps.push(Step { plan, arguments });
         recipe.steps.append(&mut after);
         recipe.scratch_bytes = scratch.0;
+        recipe.copy_warm_ups = copy_warm_ups;
         device.open.check_fits(scratch.0)?;
         Ok(recipe)
     }
@@ -269,13 +277,25 @@ fn stage(descriptor: &mut Descriptor, error: &sdk::Error) -> bool {
     true
 }
 
-/// A plan that takes the source, the destination and a workspace.
-fn copy_plan(device: &Device, to: &Layout, from: &Layout) -> Result<Arc<RawPlan>> {
+/// A plan that takes the source, the destination and a workspace. A warm-up that it still needs is
+/// added to `due`.
+fn copy_plan(
+    device: &Device,
+    to: &Layout,
+    from: &Layout,
+    due: &mut Vec<WarmUp>,
+) -> Result<Arc<RawPlan>> {
     let descriptor = Descriptor::new("map")
         .read(format!("{}x", Map::INPUT_PREFIX), from.as_real())
         .write("out", to.as_real())
         .set("expr", "x");
-    let step = Recipe::new(&device.kernels()?, &descriptor)?.steps.pop();
+    let kernels = device.kernels()?;
+    let menu = Menu::new(&kernels, &descriptor)?;
+    let search = menu.start()?;
+    // A warm-up can wait unless its failure would choose another algorithm.
+    let mut recipe = if menu.algorithms.len() > 1 { menu.finish(search)? } else { search.recipe };
+    due.extend(recipe.warm_up.take());
+    let step = recipe.steps.pop();
     step.map(|step| step.plan).ok_or_else(|| Error::argument("an empty view", "needs no copy"))
 }
 

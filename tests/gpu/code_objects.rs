@@ -2,14 +2,15 @@
 
 use std::fs;
 use std::path::Path;
+use std::time::Duration;
 
 use object::{Object, ObjectSection, ObjectSymbol};
 use stream_executor::DType::{Bf16, F16, F32, F64, I32};
-use stream_executor::{Activation, Program, Tensors};
+use stream_executor::{Activation, Options, Program, Tensors};
 
 use crate::programs::Sketch;
 use crate::support::{Machine, warnings};
-use crate::tiled::{portable, untuned};
+use crate::tiled::portable;
 
 const SHARED_LIMIT: u32 = 64 << 10;
 
@@ -102,15 +103,13 @@ fn wider() -> Program {
     })
 }
 
-/// Compiles for `target` the first choices, or with `EVERY_TILING` set all that the tuner has.
+/// Compiles for `target` every tiling that the tuner is offered.
 fn assert_compiles_well(target: &str, unit: &str) {
     let cache = tempfile::tempdir().unwrap();
     let machine = Machine::new(&["real", "--gpus", target]);
     machine.env("STREAM_EXECUTOR_CACHE", cache.path().to_str().unwrap()).run(|| {
-        let mut device = portable("rocm:0");
-        if std::env::var_os("EVERY_TILING").is_none() {
-            device = untuned(&device);
-        }
+        let options = Options::default().tuning_budget(Duration::MAX);
+        let device = portable("rocm:0").with_options(options);
         let compile = |program: Program| {
             let log = warnings(|| drop(program.initialize(&device, &Tensors::new()).unwrap()));
             assert!(!log.contains("hiprtc"), "{log}");
@@ -118,8 +117,10 @@ fn assert_compiles_well(target: &str, unit: &str) {
         };
 
         let mut multiplying = compile(sixteen_bit());
-        multiplying.retain(|kernel| !kernel.name.starts_with("se_combine"));
-        assert!(multiplying.len() >= 8);
+        multiplying.retain(|kernel| {
+            ["se_products", "se_flash"].iter().any(|it| kernel.name.starts_with(it))
+        });
+        assert!(multiplying.len() >= 24, "{}", multiplying.len());
         for kernel in multiplying {
             assert_eq!(kernel.has_matrix_instructions(target), unit != "fma", "{}", kernel.name);
             assert!(kernel.shared_bytes > 0, "{}", kernel.name);

@@ -104,6 +104,19 @@ fn gfx908_multiplies_each_type_in_large_tiles() {
 }
 
 #[test]
+fn attention_keeps_the_small_weights_that_gfx90a_would_flush() {
+    double("gfx90a").run(|| assert_passes(&["attention/sink"], &portable("rocm")));
+}
+
+/// Tensors past 2^31 elements get these indices, and are too large for the double.
+#[test]
+fn the_tiled_kernels_are_right_with_indices_of_64_bits() {
+    let machine =
+        small_gpu("gfx1201").env("ROCM_STANDIN_EDIT", "unsigned Index;=>unsigned long long Index;");
+    machine.run(|| assert_passes(&["grouped-strided", "attention/depth-80"], &portable("rocm")));
+}
+
+#[test]
 fn every_tiling_agrees_with_the_spot_check_and_names_its_unit() {
     double("gfx942,gfx1100,gfx1030").run(|| {
         assert_every_tiling_is_right(F16, "portable-mfma", &portable("rocm:0"));
@@ -159,7 +172,7 @@ fn without_barrier(reason: &str) -> String {
 }
 
 #[test]
-fn each_missing_barrier_of_a_product_is_noticed() {
+fn a_missing_barrier_in_a_product_is_noticed() {
     let barriers =
         ["This step's", "The only panels", "The results' panel is", "The results' panel has"];
     let barriers = barriers.map(without_barrier);
@@ -168,7 +181,7 @@ fn each_missing_barrier_of_a_product_is_noticed() {
 }
 
 #[test]
-fn each_missing_barrier_of_attention_is_noticed() {
+fn a_missing_barrier_in_attention_is_noticed() {
     let barriers = ["The keys are whole", "The values are whole"].map(without_barrier);
     let edits = barriers.each_ref().map(|barrier| [barrier, ";  //"]);
     assert_each_edit_fails("gfx1201", "attention/depth-256", &edits);
@@ -201,6 +214,22 @@ fn a_programs_kernels_are_compiled_together_and_found_again_apart() {
     };
     let Some(whole) = compiles("whole") else { return };
     assert_eq!([whole, compiles("whole").unwrap(), compiles("part").unwrap()], [1, 0, 0]);
+}
+
+#[test]
+fn the_copies_that_stage_views_are_compiled_with_the_rest() {
+    let run = double("gfx906").run(|| {
+        let program = Sketch::program(|s| {
+            for rows in 3..7 {
+                let spaced = s.input(F32, &[rows, 8, 2]).at(2, 0);
+                _ = spaced.matmul(s.input(F32, &[8, 5])).emit();
+            }
+        });
+        let executable =
+            program.initialize(&untuned(&open("rocm").unwrap()), &Tensors::new()).unwrap();
+        assert!(executable.thunks().iter().all(|thunk| thunk.algorithm == "rocblas"));
+    });
+    assert!(run.is_none_or(|run| run.calls.matches("hiprtcCompileProgram").count() == 1));
 }
 
 #[test]

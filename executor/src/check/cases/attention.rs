@@ -85,6 +85,14 @@ pub(super) fn add(cases: &mut Cases) {
     );
     let uneven = Sizes { depth: 80, width: 40, ..long };
     cases.add("attention/depth-80-negative-scale", uneven.of(Bf16).set("scale", -0.125));
+    // One key scores 10 and the others 0. Each of their weights is subnormal in `f16`, but not their sum.
+    let sink =
+        Sizes { queries: 4, keys: 1024, heads: 1, groups: 1, depth: 8, width: 8, ..FUSED }.of(F16);
+    let sink = sink.vary("k", |k| k.fill(|at, _| if at < 8 { 1.25 } else { 0.0 })).set("scale", 1);
+    cases.add(
+        "attention/sink",
+        sink.vary("q", |q| q.values(&[1.0])).vary("v", |v| v.range(0.5, 1.0)),
+    );
     cases.add("attention/depth-300", Sizes { depth: 300, ..ODD }.of(F16));
     cases.add("attention/width-300", Sizes { width: 300, ..ODD }.of(F16));
     cases.add("attention/odd-sizes-scale", ODD.of(F16).set("scale", 0.125));

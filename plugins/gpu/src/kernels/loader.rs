@@ -14,7 +14,7 @@ use std::sync::{Arc, LazyLock, OnceLock, Weak};
 
 use parking_lot::Mutex;
 use stream_executor_sdk::ffi::c_string;
-use stream_executor_sdk::{Kind, Result, cache};
+use stream_executor_sdk::{Error, Kind, Result, cache};
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::{Source, tiled};
@@ -146,22 +146,23 @@ impl Loader {
 
     /// The kernel on the GPU, which is current. Only the first call for a kernel does any work.
     pub fn load<'a>(&self, function: &'a Arc<Function>) -> Result<&'a Loaded> {
-        loop {
-            if let Some(loaded) = function.loaded.get() {
-                return Ok(loaded);
-            }
-            let mut modules = self.modules.lock();
-            let pending = std::mem::take(&mut self.requests.lock().pending);
-            let pending: Vec<_> = pending.iter().filter_map(Weak::upgrade).collect();
-            if let Err(error) = self.load_all(&mut modules, &pending) {
-                if matches!(&pending[..], [only] if Arc::ptr_eq(only, function)) {
-                    return Err(error);
-                }
-                tracing::warn!("compiling kernels one by one, since they failed together: {error}");
-            }
-            // Alone, a kernel fails only for reasons of its own.
-            self.load_all(&mut modules, std::slice::from_ref(function))?;
+        if let Some(loaded) = function.loaded.get() {
+            return Ok(loaded);
         }
+        let mut modules = self.modules.lock();
+        let pending = std::mem::take(&mut self.requests.lock().pending);
+        let pending: Vec<_> = pending.iter().filter_map(Weak::upgrade).collect();
+        if let Err(error) = self.load_all(&mut modules, &pending) {
+            let was_alone = pending.len() == 1 && Arc::ptr_eq(&pending[0], function);
+            if was_alone {
+                return Err(error);
+            }
+            tracing::warn!("compiling kernels one by one, since they failed together: {error}");
+        }
+        // A kernel whose program failed, now or earlier, gets one of its own.
+        self.load_all(&mut modules, std::slice::from_ref(function))?;
+        let absent = || Error::Failed(format!("{} was compiled but not loaded", function.entry));
+        function.loaded.get().ok_or_else(absent)
     }
 
     fn load_all(

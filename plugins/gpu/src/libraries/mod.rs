@@ -249,7 +249,9 @@ impl GpuLibrary {
         }
         let is_portable = algorithm == PORTABLE;
         match (Op::parse(descriptor)?, &self.vendor) {
-            (op, _) if tiled::is_named_by(algorithm) => tiled::plan(planner, &op, algorithm),
+            (op, _) if tiled::is_tiling(planner.gpu(), &op, algorithm) => {
+                tiled::plan(planner, &op, algorithm)
+            }
             (Op::Gemm(op), _) if algorithm == DOTS => planner.dots(&op),
             (Op::Gemm(op), _) if is_portable => gemm::portable(planner, &op),
             (Op::Gemm(op), Vendor::Blas(blas)) => gemm::plan(planner, &**blas, &op, algorithm),

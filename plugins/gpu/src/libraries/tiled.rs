@@ -34,32 +34,41 @@ fn has_narrow_groups(op: &Conv) -> bool {
         && op.pass != ConvPass::GradFilter
 }
 
-/// Whether a tile's rows would be nearly all padding, with no matrix unit to make up for it.
-fn has_few_rows(unit: &Unit<'_>, op: &Attention) -> bool {
-    !unit.is_matrix_unit() && op.queries * op.heads / op.groups <= 2
+/// Whether nearly all of a tile's rows would be padding, as in decoding.
+fn has_few_rows(op: &Attention) -> bool {
+    op.queries * op.heads / op.groups <= 4
 }
 
-/// Those that can compute `op` on `gpu`, the most promising first.
+fn name_of(unit: &Unit<'_>) -> String {
+    format!("{PORTABLE}-{}", unit.name())
+}
+
+/// The portable algorithms that are worth timing for `op` on `gpu`, the most promising first.
 pub(super) fn algorithms(gpu: &Gpu, op: &Op) -> Vec<Algorithm> {
     let Some(unit) = unit_for(gpu, op) else { return Vec::new() };
-    let product_tilings = |problem| ProductTiling::ranked(&unit, &problem).len();
-    let (tilings, suits_untiled) = match op {
-        Op::Gemm(op) => (product_tilings(Problem::of_gemm(op)), false),
-        Op::Conv(op) => {
-            let problem = Problem::of_conv(op, (&op.x).into(), (&op.w).into());
-            (product_tilings(problem), has_narrow_groups(op))
-        }
-        Op::Attention(op) => (AttentionTiling::ranked(&unit, op).len(), has_few_rows(&unit, op)),
-        _ => (0, false),
+    let tilings = match op {
+        Op::Gemm(op) => ProductTiling::ranked(&unit, &Problem::of_gemm(op)).len(),
+        Op::Conv(op) => ProductTiling::ranked(&unit, &Problem::like_conv(op)).len(),
+        Op::Attention(op) => AttentionTiling::ranked(&unit, op).len(),
+        _ => 0,
     };
-    let untiled = suits_untiled.then(|| PORTABLE.to_owned());
-    let tiled = variants(&format!("{PORTABLE}-{}", unit.name()), tilings).into_iter().take(tilings);
-    untiled.into_iter().chain(tiled).map(Algorithm::from).collect()
+    if tilings == 0 {
+        return Vec::new();
+    }
+    let mut names = variants(&name_of(&unit), tilings);
+    let untiled = PORTABLE.to_owned();
+    match op {
+        Op::Conv(op) if has_narrow_groups(op) => names.insert(0, untiled),
+        Op::Attention(op) if has_few_rows(op) && unit.is_matrix_unit() => names.push(untiled),
+        Op::Attention(op) if has_few_rows(op) => names.insert(0, untiled),
+        _ => {}
+    }
+    names.into_iter().map(Algorithm::from).collect()
 }
 
-pub(super) fn is_named_by(algorithm: &str) -> bool {
-    let (name, _) = variant_of(algorithm);
-    ["portable-mma", "portable-mfma", "portable-wmma", "portable-fma"].contains(&name)
+/// Whether `algorithm` is a tiling of `op` on `gpu`.
+pub(super) fn is_tiling(gpu: &Gpu, op: &Op, algorithm: &str) -> bool {
+    unit_for(gpu, op).is_some_and(|unit| name_of(&unit) == variant_of(algorithm).0)
 }
 
 pub(super) fn plan(planner: &mut Planner<'_>, op: &Op, algorithm: &str) -> Result<()> {

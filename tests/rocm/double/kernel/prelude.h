@@ -100,6 +100,10 @@ template <class T, int N>
 using Vector = typename VectorOf<T, N>::Type;
 
 __forceinline__ float widen(_Float16 x) {
+#ifdef __gfx90a__
+    // Its matrix instructions take a subnormal number for 0.
+    if (__builtin_fabsf(x) < 0x1p-14f) return 0;
+#endif
     return x;
 }
 __forceinline__ float widen(float x) {

@@ -32,9 +32,13 @@ struct Sequence {
   SE_DEVICE float score(float product) const { return product * (float)SCALE; }
 };
 
-// e to the power of a number that is not positive. A weight too small to be a normal number may be 0.
-static SE_DEVICE float falloff(float x) {
-  float power = x * 1.44269504088896340736f;
+// Weights are rounded to the type of the values, and gfx90a takes a subnormal f16 for 0. So in f16 they
+// are all larger by this power of two, which cancels when the result is divided by their total.
+constexpr float WEIGHT_EXPONENT = is_same<v_t, f16> ? 15 : 0;
+
+// e to the power of `x`, times 2 to the power of `exponent`. A subnormal result may be 0.
+static SE_DEVICE float falloff(float x, float exponent = 0) {
+  float power = x * 1.44269504088896340736f + exponent;
 #if __CUDA_ARCH__
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(power));
   return power;
@@ -69,7 +73,7 @@ struct RunningSoftmax {
     peak = highest;
     total *= decay;
     SE_UNROLLED(n, KEY_TILES) SE_UNROLLED(j, Unit::COLUMNS) {
-      const float weight = falloff(scores[n].at[first + j] - shift);
+      const float weight = falloff(scores[n].at[first + j] - shift, WEIGHT_EXPONENT);
       scores[n].at[first + j] = weight;
       total += weight;
     }

@@ -3,10 +3,10 @@
 use stream_executor_sdk::ops::Attention;
 use stream_executor_sdk::{DType, Result};
 
-use super::Unit;
 use super::estimate::{self, Launch, MEMORY_LATENCY};
 use super::unit::{MAX_COPY_REGISTERS, SIDE};
 use super::view::Axes;
+use super::{MAX_THREADS, Unit};
 use crate::kernels::{Planner, Source};
 use crate::pipeline::Tensor;
 
@@ -14,11 +14,12 @@ use crate::pipeline::Tensor;
 const MAX_DEPTH: usize = 256;
 /// The most columns of the result that one block takes.
 const MAX_COLUMNS: usize = 256;
-const MAX_THREADS: usize = 256;
-/// The tilings that are offered to the tuner.
-const OFFERED: usize = 4;
 /// The scores that a compute unit turns into weights in a cycle.
 const SOFTMAX_RATE: f64 = 12.0;
+/// The results that can be rescaled in the time that one weight takes.
+const RESCALES_PER_WEIGHT: usize = 6;
+/// The cycles that a step loses at its barriers, and to the shuffles of its softmax.
+const STEP_LATENCY: f64 = 300.0;
 
 /// One way to run `attention.cu`, in its own terms.
 #[derive(Clone, Copy, Debug)]
@@ -54,8 +55,7 @@ impl AttentionTiling {
                 && tiling.sum_registers(unit) <= unit.max_sum_registers()
                 && tiling.shared_bytes(unit, op) <= unit.gpu.shared_bytes
         };
-        let cycles = |tiling: &Self| tiling.cycles(unit, op);
-        let mut tilings = Vec::new();
+        let mut shapes = Vec::new();
         for waves in [8, 4, 2] {
             for wave_rows in [2 * SIDE, SIDE] {
                 let mut of_shape = Vec::new();
@@ -67,11 +67,10 @@ impl AttentionTiling {
                     }
                 }
                 of_shape.retain(fits);
-                // Tilings of different shapes tell the tuner more than near twins do.
-                tilings.extend(estimate::best(of_shape, 1, cycles));
+                shapes.push(of_shape);
             }
         }
-        estimate::best(tilings, OFFERED, cycles)
+        estimate::rank(shapes, |tiling| tiling.cycles(unit, op))
     }
 
     fn block_rows(&self) -> usize {
@@ -96,14 +95,13 @@ impl AttentionTiling {
     fn cycles(&self, unit: &Unit<'_>, op: &Attention) -> f64 {
         let scores = estimate::multiplying(unit, self.wave_rows, self.block_keys, padded_depth(op));
         let sums = estimate::multiplying(unit, self.wave_rows, self.block_columns, self.block_keys);
-        // Rescaling a result costs a fraction of what a weight does.
-        let weights = self.wave_rows * (self.block_keys + self.block_columns / 6);
+        let weights = self.wave_rows * (self.block_keys + self.block_columns / RESCALES_PER_WEIGHT);
         let computing = self.waves as f64 * (scores + sums + weights as f64 / SOFTMAX_RATE);
         let read_bytes =
             self.block_keys * (padded_depth(op) + self.block_columns) * unit.dtype.size();
         let step = computing.hypot(estimate::transferring(read_bytes));
         // A step waits for memory twice, each time behind half of its work.
-        let stall = (2.0 * MEMORY_LATENCY - step).max(0.0) + 300.0;
+        let stall = (2.0 * MEMORY_LATENCY - step).max(0.0) + STEP_LATENCY;
 
         let hidden = if op.causal { op.queries.min(op.keys) / 2 } else { 0 };
         let steps = (op.keys - hidden).div_ceil(self.block_keys) as f64;

@@ -2,6 +2,8 @@
 
 use super::Unit;
 
+/// The tilings that are offered to the tuner.
+const OFFERED: usize = 4;
 /// The registers of a compute unit.
 const REGISTERS: usize = 1 << 16;
 /// What a thread needs beside its sums.
@@ -52,9 +54,13 @@ pub(super) fn transferring(bytes: usize) -> f64 {
     bytes as f64 / TRANSFER_RATE
 }
 
-/// The `count` tilings with the least estimates, the least first.
-pub(super) fn best<T>(tilings: Vec<T>, count: usize, cycles: impl Fn(&T) -> f64) -> Vec<T> {
-    let mut ranked: Vec<_> = tilings.into_iter().map(|tiling| (cycles(&tiling), tiling)).collect();
-    ranked.sort_by(|(a, _), (b, _)| a.total_cmp(b));
-    ranked.into_iter().take(count).map(|(_, tiling)| tiling).collect()
+/// The tilings that are offered to the tuner, the most promising first. `shapes` has the tilings of
+/// each shape of block. Only the best of each is ranked, since near twins tell the tuner little.
+pub(super) fn rank<T>(shapes: Vec<Vec<T>>, cycles: impl Fn(&T) -> f64) -> Vec<T> {
+    let faster = |a: &T, b: &T| cycles(a).total_cmp(&cycles(b));
+    let best_of_each = shapes.into_iter().filter_map(|tilings| tilings.into_iter().min_by(faster));
+    let mut ranked: Vec<_> = best_of_each.collect();
+    ranked.sort_by(faster);
+    ranked.truncate(OFFERED);
+    ranked
 }

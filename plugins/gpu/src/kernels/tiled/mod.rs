@@ -1,6 +1,6 @@
 //! The tiled kernels: products, convolutions and attention, on a GPU's matrix unit if it has one.
 //!
-//! `matrix.cu` is the only part that differs between GPUs. Each kernel can be tiled in several
+//! `matrix.cu` and `panel.cu` hide what differs between GPUs. Each kernel can be tiled in several
 //! ways. An estimate ranks those, and the host's tuner times the first few.
 
 mod attention;
@@ -17,6 +17,9 @@ pub(crate) use tiling::ProductTiling;
 pub(crate) use unit::Unit;
 
 use crate::{Gpu, MatrixUnit};
+
+/// The most threads of a block. With more, each would have too few registers for its tiles.
+const MAX_THREADS: usize = 256;
 
 /// What the tiled kernels need after the prelude.
 pub(super) fn header(gpu: &Gpu) -> String {

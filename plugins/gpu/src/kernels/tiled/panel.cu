@@ -162,11 +162,14 @@ template <class Panel, bool TENSOR_IS_ACROSS, int VECTOR, int THREADS, bool IS_F
   template <class Visit> static SE_DEVICE void visit_piece(int piece, Visit visit) {
     constexpr int LENGTH = TRANSPOSES ? VECTORS : VECTOR, HEIGHT = TRANSPOSES ? VECTOR : 1;
     constexpr unsigned PER_ROW = (Panel::IS_ACROSS ? Panel::LINES : Panel::DEPTH) / LENGTH;
-    // Written so, it shows the compiler that all of a thread's pieces have one place in their rows.
-    constexpr bool IS_REGULAR = THREADS % PER_ROW == 0;
     const unsigned number = piece * THREADS + threadIdx.x;
-    const int row = (IS_REGULAR ? piece * (THREADS / PER_ROW) + threadIdx.x / PER_ROW : number / PER_ROW) * HEIGHT;
-    const int place = (IS_REGULAR ? threadIdx.x : number) % PER_ROW * LENGTH;
+    unsigned piece_row = number / PER_ROW, piece_column = number % PER_ROW;
+    if constexpr (THREADS % PER_ROW == 0) {
+      // The same, in a form that shows the compiler that all of a thread's pieces are in one column.
+      piece_row = piece * (THREADS / PER_ROW) + threadIdx.x / PER_ROW;
+      piece_column = threadIdx.x % PER_ROW;
+    }
+    const int row = piece_row * HEIGHT, place = piece_column * LENGTH;
     if (COUNT % THREADS == 0 || number < COUNT) {
       visit(piece, Panel::IS_ACROSS ? place : row, Panel::IS_ACROSS ? row : place);
     }

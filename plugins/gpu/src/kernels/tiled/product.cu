@@ -92,13 +92,16 @@ struct Share {
 
   // Blocks that run at the same time lie in one band of rows, and so find both factors in the cache.
   static SE_DEVICE Share of(Index block) {
-    constexpr Index BAND = 8;
-    const Index tile = split(block, ROW_BLOCKS * COLUMN_BLOCKS), part = split(block, SPLITS);
-    const Index band_start = tile / (BAND * COLUMN_BLOCKS) * BAND, in_band = tile % (BAND * COLUMN_BLOCKS);
-    constexpr Index LAST_BAND = ROW_BLOCKS % BAND == 0 ? BAND : ROW_BLOCKS % BAND;
-    const Index column = band_start + BAND <= ROW_BLOCKS ? in_band / BAND : in_band / LAST_BAND;
-    const Index row = band_start + (band_start + BAND <= ROW_BLOCKS ? in_band % BAND : in_band % LAST_BAND);
-    return {block, part, row * BLOCK_ROWS, column * BLOCK_COLUMNS};
+    constexpr Index BAND_ROWS = 8, BAND_TILES = BAND_ROWS * COLUMN_BLOCKS;
+    constexpr Index LAST_BAND_ROWS = (ROW_BLOCKS - 1) % BAND_ROWS + 1;
+    const Index tile = split(block, ROW_BLOCKS * COLUMN_BLOCKS);
+    const Index part = split(block, SPLITS);
+    const Index band_start = tile / BAND_TILES * BAND_ROWS;
+    const bool is_last_band = band_start + BAND_ROWS >= ROW_BLOCKS;
+    // Within a band, the blocks go down one column and then the next.
+    Index column = tile % BAND_TILES;
+    const Index row_in_band = is_last_band ? split(column, LAST_BAND_ROWS) : split(column, BAND_ROWS);
+    return {block, part, (band_start + row_in_band) * BLOCK_ROWS, column * BLOCK_COLUMNS};
   }
 
   // Each test folds away where the blocks cover the axis exactly.
@@ -178,7 +181,7 @@ static SE_DEVICE void stage_results(ResultPanel panel, const WaveTiles& tiles, i
 }
 
 // A run of results in the panel that one thread writes out.
-struct Piece {
+struct ResultPiece {
   const Real* sums;
   Index row, column;
   bool is_inside;
@@ -186,7 +189,7 @@ struct Piece {
   static constexpr unsigned PER_ROW = BLOCK_COLUMNS / OUT_VECTOR, COUNT = ResultPanel::LINES * PER_ROW;
   static constexpr int PER_THREAD = (COUNT + THREADS - 1) / THREADS;
 
-  static SE_DEVICE Piece of(ResultPanel panel, Share share, int round, int piece) {
+  static SE_DEVICE ResultPiece of(ResultPanel panel, Share share, int round, int piece) {
     const unsigned number = piece * THREADS + threadIdx.x;
     const int line = number / PER_ROW, place = number % PER_ROW * OUT_VECTOR;
     const Index row = share.first_row + line / SIDE * WAVE_ROWS + round * SIDE + line % SIDE;
@@ -213,12 +216,12 @@ KERNEL {
 
       // The addend may be the output, so the compiler keeps each read behind the writes before it.
       // Reading for several pieces first lets those reads overlap.
-      constexpr int TOGETHER = Piece::PER_THREAD < 4 ? Piece::PER_THREAD : 4;
+      constexpr int TOGETHER = ResultPiece::PER_THREAD < 4 ? ResultPiece::PER_THREAD : 4;
 #pragma unroll 1
-      for (int first = 0; first < Piece::PER_THREAD; first += TOGETHER) {
+      for (int first = 0; first < ResultPiece::PER_THREAD; first += TOGETHER) {
 #if HAS_partials
         SE_UNROLLED(i, TOGETHER) {
-          const Piece piece = Piece::of(panel, share, round, first + i);
+          const ResultPiece piece = ResultPiece::of(panel, share, round, first + i);
           if (!piece.is_inside) continue;
           const Index offset = partial_offset(share.part, share.batch, piece.row, piece.column);
           ResultRun::write(partials + offset, ResultRun::read<Real>(piece.sums));
@@ -228,11 +231,12 @@ KERNEL {
         Results results[TOGETHER];
         Location<Index> locations[TOGETHER];
         SE_UNROLLED(i, TOGETHER) {
-          const Piece piece = Piece::of(panel, share, round, first + i);
+          const ResultPiece piece = ResultPiece::of(panel, share, round, first + i);
           locations[i] = out_location(share.batch, piece.row, piece.column);
           locations[i].is_inside &= piece.is_inside;
           if (!locations[i].is_inside) continue;
-          results[i] = epilogue.add_to(ResultRun::read<Real>(piece.sums), share.batch, piece.row, piece.column);
+          const Results sums = ResultRun::read<Real>(piece.sums);
+          results[i] = epilogue.add_to(sums, share.batch, piece.row, piece.column);
         }
         SE_UNROLLED(i, TOGETHER) {
           if (locations[i].is_inside) epilogue.write(results[i], locations[i].offset);

@@ -1,12 +1,15 @@
 //! Specializes `product.cu` to a problem and a tiling.
 
 use stream_executor_sdk::ops::{Conv, ConvPass, Window};
-use stream_executor_sdk::{Layout, Result};
+use stream_executor_sdk::{Layout, Operand, Result};
 
 use super::tiling::RESULT_PADDING_BYTES;
 use super::{Problem, ProductTiling, Unit};
 use crate::kernels::{Planner, Source};
-use crate::pipeline::Tensor;
+use crate::pipeline::{Pipeline, Tensor};
+
+/// A split sum has few results, so small blocks are needed to spread them over a GPU.
+const COMBINING_THREADS: usize = 64;
 
 const GEMM: &str = include_str!("product.cu");
 const CONV: &str = concat!(include_str!("conv.cu"), include_str!("product.cu"));
@@ -25,6 +28,19 @@ fn with_channels(tensor: &Tensor, like: &Layout, channels: usize) -> Tensor {
     let mut shape = like.shape.clone();
     shape[like.rank() - 1] = channels;
     tensor.view(Layout::dense(like.dtype, shape))
+}
+
+impl Problem {
+    /// A problem that tiles as [`Planner::conv_problem`] does, with no launch behind it.
+    pub fn like_conv(op: &Conv) -> Self {
+        let widened = |operand: &Operand| match padded_channels(op) {
+            Some(padded) => {
+                with_channels(&Pipeline::default().scratch(operand.dtype, []), operand, padded)
+            }
+            None => Tensor::from(operand),
+        };
+        Self::of_conv(op, widened(&op.x), widened(&op.w))
+    }
 }
 
 impl Planner<'_> {
@@ -78,7 +94,7 @@ impl Planner<'_> {
         self.launch(products.tensor("out", None))?;
 
         let mut combining = start(unit, problem, tiling, "combine", partials.as_ref());
-        combining.threads = 64;
+        combining.threads = COMBINING_THREADS;
         combining.items(problem.batch * problem.m * problem.n / problem.out_vector());
         combining.flag("IS_COMBINING", true);
         define_epilogue(&mut combining, problem);

@@ -2,7 +2,7 @@
 
 use super::estimate::{self, Launch, MEMORY_LATENCY};
 use super::unit::{MAX_COPY_REGISTERS, SIDE};
-use super::{Problem, Unit};
+use super::{MAX_THREADS, Problem, Unit};
 
 /// The rows and the columns of results that a block can take.
 const BLOCK_SHAPES: [[usize; 2]; 12] = [
@@ -24,9 +24,8 @@ const STEP_BYTES: [usize; 2] = [128, 64];
 const MAX_SPLITS: usize = 256;
 const MAX_WAVE_SIDE: usize = 64;
 const MIN_WAVES: usize = 4;
-const MAX_THREADS: usize = 256;
-/// The tilings that are offered to the tuner.
-const OFFERED: usize = 4;
+/// The cycles that a step loses at its barrier.
+const BARRIER: f64 = 60.0;
 /// The cycles that one more launch costs.
 const LAUNCH: f64 = 4000.0;
 /// The gap after each row of results in shared memory.
@@ -55,8 +54,7 @@ impl ProductTiling {
                 && unit.copy_registers(copied, threads) <= MAX_COPY_REGISTERS
                 && tiling.shared_bytes(unit, problem) <= unit.gpu.shared_bytes
         };
-        let cycles = |tiling: &Self| tiling.cycles(unit, problem);
-        let mut tilings = Vec::new();
+        let mut shapes = Vec::new();
         for shape in BLOCK_SHAPES {
             let mut of_shape = Vec::new();
             for bytes in STEP_BYTES {
@@ -67,10 +65,9 @@ impl ProductTiling {
                     .extend(splits.map(|splits| Self::new(unit, problem, shape, depth, splits)));
             }
             of_shape.retain(fits);
-            // Tilings of different shapes tell the tuner more than near twins do.
-            tilings.extend(estimate::best(of_shape, 1, cycles));
+            shapes.push(of_shape);
         }
-        estimate::best(tilings, OFFERED, cycles)
+        estimate::rank(shapes, |tiling| tiling.cycles(unit, problem))
     }
 
     fn new(
@@ -146,7 +143,7 @@ impl ProductTiling {
         let result_size = if self.splits > 1 { unit.dtype.accumulator().size() } else { size };
         let results = self.block_rows.min(problem.m) * self.block_columns.min(problem.n);
         let ahead = self.stages.saturating_sub(1).max(1);
-        let stall = (MEMORY_LATENCY / ahead as f64 - step).max(0.0) + 60.0;
+        let stall = (MEMORY_LATENCY / ahead as f64 - step).max(0.0) + BARRIER;
         let rounds = self.wave_rows / SIDE;
         let products = Launch {
             blocks: self.blocks(problem),

@@ -40,12 +40,17 @@ impl<'a> Unit<'a> {
     }
 
     /// Its part of an algorithm's name.
-    pub fn name(&self) -> &'static str {
+    pub fn name(&self) -> String {
+        self.template().to_lowercase()
+    }
+
+    /// Its name in `matrix.cu`.
+    fn template(&self) -> &'static str {
         match self.family {
-            Family::Mma => "mma",
-            Family::Mfma => "mfma",
-            Family::Wmma => "wmma",
-            Family::Fma => "fma",
+            Family::Mma => "Mma",
+            Family::Mfma => "Mfma",
+            Family::Wmma => "Wmma",
+            Family::Fma => "Fma",
         }
     }
 
@@ -56,14 +61,8 @@ impl<'a> Unit<'a> {
 
     /// Defines `Unit` and `PADDING` in a kernel, and gives it the header that has the units.
     pub(super) fn define_in(&self, source: &mut Source) {
-        let template = match self.family {
-            Family::Mma => "Mma",
-            Family::Mfma => "Mfma",
-            Family::Wmma => "Wmma",
-            Family::Fma => "Fma",
-        };
         source.is_tiled = true;
-        source.alias("Unit", format_args!("{template}<{}>", self.dtype));
+        source.alias("Unit", format_args!("{}<{}>", self.template(), self.dtype));
         source.define("PADDING", self.padding_bytes());
     }
 
