@@ -8,10 +8,13 @@ use stream_executor::{
 use stream_executor_examples::Harness;
 
 use crate::programs::{self, Sketch};
-use crate::support::{Machine, assert_matches_cpu, assert_only_enqueues, compute, double, open};
+use crate::support::{
+    Machine, assert_matches_cpu, assert_only_enqueues, compute, double, open, untuned,
+};
 
 fn assert_conforms() {
-    let report = Suite::standard().run(&open("rocm:0").unwrap());
+    // Timing the portable kernels on the CPU would take many minutes. `tuning` checks the rivals.
+    let report = Suite::standard().run(&untuned(&open("rocm:0").unwrap()));
     assert_eq!((report.failed(), report.unsupported(), report.skipped()), (0, 0, 0), "{report}");
 }
 

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::Path;
+use std::time::Duration;
 
 use stream_executor::Activation::{Gelu, Relu, Silu};
 use stream_executor::DType::{F16, F32, I32};
@@ -50,6 +51,8 @@ fn sums_of_products() -> Program {
 
 fn assert_every_candidate_is_right(device: &Device) {
     let program = sums_of_products();
+    // The double compiles too slowly to reach every candidate within the usual budget.
+    let device = &device.with_options(Options::default().tuning_budget(Duration::from_secs(3600)));
     assert_eq!(warnings(|| drop(program.initialize(device, &data(&program)).unwrap())), "");
 }
 
