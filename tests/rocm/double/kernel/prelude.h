@@ -89,6 +89,8 @@ __forceinline__ void __syncthreads() {
     standin_machine.barrier();
 }
 
+__forceinline__ void __builtin_amdgcn_sched_barrier(int) {}
+
 // The matrix builtins. As with the real compiler, a target has only those of its own family.
 namespace standin {
 

@@ -90,6 +90,7 @@ static SE_DEVICE void add_weighted_values(Unit::Tile (&results)[ROW_TILES][COLUM
       const Unit::Right columns = Unit::right(values, n * SIDE, tile * SIDE + step * Unit::DEPTH);
       SE_UNROLLED(m, ROW_TILES) Unit::multiply(results[m][n], rows[m], columns);
     }
+    if (Unit::DEPTH < SIDE) keep_order();
   }
 }
 

@@ -55,11 +55,14 @@ impl AttentionTiling {
                 && tiling.sum_registers(unit) <= unit.max_sum_registers()
                 && tiling.shared_bytes(unit, op) <= unit.gpu.shared_bytes
         };
+        // Beside copies that pass through registers, the scores of 128 keys spill.
+        let key_counts: &[usize] =
+            if unit.has_async_copies() { &[128, 64, 32, 16] } else { &[64, 32, 16] };
         let mut shapes = Vec::new();
         for waves in [8, 4, 2] {
             for wave_rows in [2 * SIDE, SIDE] {
                 let mut of_shape = Vec::new();
-                for block_keys in [128, 64, 32, 16] {
+                for &block_keys in key_counts {
                     for parts in [1, 2, 4] {
                         let columns = op.width.min(MAX_COLUMNS).div_ceil(parts);
                         let block_columns = columns.next_multiple_of(SIDE);

@@ -28,6 +28,14 @@ template <class A> constexpr bool is_same<A, A> = true;
 
 SE_DEVICE int lane() { return threadIdx.x % SE_WAVE; }
 
+// Keeps AMD's compiler from moving instructions past this point. In a long unrolled product it would
+// start so many loads early that it runs out of registers.
+SE_DEVICE void keep_order() {
+#ifdef __AMDGCN__
+  __builtin_amdgcn_sched_barrier(0);
+#endif
+}
+
 // Two sums, rounded to a 16-bit type, with the first in the low half.
 template <class T> SE_DEVICE unsigned pack(float first, float second) {
   unsigned word;
