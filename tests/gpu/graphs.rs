@@ -3,16 +3,18 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::thread;
+use std::time::Duration;
 
 use stream_executor::DType::{F32, I32};
 use stream_executor::program::{InitializedThunk, Role, Store, Thunk};
 use stream_executor::{
-    Buffer, Combine, Descriptor, Device, Program, Result, Stream, Tensor, Tensors, Value,
+    Buffer, Combine, Descriptor, Device, Error, Options, Program, Result, Stream, Tensor, Tensors,
+    Value,
 };
 use stream_executor_examples::Harness;
 
 use crate::programs::{self, Sketch};
-use crate::support::{assert_matches_cpu, compute, data, double, open, warnings};
+use crate::support::{assert_matches_cpu, compute, data, double, open, untuned, warnings};
 
 /// Three thunks that cannot be fused, which reverse their input's transposition and add 1 to it.
 fn three_thunks(x: Value<'_>) -> Value<'_> {
@@ -177,14 +179,82 @@ fn a_graph_that_loses_a_kernel_is_dropped_with_a_warning() {
     });
 }
 
+/// Asserts that the check drops the graph of `program`, with each thunk on its own and untuned.
+fn assert_graph_is_dropped(program: &Program, device: &Device) {
+    let device =
+        device.with_options(Options::default().tuning_budget(Duration::ZERO).fusion(false));
+    let log = warnings(|| {
+        let executable = program.initialize(&device, &data(program)).unwrap();
+        assert!(executable.thunks().iter().all(|thunk| !thunk.is_in_graph));
+    });
+    assert!(log.contains("replay differs"), "{log}");
+}
+
+#[test]
+fn a_kernel_that_is_lost_after_a_scatter_is_noticed() {
+    with_bad_graphs(&["lose:4"], |device| {
+        let program = Sketch::program(|s| {
+            let table = s.input(F32, &[4]).map("x + 1");
+            table.scatter(s.input(I32, &[2]), s.input(F32, &[2]));
+            s.0.output("y", table.map("x * 2").map("x + 3").map("x * 5").map("x"));
+        });
+        assert_graph_is_dropped(&program, device);
+    });
+}
+
+/// A convolution by MIOpen, whose plans are not reproducible.
+fn convolved<'a>(s: &'a Sketch, x: Value<'a>) -> Value<'a> {
+    x.conv(s.constant(F32, &[8, 3, 3, 8])).pad(1).emit()
+}
+
+#[test]
+fn a_kernel_that_is_lost_between_a_vendors_call_and_an_argmax_is_noticed() {
+    with_bad_graphs(&["lose:2"], |device| {
+        let program = Sketch::program(|s| {
+            let squares = convolved(s, s.input(F32, &[1, 8, 8, 8])).map("x * x");
+            s.0.output("y", squares.argmax(3).map("x"));
+        });
+        assert_graph_is_dropped(&program, device);
+    });
+}
+
+#[test]
+fn a_small_term_that_is_lost_beside_a_vendors_call_is_noticed() {
+    with_bad_graphs(&["lose:2"], |device| {
+        let program = Sketch::program(|s| {
+            let x = s.input(F32, &[1, 8, 8, 8]);
+            let terms = [("a", convolved(s, x)), ("b", x.map("x * x"))];
+            s.0.output("y", s.0.map("a + 0.005 * b", &terms).emit().map("x"));
+        });
+        assert_graph_is_dropped(&program, device);
+    });
+}
+
+#[test]
+fn a_slow_graph_is_checked_in_one_round() {
+    let run = double("gfx90a").env("ROCM_STANDIN_BAD_GRAPH", "slow:1").run(|| {
+        let program = Sketch::program(|s| {
+            s.0.output("y", three_thunks(three_thunks(s.input(F32, &[2, 5]))));
+        });
+        program.initialize(&untuned(&open("rocm").unwrap()), &Tensors::new()).unwrap();
+    });
+    let Some(run) = run else { return };
+    // One replay is timed, and one is checked.
+    assert_eq!(run.calls.lines().filter(|line| line.starts_with("hipGraphLaunch")).count(), 2);
+}
+
 #[test]
 fn a_runtime_that_loses_branches_still_replays_the_thunks_in_a_row() {
     with_bad_graphs(&["side"], |device| {
-        let mut harness = Harness::new(&branches(), device, &data(&branches())).unwrap();
-        harness.run().unwrap();
-        let found = harness.outputs().unwrap().get("y").unwrap().to_vec().unwrap();
-        assert_matches_cpu(&branches(), &found);
-        assert!(harness.executable().thunks()[0].is_in_graph);
+        let log = warnings(|| {
+            let mut harness = Harness::new(&branches(), device, &data(&branches())).unwrap();
+            harness.run().unwrap();
+            let found = harness.outputs().unwrap().get("y").unwrap().to_vec().unwrap();
+            assert_matches_cpu(&branches(), &found);
+            assert!(harness.executable().thunks()[0].is_in_graph);
+        });
+        assert!(log.contains("dropping a graph with branches"), "{log}");
+        assert_eq!(log.lines().count(), 1, "{log}");
     });
 }
 
@@ -219,15 +289,15 @@ fn checking_a_graph_leaves_shared_state_as_it_is() {
 
 #[test]
 fn a_wrong_graph_that_uses_state_is_dropped() {
-    // The graph has five kernels, and the five after those are its twin's.
-    with_bad_graphs(&["lose:6", "lose:10", "once:8"], |device| {
+    // The graph has five kernels.
+    with_bad_graphs(&["lose:1", "lose:5", "once:3"], |device| {
         let log = warnings(|| assert!(!accumulates(device)));
         assert!(log.contains("replay differs"), "{log}");
     });
 }
 
 #[test]
-fn a_state_with_no_room_for_a_substitute_still_gets_its_graph() {
+fn a_state_with_no_room_for_a_backup_gets_its_graph_with_a_warning() {
     double("gfx90a").run(|| {
         let device = open("rocm").unwrap();
         device.set_memory_limit(6 << 20).unwrap();
@@ -236,8 +306,97 @@ fn a_state_with_no_room_for_a_substitute_still_gets_its_graph() {
             let row = s.0.input("row", I32, [1]);
             table.scatter(row, three_thunks(table.gather(row)));
         });
-        assert!(program.initialize(&device, &Tensors::new()).unwrap().thunks()[0].is_in_graph);
+        let log = warnings(|| {
+            assert!(program.initialize(&device, &Tensors::new()).unwrap().thunks()[0].is_in_graph);
+        });
+        assert!(log.contains("goes unchecked"), "{log}");
     });
+}
+
+/// Adds 1 to each of two states, in one graph.
+fn counts() -> Program {
+    Sketch::program(|s| {
+        for name in ["first", "second"] {
+            let count = s.0.state(name, F32, [2, 3]);
+            count.assign(three_thunks(count));
+        }
+    })
+}
+
+#[test]
+fn a_program_that_runs_meanwhile_never_sees_the_made_up_state() {
+    double("gfx90a").run(|| {
+        let device = open("rocm").unwrap();
+        let data = Tensors::new();
+        let mut store = Store::new(&device, &data);
+        let mut running = counts().initialize_in(&mut store).unwrap();
+        let stream = device.stream().unwrap();
+        let mut executions = 0.0;
+        thread::scope(|scope| {
+            let initializer = scope.spawn(|| {
+                for _ in 0..10 {
+                    assert!(counts().initialize_in(&mut store).unwrap().thunks()[0].is_in_graph);
+                }
+            });
+            while !initializer.is_finished() {
+                running.execute(&stream, &[], &mut []).unwrap();
+                executions += 1.0;
+                let count = running.state("second").unwrap().to_vec::<f32>().unwrap();
+                assert_eq!(count, [executions; 6]);
+            }
+        });
+        assert!(executions > 0.0);
+    });
+}
+
+/// Initializes [`counts`] on states that the host holds, while one vendor's call fails.
+fn assert_state_outlasts_a_failure() {
+    let device = open("rocm").unwrap();
+    let values = [1f32, 2., 3., 4., 5., 6.];
+    let initial = |name| (name, Tensor::new([2, 3], &values).unwrap());
+    let data = Tensors::from_iter(["first", "second"].map(initial));
+    let mut store = Store::new(&device, &data);
+    let holder = Sketch::program(|s| {
+        s.0.state("first", F32, [2, 3]).assign(s.0.state("second", F32, [2, 3]));
+    });
+    let Ok(holder) = holder.initialize_in(&mut store) else { return };
+
+    let outcome = counts().initialize_in(&mut store);
+    if outcome.is_err() {
+        eprintln!("initialize failed");
+    }
+    for name in ["first", "second"] {
+        let state = holder.state(name).unwrap();
+        // The call that fails may be one of the first read.
+        match state.to_vec::<f32>().or_else(|_| state.to_vec()) {
+            Ok(found) => assert_eq!(found, values),
+            Err(Error::StreamFailed { .. }) if outcome.is_err() => {
+                eprintln!("the state is refused")
+            }
+            Err(error) => panic!("{error}"),
+        }
+    }
+}
+
+#[test]
+fn a_call_that_fails_during_the_check_leaves_the_state_as_it_was() {
+    for function in
+        ["hipGraphLaunch", "hipStreamSynchronize", "hipMemcpyAsync", "hipModuleLaunchKernel"]
+    {
+        let mut errors = 0;
+        for call in 1.. {
+            let machine = double("gfx90a").env("ROCM_STANDIN_FAIL", &format!("{function}:{call}"));
+            let Some(run) = machine.run(assert_state_outlasts_a_failure) else { return };
+            if !run.calls.contains("INJECTED") {
+                break;
+            }
+            errors += usize::from(run.messages.contains("initialize failed"));
+            // After a failed wait, nobody knows whether the state was restored.
+            let is_refused = run.messages.contains("the state is refused");
+            assert!(!is_refused || function == "hipStreamSynchronize", "{function}:{call}");
+        }
+        assert!(errors >= 2, "{function}");
+    }
 }
 
 fn assert_nan_and_races_keep_their_graphs(device: &Device) {

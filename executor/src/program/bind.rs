@@ -8,7 +8,7 @@ use super::lanes::Footprint;
 use super::launch::{Address, HostStep, Launch, Port, Source, Step};
 use super::replay::{Replayer, Unit};
 use super::thunk::AnyThunk;
-use super::verify::{Effects, Repeatability, View};
+use super::verify::{Effects, Variation, View};
 use super::{Node, Program, Role, Store};
 use crate::memory::Block;
 use crate::recipe::{Recipe, Slot};
@@ -111,7 +111,7 @@ impl<'a, 'data> Binder<'a, 'data> {
             index,
             views: Vec::new(),
             scratch: scratch..scratch + recipe.scratch_bytes,
-            repeatability: Repeatability::of(&node.descriptor.op, recipe),
+            variation: Variation::of(&node.descriptor, recipe),
         };
         let (mut operands, mut is_fixed) = (Vec::new(), true);
         for (operand, &buffer) in node.descriptor.operands.iter().zip(&node.buffers) {
@@ -158,7 +158,8 @@ impl<'a, 'data> Binder<'a, 'data> {
         }
         let is_state = role == Role::State;
         let live_until = if is_state { usize::MAX } else { self.lifetimes[buffer].last };
-        Some(View { operand, buffer, address, is_state, live_until })
+        let state = is_state.then(|| self.state[self.places[buffer]].1.block.resource.clone());
+        Some(View { operand, buffer, address, state, live_until })
     }
 
     fn bind_host(&mut self, position: usize, node: &Node, thunk: &dyn AnyThunk) -> Result<()> {

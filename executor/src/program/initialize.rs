@@ -26,6 +26,8 @@ impl Program {
     }
 
     /// Like [`Self::initialize`], sharing state and constants with the other programs of `store`.
+    ///
+    /// If one of its graphs uses state, this waits for the work that is queued on that state.
     pub fn initialize_in(&self, store: &mut Store<'_>) -> Result<Executable> {
         let (executable, rehearsal) = self.build(store)?;
         rehearsal.run().map(|()| executable)

@@ -10,7 +10,7 @@ use stream_executor_sdk as sdk;
 
 use super::lanes::{self, Footprint, MOST_LANES, Placement};
 use super::launch::Launch;
-use super::verify::{Effects, StateSubstitute, Verifier};
+use super::verify::{Effects, Outcome, Verifier};
 use super::{Node, Program, Role};
 use crate::graph::{Recorder, race, winner};
 use crate::memory::Block;
@@ -41,9 +41,9 @@ pub(super) struct Unit<'a> {
 }
 
 impl Unit<'_> {
-    /// Whether it uses state, which nothing may touch before the first execution.
+    /// Whether it uses state, whose contents a timed run would spoil.
     fn has_state(&self) -> bool {
-        self.effects.views.iter().any(|view| view.is_state)
+        self.effects.views.iter().any(|view| view.state.is_some())
     }
 }
 
@@ -114,14 +114,29 @@ impl<'a> Replayer<'a> {
     /// if that is seen to be faster.
     fn checked_graph(&mut self, run: &[Unit<'_>]) -> Result<Option<Arc<RawPlan>>> {
         let Some(straight) = self.graph(run, &in_a_row(run)) else { return Ok(None) };
-        if run.iter().any(Unit::has_state) {
-            return Ok(self.is_right_with_state(run)?.then_some(straight));
-        }
-        let verifier = Verifier::new(&self.device.open, run);
-        let claims = &mut [Claim::write(&self.arena.resource)];
-        if let Some(branched) = self.faster_with_branches(run, &straight)? {
-            // SAFETY: the graph is of `run`, which reads constants and writes only the arena.
-            match unsafe { verifier.find_mismatch(&branched, claims) }? {
+        let verifier = match Verifier::new(&self.device.open, self.arena, run) {
+            Err(error @ Error::OutOfMemory { .. }) => {
+                warn_unchecked(run, &format!("there is no room for a copy of its state: {error}"));
+                return Ok(Some(straight));
+            }
+            other => other?,
+        };
+        let find_mismatch = |graph: &RawPlan| -> Result<Option<usize>> {
+            // SAFETY: each graph here is captured from `run`, whose plans and memory the program
+            // holds.
+            match unsafe { verifier.check(graph) }? {
+                Outcome::Passed => Ok(None),
+                Outcome::Mismatch { position } => Ok(Some(position)),
+                Outcome::Unchecked => {
+                    warn_unchecked(run, "its results vary too much from one run to the next");
+                    Ok(None)
+                }
+            }
+        };
+        if !run.iter().any(Unit::has_state)
+            && let Some(branched) = self.faster_with_branches(run, &straight)?
+        {
+            match find_mismatch(&branched)? {
                 None => return Ok(Some(branched)),
                 Some(position) => tracing::warn!(
                     "dropping a graph with branches, since on {} its replay differs from the same \
@@ -130,33 +145,15 @@ impl<'a> Replayer<'a> {
                 ),
             }
         }
-        // SAFETY: the graph is of `run`, which reads constants and writes only the arena.
-        let mismatch = unsafe { verifier.find_mismatch(&straight, claims) }?;
-        Ok(self.accept(mismatch).then_some(straight))
+        if let Some(position) = find_mismatch(&straight)? {
+            self.warn_and_stop_making_graphs(position);
+            return Ok(None);
+        }
+        Ok(Some(straight))
     }
 
-    /// Checks a twin of the graph of `run`, which has a substitute in place of the state.
-    fn is_right_with_state(&mut self, run: &[Unit<'_>]) -> Result<bool> {
-        let device = &self.device.open;
-        let substitute = match StateSubstitute::new(device, run) {
-            Err(error @ Error::OutOfMemory { .. }) => {
-                tracing::info!("a graph that uses state goes unchecked, since {error}");
-                return Ok(true);
-            }
-            other => other?,
-        };
-        let units: Vec<_> = run.iter().map(|unit| substitute.apply(unit)).collect();
-        let Some(twin) = self.graph(&units, &in_a_row(run)) else { return Ok(false) };
-        let claims =
-            &mut [Claim::write(&self.arena.resource), Claim::write(&substitute.memory.resource)];
-        // SAFETY: the twin is of `units`, which write only the arena and the substitute.
-        let mismatch = unsafe { Verifier::new(device, &units).find_mismatch(&twin, claims) }?;
-        Ok(self.accept(mismatch))
-    }
-
-    /// Says whether a graph passed its check. After one that did not, no more are made.
-    fn accept(&mut self, mismatch: Option<usize>) -> bool {
-        let Some(position) = mismatch else { return true };
+    /// For a graph that got the result of the thunk at `position` wrong.
+    fn warn_and_stop_making_graphs(&mut self, position: usize) {
         tracing::warn!(
             "dropping a graph, since on {} its replay differs from the same thunks launched one by \
              one, at thunk {position}; update the vendor's runtime, or turn graphs off \
@@ -164,7 +161,6 @@ impl<'a> Replayer<'a> {
             self.device.name()
         );
         self.has_given_up = true;
-        false
     }
 
     /// A graph with independent thunks side by side, if it beats `straight`.
@@ -260,6 +256,14 @@ impl<'a> Replayer<'a> {
         self.recorder = Some(recorder);
         Ok(graph)
     }
+}
+
+fn warn_unchecked(run: &[Unit<'_>], reason: &str) {
+    let position = run.first().map_or(0, |unit| unit.position);
+    tracing::warn!(
+        "the graph that starts at thunk {position} goes unchecked, since {reason}; if answers are \
+         wrong, turn graphs off (`--no-graphs`)"
+    );
 }
 
 fn in_a_row(run: &[Unit<'_>]) -> Vec<Placement> {

@@ -2,7 +2,9 @@
 //
 //   lose:N   the Nth piece of work that the process captures never runs
 //   once:N   it runs only in the first replay
-//   side     only work that is captured on the process's first capturing stream runs
+//   slow:N   it takes 600 ms longer
+//   side     only work that is captured on the process's first capturing stream runs, and slowly,
+//            so that a graph with branches is timed to be faster than one without
 #pragma once
 
 #include <functional>

@@ -6,7 +6,7 @@ use std::ops::Range;
 use stream_executor_sdk as sdk;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::{ROUNDS, ranges};
+use super::{ROUNDS, View, ranges};
 use crate::plugin::RawStream;
 use crate::program::replay::Unit;
 use crate::{Access, DType};
@@ -27,9 +27,7 @@ pub(super) struct Inputs(Vec<Fill>);
 impl Inputs {
     /// Results and scratch memory are filled too, so that no run profits from the one before it.
     pub fn of(units: &[Unit<'_>]) -> Self {
-        let views = || units.iter().flat_map(|unit| &unit.effects.views);
-        let scratch = units.iter().map(|unit| unit.effects.scratch.clone());
-        let touched = ranges::merge(views().map(|view| view.range()).chain(scratch));
+        let touched = [ranges::in_arena(units), ranges::in_state(units)].concat();
         let mut fills = vec![Fill::new(touched, size_of::<u64>(), float_bits)];
 
         let mut written = HashSet::new();
@@ -58,8 +56,8 @@ impl Inputs {
     pub unsafe fn enqueue(&self, stream: &RawStream, round: usize) -> sdk::Result<()> {
         for fill in &self.0 {
             for range in &fill.ranges {
-                // SAFETY: the caller's promise. Buffers take whole aligned blocks, so a merged
-                // range stays inside the allocation.
+                // SAFETY: the range lies in one allocation, which the caller has claimed, and the
+                // pattern lives as long as `self`.
                 unsafe { stream.repeat(range.start, range.len(), &fill.patterns[round]) }?;
             }
         }
@@ -80,18 +78,27 @@ impl Fill {
     }
 }
 
-/// Random bits that are finite and below 2 in every float type. Only the first round has negative
-/// values, since a root or a logarithm turns those into NaN, which hides any difference.
+/// Random bits that are finite and below 2 in every float type. The first round, which may be the
+/// only one, has no negative values: a root or a logarithm turns those into NaN, which hides any
+/// difference.
 fn float_bits(position: usize, round: usize) -> u64 {
     const SIGNS: u64 = 0x8000_8000_8000_8000;
     const EXPONENTS: u64 = 0x3e00_3e00_3e00_3e00;
     const FREE_BITS: u64 = 0x01ff_01ff_01ff_01ff;
     let random = xxh3_64_with_seed(&position.to_le_bytes(), round as u64);
-    let signs = if round == 0 { SIGNS } else { 0 };
+    let signs = if round == 0 { 0 } else { SIGNS };
     EXPONENTS | (random & (FREE_BITS | signs))
 }
 
 /// Distinct values, which start low enough to be valid indices into a small table.
 fn small_integer(position: usize, round: usize) -> u64 {
     (position + ROUNDS - round) as u64
+}
+
+/// Whether the made-up values of an integer input with one axis all differ from each other.
+pub(super) fn are_distinct(view: &View<'_>) -> bool {
+    let is_repeated = view.operand.axes().any(|(size, stride)| size > 1 && stride == 0);
+    let elements = view.range().len() / view.operand.dtype.size();
+    let period = if view.operand.dtype == DType::U8 { 1 << u8::BITS } else { PERIOD };
+    !is_repeated && elements <= period
 }

@@ -1,34 +1,40 @@
 //! Holds a graph's replay against its thunks launched one by one.
 //!
 //! Some runtimes accept a graph and then replay it wrongly. The check runs on made-up inputs in the
-//! arena, whose contents do not matter before the first execution, and on a substitute for any
-//! state. It compares what later thunks and the host will read.
+//! arena, whose contents do not matter before the first execution, and in any state, whose contents
+//! it puts back. It compares what later thunks and the host will read.
 
+mod backup;
 mod compare;
 mod inputs;
 mod ranges;
 mod results;
-mod substitute;
+mod variation;
 
 use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use stream_executor_sdk::{self as sdk, Direction, Operand};
 
 use super::replay::Unit;
 use crate::Result;
 use crate::device::OpenDevice;
-use crate::order::Claim;
+use crate::memory::Block;
+use crate::order::{Claim, Resource};
 use crate::plugin::{RawPlan, RawStream};
-use crate::recipe::Recipe;
-use compare::Sample;
+use backup::StateBackup;
+use compare::{Sample, Verdict};
 use inputs::Inputs;
 use results::Sampled;
-pub(super) use substitute::StateSubstitute;
+pub(super) use variation::Variation;
 
 /// Each round has other inputs, so a replay that repeats an earlier one's results shows.
 const ROUNDS: usize = 2;
-/// The further eager runs that measure how much a result varies by itself, after a mismatch.
-const NOISE_RUNS: usize = 3;
+/// A check that has taken this long starts no further round.
+const MAX_TIME: Duration = Duration::from_millis(500);
+/// The further eager runs that measure how much a result varies by itself, while it looks wrong.
+const MAX_NOISE_RUNS: usize = 3;
 
 /// What one thunk does to the arena and the state.
 #[derive(Clone, Default)]
@@ -37,7 +43,7 @@ pub(super) struct Effects<'a> {
     pub index: usize,
     pub views: Vec<View<'a>>,
     pub scratch: Range<usize>,
-    pub repeatability: Repeatability,
+    pub variation: Variation,
 }
 
 /// An operand in the arena or in the state. It is not empty.
@@ -47,7 +53,8 @@ pub(super) struct View<'a> {
     pub buffer: usize,
     /// Of its first element.
     pub address: usize,
-    pub is_state: bool,
+    /// That of its buffer, if that is state.
+    pub state: Option<Arc<Resource>>,
     /// The [`Effects::index`] until which its buffer keeps its contents.
     pub live_until: usize,
 }
@@ -58,109 +65,144 @@ impl View<'_> {
     }
 }
 
-/// How alike two runs on the same inputs are, from the most alike to the least.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Repeatability {
-    /// They give the same bits.
-    #[default]
-    Exact,
-    /// They differ by rounding, as when atomics add partial sums in any order.
-    Approximate,
-    /// They may differ by any amount.
-    Arbitrary,
-}
-
-impl Repeatability {
-    pub fn of(op: &str, recipe: &Recipe) -> Self {
-        if recipe.steps.iter().all(|step| step.plan.is_reproducible) {
-            Self::Exact
-        } else if op == "scatter" {
-            // Among equal indices, any row may win.
-            Self::Arbitrary
-        } else {
-            Self::Approximate
-        }
-    }
+/// What the check of a graph found.
+pub(super) enum Outcome {
+    Passed,
+    /// The replay gets the result of the thunk at this position wrong.
+    Mismatch {
+        position: usize,
+    },
+    /// Every result varies too much between eager runs to be compared.
+    Unchecked,
 }
 
 /// The check of the graphs of one segment of a program.
 pub(super) struct Verifier<'a> {
     device: &'a OpenDevice,
+    arena: &'a Block,
     units: &'a [Unit<'a>],
+    backup: StateBackup,
     inputs: Inputs,
     results: Vec<Sampled<'a>>,
 }
 
 impl<'a> Verifier<'a> {
-    /// `units` touch no state and no port.
-    pub fn new(device: &'a OpenDevice, units: &'a [Unit<'a>]) -> Self {
-        Self { device, units, inputs: Inputs::of(units), results: results::of(units) }
+    /// `units` touch no port. Fails if there is no memory for a copy of the state that they touch.
+    pub fn new(device: &'a OpenDevice, arena: &'a Block, units: &'a [Unit<'a>]) -> Result<Self> {
+        let backup = StateBackup::new(device, units)?;
+        let inputs = Inputs::of(units);
+        Ok(Self { device, arena, units, backup, inputs, results: results::of(units) })
     }
 
-    /// The position of a thunk whose result `graph` gets wrong, if there is one.
-    ///
     /// # Safety
-    /// `graph` was captured from the units. All memory that they name is alive, and `claims` cover
-    /// what they write.
-    pub unsafe fn find_mismatch(
-        &self,
-        graph: &RawPlan,
-        claims: &mut [Claim],
-    ) -> Result<Option<usize>> {
+    /// `graph` was captured from the units, and all memory and plans that they name are alive.
+    pub unsafe fn check(&self, graph: &RawPlan) -> Result<Outcome> {
         if self.results.is_empty() {
-            return Ok(None);
+            tracing::info!("a graph needs no check, since nothing reads its results");
+            return Ok(Outcome::Passed);
         }
-        // SAFETY: the caller's promise, and `run` returns after the work.
-        let replay =
-            |stream: &RawStream| unsafe { stream.launch(graph.execute, std::iter::empty()) };
-        let launch_each = |stream: &RawStream| {
-            let mut launches = self.units.iter().flat_map(|unit| &unit.launches);
-            // SAFETY: the caller's promise, no launch names a port, and `run` returns after the work.
-            launches.try_for_each(|launch| unsafe { launch.enqueue(stream, &[]) })
-        };
+        let start = Instant::now();
+        let mut is_compared = vec![false; self.results.len()];
         for round in 0..ROUNDS {
-            let replayed = self.run(claims, round, replay)?;
-            let eager = self.run(claims, round, launch_each)?;
-            if replayed == eager {
-                continue;
-            }
-            let repeats = (0..NOISE_RUNS).map(|_| self.run(claims, round, launch_each));
-            let repeats = repeats.collect::<Result<Vec<_>>>()?;
-            for (index, result) in self.results.iter().enumerate() {
-                let repeats: Vec<_> = repeats.iter().map(|samples| &samples[index]).collect();
-                if compare::is_wrong(result, &replayed[index], &eager[index], &repeats) {
-                    return Ok(Some(result.position));
+            // SAFETY: this function asks the same of its caller.
+            let verdicts = unsafe { self.judge_round(graph, round) }?;
+            for (index, verdict) in verdicts.into_iter().enumerate() {
+                let position = self.results[index].position;
+                match verdict {
+                    Verdict::Right => is_compared[index] = true,
+                    Verdict::Wrong => return Ok(Outcome::Mismatch { position }),
+                    Verdict::Unknown => tracing::info!(
+                        "a graph's result at thunk {position} is not compared in round {round}, \
+                         since it varies too much by itself"
+                    ),
                 }
             }
+            if start.elapsed() >= MAX_TIME {
+                break;
+            }
         }
-        Ok(None)
+        Ok(if is_compared.contains(&true) { Outcome::Passed } else { Outcome::Unchecked })
+    }
+
+    /// A verdict on each result, for the inputs of `round`.
+    ///
+    /// # Safety
+    /// As for [`Self::check`].
+    unsafe fn judge_round(&self, graph: &RawPlan, round: usize) -> Result<Vec<Verdict>> {
+        let replay = |stream: &RawStream| {
+            // SAFETY: what the graph names is alive. `run` claims the arena and the state, which are
+            // all that it writes, and returns after the work.
+            unsafe { stream.launch(graph.execute, std::iter::empty()) }
+        };
+        let launch_each = |stream: &RawStream| {
+            let mut launches = self.units.iter().flat_map(|unit| &unit.launches);
+            // SAFETY: no launch names a port, and what they name is alive. `run` claims the arena
+            // and the state, which are all that they write, and returns after the work.
+            launches.try_for_each(|launch| unsafe { launch.enqueue(stream, &[]) })
+        };
+        let replayed = self.run(round, replay)?;
+        let eager = self.run(round, launch_each)?;
+        let mut repeats = Vec::<Vec<Sample>>::new();
+        loop {
+            let judge = |(index, result)| {
+                let repeats: Vec<_> = repeats.iter().map(|samples| &samples[index]).collect();
+                compare::judge(result, &replayed[index], &eager[index], &repeats)
+            };
+            let verdicts: Vec<_> = self.results.iter().enumerate().map(judge).collect();
+            if !verdicts.contains(&Verdict::Wrong) || repeats.len() == MAX_NOISE_RUNS {
+                return Ok(verdicts);
+            }
+            repeats.push(self.run(round, launch_each)?);
+        }
     }
 
     /// Runs `work` on the inputs of `round`, and gives a sample of each result.
     fn run(
         &self,
-        claims: &mut [Claim],
         round: usize,
         work: impl FnOnce(&RawStream) -> sdk::Result<()>,
     ) -> Result<Vec<Sample>> {
         let mut samples: Vec<Sample> =
             self.results.iter().map(|result| vec![0; result.sample_bytes()]).collect();
-        self.device.run_now(claims, |stream| {
-            // SAFETY: the inputs lie in the claimed memory, and outlive `run_now`.
-            unsafe { self.inputs.enqueue(stream, round) }?;
-            work(stream)?;
-            for (result, sample) in self.results.iter().zip(&mut samples) {
-                let mut to = sample.as_mut_ptr().expose_provenance();
-                for window in &result.windows {
-                    let from = result.view.address + window.start;
-                    // SAFETY: the window lies in the claimed memory. The sample has room for all of
-                    // the windows, and is not touched until `run_now` has returned.
-                    unsafe { stream.copy(Direction::ToHost, to, from, window.len()) }?;
-                    to += window.len();
-                }
-            }
+        let mut claims = vec![Claim::write(&self.arena.resource)];
+        claims.extend(self.backup.claims());
+        // A failure that leaves the state whole stays out of the submission, or the state's other
+        // programs could no longer read it.
+        let mut outcome = Ok(());
+        self.device.run_now(&mut claims, |stream| {
+            let fill_run_and_sample = || {
+                // SAFETY: the arena and the state are claimed, and the inputs outlive `run_now`.
+                unsafe { self.inputs.enqueue(stream, round) }?;
+                work(stream)?;
+                // SAFETY: the arena and the state are claimed. Each sample has its result's size,
+                // and is not touched until `run_now` has returned.
+                unsafe { self.enqueue_samples(stream, &mut samples) }
+            };
+            // SAFETY: `claims` has those of the backup.
+            outcome = unsafe { self.backup.around(stream, fill_run_and_sample) }?;
             Ok(())
         })?;
+        outcome.map_err(|error| self.device.error(error))?;
         Ok(samples)
+    }
+
+    /// # Safety
+    /// The results are claimed. Each sample has room for its result's windows, and is left alone
+    /// until the copies are done.
+    unsafe fn enqueue_samples(
+        &self,
+        stream: &RawStream,
+        samples: &mut [Sample],
+    ) -> sdk::Result<()> {
+        for (result, sample) in self.results.iter().zip(samples) {
+            let mut to = sample.as_mut_ptr().expose_provenance();
+            for window in &result.windows {
+                let from = result.view.address + window.start;
+                // SAFETY: the window lies in the claimed result, and the sample has room for it.
+                unsafe { stream.copy(Direction::ToHost, to, from, window.len()) }?;
+                to += window.len();
+            }
+        }
+        Ok(())
     }
 }

@@ -1,9 +1,10 @@
 //! Which results of a segment are compared, and which parts of them.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::ops::Range;
 
-use super::{Repeatability, View};
+use super::View;
+use super::variation::{self, Variation};
 use crate::program::replay::Unit;
 
 /// A large result is sampled in windows of this size, so the check's cost does not grow with it.
@@ -18,7 +19,7 @@ pub(super) struct Sampled<'a> {
     pub view: &'a View<'a>,
     /// Of the last thunk that writes it.
     pub position: usize,
-    pub repeatability: Repeatability,
+    pub variation: Variation,
     /// The bytes that are compared, counted from its first element.
     pub windows: Vec<Range<usize>>,
 }
@@ -29,21 +30,18 @@ impl Sampled<'_> {
     }
 }
 
-/// The results of a segment that two right runs agree on.
+/// The results of a segment, in the order of their thunks.
 pub(super) fn of<'a>(units: &'a [Unit<'a>]) -> Vec<Sampled<'a>> {
     let last_index = units.last().map_or(0, |unit| unit.effects.index);
-    let repeatabilities = repeatabilities(units);
+    let variations = variation::of_buffers(units);
     let mut seen = HashSet::new();
     let mut results = Vec::new();
     for unit in units.iter().rev() {
         for view in unit.effects.views.iter().filter(|view| view.operand.is_written()) {
-            let repeatability = repeatabilities[&view.buffer];
-            if view.live_until > last_index
-                && repeatability != Repeatability::Arbitrary
-                && seen.insert((view.buffer, &view.operand.layout))
-            {
+            let variation = variations[&view.buffer];
+            if view.live_until > last_index && seen.insert((view.buffer, &view.operand.layout)) {
                 let position = unit.position;
-                results.push(Sampled { view, position, repeatability, windows: Vec::new() });
+                results.push(Sampled { view, position, variation, windows: Vec::new() });
             }
         }
     }
@@ -54,23 +52,6 @@ pub(super) fn of<'a>(units: &'a [Unit<'a>]) -> Vec<Sampled<'a>> {
             windows(result.view.range().len(), result.view.operand.dtype.size(), count);
     }
     results
-}
-
-/// How repeatable each buffer that the segment writes is at its end.
-fn repeatabilities(units: &[Unit<'_>]) -> HashMap<usize, Repeatability> {
-    let mut buffers = HashMap::new();
-    for unit in units {
-        let views = &unit.effects.views;
-        let inherited = views.iter().filter_map(|view| buffers.get(&view.buffer).copied());
-        let worst = inherited.fold(unit.effects.repeatability, Ord::max);
-        for view in views.iter().filter(|view| view.operand.is_written()) {
-            // The last bit of a float can decide an index, and so a whole row of a later thunk.
-            let is_amplified = worst != Repeatability::Exact && view.operand.dtype.is_integer();
-            buffers
-                .insert(view.buffer, if is_amplified { Repeatability::Arbitrary } else { worst });
-        }
-    }
-    buffers
 }
 
 /// All of `bytes`, or `count` evenly spaced windows of whole elements, which include both ends.
@@ -86,39 +67,6 @@ fn windows(bytes: usize, element_bytes: usize, count: usize) -> Vec<Range<usize>
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::DType::{F32, I32};
-    use crate::program::verify::Effects;
-    use crate::{Descriptor, Layout};
-
-    /// The results of a chain in which each thunk reads the buffer of the one before it.
-    fn repeatability_along(chain: &[(crate::DType, Repeatability)]) -> Vec<Repeatability> {
-        let descriptor = |&(dtype, _): &(_, _)| {
-            let out = Layout::dense(dtype, [4]);
-            Descriptor::new("map").read("x", Layout::dense(F32, [4])).write("out", out)
-        };
-        let descriptors: Vec<_> = chain.iter().map(descriptor).collect();
-        let mut units = Vec::new();
-        for (index, descriptor) in descriptors.iter().enumerate() {
-            let views = descriptor.operands.iter().map(|operand| View {
-                operand,
-                buffer: index + operand.index,
-                address: 0,
-                is_state: false,
-                live_until: usize::MAX,
-            });
-            let repeatability = chain[index].1;
-            let effects = Effects { index, views: views.collect(), scratch: 0..0, repeatability };
-            units.push(Unit { position: index, launches: Vec::new(), footprint: None, effects });
-        }
-        of(&units).iter().map(|result| result.repeatability).collect()
-    }
-
-    #[test]
-    fn rounding_noise_is_inherited_and_nothing_is_compared_once_it_decides_an_index() {
-        use Repeatability::{Approximate, Exact};
-        let chain = [(I32, Exact), (F32, Approximate), (F32, Exact), (I32, Exact), (F32, Exact)];
-        assert_eq!(repeatability_along(&chain), [Exact, Approximate, Approximate]);
-    }
 
     #[test]
     fn the_windows_of_a_large_result_take_in_both_ends_and_whole_elements() {
