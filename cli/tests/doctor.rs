@@ -617,3 +617,35 @@ fn hipblaslt_is_listed_where_it_is_installed() {
     let machine = Machine::amd(&[GFX90A]).file("opt/rocm/lib/libhipblaslt.so.0", "");
     assert_eq!(machine.library("hipBLASLt"), "/opt/rocm/lib/libhipblaslt.so.0");
 }
+
+#[test]
+fn a_stray_wheel_does_not_come_before_the_cuda_toolkit() {
+    let nvrtc = "nvidia/cuda_nvrtc/lib/libnvrtc.so.12";
+    for packages in
+        ["home/me/.local/lib/python3.10/site-packages", "usr/local/lib/python3.10/dist-packages"]
+    {
+        let machine = Machine::nvidia("580.65.06", "580.65.06")
+            .moved("usr/lib/libnvrtc.so.13", "usr/local/cuda-13.0/lib64/libnvrtc.so.13")
+            .file(&format!("{packages}/{nvrtc}"), "")
+            .env("HOME", "/home/me");
+        assert_eq!(machine.library("NVRTC"), "/usr/local/cuda-13.0/lib64/libnvrtc.so.13");
+        let machine = machine.without("usr/local/cuda-13.0");
+        assert_eq!(machine.library("NVRTC"), format!("/{packages}/{nvrtc}"));
+    }
+}
+
+#[test]
+fn a_stray_wheel_does_not_come_before_amds_wheel_in_an_active_environment() {
+    let wheel = "conda/lib/python3.12/site-packages/_rocm_sdk_core/lib";
+    for stray in [
+        "env/lib64/python3.12/site-packages/_rocm_sdk_core/lib",
+        "env/lib/python3.12/site-packages/torch/lib",
+    ] {
+        let machine = Machine::amd(&[GFX90A])
+            .moved("opt/rocm/lib", wheel)
+            .file(&format!("{stray}/libamdhip64.so.6"), "")
+            .env("VIRTUAL_ENV", "/env")
+            .env("CONDA_PREFIX", "/conda");
+        assert_eq!(machine.library("HIP"), format!("/{wheel}/libamdhip64.so.6"));
+    }
+}

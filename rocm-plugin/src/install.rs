@@ -14,9 +14,12 @@ pub(crate) const HIP_SONAMES: &[&str] = &["libamdhip64.so.7", "libamdhip64.so.6"
 const UNVERSIONED_HIP: &str = "libamdhip64.so";
 pub(crate) const HIP_FIX: &str = "install a ROCm with HIP 6 or 7 (from AMD's packages, `sudo apt install rocm`, or `amdrocm` in the newer ones), or `export ROCM_PATH=` where it is";
 
-/// AMD's wheels of the runtime and of the libraries. The development wheel has only links to their
-/// files, and rocBLAS does not find its kernels from there.
-const AMD_WHEELS: [&str; 2] = ["_rocm_sdk_core/lib", "_rocm_sdk_libraries*/lib"];
+const RUNTIME_WHEEL: &str = "_rocm_sdk_core/lib";
+const LIBRARIES_WHEEL: &str = "_rocm_sdk_libraries*/lib";
+const PYTORCH_WHEEL: &str = "torch/lib";
+/// AMD's development wheel is left out. It has only links to the files of these, and rocBLAS does
+/// not find its kernels from there.
+const AMD_WHEELS: [&str; 2] = [RUNTIME_WHEEL, LIBRARIES_WHEEL];
 
 /// A library besides the runtime.
 pub(crate) struct Component {
@@ -27,6 +30,8 @@ pub(crate) struct Component {
     pub older: &'static [&'static str],
     /// The kind that needs it.
     pub serves: &'static str,
+    /// Whether that kind also works without it.
+    pub is_optional: bool,
     package: &'static str,
 }
 
@@ -35,6 +40,7 @@ pub(crate) const HIPRTC: Component = Component {
     sonames: ["libhiprtc.so.6", "libhiprtc.so.7"],
     older: &["libhiprtc.so.5"],
     serves: "kernels",
+    is_optional: false,
     package: "hip-runtime-amd",
 };
 pub(crate) const ROCBLAS: Component = Component {
@@ -42,14 +48,15 @@ pub(crate) const ROCBLAS: Component = Component {
     sonames: ["librocblas.so.4", "librocblas.so.5"],
     older: &["librocblas.so.3", "librocblas.so.0"],
     serves: "blas",
+    is_optional: false,
     package: "rocblas",
 };
-/// Products work without it.
 pub(crate) const HIPBLASLT: Component = Component {
     name: "hipBLASLt",
     sonames: ["libhipblaslt.so.0", "libhipblaslt.so.1"],
     older: &[],
     serves: "blas",
+    is_optional: true,
     package: "hipblaslt",
 };
 pub(crate) const MIOPEN: Component = Component {
@@ -57,6 +64,7 @@ pub(crate) const MIOPEN: Component = Component {
     sonames: ["libMIOpen.so.1"; 2],
     older: &[],
     serves: "dnn",
+    is_optional: false,
     package: "miopen-hip",
 };
 pub(crate) const ROCFFT: Component = Component {
@@ -64,6 +72,7 @@ pub(crate) const ROCFFT: Component = Component {
     sonames: ["librocfft.so.0"; 2],
     older: &[],
     serves: "fft",
+    is_optional: false,
     package: "rocfft",
 };
 pub(crate) const RCCL: Component = Component {
@@ -71,13 +80,11 @@ pub(crate) const RCCL: Component = Component {
     sonames: ["librccl.so.1"; 2],
     older: &[],
     serves: "collectives",
+    is_optional: false,
     package: "rccl",
 };
-/// What work on one GPU needs.
-pub(crate) const COMPONENTS: &[Component] = &[HIPRTC, ROCBLAS, MIOPEN, ROCFFT];
-
-/// Those that the doctor lists, if they are there.
-pub(crate) const LISTED: &[Component] = &[HIPRTC, ROCBLAS, HIPBLASLT, MIOPEN, ROCFFT];
+/// What work on one GPU uses. The doctor lists those that are there.
+pub(crate) const COMPONENTS: &[Component] = &[HIPRTC, ROCBLAS, HIPBLASLT, MIOPEN, ROCFFT];
 
 impl Component {
     pub fn soname(&self, major: u64) -> &'static str {
@@ -108,10 +115,16 @@ pub(crate) fn search(system: &System<'_>) -> Search {
     let mut last = vec![system.path("/opt/rocm/lib")];
     last.extend(system.folders("/opt/rocm/core*/lib"));
     last.extend(system.folders("/opt/rocm-*/lib"));
-    last.extend(system.python_folders(&[AMD_WHEELS[0], AMD_WHEELS[1], "torch/lib"]));
+    let wheels = [RUNTIME_WHEEL, LIBRARIES_WHEEL, PYTORCH_WHEEL];
+    last.extend(system.python_folders(&wheels));
+    last.extend(system.fallback_python_folders(&wheels));
     let mut search = Search {
         first: named.iter().flat_map(|folder| installation(folder)).collect(),
-        unversioned: last.iter().filter(|folder| folder.ends_with("torch/lib")).cloned().collect(),
+        unversioned: last
+            .iter()
+            .filter(|folder| folder.ends_with(PYTORCH_WHEEL))
+            .cloned()
+            .collect(),
         last,
     };
     // A framework in this process may have loaded its own runtime under the bare name.

@@ -58,14 +58,15 @@ impl Component {
     }
 
     pub fn search(&self, system: &System<'_>) -> Search {
-        let wheels =
-            system.python_folders(&["nvidia/cu13/lib", &format!("nvidia/{}/lib", self.wheel)]);
+        let own_wheel = format!("nvidia/{}/lib", self.wheel);
+        let wheels = ["nvidia/cu13/lib", &own_wheel];
         Search {
             first: system.folders_named_by(&["CUDA_PATH", "CUDA_HOME"], &["lib64", "lib"]),
             last: [
-                wheels,
+                system.python_folders(&wheels),
                 vec![system.path("/usr/local/cuda/lib64")],
                 system.folders("/usr/local/cuda-*/lib64"),
+                system.fallback_python_folders(&wheels),
             ]
             .concat(),
             ..Search::default()

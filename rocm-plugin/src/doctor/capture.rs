@@ -45,7 +45,7 @@ pub(crate) fn capture(to: &Capture<'_>) -> io::Result<()> {
 
     let Some(found) = Found::new(system) else { return Ok(()) };
     capture_runtime(to, &found)?;
-    for component in install::LISTED {
+    for component in install::COMPONENTS {
         let mut sonames = [&component.sonames[..], component.older].concat();
         sonames.dedup();
         for library in sonames.iter().filter_map(|soname| found.search.locate(system, &[soname])) {

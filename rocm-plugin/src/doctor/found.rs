@@ -24,7 +24,9 @@ impl Found {
             sonames.iter().find_map(|soname| search.locate(system, &[soname]))
         };
         let hip = search.locate(system, HIP_SONAMES).or_else(unusable)?;
-        // Only the runtime itself could say more, and names without a version are the same in each.
+        // A runtime whose file has no version, as in PyTorch's wheel, is taken for HIP 7, since the
+        // doctor does not load it to ask. Its libraries have no versions in their names either, so
+        // they are found even if that guess is wrong.
         let major = hip_numbers(&hip).first().copied().unwrap_or(7);
         Some(Self { major, search: install::search_beside(system, &hip), hip })
     }

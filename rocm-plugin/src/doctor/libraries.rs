@@ -14,7 +14,7 @@ use crate::{target, tensile};
 
 pub(super) fn installed(system: &System<'_>) -> Vec<LibraryReport> {
     let Some(found) = Found::new(system) else { return Vec::new() };
-    let others = install::LISTED
+    let others = install::COMPONENTS
         .iter()
         .filter_map(|c| Some(found.component(system, c)?.report(system, c.name)));
     let mut hip = found.hip.report(system, "HIP");
@@ -56,6 +56,7 @@ pub(super) fn check(system: &System<'_>, gpus: &mut [Gpu<'_>], report: &mut Diag
         Some(found) => {
             let missing = install::COMPONENTS
                 .iter()
+                .filter(|component| !component.is_optional)
                 .filter(|component| !check_component(system, &found, component, report));
             let is_complete = missing.filter(|component| component.is_vital()).count() == 0;
             check_release(&found, gpus, report);

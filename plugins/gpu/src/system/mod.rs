@@ -12,9 +12,11 @@ pub use access::Access;
 pub use capture::Capture;
 pub use pci::Card;
 
-/// Where pip puts packages below a prefix: by default, on Debian and Ubuntu, and on Fedora.
+/// Where pip puts packages below a prefix by default.
+const SITE_PACKAGES: &str = "lib/python3*/site-packages";
+/// That folder, then the one of Debian and Ubuntu, and the one of Fedora.
 const PACKAGE_FOLDERS: [&str; 3] =
-    ["lib/python3*/site-packages", "lib/python3*/dist-packages", "lib64/python3*/site-packages"];
+    [SITE_PACKAGES, "lib/python3*/dist-packages", "lib64/python3*/site-packages"];
 
 /// A machine's files. Every path that it gives can be opened here, and [`Self::shown`] turns one
 /// back into what that machine calls it.
@@ -83,35 +85,59 @@ impl<'a> System<'a> {
             .collect()
     }
 
-    /// conda's libraries, then the folders at `patterns` among the packages of each Python: the
-    /// active environments, the user's own, and the machine's.
+    /// conda's libraries, then the folders at `patterns` in the active Python environments' packages.
     pub fn python_folders(&self, patterns: &[&str]) -> Vec<PathBuf> {
-        let mut prefixes: Vec<_> =
-            ["VIRTUAL_ENV", "CONDA_PREFIX"].iter().filter_map(|name| self.named_by(name)).collect();
-        let python = self.listed_in("PATH").into_iter().find(|bin| bin.join("python3").exists());
-        prefixes.extend(python.as_deref().and_then(Path::parent).map(Path::to_owned));
+        let packages = matching(self.active_python_prefixes(), SITE_PACKAGES);
+        let mut folders = self.folders_named_by(&["CONDA_PREFIX"], &["lib"]);
+        for pattern in patterns {
+            extend_distinct(&mut folders, matching(packages.clone(), pattern));
+        }
+        folders
+    }
+
+    /// The folders at `patterns` wherever else pip installs: in a distribution's own layout, for the
+    /// user, and for the machine. Stray wheels collect there, so these come after all other places.
+    pub fn fallback_python_folders(&self, patterns: &[&str]) -> Vec<PathBuf> {
+        let mut prefixes = self.active_python_prefixes();
         let default_user_base = || Some(self.named_by("HOME")?.join(".local"));
         prefixes.extend(self.named_by("PYTHONUSERBASE").or_else(default_user_base));
         prefixes.push(self.path("/usr/local"));
 
-        let mut folders = self.folders_named_by(&["CONDA_PREFIX"], &["lib"]);
+        let mut folders = Vec::new();
         for prefix in prefixes {
             let layouts = PACKAGE_FOLDERS.iter();
             let packages: Vec<_> =
                 layouts.flat_map(|layout| matching(vec![prefix.clone()], layout)).collect();
-            for folder in patterns.iter().flat_map(|pattern| matching(packages.clone(), pattern)) {
-                if !folders.contains(&folder) {
-                    folders.push(folder);
-                }
+            for pattern in patterns {
+                extend_distinct(&mut folders, matching(packages.clone(), pattern));
             }
         }
+        let active = self.python_folders(patterns);
+        folders.retain(|folder| !active.contains(folder));
         folders
+    }
+
+    /// The virtual environment, conda's, and that of the first `python3` on `PATH`.
+    fn active_python_prefixes(&self) -> Vec<PathBuf> {
+        let mut prefixes: Vec<_> =
+            ["VIRTUAL_ENV", "CONDA_PREFIX"].iter().filter_map(|name| self.named_by(name)).collect();
+        let python = self.listed_in("PATH").into_iter().find(|bin| bin.join("python3").exists());
+        prefixes.extend(python.as_deref().and_then(Path::parent).map(Path::to_owned));
+        prefixes
     }
 
     /// Whether it is Linux under Windows, which has neither vendor's kernel driver.
     pub fn is_wsl(&self) -> bool {
         self.path("/dev/dxg").exists()
             || self.read("/proc/version").is_some_and(|version| version.contains("-microsoft-"))
+    }
+}
+
+fn extend_distinct(folders: &mut Vec<PathBuf>, more: Vec<PathBuf>) {
+    for folder in more {
+        if !folders.contains(&folder) {
+            folders.push(folder);
+        }
     }
 }
 
