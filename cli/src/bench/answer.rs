@@ -4,26 +4,40 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use stream_executor::program::{BufferSpec, Role};
-use stream_executor::{DType, Device, Options, Registry, Result, Tensor, Tensors};
+use stream_executor::{DType, Device, Error, Options, Program, Registry, Result, Tensor, Tensors};
 use stream_executor_models::bert::Bert;
-use stream_executor_models::{Harness, weights};
+use stream_executor_models::weights;
 
 use super::cases::Case;
-use super::workload::OUTPUT;
+use super::execute::execute_once;
 
 /// Inputs lie within this of 0, which is wide enough for attention to prefer some keys.
-const INPUT_RADIUS: f32 = 2.0;
+const FIRST_RADIUS: f32 = 2.0;
+/// That of the last execution's inputs. A model that averages over an image gives nearly the same
+/// answer for any noise of the same size.
+const LAST_RADIUS: f32 = 1.0;
+/// A model rounds after each of its layers.
+const MODEL_TOLERANCE: f32 = 2e-2;
 
 /// The CPU of a registry of its own, which no `--plugin` or `--provider` changes.
 pub struct Reference(Device);
 
+/// A case's constants, and two sets of inputs with different answers.
+pub struct Answers {
+    pub constants: Tensors,
+    /// For the first execution, and the timed ones.
+    pub first: Answer,
+    /// For one more execution after those.
+    pub last: Answer,
+}
+
 pub struct Answer {
-    /// The constants and inputs of the whole case.
-    pub data: Tensors,
+    /// Those of the whole case.
+    pub inputs: Tensors,
     /// The output for the distinct items, which the whole output repeats.
-    expected: Vec<f32>,
+    pub expected: Vec<f32>,
     /// As a share of the largest expected magnitude.
-    tolerance: f32,
+    pub tolerance: f32,
 }
 
 impl Reference {
@@ -34,51 +48,61 @@ impl Reference {
         Ok(Self(registry.open("cpu")?.with_options(options)))
     }
 
-    pub fn answer(&self, case: &Case) -> Result<Answer> {
+    pub fn answers(&self, case: &Case) -> Result<Answers> {
         let workload = case.workload;
         // A model has ops that take no `f64`.
         let wider = if workload.is_model() { DType::F32 } else { DType::F64 };
         let program = workload.program(wider, workload.distinct_items())?;
-        let inputs = || program.buffers().iter().filter(|spec| spec.role == Role::Input);
 
         // Both sides start from values that the case's own type holds exactly.
         let mut rng = Rng::with_seed(1);
-        let constants = weights::random(&program, &mut rng)?;
-        let mut data = Tensors::new();
-        for name in constants.names() {
-            data.insert(name, constants.get(name)?.convert(case.dtype)?);
-        }
-        for spec in inputs() {
-            data.insert(&spec.name, random_input(spec, case.dtype, &mut rng)?);
+        let wide_constants = weights::random(&program, &mut rng)?;
+        let mut constants = Tensors::new();
+        for name in wide_constants.names() {
+            constants.insert(name, wide_constants.get(name)?.convert(case.dtype)?);
         }
 
-        let mut harness = Harness::new(&program, &self.0, &data)?;
-        harness.run()?;
-        let expected = harness.outputs()?.get(OUTPUT)?.to_vec()?;
-        for spec in inputs() {
-            data.insert(&spec.name, repeat_items(data.get(&spec.name)?, workload.items())?);
-        }
-        Ok(Answer { data, expected, tolerance: tolerance(case) })
+        let mut executable = program.initialize(&self.0, &constants)?;
+        let mut answer = |radius: f32| -> Result<Answer> {
+            let distinct = random_inputs(&program, case.dtype, radius, &mut rng)?;
+            let expected = execute_once(&program, &mut executable, &distinct)?;
+            let mut inputs = Tensors::new();
+            for name in distinct.names() {
+                inputs.insert(name, repeat_items(distinct.get(name)?, workload.items())?);
+            }
+            Ok(Answer { inputs, expected, tolerance: tolerance(case)? })
+        };
+        let first = answer(FIRST_RADIUS)?;
+        let last = answer(LAST_RADIUS)?;
+        Ok(Answers { constants, first, last })
     }
 }
 
-/// For one op these are the limits of `check`. A model rounds after each of its layers.
-fn tolerance(case: &Case) -> f32 {
+/// For one op these are the limits of `check`.
+fn tolerance(case: &Case) -> Result<f32> {
+    if case.workload.is_model() {
+        return Ok(MODEL_TOLERANCE);
+    }
     match case.dtype {
-        _ if case.workload.is_model() => 2e-2,
-        DType::Bf16 => 3e-2,
-        DType::F16 => 4e-3,
-        _ => 5e-5,
+        DType::Bf16 => Ok(3e-2),
+        DType::F16 => Ok(4e-3),
+        DType::F32 => Ok(5e-5),
+        other => Err(Error::argument(&case.name, format!("has no tolerance for {other}"))),
     }
 }
 
-fn random_input(spec: &BufferSpec, dtype: DType, rng: &mut Rng) -> Result<Tensor> {
+fn random_inputs(program: &Program, dtype: DType, radius: f32, rng: &mut Rng) -> Result<Tensors> {
+    let specs = program.buffers().iter().filter(|spec| spec.role == Role::Input);
+    specs.map(|spec| Ok((&spec.name, random_input(spec, dtype, radius, rng)?))).collect()
+}
+
+fn random_input(spec: &BufferSpec, dtype: DType, radius: f32, rng: &mut Rng) -> Result<Tensor> {
     let positions = 0..spec.elements();
     if spec.dtype.is_integer() {
         let ids: Vec<_> = positions.map(|_| rng.i32(0..Bert::MINI_LM.vocab_size as i32)).collect();
         return Tensor::new(&*spec.shape, &ids);
     }
-    let values: Vec<_> = positions.map(|_| INPUT_RADIUS * (2.0 * rng.f32() - 1.0)).collect();
+    let values: Vec<_> = positions.map(|_| radius * (2.0 * rng.f32() - 1.0)).collect();
     Tensor::new(&*spec.shape, &values)?.convert(dtype)
 }
 
@@ -114,10 +138,19 @@ impl Answer {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::bench::cases::{self, Size};
+
+    #[test]
+    fn the_first_answer_of_a_model_does_not_pass_for_the_last() {
+        let cases = cases::all(Size::Small);
+        let case = cases.iter().find(|case| case.name == "model/resnet50-single/f16").unwrap();
+        let answers = Reference::open().unwrap().answers(case).unwrap();
+        assert!(answers.last.difference(&answers.first.expected).is_some());
+    }
 
     #[test]
     fn every_repeat_is_compared_and_nan_is_wrong() {
-        let answer = Answer { data: Tensors::new(), expected: vec![100.0, 0.0], tolerance: 0.01 };
+        let answer = Answer { inputs: Tensors::new(), expected: vec![100.0, 0.0], tolerance: 0.01 };
         assert_eq!(answer.difference(&[100.0, 0.9, 99.1, 0.0, 100.0]), None);
         let late = answer.difference(&[100.0, 0.0, 100.0, 1.1, f32::NAN]).unwrap();
         assert!(late.starts_with("2 of 5") && late.contains("at 3"), "{late}");

@@ -4,11 +4,12 @@ use std::cmp::Reverse;
 use std::time::{Duration, Instant};
 
 use stream_executor::program::ThunkInfo;
-use stream_executor::{Device, Result};
+use stream_executor::{Device, Program, Result};
 use stream_executor_models::Harness;
 
-use super::answer::Reference;
+use super::answer::{Answers, Reference};
 use super::cases::Case;
+use super::execute::execute_once;
 use super::workload::OUTPUT;
 
 /// A round enqueues executions for about this long, so that waiting for them costs little.
@@ -38,19 +39,29 @@ pub struct AlgorithmUse {
 }
 
 pub fn measure(case: &Case, device: &Device, reference: &Reference) -> Result<Measurement> {
-    let answer = reference.answer(case)?;
+    let answers = reference.answers(case)?;
     let program = case.workload.program(case.dtype, case.workload.items())?;
+    measure_program(&program, device, answers)
+}
+
+fn measure_program(program: &Program, device: &Device, answers: Answers) -> Result<Measurement> {
+    let mut data = answers.constants;
+    for name in answers.first.inputs.names() {
+        data.insert(name, answers.first.inputs.get(name)?.clone());
+    }
     let start = Instant::now();
-    let mut harness = Harness::new(&program, device, &answer.data)?;
+    let mut harness = Harness::new(program, device, &data)?;
     let initialize = start.elapsed();
 
-    let check = |harness: &Harness| -> Result<_> {
-        Ok(answer.difference(&harness.outputs()?.get(OUTPUT)?.to_vec()?))
-    };
     let first = time_round(&mut harness, 1)?;
-    let at_first = check(&harness)?;
+    let at_first = answers.first.difference(&harness.outputs()?.get(OUTPUT)?.to_vec()?);
     let time = median_time(&mut harness, first)?;
-    let at_last = check(&harness)?.map(|difference| format!("when run again, {difference}"));
+    // On the same inputs, what earlier executions left in the arena would pass for right.
+    let last_output = harness.with_buffers(|executable, _, _, _| {
+        execute_once(program, executable, &answers.last.inputs)
+    })?;
+    let at_last = answers.last.difference(&last_output);
+    let at_last = at_last.map(|difference| format!("when run again, {difference}"));
     let algorithms = algorithms(harness.executable().thunks());
     Ok(Measurement { algorithms, initialize, time, difference: at_first.or(at_last) })
 }
@@ -93,4 +104,68 @@ fn algorithms(thunks: &[ThunkInfo]) -> Vec<AlgorithmUse> {
     }
     uses.sort_by_key(|known| Reverse(known.thunks));
     uses
+}
+
+#[cfg(test)]
+mod tests {
+    use stream_executor::DType::F32;
+    use stream_executor::program::{InitializedThunk, Role, Thunk};
+    use stream_executor::{Buffer, Descriptor, ProgramBuilder, Registry, Stream, Tensor, Tensors};
+
+    use super::*;
+    use crate::bench::answer::Answer;
+
+    /// Copies its input in this many more executions, and then writes nothing.
+    #[derive(Clone)]
+    struct CopiesLeft(usize);
+
+    impl Thunk for CopiesLeft {
+        type Initialized = Self;
+
+        fn initialize(&self, _: &Device, _: &Descriptor) -> Result<Self> {
+            Ok(self.clone())
+        }
+    }
+
+    impl InitializedThunk for CopiesLeft {
+        fn execute(
+            &mut self,
+            stream: &Stream,
+            reads: &[(&str, &Buffer)],
+            writes: &mut [(&str, &mut Buffer)],
+        ) -> Result<()> {
+            let Some(left) = self.0.checked_sub(1) else { return Ok(()) };
+            self.0 = left;
+            stream.copy(writes[0].1, reads[0].1)
+        }
+    }
+
+    /// What is found wrong with a program that copies its input through a temporary.
+    fn difference(into_temporary: CopiesLeft, into_output: CopiesLeft) -> Option<String> {
+        let p = ProgramBuilder::new();
+        let x = p.input("x", F32, [1]);
+        let temporary = p.temp(F32, [1]);
+        let y = p.buffer(OUTPUT, Role::Output, F32, [1]);
+        p.thunk("first", into_temporary, &[("x", x)], &[("out", temporary)]);
+        p.thunk("second", into_output, &[("x", temporary)], &[("out", y)]);
+
+        let answer = |value: f32| Answer {
+            inputs: Tensors::from_iter([("x", Tensor::new([1], &[value]).unwrap())]),
+            expected: vec![value],
+            tolerance: 0.0,
+        };
+        let answers = Answers { constants: Tensors::new(), first: answer(1.0), last: answer(0.0) };
+        let mut registry = Registry::new();
+        registry.register_linked().unwrap();
+        let device = registry.open("cpu").unwrap();
+        measure_program(&p.build().unwrap(), &device, answers).unwrap().difference
+    }
+
+    #[test]
+    fn a_later_execution_that_writes_nothing_is_wrong() {
+        const ALWAYS: CopiesLeft = CopiesLeft(usize::MAX);
+        assert_eq!(difference(ALWAYS, ALWAYS), None);
+        assert!(difference(CopiesLeft(1), ALWAYS).unwrap().starts_with("when run again"));
+        assert!(difference(ALWAYS, CopiesLeft(1)).unwrap().starts_with("when run again"));
+    }
 }

@@ -2,6 +2,7 @@
 
 mod answer;
 mod cases;
+mod execute;
 mod machine;
 mod measure;
 mod rows;

@@ -1,5 +1,7 @@
 //! The result of each case, as a row of a Markdown table and as JSON.
 
+use std::collections::HashSet;
+
 use serde_json::{Value, json};
 use stream_executor::{Error, Result};
 
@@ -94,18 +96,13 @@ impl<'a> Row<'a> {
         let time = measurement.map(|it| format!("{:.3}", milliseconds(it.time)));
         let rate = measurement.map(|it| format!("{:.1} {unit:8}", self.rate(it)));
         let outcome = self.outcome().name();
-        let algorithm = match self.algorithms() {
-            [] => String::new(),
-            [only] => only.algorithm.clone(),
-            [first, rest @ ..] => format!("{} and {} more", first.algorithm, rest.len()),
-        };
         [
             self.case.name.clone(),
             self.case.workload.to_string(),
             time.unwrap_or_default(),
             rate.unwrap_or_default(),
             if self.has_failed() { outcome.to_uppercase() } else { outcome.to_owned() },
-            algorithm,
+            algorithm_cell(self.algorithms()),
         ]
     }
 
@@ -117,6 +114,16 @@ impl<'a> Row<'a> {
             notes.push(self.algorithms().iter().map(count).collect::<Vec<_>>().join(", "));
         }
         notes.iter().map(|note| format!("- {}: {note}\n", self.case.name)).collect()
+    }
+}
+
+/// The most used algorithm, and how many others there are. Several ops may share one.
+fn algorithm_cell(uses: &[AlgorithmUse]) -> String {
+    let Some(first) = uses.first() else { return String::new() };
+    let names: HashSet<_> = uses.iter().map(|it| &it.algorithm).collect();
+    match names.len() - 1 {
+        0 => first.algorithm.clone(),
+        others => format!("{} and {others} more", first.algorithm),
     }
 }
 
@@ -141,4 +148,22 @@ pub fn table(rows: &[Row<'_>]) -> String {
     }
     let notes: String = rows.iter().flat_map(Row::notes).collect();
     if notes.is_empty() { text } else { format!("{text}\n{notes}") }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_algorithm_that_serves_two_ops_counts_once() {
+        let uses = [("gemm", "avx2"), ("attention", "avx2"), ("conv", "avx2+winograd")].map(
+            |(op, algorithm)| AlgorithmUse {
+                op: op.into(),
+                algorithm: algorithm.into(),
+                thunks: 1,
+            },
+        );
+        assert_eq!(algorithm_cell(&uses[..2]), "avx2");
+        assert_eq!(algorithm_cell(&uses), "avx2 and 1 more");
+    }
 }
