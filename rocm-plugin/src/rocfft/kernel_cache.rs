@@ -19,11 +19,18 @@ const MAX_BYTES: usize = 4 << 20;
 
 pub(super) struct KernelCache {
     api: &'static RocfftApi,
+    saved: Mutex<Saved>,
+}
+
+/// The copy of rocFFT's cache on disk.
+struct Saved {
     entry: Entry,
     /// The size of rocFFT's cache with the kernels of earlier processes alone.
     restored_bytes: usize,
     /// Its size when it was last looked at. Each new kernel adds to it.
-    known_bytes: Mutex<usize>,
+    known_bytes: usize,
+    /// Whether it has outgrown [`MAX_BYTES`], after which this process saves no more.
+    is_full: bool,
 }
 
 impl KernelCache {
@@ -52,26 +59,42 @@ impl KernelCache {
             }
         }
         let restored_bytes = serialize(api)?.len();
-        Ok(Self { api, entry, restored_bytes, known_bytes: Mutex::new(restored_bytes) })
+        Ok(Self { api, saved: Mutex::new(Saved::new(entry, restored_bytes)) })
     }
 
     /// Writes rocFFT's kernels to disk, if it has new ones.
     pub fn save(&self) {
-        let mut known_bytes = self.known_bytes.lock();
-        if *known_bytes > MAX_BYTES {
+        self.saved.lock().update(|| serialize(self.api));
+    }
+}
+
+impl Saved {
+    fn new(entry: Entry, restored_bytes: usize) -> Self {
+        Self { entry, restored_bytes, known_bytes: restored_bytes, is_full: false }
+    }
+
+    fn update(&mut self, serialize: impl FnOnce() -> Result<Vec<u8>>) {
+        if self.is_full {
             return;
         }
-        let kernels = match serialize(self.api) {
+        let kernels = match serialize() {
             Ok(kernels) => kernels,
             Err(error) => return tracing::warn!("rocFFT's new kernels are not kept: {error}"),
         };
-        if kernels.len() == *known_bytes {
+        if kernels.len() == self.known_bytes {
             return;
         }
-        *known_bytes = kernels.len();
+        self.known_bytes = kernels.len();
         if kernels.len() <= MAX_BYTES {
-            self.entry.write(&kernels);
-        } else if self.restored_bytes > MAX_BYTES / 2 {
+            return self.entry.write(&kernels);
+        }
+        self.is_full = true;
+        tracing::warn!(
+            "rocFFT's new kernels are not kept on disk, since its cache has outgrown {} MiB; to \
+             keep them all, set ROCFFT_RTC_CACHE_PATH to a file",
+            MAX_BYTES >> 20
+        );
+        if self.restored_bytes > MAX_BYTES / 2 {
             // No single kernel can be dropped, so the next process starts afresh.
             self.entry.write(&[]);
         }
@@ -88,4 +111,49 @@ fn serialize(api: &RocfftApi) -> Result<Vec<u8>> {
     // SAFETY: rocFFT allocated the buffer, and nothing refers to it any more.
     unsafe { api.rocfft_cache_buffer_free(buffer) }?;
     Ok(copy)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fmt::Debug;
+    use std::sync::mpsc::{self, Sender};
+
+    use tracing::field::Field;
+    use tracing::span::{Attributes, Id, Record};
+    use tracing::{Event, Metadata, Subscriber};
+
+    use super::*;
+
+    /// Sends the text of each event.
+    struct Messages(Sender<String>);
+
+    impl Subscriber for Messages {
+        fn event(&self, event: &Event<'_>) {
+            let mut send = |_: &Field, text: &dyn Debug| self.0.send(format!("{text:?}")).unwrap();
+            event.record(&mut send);
+        }
+        fn enabled(&self, _: &Metadata<'_>) -> bool {
+            true
+        }
+        fn new_span(&self, _: &Attributes<'_>) -> Id {
+            Id::from_u64(1)
+        }
+        fn record(&self, _: &Id, _: &Record<'_>) {}
+        fn record_follows_from(&self, _: &Id, _: &Id) {}
+        fn enter(&self, _: &Id) {}
+        fn exit(&self, _: &Id) {}
+    }
+
+    #[test]
+    fn a_cache_that_outgrows_its_entry_says_so_once() {
+        let (sender, receiver) = mpsc::channel();
+        let mut saved = Saved::new(Entry::new("never written"), 0);
+        tracing::subscriber::with_default(Messages(sender), || {
+            saved.update(|| Ok(vec![0; MAX_BYTES + 1]));
+            saved.update(|| Ok(vec![0; MAX_BYTES + 2]));
+        });
+        let messages: Vec<_> = receiver.try_iter().collect();
+        assert_eq!(messages.len(), 1, "{messages:?}");
+        assert!(messages[0].contains("ROCFFT_RTC_CACHE_PATH"), "{messages:?}");
+    }
 }
