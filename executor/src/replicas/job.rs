@@ -20,32 +20,53 @@ struct Launcher {
     size: &'static str,
     /// The first that is set has the rank on this host.
     local_rank: &'static [&'static str],
+    /// Whether Slurm also sets them for a batch script, although that is the only process.
+    is_set_in_batch_scripts: bool,
 }
 
 /// An inner launcher comes before one that may have started it.
 const LAUNCHERS: &[Launcher] = &[
-    Launcher { rank: "RANK", size: "WORLD_SIZE", local_rank: &["LOCAL_RANK"] },
+    Launcher {
+        rank: "RANK",
+        size: "WORLD_SIZE",
+        local_rank: &["LOCAL_RANK"],
+        is_set_in_batch_scripts: false,
+    },
     Launcher {
         rank: "OMPI_COMM_WORLD_RANK",
         size: "OMPI_COMM_WORLD_SIZE",
         local_rank: &["OMPI_COMM_WORLD_LOCAL_RANK"],
+        is_set_in_batch_scripts: false,
     },
     // MPICH, Cray's launchers and `srun --mpi=pmi2` all set these, each with its own local rank.
     Launcher {
         rank: "PMI_RANK",
         size: "PMI_SIZE",
         local_rank: &["MPI_LOCALRANKID", "PMI_LOCAL_RANK", "PALS_LOCAL_RANKID", "SLURM_LOCALID"],
+        is_set_in_batch_scripts: false,
     },
-    Launcher { rank: "SLURM_PROCID", size: "SLURM_STEP_NUM_TASKS", local_rank: &["SLURM_LOCALID"] },
-    Launcher { rank: "SLURM_PROCID", size: "SLURM_NTASKS", local_rank: &["SLURM_LOCALID"] },
+    Launcher {
+        rank: "SLURM_PROCID",
+        size: "SLURM_STEP_NUM_TASKS",
+        local_rank: &["SLURM_LOCALID"],
+        is_set_in_batch_scripts: false,
+    },
+    Launcher {
+        rank: "SLURM_PROCID",
+        size: "SLURM_NTASKS",
+        local_rank: &["SLURM_LOCALID"],
+        is_set_in_batch_scripts: true,
+    },
 ];
 
 impl Launcher {
     fn started_this_process(&self) -> bool {
-        // A batch script has a rank and its job's size too, although it is the only process.
         let is_in_step = ["SLURM_STEP_ID", "SLURM_STEPID"].into_iter().any(is_set);
-        let is_batch_script = self.size == "SLURM_NTASKS" && is_set("SLURM_JOB_ID") && !is_in_step;
-        is_set(self.rank) && is_set(self.size) && !is_batch_script
+        let is_batch_script = is_set("SLURM_JOB_ID") && !is_in_step;
+        if is_batch_script && self.is_set_in_batch_scripts {
+            return false;
+        }
+        is_set(self.rank) && is_set(self.size)
     }
 }
 
