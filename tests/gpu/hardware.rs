@@ -5,7 +5,7 @@ use stream_executor::DType::{F16, I32};
 use stream_executor::Tensors;
 
 use crate::programs::Sketch;
-use crate::support::open;
+use crate::support::{open, untuned};
 
 /// The portable kernels give right answers too, so a vendor call that stops being taken would show
 /// only as lost speed.
@@ -27,8 +27,9 @@ fn this_machines_nvidia_libraries_take_the_ops_of_common_models() {
         _ = x.attention(keys, keys).causal().emit();
         _ = x.attention(keys, keys).lengths(lengths).causal().emit();
     });
-    let executable = program.initialize(&open("cuda").unwrap(), &Tensors::new()).unwrap();
-    // Tuning may take any of a library's numbered kernels.
+    // Tuning may take our own kernels.
+    let executable = program.initialize(&untuned(&open("cuda").unwrap()), &Tensors::new()).unwrap();
+    // A library's first kernel may not build.
     let algorithms: Vec<_> = (executable.thunks().iter())
         .map(|thunk| thunk.algorithm.replace(|c: char| c == '#' || c.is_ascii_digit(), ""))
         .collect();

@@ -1,14 +1,15 @@
 //! AMD's own libraries, over a HIP that records calls and runs no kernel. Their caches start cold.
 
 use std::collections::HashSet;
+use std::time::Duration;
 
 use stream_executor::Activation::GeluTanh;
 use stream_executor::DType::{Bf16, F16, F32};
-use stream_executor::{Executable, Program, Tensors};
+use stream_executor::{Executable, Options, Program, Tensors};
 
 use crate::machines::assert_gfx1036_is_refused;
 use crate::programs::{self, Sketch};
-use crate::support::{Machine, algorithms, assert_only_enqueues, open, untuned, warnings};
+use crate::support::{Machine, algorithms, assert_only_enqueues, data, open, untuned, warnings};
 
 /// CI takes ROCm 7. Set `ROCM_RELEASE=6` for the other.
 fn is_rocm_6() -> bool {
@@ -116,22 +117,40 @@ fn real_rocfft_takes_every_mode_and_rank() {
     });
 }
 
+/// `tiled` is the name of our kernels on the GPU's matrix unit.
+fn assert_whole_models_get_no_naive_kernel(tiled: &str) {
+    let device = open("rocm").unwrap();
+    let tuned = device.with_options(Options::default().tuning_budget(Duration::from_secs(1)));
+    for model in [programs::resnet50(F16), programs::minilm(F16)] {
+        let untuned = assert_only_enqueues(&model, &device);
+        let tuned = model.initialize(&tuned, &data(&model)).unwrap();
+        for thunk in untuned.thunks().iter().chain(tuned.thunks()) {
+            let is_served_by = |name| thunk.algorithm.starts_with(name);
+            let is_sum = ["conv", "gemm", "attention"].contains(&thunk.op.as_str());
+            assert!(
+                !is_sum || ["hipblaslt", "rocblas", tiled].into_iter().any(is_served_by),
+                "{thunk:?}"
+            );
+        }
+    }
+}
+
 #[test]
 #[ignore = "downloads AMD's libraries"]
-fn real_libraries_take_whole_models() {
-    real("gfx1100").run(|| {
-        for model in [programs::resnet50(F16), programs::minilm(F16)] {
-            let executable = assert_only_enqueues(&model, &open("rocm").unwrap());
-            let sums = executable.thunks().iter().filter(|it| it.op == "conv" || it.op == "gemm");
-            for thunk in sums {
-                let is_served_by = |name| thunk.algorithm.starts_with(name);
-                assert!(
-                    ["hipblaslt", "rocblas", "portable-wmma"].into_iter().any(is_served_by),
-                    "{thunk:?}"
-                );
-            }
-        }
-    });
+fn real_gfx942_gives_whole_models_no_naive_kernel() {
+    real("gfx942").run(|| assert_whole_models_get_no_naive_kernel("portable-mfma"));
+}
+
+#[test]
+#[ignore = "downloads AMD's libraries"]
+fn real_gfx1100_gives_whole_models_no_naive_kernel() {
+    real("gfx1100").run(|| assert_whole_models_get_no_naive_kernel("portable-wmma"));
+}
+
+#[test]
+#[ignore = "downloads AMD's libraries"]
+fn real_gfx1201_gives_whole_models_no_naive_kernel() {
+    real("gfx1201").run(|| assert_whole_models_get_no_naive_kernel("portable-wmma"));
 }
 
 #[test]

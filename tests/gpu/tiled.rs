@@ -1,24 +1,18 @@
 //! The tiled portable kernels, on the double and on this machine's GPU.
 
-use std::time::Duration;
-
 use stream_executor::DType::{self, Bf16, F16, F32, F64, I32};
 use stream_executor::check::Suite;
-use stream_executor::{Activation, Device, Kind, Options, Program, Tensors};
+use stream_executor::{Activation, Device, Kind, Program, Tensors};
 
 use crate::programs::{self, Sketch};
 use crate::support::{
-    Machine, assert_matches_cpu, compute, data, double, is_inside, open, warnings,
+    Machine, assert_matches_cpu, compute, data, double, is_inside, open, untuned, warnings,
 };
 
 /// `name` with our kernels in place of the vendor's libraries.
 pub fn portable(name: &str) -> Device {
     let device = open(name).unwrap().with_provider(&Kind::BLAS, "portable").unwrap();
     device.with_provider(&Kind::DNN, "portable").unwrap()
-}
-
-pub fn untuned(device: &Device) -> Device {
-    device.with_options(Options::default().tuning_budget(Duration::ZERO))
 }
 
 /// With one compute unit to fill, a small problem gets the large tiles that a large one would.

@@ -205,13 +205,10 @@ impl Library for GpuLibrary {
             return Ok(vec![SOURCE_KERNEL.into()]);
         }
         let op = Op::parse(descriptor)?;
-        let tiled = tiled::algorithms(self.context.gpu(), &op);
+        let mut ours = tiled::algorithms(self.context.gpu(), &op);
+        let is_thin = matches!(&op, Op::Gemm(op) if gemm::is_thin(op));
         let vendors = match (op, &self.vendor) {
-            (Op::Gemm(op), Vendor::Blas(blas)) => {
-                let mut candidates = gemm::algorithms(&**blas, &op);
-                candidates.behind.extend(gemm::is_thin(&op).then(|| DOTS.into()));
-                candidates
-            }
+            (Op::Gemm(op), Vendor::Blas(blas)) => gemm::algorithms(&**blas, &op),
             (Op::Conv(op), Vendor::Dnn(dnn)) => {
                 self.context.enter(|| conv::algorithms(&**dnn, &op))?
             }
@@ -224,9 +221,16 @@ impl Library for GpuLibrary {
             }
             _ => Candidates::default(),
         };
-        let mut algorithms = [vendors.ahead, tiled, vendors.behind].concat();
+        // Each of our rivals costs a compile. Against a vendor's good call, only the first is worth it.
+        if vendors.ahead.iter().any(|algorithm| !algorithm.is_last_resort) {
+            ours.truncate(1);
+        }
+        let dots = Vec::from_iter(is_thin.then(|| DOTS.into()));
+        let mut algorithms = [vendors.ahead, ours, vendors.behind, dots].concat();
         algorithms.sort_by_key(|algorithm| algorithm.is_last_resort);
-        algorithms.push(Algorithm::last_resort(PORTABLE));
+        if algorithms.iter().all(|algorithm| algorithm.name != PORTABLE) {
+            algorithms.push(Algorithm::last_resort(PORTABLE));
+        }
         Ok(algorithms)
     }
 

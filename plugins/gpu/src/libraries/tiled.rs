@@ -39,13 +39,27 @@ fn has_few_rows(op: &Attention) -> bool {
     op.queries * op.heads / op.groups <= 4
 }
 
+/// Whether each of the op's matrix products is too small to fill a useful part of one tile.
+fn is_tiny(op: &Op) -> bool {
+    const MIN_MULTIPLICATIONS: usize = 256;
+    let sizes = match op {
+        // Matrices that share their right factor are tiled as one.
+        Op::Gemm(op) if op.b.strides[..op.batch().len()].iter().all(|&stride| stride > 0) => {
+            [op.m, op.n, op.k]
+        }
+        Op::Attention(op) => [op.queries * op.heads / op.groups, op.keys, op.depth],
+        _ => return false,
+    };
+    sizes.into_iter().fold(1, usize::saturating_mul) < MIN_MULTIPLICATIONS
+}
+
 fn name_of(unit: &Unit<'_>) -> String {
     format!("{PORTABLE}-{}", unit.name())
 }
 
 /// The portable algorithms that are worth timing for `op` on `gpu`, the most promising first.
 pub(super) fn algorithms(gpu: &Gpu, op: &Op) -> Vec<Algorithm> {
-    let Some(unit) = unit_for(gpu, op) else { return Vec::new() };
+    let Some(unit) = unit_for(gpu, op).filter(|_| !is_tiny(op)) else { return Vec::new() };
     let tilings = match op {
         Op::Gemm(op) => ProductTiling::ranked(&unit, &Problem::of_gemm(op)).len(),
         Op::Conv(op) => ProductTiling::ranked(&unit, &Problem::like_conv(op)).len(),

@@ -14,6 +14,8 @@ use crate::pipeline::Tensor;
 const MAX_DEPTH: usize = 256;
 /// The most columns of the result that one block takes.
 const MAX_COLUMNS: usize = 256;
+/// The most registers for sums and held copies together, beside the larger fragments of multiply-adds.
+const MAX_FMA_REGISTERS: usize = 112;
 /// The scores that a compute unit turns into weights in a cycle.
 const SOFTMAX_RATE: f64 = 12.0;
 /// The results that can be rescaled in the time that one weight takes.
@@ -52,6 +54,8 @@ impl AttentionTiling {
             let copy_registers = unit.copy_registers(copied, threads);
             threads <= MAX_THREADS
                 && (copy_registers <= MAX_COPY_REGISTERS || tiling.block_keys == SIDE)
+                && (unit.is_matrix_unit()
+                    || tiling.sum_registers(unit) + copy_registers <= MAX_FMA_REGISTERS)
                 && tiling.sum_registers(unit) <= unit.max_sum_registers()
                 && tiling.shared_bytes(unit, op) <= unit.gpu.shared_bytes
         };
