@@ -5,7 +5,7 @@ use crate::DType;
 
 /// How far a computed element may be from the reference's.
 #[derive(Clone, Copy)]
-pub(super) enum Tolerance {
+pub(crate) enum Tolerance {
     /// For ops that only move or choose values.
     Exact,
     /// What the rounding of the result's type explains.

@@ -25,6 +25,7 @@ mod trial;
 
 use std::fmt;
 
+pub(crate) use compare::Tolerance;
 pub use report::{Failure, Outcome, Report, Reproduction};
 pub(crate) use spot::SpotCheck;
 

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use super::inputs;
+use crate::check::Tolerance;
 use crate::program::replay::Unit;
 use crate::recipe::Recipe;
 use crate::{Attribute, DType, Descriptor};
@@ -73,11 +74,7 @@ impl Variation {
 
 /// The tolerance that `check` gives one op in this type.
 pub(super) fn rounding(dtype: DType) -> f64 {
-    const FLOATS: [(DType, f64); 4] =
-        [(DType::F16, 4e-3), (DType::Bf16, 3e-2), (DType::F32, 5e-5), (DType::F64, 1e-11)];
-    let float = FLOATS.into_iter().find(|&(float, _)| float == dtype.real());
-    // Integers are not rounded.
-    float.map_or(0.0, |(_, share)| share)
+    Tolerance::OfType.share(dtype)
 }
 
 /// The variation of each buffer that the segment writes, at the segment's end.

@@ -18,6 +18,8 @@ pub(super) fn is_supported(library: &Cudnn, call: &AttentionCall) -> bool {
     version >= 91002
         && capability(library.context.gpu()) >= 80
         && q.dtype.size() == 2
+        // Under a negative scale its results are NaN.
+        && call.scale as f32 > 0.0
         // Each is an axis of its grid.
         && q.shape[0].max(q.shape[1]) <= 65535
         && [q, v].iter().all(|layout| layout.shape[3] % 8 == 0 && layout.shape[3] <= 128)
