@@ -150,6 +150,7 @@ pub fn portable_kernels() -> Program {
             .causal()
             .emit();
 
+        _ = s.input(F16, &[1, 9, 9, 8]).conv(s.input(F16, &[8, 3, 3, 1])).groups(8).emit();
         let (x, w) = (s.input(F64, &[1, 8, 2]), s.input(F64, &[4, 3, 2]));
         let y = x.conv(w).emit();
         _ = (y.conv_grad_input(w, x.shape()).emit(), y.conv_grad_filter(x, w.shape()).emit());

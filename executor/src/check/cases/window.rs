@@ -161,6 +161,11 @@ fn forward(cases: &mut Cases) {
     let depthwise = filters(&[2, 9, 9, 8], &[16, 3, 3, 1]).stride(&[2]).padding(&[(0, 1)]);
     let depthwise = depthwise.conv(F32).vary("w", Arg::constant).per_column("bias");
     cases.add("conv/depthwise-gelu_tanh", depthwise.set("activation", "gelu_tanh"));
+    let per_channel = filters(&[2, 9, 7, 16], &[16, 3, 5, 1]).stride(&[2, 1]).padding(&[(1, 2)]);
+    let fused = block(per_channel.conv(F16), "silu").vary("w", Arg::constant);
+    cases.add("conv/depthwise-residual-in-place", fused.in_place("residual", "out"));
+    let views = block(per_channel.conv(F32), "relu").vary("x", Arg::channels_first);
+    cases.add("conv/depthwise-views", views.vary("w", Arg::spaced).vary("bias", Arg::misaligned));
     let frames = filters(&[3, 12, 2], &[4, 5, 2]).conv(F32).vary("x", |x| x.strides(&[8, 2, 1]));
     cases.add("conv/overlapping-frames", frames.vary("w", |w| w.channels_first().constant()));
     cases.add("conv/batch-past-grid", filters(&[PAST_GRID, 2, 1], &[1, 2, 1]).conv(F32));

@@ -76,6 +76,38 @@ impl Planner<'_> {
         self.launch(&source)
     }
 
+    /// A whole forward convolution with one channel and one filter in each group.
+    pub fn depthwise(&mut self, op: &Conv) -> Result<()> {
+        let taps = self.derived(&op.w, |planner| {
+            let mut channels_last = Tensor::from(&op.w);
+            channels_last.layout.shape.rotate_left(1);
+            channels_last.layout.strides.rotate_left(1);
+            let taps = planner.pipeline.scratch(op.w.dtype, channels_last.shape.clone());
+            planner.copy(&taps, &channels_last).map(|()| taps)
+        })?;
+        let x = Tensor::from(&op.x);
+        let out = Tensor::from(&op.y);
+        let residual = optional(&op.residual);
+        let bias = optional(&op.bias);
+        let tensors = [
+            ("x", Some(&x)),
+            ("taps", Some(&taps)),
+            ("residual", residual.as_ref()),
+            ("bias", bias.as_ref()),
+            ("out", Some(&out)),
+        ];
+        let mut source =
+            Source::new("depthwise", include_str!("depthwise.cu"), x.dtype.accumulator());
+        let lanes = source.runs(op.groups, &tensors);
+        source
+            .items(out.len() / lanes)
+            .sizes(&[("COUNT", out.len()), ("CHANNELS", op.groups)])
+            .windows(&op.windows)
+            .image_indices("x", &x)
+            .activation(op.activation);
+        self.launch(&source)
+    }
+
     /// `x` as rows of pixels with `channels`, where each position of `window` becomes one pixel with
     /// the channels of all its taps, and zeros up to `padded`.
     pub fn unfold(

@@ -253,7 +253,7 @@ impl GpuLibrary {
         }
         let is_portable = algorithm == PORTABLE;
         match (Op::parse(descriptor)?, &self.vendor) {
-            (op, _) if tiled::is_tiling(planner.gpu(), &op, algorithm) => {
+            (op, _) if tiled::builds(planner.gpu(), &op, algorithm) => {
                 tiled::plan(planner, &op, algorithm)
             }
             (Op::Gemm(op), _) if algorithm == DOTS => planner.dots(&op),

@@ -14,6 +14,9 @@ use crate::kernels::{AttentionTiling, Planner, Problem, ProductTiling, Unit};
 /// made without some of them is made again.
 pub(super) const REVISION: &str = "algorithms 2";
 
+/// The convolution that has a kernel of its own, since a tile would hold only one of its channels.
+const DEPTHWISE: &str = "portable-depthwise";
+
 /// The unit for `op`, if a tiled kernel computes it. Those take no complex numbers or empty sums.
 fn unit_for<'a>(gpu: &'a Gpu, op: &Op) -> Option<Unit<'a>> {
     let factors = match op {
@@ -24,6 +27,10 @@ fn unit_for<'a>(gpu: &'a Gpu, op: &Op) -> Option<Unit<'a>> {
     };
     let has_terms = factors.iter().all(|factor| !factor.is_empty());
     (has_terms && factors[0].dtype.is_float()).then(|| Unit::new(gpu, factors[0].dtype))
+}
+
+fn is_depthwise(op: &Conv) -> bool {
+    op.pass == ConvPass::Forward && op.groups > 1 && op.group_channels() * op.group_filters() == 1
 }
 
 /// Whether each group has so few channels and filters that a tile would be nearly all padding.
@@ -72,6 +79,7 @@ pub(super) fn algorithms(gpu: &Gpu, op: &Op) -> Vec<Algorithm> {
     let mut names = variants(&name_of(&unit), tilings);
     let untiled = PORTABLE.to_owned();
     match op {
+        Op::Conv(op) if is_depthwise(op) => names = vec![DEPTHWISE.to_owned()],
         Op::Conv(op) if has_narrow_groups(op) => names.insert(0, untiled),
         Op::Attention(op) if has_few_rows(op) && unit.is_matrix_unit() => names.push(untiled),
         Op::Attention(op) if has_few_rows(op) => names.insert(0, untiled),
@@ -80,9 +88,10 @@ pub(super) fn algorithms(gpu: &Gpu, op: &Op) -> Vec<Algorithm> {
     names.into_iter().map(Algorithm::from).collect()
 }
 
-/// Whether `algorithm` is a tiling of `op` on `gpu`.
-pub(super) fn is_tiling(gpu: &Gpu, op: &Op, algorithm: &str) -> bool {
-    unit_for(gpu, op).is_some_and(|unit| name_of(&unit) == variant_of(algorithm).0)
+/// Whether [`plan`] builds `algorithm` for `op` on `gpu`.
+pub(super) fn builds(gpu: &Gpu, op: &Op, algorithm: &str) -> bool {
+    let is_tiling = |unit| name_of(&unit) == variant_of(algorithm).0;
+    algorithm == DEPTHWISE || unit_for(gpu, op).is_some_and(is_tiling)
 }
 
 pub(super) fn plan(planner: &mut Planner<'_>, op: &Op, algorithm: &str) -> Result<()> {
@@ -91,6 +100,7 @@ pub(super) fn plan(planner: &mut Planner<'_>, op: &Op, algorithm: &str) -> Resul
     let (_, place) = variant_of(algorithm);
     let problem = match op {
         Op::Gemm(op) => Problem::of_gemm(op),
+        Op::Conv(op) if is_depthwise(op) => return planner.depthwise(op),
         Op::Conv(op) => planner.conv_problem(op)?,
         Op::Attention(op) => {
             let tiling = *AttentionTiling::ranked(&unit, op).get(place).ok_or_else(absent)?;
