@@ -197,6 +197,10 @@ pub(super) fn plan(
     // That is too late once the product has been rounded or activated.
     let is_too_late = is_fused || leftover.needs_wide_product();
     let takes_c = c.is_some() && (matrix(2).is_ok() || is_too_late);
+    if takes_c && !is_flipped && matrix(2).is_err() {
+        // A staged `c` is row-major, so it can only be read beside a row-major `out`.
+        return Err(op.out.needs_staging());
+    }
     let call = GemmCall {
         m: sides[3][0].0,
         n: sides[3][1].0,
