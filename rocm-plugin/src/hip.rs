@@ -232,6 +232,12 @@ impl Vendor for Hip {
         unsafe { self.api.hipMemsetAsync(to, value.into(), bytes, stream) }
     }
 
+    /// HIP numbers the nodes of all graphs with one unguarded counter, and leaves out a node whose
+    /// number it has already seen.
+    fn builds_graphs_one_at_a_time(&self) -> bool {
+        true
+    }
+
     /// Under an override from another family, HIP's own kernels do not load, and it blames memory.
     fn explain_stream_failure(&self, error: Error) -> Error {
         let variables =

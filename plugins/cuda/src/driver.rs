@@ -236,6 +236,10 @@ impl Vendor for Driver {
         unsafe { self.api.cuMemsetD8Async(to, value, bytes, stream) }
     }
 
+    fn builds_graphs_one_at_a_time(&self) -> bool {
+        false
+    }
+
     /// A kernel can declare only 48 KiB, so all of it is asked for at the launch.
     unsafe fn reserve_shared_memory(&self, function: Handle, bytes: usize) -> Result<usize> {
         let attribute = CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;

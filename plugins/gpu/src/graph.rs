@@ -8,12 +8,13 @@ use stream_executor_sdk::{NativeStream, Plan, Result};
 
 use crate::{Owned, RuntimeApi};
 
-/// Held from the start of a capture until its graph is instantiated. HIP numbers the nodes of all
-/// graphs with one unguarded counter, and leaves out a node whose number it has already seen.
+/// Held from the start of a capture until its graph is instantiated, if the vendor
+/// [builds graphs one at a time](crate::Vendor::builds_graphs_one_at_a_time).
 static BUILDING: Mutex<()> = Mutex::new(());
 
+#[derive(Default)]
 struct Capture {
-    _building: MutexGuard<'static, ()>,
+    building: Option<MutexGuard<'static, ()>>,
     /// The library handles whose device memory the captured kernels use.
     handles: Vec<Arc<Owned>>,
 }
@@ -25,6 +26,8 @@ thread_local! {
 
 /// Runs `body` while none of this plugin's streams is capturing. HIP fails a synchronous copy during
 /// any capture in the process, whatever its mode.
+///
+/// It waits only for the captures of a vendor that builds graphs one at a time.
 pub fn between_captures<T>(body: impl FnOnce() -> T) -> T {
     let _building = BUILDING.lock();
     body()
@@ -50,7 +53,8 @@ pub(crate) struct Graph {
 impl Graph {
     pub fn begin_capture(stream: &Owned) -> Result<()> {
         let context = stream.context();
-        let capture = Capture { _building: BUILDING.lock(), handles: Vec::new() };
+        let building = context.vendor.builds_graphs_one_at_a_time().then(|| BUILDING.lock());
+        let capture = Capture { building, handles: Vec::new() };
         // SAFETY: the stream is live, and its GPU current.
         let begin =
             || unsafe { context.runtime().begin_capture(stream.get(), RuntimeApi::THREAD_LOCAL) };
@@ -62,7 +66,7 @@ impl Graph {
     pub fn end_capture(stream: &Owned) -> Result<Self> {
         let context = stream.context();
         let api = context.runtime();
-        let capture = CAPTURE.take();
+        let Capture { building, handles } = CAPTURE.take().unwrap_or_default();
         // SAFETY: each handle is live, and its GPU current. The executable graph is a copy.
         unsafe {
             let end = |out| api.end_capture(stream.get(), out);
@@ -70,8 +74,7 @@ impl Graph {
             let instantiate = |out| api.instantiate_graph(out, captured.get(), 0);
             let executable =
                 Owned::new(context, instantiate, |graph| api.destroy_executable(graph))?;
-            // This lets the next graph be built.
-            let handles = capture.map(|capture| capture.handles).unwrap_or_default();
+            drop(building);
             let uploaded = context.enter(|| api.upload_graph(executable.get(), stream.get()));
             let waited = context.enter_regardless(|| api.synchronize_stream(stream.get()));
             uploaded.and(waited).map(|()| Self { executable, _handles: handles })

@@ -116,6 +116,9 @@ pub trait Vendor: Send + Sync {
         Ok(0)
     }
 
+    /// Whether only one thread of the process may capture or instantiate a graph at a time.
+    fn builds_graphs_one_at_a_time(&self) -> bool;
+
     /// Gives the real cause of a failure to create a stream, where the runtime's own misleads.
     fn explain_stream_failure(&self, error: Error) -> Error {
         error
