@@ -108,10 +108,10 @@ pub(crate) fn has_a_table_for_each_processor() -> Result<bool> {
 /// Whether a rocBLAS that is built with hipBLASLt passes it products of `input`. Those would share
 /// one set of flags among all streams, ignore the ban on atomics, and allocate at each launch.
 fn delegates(gpu: &Gpu, input: DType) -> bool {
-    match env::var("ROCBLAS_USE_HIPBLASLT").as_deref() {
-        Ok("0") => return false,
-        Ok("1") => return true,
-        _ => {}
+    if let Some(setting) = env::var_os("ROCBLAS_USE_HIPBLASLT") {
+        // rocBLAS reads only the first character, and keeps complex products whatever that is.
+        let is_on = setting.as_encoded_bytes().starts_with(b"1");
+        return is_on && !input.is_complex();
     }
     match target::processor(&gpu.info.target) {
         // Only the MI300A, whose memory is the host's.

@@ -24,7 +24,7 @@ struct Handle {
     hipStream_t stream = nullptr;
     Extent workspace = {"the workspace", nullptr, 0};
     rocblas_math_mode math_mode = rocblas_default_math;
-    // Those of the handle of hipBLASLt within it, if it has one.
+    // The device memory in which hipBLASLt's kernels keep flags, if this handle holds one of hipBLASLt.
     std::optional<HandleMemory> flags = {};
 };
 
@@ -41,6 +41,10 @@ bool has_hipblaslt() {
 }
 
 bool passes_to_hipblaslt(rocblas_datatype type) {
+    if (const char* setting = std::getenv("ROCBLAS_USE_HIPBLASLT")) {
+        const bool is_complex = type == rocblas_datatype_f32_c || type == rocblas_datatype_f64_c;
+        return has_hipblaslt() && setting[0] == '1' && !is_complex;
+    }
     const bool is_short = type == rocblas_datatype_f16_r || type == rocblas_datatype_bf16_r;
     const auto other = is_processor({"gfx950"}) ? rocblas_datatype_f64_r : rocblas_datatype_f32_r;
     return has_hipblaslt() && (is_short || type == other);
