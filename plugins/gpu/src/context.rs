@@ -157,6 +157,15 @@ impl Owned {
         })
     }
 
+    /// Owns a handle that has already been created on the GPU.
+    pub fn adopt(
+        context: Context,
+        handle: Handle,
+        destroy: impl Fn(Handle) -> Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        Self { handle, destroy: Box::new(destroy), context }
+    }
+
     /// A handle that someone else destroys.
     pub(crate) fn borrowed(context: Context, handle: Handle) -> Self {
         Self { handle, destroy: Box::new(|_| Ok(())), context }

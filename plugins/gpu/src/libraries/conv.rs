@@ -221,14 +221,17 @@ fn unfused_algorithms(dnn: &dyn Dnn, plain: &ConvCall, is_wide: bool) -> Result<
     if ahead.is_empty() {
         return Ok(Candidates::default());
     }
-    let search = |call: &ConvCall| dnn.conv_search(call).filter(|_| !is_wide).map(Algorithm::from);
+    let search = |call: &ConvCall, suffix: &str| {
+        dnn.conv_search(call).map(|name| with_suffix(name.into(), suffix))
+    };
     let mut behind = Vec::new();
     if dnn.takes_channels_first() && ahead.iter().all(|algorithm| algorithm.is_last_resort) {
         let transposed = ConvCall { channels_first: true, ..call.clone() };
-        behind = list_good(dnn, &transposed, &format!("{CHANNELS_FIRST}{suffix}"))?;
-        behind.extend(search(&transposed).map(|search| with_suffix(search, CHANNELS_FIRST)));
+        let suffix = format!("{CHANNELS_FIRST}{suffix}");
+        behind = list_good(dnn, &transposed, &suffix)?;
+        behind.extend(search(&transposed, &suffix));
     }
-    behind.extend(search(&call));
+    behind.extend(search(&call, suffix));
     Ok(Candidates { ahead, behind })
 }
 
