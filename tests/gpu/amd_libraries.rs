@@ -65,7 +65,9 @@ fn branches(length: usize) -> Program {
     })
 }
 
-fn assert_sums_are_rounded_once(device: &Device) {
+/// Gives the algorithms that computed the sums.
+fn assert_sums_are_rounded_once(device: &Device) -> Vec<String> {
+    let mut reached = Vec::new();
     // The product alone overflows `f16`, or has digits that `bf16` lacks.
     for (dtype, a, b, addend, expected) in [
         (F16, [400.0f32, 400.0], [100.0f32, 100.0], -60000.0f32, 20000.0f32),
@@ -99,24 +101,55 @@ fn assert_sums_are_rounded_once(device: &Device) {
                 s.0.output("y", case(operands).cast(F32));
             });
             assert_eq!(evaluate(&program, device, &data), [expected; 64], "{dtype}, case {number}");
+            reached.extend(algorithms(&program, device));
         }
     }
+    reached
 }
 
 #[test]
 fn a_16_bit_sum_is_rounded_once_with_hipblaslt() {
-    double("gfx90a").run(|| assert_sums_are_rounded_once(&rocm()));
+    double("gfx90a").run(|| {
+        let reached = assert_sums_are_rounded_once(&rocm());
+        for name in ["hipblaslt+epilogue", "hipblaslt+bias"] {
+            assert!(reached.contains(&name.to_owned()), "{name}: {reached:?}");
+        }
+    });
 }
 
 #[test]
 fn a_16_bit_sum_is_rounded_once_without_hipblaslt() {
-    double("gfx906").run(|| assert_sums_are_rounded_once(&rocm()));
+    double("gfx906").run(|| {
+        let reached = assert_sums_are_rounded_once(&rocm());
+        assert!(reached.contains(&"rocblas+f32".to_owned()), "{reached:?}");
+    });
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn a_16_bit_sum_is_rounded_once_on_this_machines_gpu() {
     assert_sums_are_rounded_once(&open("auto").unwrap());
+}
+
+#[test]
+fn a_16_bit_product_with_an_addend_and_a_transposed_result_stays_with_the_vendor() {
+    double("gfx942").run(|| {
+        for addend_shape in [&[8, 6][..], &[6]] {
+            let program = Sketch::program(|s| {
+                let product = s.input(F16, &[8, 8]).matmul(s.input(F16, &[8, 6]));
+                let out = s.0.fill(F16, [6, 8], "0");
+                product.plus(s.input(F16, addend_shape)).emit_into(out.transpose());
+                s.0.output("y", out.cast(F32));
+            });
+            let chosen = algorithms(&program, &rocm());
+            assert!(chosen.contains(&"hipblaslt".to_owned()), "{chosen:?}");
+            let found = compute(&program, &rocm()).unwrap();
+            let expected = compute(&program, &open("cpu").unwrap()).unwrap();
+            for (found, expected) in found.iter().zip(&expected) {
+                assert!((found - expected).abs() < 2e-3, "{found} is not {expected}");
+            }
+        }
+    });
 }
 
 #[test]
@@ -270,6 +303,33 @@ fn rocblas_is_given_nothing_that_it_would_pass_to_hipblaslt() {
     assert_eq!(calls(&run, &["hipMallocAsync"]), [""; 0]);
 }
 
+/// The first choice for a small product, in the mode that leaves out hipBLASLt.
+fn deterministic_choice(dtype: DType) -> String {
+    let device = rocm().with_options(Options::default().deterministic(true));
+    let program =
+        Sketch::program(|s| _ = s.input(dtype, &[4, 4]).matmul(s.input(dtype, &[4, 4])).emit());
+    algorithms(&program, &device).remove(0)
+}
+
+#[test]
+fn rocblas_keeps_only_complex_products_when_its_variable_starts_with_1() {
+    for value in ["1", "10"] {
+        double("gfx942").env("ROCBLAS_USE_HIPBLASLT", value).run(|| {
+            assert_eq!(deterministic_choice(C64), "rocblas");
+            assert!(deterministic_choice(F32).starts_with("portable"));
+        });
+    }
+}
+
+#[test]
+fn rocblas_keeps_every_product_when_its_variable_has_another_value() {
+    for value in ["0", "true", ""] {
+        double("gfx1201")
+            .env("ROCBLAS_USE_HIPBLASLT", value)
+            .run(|| assert_eq!(deterministic_choice(F32), "rocblas"));
+    }
+}
+
 #[test]
 fn a_dropped_streams_handle_is_used_again_and_a_full_gpu_is_an_error() {
     double("gfx90a").run(|| {
@@ -406,8 +466,8 @@ fn channels_first_solvers_are_rivals_where_miopen_has_none_for_channels_last() {
     for pass in ["Forward", "BackwardData", "BackwardWeights"] {
         assert!(!calls(&run, &[&format!("{pass}Immediate"), "solution=139"]).is_empty(), "{pass}");
     }
-    // Find has nothing to add for channels-last data, nor for a sum that goes through `f32` copies.
-    assert_eq!(calls(&run, &["miopenFindSolutions"]).len(), 7);
+    // Find has nothing to add for channels-last data, so each convolution has one search.
+    assert_eq!(calls(&run, &["miopenFindSolutions"]).len(), 8);
     // The others are naive, or share the handle's workspace among streams.
     assert_eq!(calls(&run, &["Immediate "]), calls(&run, &["Immediate ", "solution=139"]));
 }
@@ -423,6 +483,64 @@ fn the_tuner_runs_find_once_and_reaches_a_solver_that_is_not_listed() {
     assert_eq!(calls(&cold, &["miopenFindSolutions"]).len(), 1);
     assert!(!calls(&cold, &["ForwardImmediate", "solution=107"]).is_empty());
     assert_eq!(calls(&start().unwrap(), &["miopenFindSolutions"]), [""; 0]);
+}
+
+#[test]
+fn find_runs_for_a_16_bit_convolution_with_a_bias() {
+    let Some(run) = double("gfx942").run(|| tune(&convolution(F16, 3, true))) else { return };
+    assert_eq!(calls(&run, &["miopenFindSolutions"]).len(), 1);
+    assert!(!calls(&run, &["ForwardImmediate", "solution=107"]).is_empty());
+}
+
+/// Tunes one convolution on two GPUs at once, in a process for each of `failures`. Those share a
+/// disk cache. Gives how many searches each process ran.
+fn searches_at_each_start(failures: &[Option<&str>]) -> Option<Vec<usize>> {
+    let tune_on_both = || {
+        let program = convolution(F32, 3, false);
+        let devices = ["rocm:0", "rocm:1"].map(|name| open(name).unwrap());
+        let start = Barrier::new(devices.len());
+        thread::scope(|scope| {
+            for device in &devices {
+                device.dnn().unwrap();
+                scope.spawn(|| {
+                    start.wait();
+                    algorithms(&program, device);
+                });
+            }
+        });
+    };
+    let cache = tempfile::tempdir().unwrap();
+    let mut searches = Vec::new();
+    for failure in failures {
+        let mut machine =
+            double("gfx90a,gfx90a").env("STREAM_EXECUTOR_CACHE", cache.path().to_str().unwrap());
+        if let Some(failure) = failure {
+            machine = machine.env("ROCM_STANDIN_FAIL", failure);
+        }
+        let run = machine.run(tune_on_both)?;
+        searches.push(calls(&run, &["miopenFindSolutions"]).len());
+    }
+    Some(searches)
+}
+
+const FIND_FAILS: Option<&str> = Some("miopenFindSolutions:*");
+
+#[test]
+fn replicas_share_one_search() {
+    let Some(searches) = searches_at_each_start(&[None]) else { return };
+    assert_eq!(searches, [1]);
+}
+
+#[test]
+fn a_search_that_failed_is_tried_again_at_the_next_start() {
+    let Some(searches) = searches_at_each_start(&[FIND_FAILS, None, None]) else { return };
+    assert_eq!(searches, [1, 1, 0]);
+}
+
+#[test]
+fn a_search_that_fails_alike_at_two_starts_is_given_up() {
+    let Some(searches) = searches_at_each_start(&[FIND_FAILS; 3]) else { return };
+    assert_eq!(searches, [1, 1, 0]);
 }
 
 #[test]

@@ -107,6 +107,24 @@ fn real_miopens_naive_kernel_is_no_first_choice_and_nothing_searches() {
 
 #[test]
 #[ignore = "downloads AMD's libraries"]
+fn real_miopen_builds_and_launches_a_channels_first_rival() {
+    let program = Sketch::program(|s| {
+        _ = s.input(F32, &[2, 16, 16, 32]).conv(s.input(F32, &[32, 3, 3, 32])).pad(1).emit();
+    });
+    let run = real("gfx1100").env("MIOPEN_ENABLE_LOGGING_CMD", "1").run(|| {
+        algorithms(&program, &open("rocm").unwrap());
+    });
+    let Some(run) = run else { return };
+    // MIOpen logs a command for each launch of the immediate mode, with the solver after `-S`. It
+    // names a layout only if that is not channels-first.
+    let is_channels_first_launch = |line: &str| {
+        line.contains("conv -n 2 -c 32") && line.contains(" -S ") && !line.contains("--in_layout")
+    };
+    assert!(run.messages.lines().any(is_channels_first_launch), "{}", run.messages);
+}
+
+#[test]
+#[ignore = "downloads AMD's libraries"]
 fn real_rocfft_takes_every_mode_and_rank() {
     real("gfx1100").run(|| {
         assert_served_by(

@@ -41,10 +41,8 @@ impl Problem {
         let batch = call.batch;
         call.batch = images_in_a_call(&call)?;
         let [x, w, y] = call.layouts();
-        // The last call overlaps the one before it, so that all have one shape and one solver.
-        let firsts = (0..batch).step_by(call.batch).map(|first| first.min(batch - call.batch));
-        let offset = |layout: &Layout, image: usize| image * layout.strides[0] * call.dtype.size();
-        let offsets = firsts.map(|first| [offset(&x, first), 0, offset(&y, first)]).collect();
+        let image_bytes = [&x, &y].map(|layout| layout.strides[0] * call.dtype.size());
+        let offsets = piece_offsets(batch, call.batch, image_bytes);
 
         let tensor = |layout| tensor(context, layout, call.channels_first);
         let tensors = [tensor(&x)?, tensor(&w)?, tensor(&y)?];
@@ -85,6 +83,18 @@ fn images_in_a_call(call: &ConvCall) -> Result<usize> {
         return Err(Error::Unsupported(reason.to_owned()));
     }
     Ok(call.batch.div_ceil(call.batch.div_ceil(max_images)))
+}
+
+/// The offsets in bytes of `x`, `w` and `y` for each piece of a batch, given the bytes of one image
+/// of `x` and of `y`. The last piece overlaps the one before it, so that all have one shape and one
+/// solver.
+fn piece_offsets(batch: usize, piece: usize, [x_bytes, y_bytes]: [usize; 2]) -> Vec<[usize; 3]> {
+    let mut offsets = Vec::new();
+    for start in (0..batch).step_by(piece) {
+        let first_image = start.min(batch - piece);
+        offsets.push([first_image * x_bytes, 0, first_image * y_bytes]);
+    }
+    offsets
 }
 
 fn integers(values: impl IntoIterator<Item = usize>) -> Result<Vec<c_int>> {
@@ -198,4 +208,12 @@ fn a_batch_past_2_gib_is_cut_evenly_unless_the_pass_sums_over_it() {
     assert_eq!(images(ConvPass::GradInput, 2000), Some(667));
     assert_eq!(images(ConvPass::GradFilter, 668), Some(668));
     assert_eq!(images(ConvPass::GradFilter, 669), None);
+}
+
+#[test]
+fn the_pieces_of_a_batch_cover_it_and_end_within_it() {
+    assert_eq!(piece_offsets(4, 4, [100, 10]), [[0, 0, 0]]);
+    assert_eq!(piece_offsets(4, 2, [100, 10]), [[0, 0, 0], [200, 0, 20]]);
+    assert_eq!(piece_offsets(8, 3, [100, 10]), [[0, 0, 0], [300, 0, 30], [500, 0, 50]]);
+    assert_eq!(piece_offsets(5, 1, [1 << 30, 4])[4], [1 << 32, 0, 16]);
 }
