@@ -15,8 +15,8 @@ pub struct Epilogue {
     pub activation: Option<Activation>,
 }
 
-/// The part that is left to a portable kernel.
-pub(super) struct Leftover<'a> {
+/// The part of an epilogue that is left to a portable kernel.
+pub(super) struct UnfusedEpilogue<'a> {
     pub out: &'a Operand,
     /// With its factor.
     pub addend: Option<(&'a Operand, f64)>,
@@ -24,7 +24,7 @@ pub(super) struct Leftover<'a> {
     pub activation: Option<Activation>,
 }
 
-impl Leftover<'_> {
+impl UnfusedEpilogue<'_> {
     pub fn is_empty(&self) -> bool {
         self.addend.is_none() && self.bias.is_none() && self.activation.is_none()
     }

@@ -1,9 +1,9 @@
 //! Shapes `gemm` into column-major, strided-batched calls.
 
 use stream_executor_sdk::ops::{Gemm, Precision};
-use stream_executor_sdk::{Algorithm, Axis, DType, Error, Result, coalesce};
+use stream_executor_sdk::{Algorithm, Axis, DType, Error, Operand, Result, coalesce};
 
-use super::epilogue::Leftover;
+use super::epilogue::UnfusedEpilogue;
 use super::{Blas, Candidates, Epilogue, FUSED, WIDE, variant_of, without};
 use crate::Call;
 use crate::ffi::Handle;
@@ -15,9 +15,9 @@ const BIASED: &str = "+bias";
 
 /// Some kernels give each matrix of a batch a step along a grid axis that ends at 65535. Cutting at
 /// a power of two keeps every piece aligned.
-const MOST_IN_BATCH: usize = 1 << 15;
+const MAX_BATCH: usize = 1 << 15;
 /// Past this many launches for one op, the portable kernel's single launch wins.
-const MOST_CALLS: usize = 4096;
+const MAX_CALLS: usize = 4096;
 
 /// A batch of column-major matrices.
 #[derive(Clone, Copy, Debug)]
@@ -68,8 +68,8 @@ impl GemmCall {
     }
 }
 
-fn leftover(op: &Gemm) -> Leftover<'_> {
-    Leftover {
+fn unfused_epilogue(op: &Gemm) -> UnfusedEpilogue<'_> {
+    UnfusedEpilogue {
         out: &op.out,
         addend: op.c.as_ref().map(|c| (c, op.beta)),
         bias: op.bias.as_ref(),
@@ -85,14 +85,14 @@ pub(super) fn algorithms(blas: &dyn Blas, op: &Gemm) -> Candidates {
     }
     let list = |output, epilogue| blas.algorithms(op.a.dtype, output, epilogue).into_iter();
     let named = |suffix: &'static str| move |name: String| Algorithm::from(name + suffix);
-    let epilogue = leftover(op).epilogue();
+    let epilogue = unfused_epilogue(op).epilogue();
     let plain = Epilogue::default();
     if epilogue != plain && !op.a.dtype.is_complex() {
         candidates.add(true, list(op.out.dtype, epilogue).map(named(FUSED)));
     }
 
     // A vendor's call adds `c` before it rounds, so only a bias can come too late.
-    if !(epilogue.bias && leftover(op).needs_wide_product()) {
+    if !(epilogue.bias && unfused_epilogue(op).needs_wide_product()) {
         let is_ahead = epilogue == plain || blas.leads_with_a_second_pass();
         candidates.add(is_ahead, list(op.out.dtype, plain).map(Algorithm::from));
         return candidates;
@@ -115,19 +115,189 @@ pub(super) fn is_thin(op: &Gemm) -> bool {
 }
 
 pub(super) fn portable(planner: &mut Planner<'_>, op: &Gemm) -> Result<()> {
-    let leftover = leftover(op);
-    let product = leftover.target(planner);
+    let unfused = unfused_epilogue(op);
+    let product = unfused.target(planner);
     planner.matrix_product(op, &product)?;
-    leftover.finish(planner, &product)
+    unfused.finish(planner, &product)
 }
 
-/// Lengths and strides, of the rows and then the columns.
-type Sides = [(usize, usize); 2];
+/// The rows or the columns of a matrix.
+#[derive(Clone, Copy)]
+struct Side {
+    length: usize,
+    stride: usize,
+}
 
-/// The leading dimension, if the matrix is column-major.
-fn leading([(rows, row_step), (columns, column_step)]: Sides) -> Option<usize> {
-    let leading = if columns == 1 { rows } else { column_step };
-    ((rows == 1 || row_step == 1) && leading >= rows).then_some(leading)
+/// One of a product's four batches of matrices.
+#[derive(Clone, Copy)]
+struct View<'a> {
+    /// What the host is asked to stage if the vendor cannot take the layout.
+    operand: &'a Operand,
+    /// The operand's memory, or the scratch memory that stands in for it.
+    tensor: &'a Tensor,
+    /// Which of a batch axis's strides is this view's.
+    place: usize,
+    rows: Side,
+    columns: Side,
+}
+
+impl<'a> View<'a> {
+    fn new(operand: &'a Operand, tensor: &'a Tensor, place: usize) -> Self {
+        let side = |axis: usize| Side { length: tensor.shape[axis], stride: tensor.strides[axis] };
+        let rank = tensor.shape.len();
+        Self { operand, tensor, place, rows: side(rank - 2), columns: side(rank - 1) }
+    }
+
+    fn transposed(self) -> Self {
+        Self { rows: self.columns, columns: self.rows, ..self }
+    }
+
+    /// The leading dimension, if the matrices are column-major.
+    fn leading(&self) -> Option<usize> {
+        let Self { rows, columns, .. } = self;
+        let leading = if columns.length == 1 { rows.length } else { columns.stride };
+        let are_columns_dense = rows.length == 1 || rows.stride == 1;
+        (are_columns_dense && leading >= rows.length).then_some(leading)
+    }
+
+    fn stride_along(&self, axis: &Axis) -> usize {
+        axis.strides[self.place]
+    }
+
+    fn bytes_along(&self, axis: &Axis) -> usize {
+        self.stride_along(axis) * self.tensor.dtype.size()
+    }
+
+    /// Whether each matrix along `axis` starts where one more row of the one before it would.
+    fn is_stacked_along(&self, axis: &Axis) -> bool {
+        self.rows.length == 1 || self.stride_along(axis) == self.rows.length * self.rows.stride
+    }
+
+    /// Makes one taller matrix of those that are stacked along `axis`.
+    fn stack(&mut self, axis: &Axis) {
+        if self.rows.length == 1 {
+            self.rows.stride = self.stride_along(axis);
+        }
+        self.rows.length *= axis.size;
+    }
+
+    /// As a vendor takes `c` or `out`, which have to be column-major.
+    fn as_column_major(&self, loops: &Loops) -> Result<Matrix> {
+        let leading = self.leading().ok_or_else(|| self.operand.needs_staging())?;
+        let mut offset_bits =
+            if self.tensor.is_scratch() { self.tensor.alignment() } else { self.operand.alignment };
+        for axis in &loops.outer {
+            offset_bits |= self.bytes_along(axis);
+        }
+        Ok(Matrix {
+            transposed: false,
+            leading,
+            batch_stride: self.stride_along(&loops.batch),
+            alignment: 1 << offset_bits.trailing_zeros(),
+        })
+    }
+
+    /// As a vendor takes `a` or `b`, which may lie either way.
+    fn as_factor(&self, loops: &Loops) -> Result<Matrix> {
+        if self.leading().is_some() {
+            return self.as_column_major(loops);
+        }
+        Ok(Matrix { transposed: true, ..self.transposed().as_column_major(loops)? })
+    }
+}
+
+/// The matrices of `out = a·b + c`.
+#[derive(Clone, Copy)]
+struct Views<'a> {
+    a: View<'a>,
+    b: View<'a>,
+    c: View<'a>,
+    out: View<'a>,
+}
+
+impl<'a> Views<'a> {
+    /// In the order of a vendor's arguments.
+    fn to_array(self) -> [View<'a>; 4] {
+        [self.a, self.b, self.c, self.out]
+    }
+
+    /// The same product with its result transposed: (a·b)ᵀ is bᵀ·aᵀ.
+    fn transposed(self) -> Self {
+        Self {
+            a: self.b.transposed(),
+            b: self.a.transposed(),
+            c: self.c.transposed(),
+            out: self.out.transposed(),
+        }
+    }
+
+    /// Matrices that share `b` and lie one under another are one taller matrix.
+    fn fold_batch_into_rows(&mut self, axes: &mut Vec<Axis>) {
+        let can_fold = |axis: &mut Axis| {
+            let is_stacked = [self.a, self.c, self.out].iter().all(|it| it.is_stacked_along(axis));
+            axis.size > 1 && self.b.stride_along(axis) == 0 && is_stacked
+        };
+        if let Some(axis) = axes.pop_if(can_fold) {
+            self.a.stack(&axis);
+            self.c.stack(&axis);
+            self.out.stack(&axis);
+        }
+    }
+}
+
+/// The batch axes of a product.
+struct Loops {
+    /// The longest, which the vendor's call covers.
+    batch: Axis,
+    /// The others, which take a call for each step.
+    outer: Vec<Axis>,
+}
+
+impl Loops {
+    fn new(mut axes: Vec<Axis>) -> Result<Self> {
+        axes.sort_by_key(|axis| axis.size);
+        let batch = axes.pop().unwrap_or(Axis { size: 1, strides: vec![0; 4] });
+        let pieces = batch.size.div_ceil(MAX_BATCH);
+        let calls = axes.iter().fold(pieces, |calls, axis| calls.saturating_mul(axis.size));
+        if calls > MAX_CALLS {
+            return Err(Error::Unsupported("the batch would take too many calls".to_owned()));
+        }
+        Ok(Self { batch, outer: axes })
+    }
+}
+
+/// A product as a column-major library sees it.
+struct Arrangement<'a> {
+    views: Views<'a>,
+    loops: Loops,
+    /// Whether the library computes the transpose, and so writes a row-major result.
+    is_transposed: bool,
+}
+
+impl<'a> Arrangement<'a> {
+    /// A vendor's bias has an element for each row, so only the transposed product can fuse ours.
+    fn new(mut views: Views<'a>, batch: &[usize], is_fusing: bool) -> Result<Self> {
+        let strides = views.to_array().map(|view| &view.tensor.strides[..batch.len()]);
+        let mut axes = coalesce(batch, &strides);
+        views.fold_batch_into_rows(&mut axes);
+        let is_transposed = is_fusing || views.out.transposed().leading().is_some();
+        if is_transposed {
+            views = views.transposed();
+        }
+        Ok(Self { views, loops: Loops::new(axes)?, is_transposed })
+    }
+
+    /// Whether the vendor's call adds `c`. One that it cannot read is added afterwards, which is
+    /// cheaper than a copy of it, unless the call `must_add` it.
+    fn takes_c(&self, must_add: bool) -> Result<bool> {
+        let is_readable = self.views.c.leading().is_some();
+        if is_readable || !must_add {
+            return Ok(is_readable);
+        }
+        // A staged `c` is row-major, so it can only be read beside a row-major `out`.
+        let obstacle = if self.is_transposed { self.views.c } else { self.views.out };
+        Err(obstacle.operand.needs_staging())
+    }
 }
 
 pub(super) fn plan(
@@ -139,112 +309,61 @@ pub(super) fn plan(
     let (algorithm, is_fused) = without(algorithm, FUSED);
     let (algorithm, is_biased) = without(algorithm, BIASED);
     let (algorithm, is_wide) = without(algorithm, WIDE);
-    let mut leftover = leftover(op);
+    let mut unfused = unfused_epilogue(op);
     let epilogue = if is_fused {
-        leftover.fuse()?
+        unfused.fuse()?
     } else if is_biased {
-        leftover.fuse_bias()?
+        unfused.fuse_bias()?
     } else {
         Epilogue::default()
     };
-    let product = if is_wide { leftover.target(planner) } else { Tensor::from(&op.out) };
+
+    let a = Tensor::from(&op.a);
+    let b = Tensor::from(&op.b);
+    let product = if is_wide { unfused.target(planner) } else { Tensor::from(&op.out) };
     // The vendor reads `c` in the type that it writes.
     let c = op.c.as_ref().filter(|_| !is_wide);
-
-    let rank = op.batch().len();
-    let operands = [&op.a, &op.b, c.unwrap_or(&op.out), &op.out];
     let addend = c.map_or_else(|| product.clone(), Tensor::from);
-    let tensors = [&Tensor::from(&op.a), &Tensor::from(&op.b), &addend, &product];
-    let mut sides: [Sides; 4] =
-        tensors.map(|o| [rank, rank + 1].map(|axis| (o.shape[axis], o.strides[axis])));
-    let mut loops = coalesce(op.batch(), &tensors.map(|tensor| &tensor.strides[..rank]));
-    fold_batch_into_rows(&mut loops, &mut sides);
-
-    // A row-major result is the transpose of a column-major one, and (a·b)ᵀ is bᵀ·aᵀ. Only then
-    // does the bias lie along the rows, where vendors want it.
-    let flip = |[rows, columns]: Sides| [columns, rows];
-    let is_flipped = is_fused || is_biased || leading(flip(sides[3])).is_some();
-    let order = if is_flipped { [1, 0, 2, 3] } else { [0, 1, 2, 3] };
-    let operands = order.map(|i| operands[i]);
-    let tensors = order.map(|i| tensors[i]);
-    let sides = order.map(|i| if is_flipped { flip(sides[i]) } else { sides[i] });
-    loops.iter_mut().for_each(|axis| axis.strides = order.map(|i| axis.strides[i]).to_vec());
-    loops.sort_by_key(|axis| axis.size);
-    let batch = loops.pop().unwrap_or(Axis { size: 1, strides: vec![0; 4] });
-    if loops
-        .iter()
-        .fold(batch.size.div_ceil(MOST_IN_BATCH), |calls, axis| calls.saturating_mul(axis.size))
-        > MOST_CALLS
-    {
-        return Err(Error::Unsupported("the batch would take too many calls".to_owned()));
-    }
-
-    let alignments: [usize; 4] = std::array::from_fn(|i| match tensors[i].is_scratch() {
-        true => tensors[i].alignment(),
-        false => operands[i].alignment,
-    });
-    let matrix = |i: usize| {
-        let stored = leading(sides[i]).map(|leading| (false, leading));
-        let stored =
-            stored.or(leading(flip(sides[i])).filter(|_| i < 2).map(|leading| (true, leading)));
-        let (transposed, leading) = stored.ok_or_else(|| operands[i].needs_staging())?;
-        let steps = loops.iter().map(|axis| axis.strides[i] * tensors[i].dtype.size());
-        let alignment = 1 << steps.fold(alignments[i], |bits, step| bits | step).trailing_zeros();
-        Ok::<_, Error>(Matrix { transposed, leading, batch_stride: batch.strides[i], alignment })
+    let views = Views {
+        a: View::new(&op.a, &a, 0),
+        b: View::new(&op.b, &b, 1),
+        c: View::new(c.unwrap_or(&op.out), &addend, 2),
+        out: View::new(&op.out, &product, 3),
     };
-    let out = matrix(3)?;
-    // A `c` that the vendor cannot read is added afterwards, which is cheaper than a copy of it.
-    // That is too late once the product has been rounded or activated.
-    let is_too_late = is_fused || leftover.needs_wide_product();
-    let takes_c = c.is_some() && (matrix(2).is_ok() || is_too_late);
-    if takes_c && !is_flipped && matrix(2).is_err() {
-        // A staged `c` is row-major, so it can only be read beside a row-major `out`.
-        return Err(op.out.needs_staging());
+    let arrangement = Arrangement::new(views, op.batch(), is_fused || is_biased)?;
+    let out = arrangement.views.out.as_column_major(&arrangement.loops)?;
+
+    // A second pass is too late to add `c` once the product has been rounded or activated.
+    let must_add_c = is_fused || unfused.needs_wide_product();
+    let takes_c = c.is_some() && arrangement.takes_c(must_add_c)?;
+    let Arrangement { mut views, loops, .. } = arrangement;
+    if takes_c {
+        unfused.addend = None;
+    } else {
+        views.c = views.out;
     }
     let call = GemmCall {
-        m: sides[3][0].0,
-        n: sides[3][1].0,
+        m: views.out.rows.length,
+        n: views.out.columns.length,
         k: op.k,
-        batch: batch.size,
-        a: matrix(0)?,
-        b: matrix(1)?,
-        c: if takes_c { matrix(2)? } else { out },
+        batch: loops.batch.size,
+        a: views.a.as_factor(&loops)?,
+        b: views.b.as_factor(&loops)?,
+        c: views.c.as_column_major(&loops)?,
         out,
         alpha: op.alpha,
-        beta: leftover.addend.take_if(|_| takes_c).map_or(0.0, |(_, beta)| beta),
+        beta: if takes_c { op.beta } else { 0.0 },
         input: op.a.dtype,
         output: product.dtype,
         precision: op.precision,
         epilogue,
     };
 
-    let sources = [0, 1, if takes_c { 2 } else { 3 }, 3];
-    let batches = Batches::new(
-        |call| blas.gemm(call, algorithm),
-        &call,
-        &loops,
-        &batch,
-        sources.map(|i| (i, tensors[i])),
-    )?;
-    let [a, b, c, out] = sources.map(|i| Some(tensors[i]));
-    let bias = op.bias.as_ref().filter(|_| call.epilogue.bias).map(Tensor::from);
+    let batches = Batches::new(|call| blas.gemm(call, algorithm), &call, &loops, views)?;
+    let [a, b, c, out] = views.to_array().map(|view| Some(view.tensor));
+    let bias = op.bias.as_ref().filter(|_| epilogue.bias).map(Tensor::from);
     planner.pipeline.push(Box::new(batches), [a, b, c, out, bias.as_ref()]);
-    leftover.finish(planner, &product)
-}
-
-/// Matrices that share `b` and lie one under another are one taller matrix.
-fn fold_batch_into_rows(loops: &mut Vec<Axis>, sides: &mut [Sides; 4]) {
-    let rows = sides[0][0].0;
-    let stacks = |axis: &mut Axis| {
-        let follows = |i: usize| rows == 1 || axis.strides[i] == rows * sides[i][0].1;
-        axis.size > 1 && axis.strides[1] == 0 && [0, 2, 3].into_iter().all(follows)
-    };
-    if let Some(axis) = loops.pop_if(stacks) {
-        for i in [0, 2, 3] {
-            sides[i][0] =
-                (rows * axis.size, if rows == 1 { axis.strides[i] } else { sides[i][0].1 });
-        }
-    }
+    unfused.finish(planner, &product)
 }
 
 /// The calls that cover a batch that is not one short, evenly spaced run.
@@ -256,18 +375,15 @@ struct Batches {
 }
 
 impl Batches {
-    /// `sources` gives each matrix's place in the strides of the loops, and its tensor.
     fn new(
         prepare: impl Fn(&GemmCall) -> Result<Box<dyn Call>>,
         call: &GemmCall,
-        outer: &[Axis],
-        batch: &Axis,
-        sources: [(usize, &Tensor); 4],
+        Loops { batch, outer }: &Loops,
+        views: Views<'_>,
     ) -> Result<Self> {
+        let views = views.to_array();
         let advance = |offsets: [usize; 4], axis: &Axis, steps: usize| {
-            std::array::from_fn(|i| {
-                offsets[i] + steps * axis.strides[sources[i].0] * sources[i].1.dtype.size()
-            })
+            std::array::from_fn(|i| offsets[i] + steps * views[i].bytes_along(axis))
         };
         let starts = outer.iter().fold(vec![[0; 4]], |starts, axis| {
             starts
@@ -275,9 +391,11 @@ impl Batches {
                 .flat_map(|&start| (0..axis.size).map(move |step| advance(start, axis, step)))
                 .collect()
         });
-        let (mut calls, mut launches, mut last_size) = (Vec::new(), Vec::new(), 0);
-        for first in (0..batch.size).step_by(MOST_IN_BATCH) {
-            let size = MOST_IN_BATCH.min(batch.size - first);
+        let mut calls = Vec::new();
+        let mut launches = Vec::new();
+        let mut last_size = 0;
+        for first in (0..batch.size).step_by(MAX_BATCH) {
+            let size = MAX_BATCH.min(batch.size - first);
             if std::mem::replace(&mut last_size, size) != size {
                 calls.push(prepare(&GemmCall { batch: size, ..*call })?);
             }

@@ -1,0 +1,124 @@
+//! Shapes a convolution into what vendors take: dense tensors, two or three spatial axes, and the
+//! same padding on both sides.
+
+mod candidates;
+mod staging;
+mod variant;
+
+pub(super) use candidates::algorithms;
+pub(super) use staging::plan;
+use stream_executor_sdk::ops::{Conv, ConvPass, Precision, Window};
+use stream_executor_sdk::{DType, Layout, Result};
+
+use super::Epilogue;
+use super::epilogue::UnfusedEpilogue;
+use crate::kernels::Planner;
+
+/// Ends the name of a product that stands in for filters of one tap.
+const POINTWISE: &str = "+1x1";
+
+/// A convolution on dense tensors, aligned to 16 bytes. No size is 0.
+#[derive(Clone, Debug)]
+pub struct ConvCall {
+    /// Which tensor is written.
+    pub pass: ConvPass,
+    /// The type of every tensor.
+    pub dtype: DType,
+    /// Whether the channels lie ahead of the spatial axes in memory, and not last.
+    pub channels_first: bool,
+    /// The number of images.
+    pub batch: usize,
+    /// The channels of the input, over all groups.
+    pub channels: usize,
+    /// The channels of the output, over all groups.
+    pub filters: usize,
+    /// The number of groups.
+    pub groups: usize,
+    /// Two or three, each with `before` equal to `after`.
+    pub windows: Vec<Window>,
+    /// Whether `f32` may be rounded.
+    pub precision: Precision,
+    /// Whether it adds a residual, ahead of the epilogue.
+    pub residual: bool,
+    /// What else it does itself.
+    pub epilogue: Epilogue,
+}
+
+impl ConvCall {
+    fn new(op: &Conv) -> Self {
+        let explicit = needs_explicit_padding(op);
+        let windows = op.windows.iter().map(|window| match explicit {
+            true => Window { input: padded_length(window), before: 0, after: 0, ..*window },
+            false => Window { after: window.before, ..*window },
+        });
+        Self {
+            pass: op.pass,
+            dtype: op.x.dtype,
+            channels_first: false,
+            batch: op.x.shape[0],
+            channels: op.group_channels() * op.groups,
+            filters: op.w.shape[0],
+            groups: op.groups,
+            windows: (op.windows.len() == 1)
+                .then_some(Window::UNIT)
+                .into_iter()
+                .chain(windows)
+                .collect(),
+            precision: op.precision,
+            residual: false,
+            epilogue: Epilogue::default(),
+        }
+    }
+
+    /// `x`, `w` and `y` as vendors describe them: the channels are the second axis.
+    pub fn layouts(&self) -> [Layout; 3] {
+        let layout = |outer: usize, length: fn(&Window) -> usize, channels: usize| {
+            let shape: Vec<_> = [outer]
+                .into_iter()
+                .chain(self.windows.iter().map(length))
+                .chain([channels])
+                .collect();
+            let mut layout = Layout::dense(self.dtype, shape);
+            layout.shape[1..].rotate_right(1);
+            layout.strides[1..].rotate_right(1);
+            if self.channels_first { Layout::dense(self.dtype, layout.shape) } else { layout }
+        };
+        [
+            layout(self.batch, |window| window.input, self.channels),
+            layout(self.filters, |window| window.size, self.channels / self.groups),
+            layout(self.batch, Window::output, self.filters),
+        ]
+    }
+}
+
+fn padded_length(window: &Window) -> usize {
+    window.before + window.input + window.after_used()
+}
+
+/// Dropping the second amount of padding is right only if the output stays as long. Padding that
+/// holds a whole window is refused by some algorithms.
+fn needs_explicit_padding(op: &Conv) -> bool {
+    (op.windows.iter())
+        .any(|w| Window { after: w.before, ..*w }.output() != w.output() || w.before >= w.reach())
+}
+
+fn unfused_epilogue(op: &Conv) -> UnfusedEpilogue<'_> {
+    UnfusedEpilogue {
+        out: op.out(),
+        addend: op.residual.as_ref().map(|r| (r, 1.0)),
+        bias: op.bias.as_ref(),
+        activation: op.activation,
+    }
+}
+
+/// A kernel may write its result before it has read all of such a residual.
+fn is_residual_in_place(op: &Conv) -> bool {
+    op.residual.as_ref().is_some_and(|residual| residual.same_as.is_some())
+}
+
+pub(super) fn portable(planner: &mut Planner<'_>, op: &Conv) -> Result<()> {
+    let unfused = unfused_epilogue(op);
+    let result = unfused.target(planner);
+    planner.convolution(op, &result)?;
+    unfused.finish(planner, &result)
+}
