@@ -42,7 +42,7 @@ impl Products {
 
 fn open_hipblaslt(context: Context) -> Result<Option<HipblasLt>> {
     // It keeps one table of kernels for a process.
-    if libraries::first_processor(context.gpu()).is_some() {
+    if libraries::claim_kernel_tables(context.gpu()).is_err() {
         tracing::info!("products go without hipBLASLt, which serves one architecture in a process");
         return Ok(None);
     }

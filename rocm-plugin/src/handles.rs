@@ -7,12 +7,13 @@
 use std::ffi::c_int;
 use std::ptr;
 
-use stream_executor_gpu::ffi::{Handle, Meaning, Statuses};
+use stream_executor_gpu::ffi::Handle;
 use stream_executor_gpu::{
     Context, Owned, between_captures, load_once, vendor_api, vendor_constants,
 };
 use stream_executor_sdk::{Error, Result};
 
+use crate::hip;
 use crate::install::Install;
 
 vendor_api! {
@@ -21,7 +22,6 @@ vendor_api! {
         fn hipMalloc(address: *mut Handle, bytes: usize);
         fn hipFree(address: Handle);
         fn hipMemset(to: Handle, value: c_int, bytes: usize);
-        fn hipGetLastError() -> c_int;
     }
 }
 
@@ -35,18 +35,9 @@ const CAPTURE_STATUSES: [i64; 2] =
 /// More than a handle of hipBLASLt allocates.
 const MIN_FREE_BYTES: usize = 64 << 20;
 
-const STATUSES: Statuses = Statuses { library: "HIP", explain };
-
-fn explain(_status: c_int) -> (Meaning, String) {
-    // SAFETY: it takes any state. HIP keeps a failure until it is read, and AMD's libraries would
-    // take it for their own.
-    _ = api().map(|api| unsafe { api.hipGetLastError() });
-    (Meaning::Failure, "the GPU is not ready for a library's handle".to_owned())
-}
-
 fn api() -> Result<&'static ProbeApi> {
     // SAFETY: the header test holds these declarations against AMD's.
-    load_once!(ProbeApi, unsafe { ProbeApi::load(&Install::get()?.hip, &[], STATUSES) })
+    load_once!(ProbeApi, unsafe { ProbeApi::load(&Install::get()?.hip, &[], hip::STATUSES) })
 }
 
 fn has_room(api: &ProbeApi, bytes: usize) -> Result<bool> {

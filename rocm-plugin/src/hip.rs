@@ -82,7 +82,7 @@ pub(crate) struct Properties {
 const DLPACK_ROCM: i32 = 10;
 /// The shared memory that a block can have on every processor.
 const SHARED_BYTES: usize = 64 << 10;
-const STATUSES: Statuses = Statuses { library: "HIP", explain };
+pub(crate) const STATUSES: Statuses = Statuses { library: "HIP", explain };
 
 fn api() -> Result<&'static HipApi> {
     // SAFETY: the header test holds these declarations against AMD's.
@@ -227,9 +227,9 @@ impl Vendor for Hip {
         unsafe { self.api.hipMemcpyAsync(to, from, bytes, kind, stream) }
     }
 
-    unsafe fn fill(&self, stream: Handle, to: Handle, value: u8, bytes: usize) -> Result<()> {
+    unsafe fn zero(&self, stream: Handle, to: Handle, bytes: usize) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.api.hipMemsetAsync(to, value.into(), bytes, stream) }
+        unsafe { self.api.hipMemsetAsync(to, 0, bytes, stream) }
     }
 
     /// HIP numbers the nodes of all graphs with one unguarded counter, and leaves out a node whose

@@ -199,7 +199,7 @@ impl HipblasLt {
         let gpu = self.context.gpu();
         let compute = match (call.input, call.precision) {
             (DType::F64, _) => HIPBLAS_COMPUTE_64F,
-            (DType::F32, Precision::Fast) if libraries::is_mi300_or_later(gpu) => {
+            (DType::F32, Precision::Fast) if libraries::has_tf32(gpu) => {
                 HIPBLAS_COMPUTE_32F_FAST_TF32
             }
             _ => HIPBLAS_COMPUTE_32F,

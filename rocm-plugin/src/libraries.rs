@@ -33,11 +33,13 @@ pub(crate) fn dnn(context: Context) -> Result<Box<dyn Dnn>> {
     miopen::open(context)
 }
 
-/// The processor that the libraries were first opened for, if it is not that of `gpu`.
-pub(crate) fn first_processor(gpu: &'static Gpu) -> Option<&'static str> {
-    static FIRST: OnceLock<&str> = OnceLock::new();
+/// Claims the libraries' tables of kernels for the processor of `gpu`. The first claim in a process
+/// stands, so this gives the processor that holds them, if that is another.
+pub(crate) fn claim_kernel_tables(gpu: &'static Gpu) -> Result<(), &'static str> {
+    static HOLDER: OnceLock<&str> = OnceLock::new();
     let processor = target::processor(&gpu.info.target);
-    Some(*FIRST.get_or_init(|| processor)).filter(|&first| first != processor)
+    let holder = *HOLDER.get_or_init(|| processor);
+    if holder == processor { Ok(()) } else { Err(holder) }
 }
 
 /// Refuses a GPU on which rocBLAS would abort, or run the wrong kernels.
@@ -46,8 +48,8 @@ fn require_kernels(context: Context) -> Result<()> {
     if let Some(problem) = &info.problem {
         return Err(Error::Unavailable(problem.clone()));
     }
-    match first_processor(context.gpu()) {
-        Some(first) if !rocblas::has_a_table_for_each_processor()? => {
+    match claim_kernel_tables(context.gpu()) {
+        Err(first) if !rocblas::has_a_table_for_each_processor()? => {
             Err(Error::Unsupported(format!(
                 "this rocBLAS keeps one table of kernels for a process, and has that of {first}; \
                  install rocBLAS 5.5 or later, or run the {} GPUs in a process of their own",
@@ -58,12 +60,15 @@ fn require_kernels(context: Context) -> Result<()> {
     }
 }
 
-/// Those are the GPUs on which the libraries can round `f32` inputs as TF32 does.
-pub(crate) fn is_mi300_or_later(gpu: &Gpu) -> bool {
+/// Whether the libraries can round `f32` inputs on `gpu` as TF32 does.
+pub(crate) fn has_tf32(gpu: &Gpu) -> bool {
     matches!(target::processor(&gpu.info.target), "gfx940" | "gfx941" | "gfx942" | "gfx950")
 }
 
 /// The workspace that rocBLAS gives itself, and so what the kernels of products are tuned for.
 pub(crate) fn max_workspace_bytes(gpu: &Gpu) -> usize {
-    if is_mi300_or_later(gpu) { 128 << 20 } else { 32 << 20 }
+    match target::processor(&gpu.info.target) {
+        "gfx940" | "gfx941" | "gfx942" | "gfx950" => 128 << 20,
+        _ => 32 << 20,
+    }
 }

@@ -194,7 +194,7 @@ impl Rocblas {
             compute_type: datatype(input.accumulator())?,
             allows_xf32: input == DType::F32
                 && call.precision == Precision::Fast
-                && libraries::is_mi300_or_later(self.gpu),
+                && libraries::has_tf32(self.gpu),
             workspace_bytes,
             solution: None,
         };

@@ -231,9 +231,9 @@ impl Vendor for Driver {
         unsafe { self.api.cuMemcpyAsync(to, from, bytes, stream) }
     }
 
-    unsafe fn fill(&self, stream: Handle, to: Handle, value: u8, bytes: usize) -> Result<()> {
+    unsafe fn zero(&self, stream: Handle, to: Handle, bytes: usize) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.api.cuMemsetD8Async(to, value, bytes, stream) }
+        unsafe { self.api.cuMemsetD8Async(to, 0, bytes, stream) }
     }
 
     fn builds_graphs_one_at_a_time(&self) -> bool {

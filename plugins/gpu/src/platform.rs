@@ -149,7 +149,7 @@ impl Stream for GpuStream {
     unsafe fn zero(&self, to: *mut u8, bytes: usize) -> Result<()> {
         // SAFETY: the caller's promise.
         on(&self.native, |_, stream| unsafe {
-            self.native.context().vendor.fill(stream, to.cast(), 0, bytes)
+            self.native.context().vendor.zero(stream, to.cast(), bytes)
         })
     }
 

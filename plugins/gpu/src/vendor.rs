@@ -101,11 +101,11 @@ pub trait Vendor: Send + Sync {
         bytes: usize,
     ) -> Result<()>;
 
-    /// Enqueues a fill of device memory or pinned memory.
+    /// Enqueues the zeroing of device memory or pinned memory.
     ///
     /// # Safety
     /// As for [`Stream::zero`](stream_executor_sdk::Stream::zero), on a stream of the current GPU.
-    unsafe fn fill(&self, stream: Handle, to: Handle, value: u8, bytes: usize) -> Result<()>;
+    unsafe fn zero(&self, stream: Handle, to: Handle, bytes: usize) -> Result<()>;
 
     /// Lets a kernel use `bytes` of shared memory, and gives how many of them each launch has to
     /// ask for. That is none where the kernel's source declares them all.

@@ -31,6 +31,8 @@ const FIND: &str = "miopen-find";
 const NAIVE_SOLVERS: [u64; 3] = [85, 86, 87];
 /// Earlier graphs lose the last, partial block of MIOpen's kernels, or replay its fills wrongly.
 const MIN_RELEASE_FOR_GRAPHS: [u64; 2] = [7, 1];
+/// Later releases have solvers for channels-last data outside the MI series too.
+const LAST_RELEASE_WITH_CHANNELS_LAST_ONLY_ON_MI: [u64; 2] = [7, 2];
 
 /// Calls the function of a pass.
 macro_rules! for_pass {
@@ -63,12 +65,12 @@ impl Solver {
 struct Miopen {
     api: &'static MiopenApi,
     context: Context,
-    /// It takes one call at a time, and is on the null stream between them.
+    /// MIOpen's handle, which takes one call at a time, and is on the null stream between them.
     handle: Arc<Mutex<Owned>>,
     is_capturable: bool,
-    /// Whether it may have any besides the naive ones.
+    /// Whether MIOpen may have solvers for channels-last data on this GPU, besides its naive ones.
     has_channels_last_solvers: bool,
-    /// Opened for the first filters of one tap.
+    /// The libraries of products, opened when the first convolution with 1×1 filters is planned.
     products: OnceLock<Option<Products>>,
 }
 
@@ -94,7 +96,8 @@ pub(crate) fn open(context: Context) -> Result<Box<dyn Dnn>> {
         context,
         handle: Arc::new(Mutex::new(create_handle(context)?)),
         is_capturable: release >= MIN_RELEASE_FOR_GRAPHS,
-        has_channels_last_solvers: is_instinct || release > [7, 2],
+        has_channels_last_solvers: is_instinct
+            || release > LAST_RELEASE_WITH_CHANNELS_LAST_ONLY_ON_MI,
         products: OnceLock::new(),
     }))
 }

@@ -21,6 +21,7 @@ const MAX_BLOCKS: usize = u32::MAX as usize / 256;
 const MATH_TYPE: c_int = 3;
 const MATH_ALLOWS_TF32: c_int = 0;
 const MATH_IS_PEDANTIC: c_int = 1;
+const LAST_RELEASE_WITHOUT_MATH_TYPE: [u64; 2] = [7, 2];
 
 pub(super) struct Problem {
     pub pass: ConvPass,
@@ -178,7 +179,8 @@ fn math_type(call: &ConvCall) -> Result<Option<c_int>> {
     if call.dtype != DType::F32 {
         return Ok(None);
     }
-    let may_matter = hip::version()? > [7, 2] || env::var_os("MIOPEN_TF32_OVERRIDE").is_some();
+    let has_attribute = hip::version()? > LAST_RELEASE_WITHOUT_MATH_TYPE;
+    let may_matter = has_attribute || env::var_os("MIOPEN_TF32_OVERRIDE").is_some();
     let allows_tf32 = call.precision == Precision::Fast;
     Ok(may_matter.then_some(if allows_tf32 { MATH_ALLOWS_TF32 } else { MATH_IS_PEDANTIC }))
 }

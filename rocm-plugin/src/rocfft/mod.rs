@@ -89,9 +89,8 @@ impl Fft for Rocfft {
 
     fn fft(&self, call: &FftCall) -> Result<Box<dyn Call>> {
         let piece = |batch| (batch > 0).then(|| self.transform(call, batch)).transpose();
-        let count = call.batch / MOST_IN_BATCH;
-        let (full, rest) =
-            (piece(count.min(1) * MOST_IN_BATCH)?, piece(call.batch % MOST_IN_BATCH)?);
+        let count = call.batch / MAX_BATCH;
+        let (full, rest) = (piece(count.min(1) * MAX_BATCH)?, piece(call.batch % MAX_BATCH)?);
         if let Some(kernel_cache) = self.kernel_cache {
             kernel_cache.save();
         }
@@ -103,7 +102,7 @@ impl Fft for Rocfft {
             FftMode::Rfft => [points, half_spectrum],
             FftMode::Irfft => [half_spectrum, points],
         };
-        let steps = reals.map(|reals| reals * call.real.size() * MOST_IN_BATCH);
+        let steps = reals.map(|reals| reals * call.real.size() * MAX_BATCH);
         Ok(Box::new(Pieces { full, count, rest, steps }))
     }
 }
@@ -159,7 +158,7 @@ impl Rocfft {
 }
 
 /// Some kernels give each transform a step along a grid axis that ends at 65,536.
-const MOST_IN_BATCH: usize = 1 << 15;
+const MAX_BATCH: usize = 1 << 15;
 
 /// A batch, as `count` full pieces and the rest.
 struct Pieces {
