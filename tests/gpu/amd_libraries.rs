@@ -126,6 +126,16 @@ fn a_16_bit_sum_is_rounded_once_without_hipblaslt() {
 }
 
 #[test]
+fn a_16_bit_sum_is_rounded_once_by_miopen() {
+    // The tiled convolution would be chosen first, so it is kept from compiling.
+    let edit = "Index input_under(Index output=>Index input_under(NoSuchType output";
+    double("gfx90a").env("ROCM_STANDIN_EDIT", edit).run(|| {
+        let reached = assert_sums_are_rounded_once(&rocm());
+        assert!(reached.contains(&"miopen-137+f32".to_owned()), "{reached:?}");
+    });
+}
+
+#[test]
 #[ignore = "needs a GPU"]
 fn a_16_bit_sum_is_rounded_once_on_this_machines_gpu() {
     assert_sums_are_rounded_once(&open("auto").unwrap());
@@ -134,11 +144,13 @@ fn a_16_bit_sum_is_rounded_once_on_this_machines_gpu() {
 #[test]
 fn a_16_bit_product_with_an_addend_and_a_transposed_result_stays_with_the_vendor() {
     double("gfx942").run(|| {
-        for addend_shape in [&[8, 6][..], &[6]] {
+        // With a step of 2, the addend has to be staged as well.
+        for step in [1, 2] {
             let program = Sketch::program(|s| {
                 let product = s.input(F16, &[8, 8]).matmul(s.input(F16, &[8, 6]));
                 let out = s.0.fill(F16, [6, 8], "0");
-                product.plus(s.input(F16, addend_shape)).emit_into(out.transpose());
+                let addend = s.input(F16, &[8, 6, step]).at(2, 0);
+                product.plus(addend).emit_into(out.transpose());
                 s.0.output("y", out.cast(F32));
             });
             let chosen = algorithms(&program, &rocm());

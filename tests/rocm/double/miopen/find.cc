@@ -1,4 +1,7 @@
 // MIOpen's Find 2.0.
+#include <chrono>
+#include <thread>
+
 #include "double/library.h"
 #include "double/miopen/handle.h"
 #include "double/miopen/solvers.h"
@@ -85,6 +88,8 @@ miopenStatus_t miopenFindSolutions(miopenHandle_t handle, miopenProblem_t proble
         convolution.validate();
         require(hipMemset(nullptr, 0, 0) == hipSuccess, miopenStatusUnknownError,
                 "its synchronous copies fail during any capture");
+        // A real search takes seconds, in which other threads come to want the same answer.
+        std::this_thread::sleep_for(std::chrono::milliseconds(500));
         *count = 0;
         for (const Solver& solver : solvers_for(convolution)) {
             const bool fits = solver.workspace_bytes <= lookup<Options>(options)->max_workspace_bytes;
