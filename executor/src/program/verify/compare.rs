@@ -87,7 +87,8 @@ fn judge_numbers(
         Repeatability::Arbitrary if eager_runs_agree(floor, MAX_OFF_IN_AGREEMENT) => {
             Verdict::wrong_if(share_off(replayed, eager, floor) > MAX_OFF_IN_ARBITRARY)
         }
-        Repeatability::Arbitrary => Verdict::Unknown,
+        Repeatability::Racing if share_off(replayed, eager, floor) == 0.0 => Verdict::Right,
+        Repeatability::Arbitrary | Repeatability::Racing => Verdict::Unknown,
     }
 }
 
@@ -155,7 +156,7 @@ fn decoder(dtype: DType) -> Option<Decoder> {
 mod tests {
     use xxhash_rust::xxh3::xxh3_64;
 
-    use super::Repeatability::{Approximate, Arbitrary, Exact};
+    use super::Repeatability::{Approximate, Arbitrary, Exact, Racing};
     use super::Verdict::{Right, Unknown, Wrong};
     use super::*;
     use crate::program::verify::variation::rounding;
@@ -169,6 +170,13 @@ mod tests {
     /// 4,096 ones, of which the last `count` are `value` instead.
     fn with_tail(count: usize, value: f64) -> Vec<f64> {
         [vec![1.0; 4096 - count], vec![value; count]].concat()
+    }
+
+    #[test]
+    fn a_race_that_always_ends_otherwise_in_the_graph_is_no_fault() {
+        let judge = |run: &[f64]| judge_numbers(in_f32(Racing), run, &EAGER, &[EAGER.to_vec()]);
+        assert_eq!(judge(&[3.0, 4.000001, f64::NAN]), Right);
+        assert_eq!(judge(&[7.0, 8.0, 9.0]), Unknown);
     }
 
     #[test]

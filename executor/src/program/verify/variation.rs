@@ -21,6 +21,8 @@ pub(super) enum Repeatability {
     Approximate,
     /// Some elements may differ by any amount.
     Arbitrary,
+    /// A race decides whole rows. Timing can favour one winner in a graph and another outside it.
+    Racing,
 }
 
 /// How the result of a thunk varies between runs.
@@ -40,7 +42,7 @@ impl Variation {
             Repeatability::Exact
         } else if descriptor.op == "scatter" {
             // Among equal indices, any row may win.
-            Repeatability::Arbitrary
+            Repeatability::Racing
         } else {
             Repeatability::Approximate
         };
@@ -83,7 +85,7 @@ pub(super) fn of_buffers(units: &[Unit<'_>]) -> HashMap<usize, Variation> {
     for unit in units {
         let views = &unit.effects.views;
         let mut own = unit.effects.variation;
-        if own.repeatability == Repeatability::Arbitrary && has_distinct_indices(unit, &buffers) {
+        if own.repeatability == Repeatability::Racing && has_distinct_indices(unit, &buffers) {
             own.repeatability = Repeatability::Exact;
         }
         let inputs = views.iter().filter_map(|view| buffers.get(&view.buffer).copied());
@@ -92,7 +94,7 @@ pub(super) fn of_buffers(units: &[Unit<'_>]) -> HashMap<usize, Variation> {
             let mut variation = inherited;
             // The last bit of a float can decide an index, and so a whole row of a later thunk.
             if variation.repeatability != Repeatability::Exact && view.operand.dtype.is_integer() {
-                variation.repeatability = Repeatability::Arbitrary;
+                variation.repeatability = variation.repeatability.max(Repeatability::Arbitrary);
             }
             buffers.insert(view.buffer, variation);
         }
@@ -108,7 +110,7 @@ fn has_distinct_indices(scatter: &Unit<'_>, written: &HashMap<usize, Variation>)
 
 #[cfg(test)]
 mod tests {
-    use super::Repeatability::{Approximate, Arbitrary, Exact};
+    use super::Repeatability::{Approximate, Arbitrary, Exact, Racing};
     use super::*;
     use crate::DType::{F16, F32, I32};
     use crate::Layout;
@@ -152,9 +154,9 @@ mod tests {
 
     #[test]
     fn a_scatter_is_exact_on_made_up_indices_but_not_on_computed_ones() {
-        assert_eq!(repeatabilities(&along("indices", &[(F32, Arbitrary)])), [Exact]);
-        let computed = along("indices", &[(I32, Exact), (F32, Arbitrary)]);
-        assert_eq!(repeatabilities(&computed), [Exact, Arbitrary]);
+        assert_eq!(repeatabilities(&along("indices", &[(F32, Racing)])), [Exact]);
+        let computed = along("indices", &[(I32, Exact), (F32, Racing)]);
+        assert_eq!(repeatabilities(&computed), [Exact, Racing]);
     }
 
     #[test]
