@@ -17,7 +17,7 @@ use crate::{Descriptor, Device, Error, Library, Result, parallel};
 /// With fewer multiplications than this, any algorithm takes about as long as its launch.
 const LEAST_WORK: usize = 1 << 18;
 /// The operations whose candidates are compiled together. No trial runs meanwhile.
-const AT_ONCE: usize = 4;
+const AT_ONCE: usize = 8;
 
 /// A candidate's workspace may take one part in this many of the device's memory.
 const WORKSPACE_SHARE: u64 = 64;

@@ -36,8 +36,10 @@ pub(in crate::libraries) fn algorithms(dnn: &dyn Dnn, op: &Conv) -> Result<Candi
     let mut two_pass = two_pass_algorithms(dnn, op, is_wide)?;
     // A second pass over the result seldom beats a fused call, nor does `f32` beat 16 bits.
     if can_fuse || is_wide {
+        // In `f32` it is not expected to beat our tiles either, unless groups leave those narrow.
+        let long_shots = if can_fuse && is_wide && op.groups == 1 { 0 } else { MAX_LONG_SHOTS };
         let timed = two_pass.ahead.iter_mut().chain(&mut two_pass.behind);
-        for algorithm in timed.filter(|it| !it.is_last_resort).skip(MAX_LONG_SHOTS) {
+        for algorithm in timed.filter(|it| !it.is_last_resort).skip(long_shots) {
             algorithm.is_last_resort = true;
         }
     }
