@@ -125,7 +125,7 @@ impl Expr {
                 Step::Unary(_) => *height,
                 Step::Binary(_) => *height - 1,
                 Step::Select => *height - 2,
-                _ => *height + 1,
+                Step::Real(_) | Step::Integer(_) | Step::Input(_) | Step::Index(_) => *height + 1,
             };
             Some(*height)
         });
@@ -161,16 +161,14 @@ impl Expr {
                 Step::Index(axis) => (format!("index({axis})"), Value),
                 Step::Unary(Unary::Negate) => (format!("-{}", take(Value)), Value),
                 Step::Unary(function) => call(function.name(), 1),
-                Step::Binary(it @ (Binary::Pow | Binary::Min | Binary::Max)) => call(it.name(), 2),
-                Step::Binary(operator) => {
-                    let (own, left, right) = match operator {
-                        Binary::Multiply | Binary::Divide => (Product, Product, Value),
-                        Binary::Add | Binary::Subtract => (Sum, Sum, Product),
-                        _ => (Comparison, Sum, Sum),
-                    };
-                    let (right, left) = (take(right), take(left));
-                    (left + operator.name() + &right, own)
-                }
+                Step::Binary(operator) => match Infix::of(operator) {
+                    Some(infix) => {
+                        let right = take(infix.right);
+                        let left = take(infix.left);
+                        (left + operator.name() + &right, infix.result)
+                    }
+                    None => call(operator.name(), 2),
+                },
                 Step::Select => call("select", 3),
             };
             stack.push(written);
@@ -186,6 +184,30 @@ enum Binding {
     Sum,
     Product,
     Value,
+}
+
+/// The binding of an infix operator's text, and the weakest that each operand may have without
+/// parentheses.
+struct Infix {
+    result: Binding,
+    left: Binding,
+    right: Binding,
+}
+
+impl Infix {
+    /// `None` for an operator that is written as a call.
+    fn of(operator: Binary) -> Option<Self> {
+        use Binary::*;
+        use Binding::*;
+        match operator {
+            Multiply | Divide => Some(Self { result: Product, left: Product, right: Value }),
+            Add | Subtract => Some(Self { result: Sum, left: Sum, right: Product }),
+            LessEqual | Less | GreaterEqual | Greater | Equal | NotEqual => {
+                Some(Self { result: Comparison, left: Sum, right: Sum })
+            }
+            Pow | Min | Max => None,
+        }
+    }
 }
 
 /// Whether `name` can stand for an input.
@@ -237,11 +259,15 @@ impl<'a> Parser<'a> {
     }
 
     fn push(&mut self, step: Step) -> Parsed {
+        use Binary::*;
         let float_only = match step {
             Step::Unary(Unary::Negate | Unary::Abs) => None,
             Step::Unary(function) => Some(function.name()),
-            Step::Binary(operator @ (Binary::Divide | Binary::Pow)) => Some(operator.name()),
-            _ => None,
+            Step::Binary(operator @ (Divide | Pow)) => Some(operator.name()),
+            Step::Binary(Add | Subtract | Multiply | Min | Max) => None,
+            Step::Binary(LessEqual | Less | GreaterEqual | Greater | Equal | NotEqual) => None,
+            Step::Real(_) | Step::Integer(_) | Step::Input(_) | Step::Index(_) => None,
+            Step::Select => None,
         };
         if let (Some(name), true) = (float_only, self.scope.integer) {
             return Err(format!("uses `{name}` on integers; make `out` or an input a float"));
