@@ -9,6 +9,7 @@
 pub mod cache;
 mod descriptor;
 mod diagnosis;
+mod dtype;
 mod error;
 #[doc(hidden)]
 pub mod export;
@@ -24,9 +25,10 @@ mod plugin;
 
 pub use descriptor::{Access, Attribute, Descriptor, Operand};
 pub use diagnosis::{Diagnosis, Finding, GpuReport, LibraryReport, Severity};
+pub use dtype::{DType, ParseDTypeError};
 pub use error::{Error, Result};
 pub use host_group::{HostGroup, Operands};
-pub use layout::{Axis, DType, Layout, coalesce};
+pub use layout::{Axis, Layout, coalesce};
 pub use library::{
     Algorithm, Factory, GroupId, Kind, Library, Membership, NativeStream, Packing, Plan,
 };

@@ -126,6 +126,9 @@ schemas! {
 }
 
 impl Schema {
+    /// The schema of every op.
+    pub const ALL: &[Self] = SCHEMAS;
+
     /// The schema of the op of this name.
     pub fn of(op: &str) -> Result<&'static Self, Invalid> {
         SCHEMAS.iter().find(|schema| schema.op == op).ok_or_else(|| {
@@ -142,8 +145,9 @@ impl Schema {
         (self.reads.contains(&field) || self.allows_in_place(field)).then_some(Access::Read)
     }
 
-    /// Whether the read operand `field` may be the very same view as a written one.
-    pub(crate) fn allows_in_place(&self, field: &str) -> bool {
+    /// Whether the read operand `field` may be the very same view as a written one, so that the
+    /// op overwrites that input with its result. It is false for a field that the op does not read.
+    pub fn allows_in_place(&self, field: &str) -> bool {
         self.in_place.contains(&field) || (self.op == "map" && field.starts_with(Map::INPUT_PREFIX))
     }
 }
