@@ -25,32 +25,18 @@
 //! Hosts with a scheduler of their own use the layer that programs are built on: a [`Library`]
 //! makes a [`Plan`], and [`Stream::launch`] enqueues it.
 
-mod buffer;
+mod base;
 pub mod check;
-mod device;
-pub mod dlpack;
+mod compiler;
 pub mod doctor;
-mod element;
-mod error;
-mod event;
-mod foreign;
-mod graph;
-mod library;
-mod memory;
-mod options;
-mod order;
-mod parallel;
-mod plan;
+mod executable;
+mod planning;
 mod plugin;
 pub mod program;
-mod recipe;
+mod reference;
 mod registry;
-mod replace;
 mod replicas;
-mod stream;
-mod tensors;
-mod tune;
-mod warm_up;
+mod runtime;
 
 // `inventory` does not see a dependency that nothing names.
 #[cfg(feature = "cpu")]
@@ -65,26 +51,27 @@ extern crate stream_executor_rocm as _;
 #[doc = include_str!(concat!("../", env!("CARGO_PKG_README")))]
 struct Readme;
 
-pub use buffer::{Buffer, HostBuffer};
-pub use device::Device;
-pub use element::Element;
-pub use error::{Error, LoadFailure, Result};
-pub use event::Event;
+pub use base::element::Element;
+pub use base::error::{Error, LoadFailure, PassedOver, Result};
+pub use base::options::{Options, Progress};
+#[doc(hidden)]
+pub use base::replace::replace_file;
+pub use base::tensors::{Tensor, Tensors};
 pub use half::{bf16, f16};
-pub use library::{KernelSource, Library};
-pub use memory::MemoryStats;
 pub use num_complex::{Complex32, Complex64};
-pub use options::{Options, Progress};
-pub use plan::Plan;
+pub use planning::library::{KernelSource, Library};
+pub use planning::plan::Plan;
 #[doc(no_inline)]
 pub use program::{Executable, Program, ProgramBuilder, Value};
-pub use registry::{PassedOver, Provider, Registry};
-#[doc(hidden)]
-pub use replace::replace_file;
+pub use registry::{Provider, Registry};
 pub use replicas::{Job, Replicas};
-pub use stream::Stream;
+pub use runtime::allocator::MemoryStats;
+pub use runtime::buffer::{Buffer, HostBuffer};
+pub use runtime::device::Device;
+pub use runtime::dlpack;
+pub use runtime::event::Event;
+pub use runtime::stream::Stream;
 pub use stream_executor_sdk::ops::{Activation, Combine, Precision};
 pub use stream_executor_sdk::{
     ALIGNMENT, Access, Attribute, DType, Descriptor, DeviceInfo, Kind, Layout, Operand,
 };
-pub use tensors::{Tensor, Tensors};

@@ -10,9 +10,9 @@ use serde_json::{Map, Value, json};
 use stream_executor_sdk::ALIGNMENT;
 use stream_executor_sdk::ops::Schema;
 
-use super::array::{Array, positions};
-use super::compare::Tolerance;
 use crate::program::Role;
+use crate::reference::array::{Array, positions};
+use crate::reference::compare::Tolerance;
 use crate::{DType, Error, Kind, Layout, Program, Result, Tensors};
 
 /// An operand: its view, who fills it, and with what.

@@ -13,21 +13,16 @@
 //! # Ok::<(), stream_executor::Error>(())
 //! ```
 
-mod array;
 mod cases;
-mod compare;
 mod draft;
 mod hold;
-mod reference;
+mod interpret;
 mod report;
-mod spot;
 mod trial;
 
 use std::fmt;
 
-pub(crate) use compare::Tolerance;
 pub use report::{Failure, Outcome, Report, Reproduction};
-pub(crate) use spot::SpotCheck;
 
 use crate::{Device, Error, Kind};
 

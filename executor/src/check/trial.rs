@@ -1,11 +1,12 @@
 //! Runs one program on a device, and judges what it left in its buffers.
 
-use super::array::Array;
-use super::compare::{Tolerance, difference};
 use super::draft::Draft;
-use super::reference::{self, Memory};
+use super::interpret;
 use super::{Outcome, Reproduction, Verdict, failed};
 use crate::program::{BufferSpec, Role};
+use crate::reference::Memory;
+use crate::reference::array::Array;
+use crate::reference::compare::{Tolerance, difference};
 use crate::{Buffer, Device, Executable, Program, Result, Stream, Tensors};
 
 /// A program, its data, and what the reference makes of them.
@@ -26,7 +27,7 @@ pub(super) struct Bindings<'a> {
 impl Trial {
     pub fn new(draft: &Draft) -> Result<Self> {
         let (program, data) = (draft.program()?, draft.data()?);
-        let expected = reference::run(&program, &data, draft.executions)?;
+        let expected = interpret::run(&program, &data, draft.executions)?;
         let (tolerance, executions) = (draft.tolerance, draft.executions);
         Ok(Self { program, data, expected, tolerance, executions })
     }

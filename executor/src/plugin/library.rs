@@ -210,3 +210,20 @@ impl RawPlan {
         self.packings.iter().find(|packing| packing.operand == operand)
     }
 }
+
+impl RawFactory {
+    /// The error for a failure to open this factory's library on `subject`.
+    pub fn open_error(&self, subject: &str, error: Error) -> crate::Error {
+        match error {
+            Error::Absent(reason) | Error::Unavailable(reason) => {
+                crate::Error::ProviderUnavailable {
+                    subject: subject.to_owned(),
+                    kind: self.kind.clone(),
+                    provider: self.provider.clone(),
+                    reason,
+                }
+            }
+            other => crate::Error::from_plugin(subject, other),
+        }
+    }
+}

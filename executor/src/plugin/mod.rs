@@ -5,11 +5,13 @@
 //! whoever loads a library by path vouches for.
 
 mod device;
+mod fork;
 mod library;
 mod load;
 mod log;
 
 pub(crate) use device::{RawDevice, RawEvent, RawMemory, RawPlatform, RawStream};
+pub(crate) use fork::{is_forked, watch_for_fork};
 pub(crate) use library::{Entry, RawFactory, RawLibrary, RawPacking, RawPlan};
 pub(crate) use load::{Entries, open_library};
 use stream_executor_abi::{self as abi, Growable};
@@ -23,7 +25,7 @@ struct Object {
 
 impl Drop for Object {
     fn drop(&mut self) {
-        if let Some(release) = self.release.filter(|_| !crate::order::is_forked()) {
+        if let Some(release) = self.release.filter(|_| !fork::is_forked()) {
             // SAFETY: this is the handle's one release.
             unsafe { release(self.handle) }
         }

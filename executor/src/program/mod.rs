@@ -18,40 +18,28 @@
 //! }
 //! ```
 
-mod arena;
-mod bind;
 mod builder;
-mod executable;
-mod fuse;
-mod headroom;
-mod initialize;
 mod json;
-mod lanes;
-mod launch;
-mod replay;
-mod store;
-mod thunk;
-mod validate;
-mod verify;
+pub(crate) mod thunk;
+pub(crate) mod validate;
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 pub use builder::{Call, ProgramBuilder, Value, op};
-pub use executable::{Executable, ThunkInfo};
-pub use store::Store;
 use stream_executor_sdk::ops::Schema;
 use stream_executor_sdk::{Operand, quoted};
 pub use thunk::{InitializedThunk, Thunk};
 
+pub use crate::executable::{Executable, Store, ThunkInfo};
 use crate::{Access, DType, Descriptor, Kind, Layout};
 
 /// A valid program, not yet tied to a device.
 #[derive(Clone, Debug)]
 pub struct Program {
-    buffers: Vec<BufferSpec>,
-    thunks: Vec<Node>,
+    pub(crate) buffers: Vec<BufferSpec>,
+    pub(crate) thunks: Vec<Node>,
 }
 
 /// Who fills a buffer, and who sees it afterwards.
@@ -98,29 +86,29 @@ impl BufferSpec {
         self.shape.iter().fold(1, |count, &size| count.saturating_mul(size))
     }
 
-    fn layout(&self) -> Layout {
+    pub(crate) fn layout(&self) -> Layout {
         Layout::dense(self.dtype, self.shape.clone())
     }
 
     /// Whether writing `view`, a valid view of it, leaves nothing of its old contents.
-    fn is_replaced_by(&self, view: &Operand) -> bool {
+    pub(crate) fn is_replaced_by(&self, view: &Operand) -> bool {
         view.access == Access::Write && view.is_dense() && view.byte_range() == (0..self.bytes())
     }
 
-    fn bytes(&self) -> usize {
+    pub(crate) fn bytes(&self) -> usize {
         self.elements().saturating_mul(self.dtype.size())
     }
 }
 
 /// A thunk of a program.
 #[derive(Clone, Debug)]
-struct Node {
-    name: Option<String>,
-    descriptor: Descriptor,
+pub(crate) struct Node {
+    pub name: Option<String>,
+    pub descriptor: Descriptor,
     /// The buffer behind each operand.
-    buffers: Vec<usize>,
+    pub buffers: Vec<usize>,
     /// What runs it, if that is the host's own code and not a library.
-    host: Option<Arc<dyn thunk::AnyThunk>>,
+    pub host: Option<Arc<dyn thunk::AnyThunk>>,
 }
 
 /// How an error names a thunk.
@@ -138,18 +126,18 @@ impl fmt::Display for Place<'_> {
 }
 
 impl Node {
-    fn add(&mut self, field: &str, access: Access, view: Layout, buffer: usize) {
+    pub(crate) fn add(&mut self, field: &str, access: Access, view: Layout, buffer: usize) {
         let descriptor = std::mem::replace(&mut self.descriptor, Descriptor::new(""));
         self.descriptor = descriptor.with(field, access, view);
         self.buffers.push(buffer);
     }
 
-    fn place(&self, position: usize) -> String {
+    pub(crate) fn place(&self, position: usize) -> String {
         Place { position, op: &self.descriptor.op, name: self.name.as_deref() }.to_string()
     }
 
     /// The kind of library that runs it.
-    fn kind(&self) -> Option<&'static Kind> {
+    pub(crate) fn kind(&self) -> Option<&'static Kind> {
         let schema = Schema::of(&self.descriptor.op).ok();
         schema.filter(|_| self.host.is_none()).map(|schema| &schema.kind)
     }

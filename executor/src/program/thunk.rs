@@ -47,7 +47,7 @@ impl InitializedThunk for Plan {
 }
 
 /// A [`Thunk`] of any type.
-pub(super) trait AnyThunk: Send + Sync {
+pub(crate) trait AnyThunk: Send + Sync {
     fn initialize_any(
         &self,
         device: &Device,

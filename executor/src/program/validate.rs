@@ -6,7 +6,7 @@ use stream_executor_sdk::ops::{Invalid, Op};
 use stream_executor_sdk::{Operand, quoted};
 
 use super::{BufferSpec, Node, Program, Role};
-use crate::library::normalize;
+use crate::planning::library::normalize;
 use crate::{Error, Result};
 
 impl Program {
@@ -53,7 +53,7 @@ pub(super) fn buffer_error(name: &str, reason: impl std::fmt::Display) -> Error 
 }
 
 /// Checks what does not depend on the other thunks. Gives the op, unless it is the host's own.
-pub(super) fn check_alone(node: &mut Node, buffers: &[BufferSpec]) -> Result<Option<Op>, Invalid> {
+pub(crate) fn check_alone(node: &mut Node, buffers: &[BufferSpec]) -> Result<Option<Op>, Invalid> {
     normalize(&mut node.descriptor)?;
     for (operand, &buffer) in node.descriptor.operands.iter().zip(&node.buffers) {
         check_view(operand, &buffers[buffer])

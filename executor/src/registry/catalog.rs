@@ -6,8 +6,8 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::{Mutex, RwLock};
 
-use crate::device::OpenDevice;
 use crate::plugin::{Entries, RawFactory, RawPlatform};
+use crate::runtime::device::{Factories, OpenDevice};
 use crate::{Error, Kind, LoadFailure, Result};
 
 /// Holds a device while it is open. Locking it waits for whoever is opening that device.
@@ -142,5 +142,11 @@ impl Catalog {
         let device = slot.upgrade().map_or_else(open, Ok)?;
         *slot = Arc::downgrade(&device);
         Ok(device)
+    }
+}
+
+impl Factories for Catalog {
+    fn find(&self, platform: &str, kind: &Kind, asked: Option<&str>) -> Result<Arc<RawFactory>> {
+        self.factory(platform, kind, asked)
     }
 }

@@ -11,7 +11,6 @@ use std::sync::Arc;
 use std::{env, fmt};
 
 pub(crate) use catalog::Catalog;
-pub use select::PassedOver;
 use stream_executor_abi as abi;
 use stream_executor_sdk::{Plugin, export};
 

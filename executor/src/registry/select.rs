@@ -1,44 +1,14 @@
 //! Turns a name such as `auto`, `rocm` or `rocm:1` into an open device.
 
-use std::fmt;
 use std::sync::Arc;
 
 use stream_executor_sdk as sdk;
 
 use super::Registry;
-use crate::device::OpenDevice;
-use crate::order::{refuse_misuse, watch_for_fork};
-use crate::plugin::{RawFactory, RawPlatform};
-use crate::{Device, DeviceInfo, Error, Kind, Result};
-
-/// A platform or a device that was not chosen.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct PassedOver {
-    /// As in `rocm` or `rocm:0`.
-    pub name: String,
-    /// Why not.
-    pub reason: String,
-    /// Whether the machine has such hardware, which a fix would make usable.
-    pub hardware_present: bool,
-}
-
-impl PassedOver {
-    fn new(name: String, error: Error) -> Self {
-        match error {
-            Error::PlatformUnavailable { reason, hardware_present, .. } => {
-                Self { name, reason, hardware_present }
-            }
-            other => Self { name, reason: other.to_string(), hardware_present: true },
-        }
-    }
-}
-
-impl fmt::Display for PassedOver {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {}", self.name, self.reason)
-    }
-}
+use crate::plugin::{RawFactory, RawPlatform, watch_for_fork};
+use crate::runtime::device::OpenDevice;
+use crate::runtime::order::refuse_misuse;
+use crate::{Device, DeviceInfo, Error, Kind, PassedOver, Result};
 
 impl Registry {
     /// Opens `auto`, a platform's best device (`rocm`), or one device (`rocm:1`).
@@ -209,5 +179,5 @@ pub(super) fn devices(platform: &RawPlatform) -> Result<Vec<DeviceInfo>> {
 }
 
 pub(super) fn probe(factory: &RawFactory) -> Result<()> {
-    factory.probe().map_err(|error| Error::from_factory(factory, &factory.platform, error))
+    factory.probe().map_err(|error| factory.open_error(&factory.platform, error))
 }

@@ -9,7 +9,7 @@ use stream_executor_sdk::{GroupId, quoted};
 
 use super::file;
 use super::phase::GRACE;
-use crate::parallel::detach;
+use crate::base::parallel::detach;
 use crate::{Error, Result};
 
 type Exchange = dyn Fn(&mut [u8], Duration) -> io::Result<()> + Send + Sync;

@@ -17,8 +17,8 @@ use phase::Phase;
 use roll_call::RollCall;
 use stream_executor_sdk::{GroupId, Membership};
 
-use crate::order::{Group, Member, refuse_misuse};
-use crate::program::Store;
+use crate::executable::Store;
+use crate::runtime::order::{Group, Member, refuse_misuse};
 use crate::{Device, Error, Executable, Kind, Program, Result, Tensors};
 
 /// The devices of this process that run one program together.
@@ -58,7 +58,7 @@ impl Replicas {
     /// A replica on each of `devices`, which is also the order of their ranks.
     pub fn new(devices: impl IntoIterator<Item = Device>) -> Self {
         Self {
-            devices: devices.into_iter().map(Device::unseated).collect(),
+            devices: devices.into_iter().map(Device::without_group).collect(),
             job: None,
             timeout: Self::DEFAULT_TIMEOUT,
         }
@@ -141,7 +141,9 @@ impl Replicas {
         self.phase("joining the group", group).run(
             libraries.into_iter().zip(places).collect(),
             move |(library, place)| {
-                let device = library.device.seated(Member::join(&shared, &library, &place)?);
+                let joined = library.raw.join(&place);
+                let joined = joined.map_err(|error| library.device.open.error(error))?;
+                let device = library.device.in_group(Member::new(&shared, joined, &place)?);
                 // The first plan waits for the others, and by then an abort can reach this replica.
                 RollCall::plan(&device).map(|_| device)
             },

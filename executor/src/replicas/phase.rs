@@ -5,8 +5,8 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use super::Replicas;
-use crate::order::Group;
-use crate::parallel::detach;
+use crate::base::parallel::detach;
+use crate::runtime::order::Group;
 use crate::{Error, Result};
 
 /// Lets a thread that gives up at the same timeout clean up, and say why.

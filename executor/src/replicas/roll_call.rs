@@ -1,7 +1,7 @@
 //! A barrier across all processes, which also shows that all replicas have the same program.
 
 use crate::DType::I64;
-use crate::recipe::Recipe;
+use crate::planning::lowered::Recipe;
 use crate::{Buffer, Descriptor, Device, Error, HostBuffer, Layout, Plan, Result, Stream};
 
 pub(super) struct RollCall {

@@ -7,10 +7,10 @@
 use serde_json::{Value, json};
 
 use crate::DType::{self, C64, F16, F32, I32};
-use crate::check::compare::Tolerance;
 use crate::check::draft::{Draft, arg};
 use crate::check::{Case, Outcome, Reproduction, Verdict, require};
 use crate::program::Role;
+use crate::reference::compare::Tolerance;
 use crate::{Device, Error, Program, Tensor, Tensors};
 
 const COLUMNS: usize = 512;

@@ -8,7 +8,7 @@ use stream_executor_sdk::quoted;
 
 use super::tree::{Json, Members};
 use super::{FLAGS, PAIRS, VERSION};
-use crate::error::list;
+use crate::base::error::list;
 use crate::program::validate::{buffer_error, too_many_thunks};
 use crate::program::{BufferSpec, Node, Place, Program, Role};
 use crate::{Access, Attribute, DType, Descriptor, Error, Layout, Result};

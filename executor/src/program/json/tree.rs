@@ -36,7 +36,7 @@ impl fmt::Display for Json {
             Self::Real(value) => write!(f, "{value:?}"),
             Self::Text(text) => write!(f, "the text {}", quoted(text)),
             Self::List(items) => {
-                let text = crate::error::list(items);
+                let text = crate::base::error::list(items);
                 write!(f, "[{}]", &text[..text.floor_char_boundary(200)])
             }
             Self::Object(_) => f.write_str("an object"),

@@ -1,0 +1,221 @@
+//! Named tensors on the host: a model's weights, a run's inputs and its results.
+
+mod file;
+mod header;
+
+use std::borrow::Cow;
+use std::fmt;
+use std::sync::Arc;
+
+use bytemuck::{try_cast_slice, try_cast_slice_mut};
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
+use indexmap::IndexMap;
+use stream_executor_sdk::quoted;
+
+use crate::{DType, Element, Error, Layout, Result};
+
+/// A dense, row-major tensor on the host. Clones share its data.
+#[derive(Clone)]
+pub struct Tensor {
+    dtype: DType,
+    shape: Vec<usize>,
+    data: Data,
+}
+
+#[derive(Clone)]
+enum Data {
+    Memory(Arc<Vec<u8>>),
+    /// Read when it is needed, so a model never has to fit in the host's memory at once.
+    File(file::Extent),
+}
+
+impl Tensor {
+    /// A tensor with a copy of `values`.
+    pub fn new<T: Element>(shape: impl Into<Vec<usize>>, values: &[T]) -> Result<Self> {
+        Self::from_bytes(T::DTYPE, shape, bytemuck::cast_slice(values).to_vec())
+    }
+
+    /// A tensor of elements in the machine's byte order.
+    pub fn from_bytes(dtype: DType, shape: impl Into<Vec<usize>>, bytes: Vec<u8>) -> Result<Self> {
+        let layout = Layout::dense(dtype, shape);
+        if layout.byte_range().end != bytes.len() {
+            let reason =
+                format!("has {} elements, not {}", layout.len(), bytes.len() / dtype.size());
+            return Err(Error::InvalidData { subject: format!("a tensor of {layout}"), reason });
+        }
+        Ok(Self { dtype, shape: layout.shape, data: Data::Memory(Arc::new(bytes)) })
+    }
+
+    /// The type of its elements.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// The length of each axis.
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        Layout::dense(self.dtype, self.shape()).len()
+    }
+
+    /// Whether it has no element.
+    pub fn is_empty(&self) -> bool {
+        self.shape.contains(&0)
+    }
+
+    /// Its elements as bytes.
+    pub fn bytes(&self) -> Result<Cow<'_, [u8]>> {
+        match &self.data {
+            Data::Memory(bytes) => Ok(Cow::Borrowed(bytes)),
+            Data::File(extent) => extent.read().map(Cow::Owned),
+        }
+    }
+
+    /// Its elements, converted if they are floats of another width.
+    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        Ok(bytemuck::pod_collect_to_vec(&self.convert(T::DTYPE)?.bytes()?))
+    }
+
+    /// The same values in another float type, or another complex one.
+    pub fn convert(&self, dtype: DType) -> Result<Self> {
+        if self.dtype == dtype {
+            return Ok(self.clone());
+        }
+        if !converts(self.dtype, dtype) {
+            let subject = format!("a tensor of {}", self.dtype);
+            return Err(Error::InvalidData {
+                subject,
+                reason: format!("cannot be read as {dtype}"),
+            });
+        }
+        let (source, size) = (self.bytes()?, self.dtype.real().size());
+        let mut bytes = zeroed(source.len() / size * dtype.real().size())?;
+        // Checkpoints are mostly `f32`, and large enough for vector instructions to matter.
+        if (self.dtype, dtype) == (DType::F32, DType::F16)
+            && let (Ok(from), Ok(to)) =
+                (try_cast_slice(&source), try_cast_slice_mut::<_, f16>(&mut bytes))
+        {
+            to.convert_from_f32_slice(from);
+            return Self::from_bytes(dtype, self.shape(), bytes);
+        }
+        let read: fn(&[u8]) -> f64 = match self.dtype.real() {
+            DType::F16 => |bytes| bytemuck::pod_read_unaligned::<f16>(bytes).into(),
+            DType::Bf16 => |bytes| bytemuck::pod_read_unaligned::<bf16>(bytes).into(),
+            DType::F32 => |bytes| bytemuck::pod_read_unaligned::<f32>(bytes).into(),
+            _ => bytemuck::pod_read_unaligned,
+        };
+        for (to, from) in bytes.chunks_exact_mut(dtype.real().size()).zip(source.chunks_exact(size))
+        {
+            match dtype.real() {
+                DType::F16 => to.copy_from_slice(&f16::from_f64(read(from)).to_ne_bytes()),
+                DType::Bf16 => to.copy_from_slice(&bf16::from_f64(read(from)).to_ne_bytes()),
+                DType::F32 => to.copy_from_slice(&(read(from) as f32).to_ne_bytes()),
+                _ => to.copy_from_slice(&read(from).to_ne_bytes()),
+            }
+        }
+        Self::from_bytes(dtype, self.shape(), bytes)
+    }
+}
+
+fn converts(from: DType, to: DType) -> bool {
+    from == to || (from.is_float() && to.is_float()) || (from.is_complex() && to.is_complex())
+}
+
+fn zeroed(bytes: usize) -> Result<Vec<u8>> {
+    bytemuck::try_zeroed_vec(bytes).map_err(|()| Error::OutOfHostMemory { bytes })
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Tensor({}{:?})", self.dtype, self.shape)
+    }
+}
+
+/// Tensors by name, in memory or in safetensors files.
+#[derive(Clone, Debug, Default)]
+pub struct Tensors {
+    /// A file may hold types that no buffer can. They are an error only when asked for.
+    entries: IndexMap<String, Result<Tensor, String>>,
+}
+
+impl Tensors {
+    /// No tensors.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds a tensor, in place of any of that name.
+    pub fn insert(&mut self, name: impl Into<String>, tensor: Tensor) {
+        self.entries.insert(name.into(), Ok(tensor));
+    }
+
+    /// Adds all of `other`, in place of any of the same names.
+    pub fn merge(&mut self, other: Self) {
+        self.entries.extend(other.entries);
+    }
+
+    /// Whether there is a tensor of this name.
+    pub fn contains(&self, name: &str) -> bool {
+        self.entries.contains_key(name)
+    }
+
+    /// The names.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.entries.keys().map(String::as_str)
+    }
+
+    /// The tensor of this name.
+    pub fn get(&self, name: &str) -> Result<&Tensor> {
+        match self.entries.get(name) {
+            Some(Ok(tensor)) => Ok(tensor),
+            Some(Err(dtype)) => {
+                Err(invalid(name, format!("has the type {dtype}, which no buffer has")))
+            }
+            None => {
+                let known = crate::base::error::list(self.names().map(quoted));
+                Err(invalid(name, format!("is missing from the data, which has [{known}]")))
+            }
+        }
+    }
+
+    /// The tensor of this name as the contents of a buffer of `dtype` and `shape`.
+    ///
+    /// Floats of another width are converted, and reals with a last axis of 2 are read as complex.
+    pub fn get_as(&self, name: &str, dtype: DType, shape: &[usize]) -> Result<Tensor> {
+        let tensor = self.matching(name, dtype, shape)?;
+        let parts = if tensor.dtype.is_complex() { dtype } else { dtype.real() };
+        Ok(Tensor { dtype, shape: shape.to_vec(), data: tensor.convert(parts)?.data })
+    }
+
+    /// The tensor that [`Self::get_as`] would convert. No data is read.
+    pub(crate) fn matching(&self, name: &str, dtype: DType, shape: &[usize]) -> Result<&Tensor> {
+        let tensor = self.get(name)?;
+        let declared = Layout::dense(dtype, shape);
+        let wanted = if tensor.dtype.is_complex() { declared } else { declared.as_real() };
+        if converts(tensor.dtype, wanted.dtype) && tensor.shape == wanted.shape {
+            return Ok(tensor);
+        }
+        // A file may give any number of axes.
+        let found = match tensor.shape.len() {
+            axes if axes > 2 * Layout::MAX_RANK => format!("has {axes} axes"),
+            _ => format!("is {}{:?}", tensor.dtype, tensor.shape),
+        };
+        Err(invalid(name, format!("{found}, but the program needs {wanted}")))
+    }
+}
+
+fn invalid(name: &str, reason: String) -> Error {
+    Error::InvalidData { subject: format!("the tensor {}", quoted(name)), reason }
+}
+
+impl<Name: Into<String>> FromIterator<(Name, Tensor)> for Tensors {
+    fn from_iter<I: IntoIterator<Item = (Name, Tensor)>>(tensors: I) -> Self {
+        Self {
+            entries: tensors.into_iter().map(|(name, tensor)| (name.into(), Ok(tensor))).collect(),
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! What an execution enqueues, with the addresses that it still has to fill in.
+
+use smallvec::SmallVec;
+use stream_executor_abi::MAX_ARGUMENTS;
+use stream_executor_sdk::{self as sdk, Direction, Operand};
+
+use crate::plugin::{Entry, RawStream};
+use crate::program::{BufferSpec, InitializedThunk, Role};
+use crate::{Buffer, DType, Result, Stream};
+
+/// An input or an output.
+pub(super) struct Port {
+    pub name: String,
+    pub dtype: DType,
+    pub len: usize,
+    pub written: bool,
+    /// The host's buffer, during an execution.
+    pub bound: Option<Buffer>,
+}
+
+impl Port {
+    pub fn new(spec: &BufferSpec) -> Self {
+        let (name, written) = (spec.name.clone(), spec.role == Role::Output);
+        Self { name, dtype: spec.dtype, len: spec.elements(), written, bound: None }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Address {
+    Fixed(usize),
+    InPort { port: usize, offset: usize },
+}
+
+#[derive(Clone)]
+pub(super) enum Launch {
+    /// A thunk's plan, or a graph.
+    Plan { entry: Entry, arguments: Box<[Address]> },
+    /// Between a port and its mirror.
+    Copy { to: Address, from: Address, bytes: usize },
+}
+
+impl Launch {
+    /// # Safety
+    /// Every port that it names is bound, and all that it names stays valid and unused by other
+    /// work until it is done.
+    pub unsafe fn enqueue(&self, stream: &RawStream, ports: &[Port]) -> sdk::Result<()> {
+        let resolve = |address: &Address| match *address {
+            Address::Fixed(address) => address,
+            Address::InPort { port, offset } => {
+                ports[port].bound.as_ref().map_or(0, Buffer::address) + offset
+            }
+        };
+        // SAFETY: the caller's promise. Validation keeps each view inside its buffer, and clear of
+        // what the thunk writes.
+        unsafe {
+            match self {
+                Self::Plan { entry, arguments } => {
+                    stream.launch(*entry, arguments.iter().map(resolve))
+                }
+                Self::Copy { to, from, bytes } => {
+                    stream.copy(Direction::OnDevice, resolve(to), resolve(from), *bytes)
+                }
+            }
+        }
+    }
+}
+
+pub(super) enum Step {
+    /// Launches that are submitted as one.
+    Launches {
+        all: Vec<Launch>,
+        /// The same work with no graph, by the position of its thunk.
+        each: Vec<(usize, Vec<Launch>)>,
+    },
+    Host(usize, HostStep),
+}
+
+/// Where a host's thunk gets one of its buffers.
+pub(super) enum Source {
+    Own(Buffer),
+    Port(usize),
+}
+
+pub(super) struct HostStep {
+    thunk: Box<dyn InitializedThunk>,
+    reads: Vec<(String, Source)>,
+    writes: Vec<(String, Source)>,
+}
+
+impl HostStep {
+    pub fn new(thunk: Box<dyn InitializedThunk>) -> Self {
+        Self { thunk, reads: Vec::new(), writes: Vec::new() }
+    }
+
+    pub fn add(&mut self, operand: &Operand, source: Source) {
+        let list = if operand.is_written() { &mut self.writes } else { &mut self.reads };
+        list.push((operand.name.clone(), source));
+    }
+
+    pub fn execute(&mut self, stream: &Stream, ports: &[Port]) -> Result<()> {
+        type List<'a, B> = SmallVec<[(&'a str, B); MAX_ARGUMENTS]>;
+        fn resolve<'a>(list: &'a [(String, Source)], ports: &'a [Port]) -> List<'a, &'a Buffer> {
+            let resolved = list.iter().filter_map(|(name, source)| match source {
+                Source::Own(buffer) => Some((name.as_str(), buffer)),
+                Source::Port(port) => Some((name, ports[*port].bound.as_ref()?)),
+            });
+            resolved.collect()
+        }
+        // The thunk gets handles of its own, so it cannot swap out the ones that launches rely on.
+        let mut handles: List<'_, Buffer> = resolve(&self.writes, ports)
+            .into_iter()
+            .map(|(name, buffer)| (name, buffer.alias()))
+            .collect();
+        let mut writes: List<'_, _> =
+            handles.iter_mut().map(|(name, buffer)| (*name, buffer)).collect();
+        self.thunk.execute(stream, &resolve(&self.reads, ports), &mut writes)
+    }
+}

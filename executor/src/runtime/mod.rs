@@ -1,0 +1,12 @@
+//! Devices, memory, streams and events, and the order between them. It knows no op and no registry.
+
+pub(crate) mod allocator;
+pub(crate) mod buffer;
+pub(crate) mod capture;
+pub(crate) mod device;
+pub mod dlpack;
+pub(crate) mod event;
+mod foreign;
+pub(crate) mod order;
+pub(crate) mod stream;
+pub(crate) mod timing;
