@@ -1,4 +1,5 @@
 use stream_executor::DType::{C64, F16, F32, I32};
+use stream_executor::program::Role;
 use stream_executor::{Error, Program, ProgramBuilder, Tensors, Value};
 use stream_executor_examples::Harness;
 
@@ -79,4 +80,19 @@ fn a_value_of_another_program_is_a_mistake() {
 fn the_json_form_is_stable_once_read() {
     let once = Program::from_json(every_kind().0.to_json().unwrap()).unwrap().to_json().unwrap();
     assert_eq!(Program::from_json(&once).unwrap().to_json().unwrap(), once);
+}
+
+#[test]
+fn an_inout_buffer_is_read_and_updated_in_place_and_keeps_its_role_in_json() {
+    let p = ProgramBuilder::new();
+    let cache = p.inout("cache", F32, [4, 2]);
+    p.output("before", cache.sum([0]));
+    cache.scatter(p.input("position", I32, [1]), p.input("row", F32, [1, 2]));
+    p.output("after", cache);
+
+    let json = p.build().unwrap().to_json().unwrap();
+    assert!(json.contains(r#""role":"inout""#), "{json}");
+    let program = Program::from_json(json).unwrap();
+    assert_eq!(program.buffers()[0].name, "cache");
+    assert_eq!(program.buffers()[0].role, Role::InOut);
 }

@@ -37,7 +37,7 @@ impl Trial {
         let mut buffers = Vec::new();
         for (index, spec) in self.program.buffers().iter().enumerate() {
             let buffer = match spec.role {
-                Role::Input => device.upload_tensor(self.data.get(&spec.name)?)?,
+                Role::Input | Role::InOut => device.upload_tensor(self.data.get(&spec.name)?)?,
                 Role::Output => device.zeros(spec.dtype, spec.elements())?,
                 Role::State => executable.state(&spec.name)?,
                 Role::Constant | Role::Temp => continue,

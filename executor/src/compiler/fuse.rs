@@ -150,6 +150,7 @@ impl Pair<'_> {
             descriptor: Descriptor::new(op),
             buffers: Vec::new(),
             host: None,
+            custom_kind: None,
         }
     }
 

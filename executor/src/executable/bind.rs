@@ -51,7 +51,7 @@ impl<'a, 'data> Binder<'a, 'data> {
         for spec in &program.buffers {
             places.push(if spec.role == Role::State { state.len() } else { ports.len() });
             match spec.role {
-                Role::Input | Role::Output => ports.push(Port::new(spec)),
+                Role::Input | Role::Output | Role::InOut => ports.push(Port::new(spec)),
                 Role::State => state.push((spec.name.clone(), store.state(spec)?)),
                 Role::Constant | Role::Temp => {}
             }

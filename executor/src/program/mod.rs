@@ -56,13 +56,39 @@ pub enum Role {
     Output,
     /// Written and read by thunks alone.
     Temp,
+    /// Given at each execution, among the outputs. Thunks may read what it held, and write it.
+    InOut,
 }
 
 impl Role {
-    const ALL: [Self; 5] = [Self::Input, Self::Constant, Self::State, Self::Output, Self::Temp];
+    const ALL: [Self; 6] =
+        [Self::Input, Self::Constant, Self::State, Self::InOut, Self::Output, Self::Temp];
 
     pub(crate) fn name(self) -> &'static str {
-        ["input", "constant", "state", "output", "temp"][self as usize]
+        match self {
+            Self::Input => "input",
+            Self::Constant => "constant",
+            Self::State => "state",
+            Self::InOut => "inout",
+            Self::Output => "output",
+            Self::Temp => "temp",
+        }
+    }
+
+    /// Whether a buffer holds values before the first thunk runs.
+    fn starts_filled(self) -> bool {
+        match self {
+            Self::Input | Self::Constant | Self::State | Self::InOut => true,
+            Self::Output | Self::Temp => false,
+        }
+    }
+
+    /// Whether thunks may write a buffer.
+    fn is_writable(self) -> bool {
+        match self {
+            Self::Input | Self::Constant => false,
+            Self::State | Self::InOut | Self::Output | Self::Temp => true,
+        }
     }
 }
 
@@ -109,6 +135,8 @@ pub(crate) struct Node {
     pub buffers: Vec<usize>,
     /// What runs it, if that is the host's own code and not a library.
     pub host: Option<Arc<dyn thunk::AnyThunk>>,
+    /// The kind of library that runs it, if it is a custom call. Its target is `descriptor.op`.
+    pub custom_kind: Option<Kind>,
 }
 
 /// How an error names a thunk.
@@ -126,6 +154,17 @@ impl fmt::Display for Place<'_> {
 }
 
 impl Node {
+    /// An unnamed thunk with no operands or attributes yet.
+    pub(crate) fn new(op: &str) -> Self {
+        Self {
+            name: None,
+            descriptor: Descriptor::new(op),
+            buffers: Vec::new(),
+            host: None,
+            custom_kind: None,
+        }
+    }
+
     pub(crate) fn add(&mut self, field: &str, access: Access, view: Layout, buffer: usize) {
         let descriptor = std::mem::replace(&mut self.descriptor, Descriptor::new(""));
         self.descriptor = descriptor.with(field, access, view);
@@ -136,10 +175,15 @@ impl Node {
         Place { position, op: &self.descriptor.op, name: self.name.as_deref() }.to_string()
     }
 
-    /// The kind of library that runs it.
-    pub(crate) fn kind(&self) -> Option<&'static Kind> {
-        let schema = Schema::of(&self.descriptor.op).ok();
-        schema.filter(|_| self.host.is_none()).map(|schema| &schema.kind)
+    /// The kind of library that runs it. A host's thunk has none.
+    pub(crate) fn kind(&self) -> Option<&Kind> {
+        if self.host.is_some() {
+            return None;
+        }
+        match &self.custom_kind {
+            Some(kind) => Some(kind),
+            None => Schema::of(&self.descriptor.op).ok().map(|schema| &schema.kind),
+        }
     }
 }
 

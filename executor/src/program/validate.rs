@@ -26,10 +26,7 @@ impl Program {
             let too_large = |reason| buffer_error(&buffer.name, Invalid::new("shape", reason));
             buffer.layout().validate().map_err(too_large)?;
         }
-        let mut filled: Vec<_> = buffers
-            .iter()
-            .map(|buffer| !matches!(buffer.role, Role::Temp | Role::Output))
-            .collect();
+        let mut filled: Vec<_> = buffers.iter().map(|buffer| buffer.role.starts_filled()).collect();
         let mut thunks = Vec::with_capacity(given.len());
         for (position, node) in given.enumerate() {
             let mut node = node?;
@@ -104,7 +101,7 @@ fn check_view(operand: &Operand, buffer: &BufferSpec) -> Result<(), String> {
             name()
         ));
     }
-    if operand.is_written() && matches!(buffer.role, Role::Input | Role::Constant) {
+    if operand.is_written() && !buffer.role.is_writable() {
         return Err(format!("writes the {} {}, which is read-only", buffer.role.name(), name()));
     }
     Ok(())

@@ -31,8 +31,7 @@ impl<'p, O> Call<'p, O> {
         dtype: DType,
         shape: impl FnOnce(&Descriptor) -> Vec<usize> + 'p,
     ) -> Self {
-        let node =
-            Node { name: None, descriptor: Descriptor::new(op), buffers: Vec::new(), host: None };
+        let node = Node::new(op);
         Self { builder, node, dtype, shape: Box::new(shape), op: PhantomData }
     }
 

@@ -19,7 +19,7 @@ pub use ops::op;
 use stream_executor_sdk::quoted;
 
 use super::{BufferSpec, Node, Program, Role, Thunk};
-use crate::{DType, Descriptor, Error, Layout, Result};
+use crate::{DType, Error, Layout, Result};
 
 /// A program under construction.
 ///
@@ -83,6 +83,13 @@ impl ProgramBuilder {
         self.buffer(name, Role::State, dtype, shape)
     }
 
+    /// Declares a buffer that is given at each execution, among the outputs, and that thunks may
+    /// read and write. It is like state that the caller keeps, such as one conversation's cache.
+    #[track_caller]
+    pub fn inout(&self, name: &str, dtype: DType, shape: impl Into<Vec<usize>>) -> Value<'_> {
+        self.buffer(name, Role::InOut, dtype, shape)
+    }
+
     /// Declares a buffer for thunks to write in parts. A result gets its own without this.
     #[track_caller]
     pub fn temp(&self, dtype: DType, shape: impl Into<Vec<usize>>) -> Value<'_> {
@@ -139,8 +146,7 @@ impl ProgramBuilder {
         reads: &[(&str, Value<'_>)],
         writes: &[(&str, Value<'_>)],
     ) {
-        let (descriptor, host) = (Descriptor::new(name), Some(Arc::new(thunk) as _));
-        let mut node = Node { name: None, descriptor, buffers: Vec::new(), host };
+        let mut node = Node { host: Some(Arc::new(thunk)), ..Node::new(name) };
         for (position, &(field, value)) in reads.iter().chain(writes).enumerate() {
             let View { buffer, layout } = self.resolve(value);
             if !layout.is_dense()

@@ -11,7 +11,7 @@ use super::{FLAGS, PAIRS, VERSION};
 use crate::base::error::list;
 use crate::program::validate::{buffer_error, too_many_thunks};
 use crate::program::{BufferSpec, Node, Place, Program, Role};
-use crate::{Access, Attribute, DType, Descriptor, Error, Layout, Result};
+use crate::{Access, Attribute, DType, Error, Layout, Result};
 
 type Checked<T> = Result<T, Invalid>;
 
@@ -212,8 +212,7 @@ impl ThunkReader<'_> {
                 .0
                 .extend(inputs.map(|(name, view)| (format!("{}{name}", Map::INPUT_PREFIX), view)));
         }
-        let mut node =
-            Node { name, descriptor: Descriptor::new(schema.op), buffers: Vec::new(), host: None };
+        let mut node = Node { name, ..Node::new(schema.op) };
         // Any key order gives the same descriptor, and so the same plan.
         fields.0.sort_by(|a, b| a.0.cmp(&b.0));
         for (field, value) in fields.0 {
