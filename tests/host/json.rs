@@ -38,6 +38,23 @@ fn a_file_as_people_save_it_is_the_same_program() {
 }
 
 #[test]
+fn both_byte_orders_of_utf16_are_read_and_bad_bytes_are_refused_with_their_line() {
+    let units: Vec<u16> = format!("\u{feff}{CONV}").encode_utf16().collect();
+    let big_endian: Vec<u8> = units.iter().flat_map(|unit| unit.to_be_bytes()).collect();
+    Program::from_json(big_endian).unwrap();
+
+    let third_line = CONV.match_indices('\n').nth(1).unwrap().0 + 1;
+    let mut latin1 = CONV.as_bytes().to_vec();
+    latin1.insert(third_line, 0xe9);
+    assert!(refusal(latin1).contains("line 3 is not UTF-8"));
+
+    let mut unpaired = units;
+    unpaired.insert(third_line + 1, 0xd800);
+    let message = refusal(unpaired.into_iter().flat_map(u16::to_le_bytes).collect::<Vec<_>>());
+    assert!(message.contains("line 3 is not UTF-16LE"), "{message}");
+}
+
+#[test]
 fn each_mistake_names_its_place_its_field_and_its_value() {
     let x = r#""x": "x""#;
     for (from, to, expected) in [

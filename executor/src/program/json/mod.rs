@@ -24,7 +24,8 @@ impl Program {
 
     /// Reads and validates a program file.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        let (path, mut bytes) = (path.as_ref(), Vec::new());
+        let path = path.as_ref();
+        let mut bytes = Vec::new();
         File::open(path)
             .and_then(|file| file.take(Self::MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes))
             .map_err(|error| Error::io("read", path, error))?;
@@ -46,18 +47,14 @@ impl Program {
     }
 }
 
-/// UTF-8, or the UTF-16 with a byte order mark that Windows tools write.
+/// The text of a file in UTF-8, or in the UTF-16 with a byte order mark that Windows tools write.
 fn decode(bytes: &[u8]) -> Result<Cow<'_, str>> {
-    let unit = match bytes {
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        _ => {
-            return str::from_utf8(bytes).map(Cow::Borrowed).map_err(|error| {
-                let line = bytes[..error.valid_up_to()].split(|&byte| byte == b'\n').count();
-                Error::program("the file", format!("line {line} is not UTF-8; save it as that"))
-            });
-        }
-    };
-    let units: Vec<_> = bytes.as_chunks().0.iter().copied().map(unit).collect();
-    String::from_utf16(&units).map(Cow::Owned).map_err(|error| Error::program("the file", error))
+    let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    if is_malformed {
+        let first_bad = text.find(char::REPLACEMENT_CHARACTER).unwrap_or(0);
+        let line = text[..first_bad].matches('\n').count() + 1;
+        let reason = format!("line {line} is not {}; save it as UTF-8", encoding.name());
+        return Err(Error::program("the file", reason));
+    }
+    Ok(text)
 }
