@@ -1,6 +1,6 @@
 use stream_executor::DType::{C64, F16, F32, I32};
 use stream_executor::program::Role;
-use stream_executor::{Error, Program, ProgramBuilder, Tensors, Value};
+use stream_executor::{Error, Layout, Program, ProgramBuilder, Tensors, Value};
 use stream_executor_examples::Harness;
 
 use crate::support::{cpu, every_kind};
@@ -67,6 +67,65 @@ fn the_first_mistake_is_reported_with_its_line() {
     let Err(Error::InvalidProgram { place, reason, .. }) = p.build() else { panic!() };
     assert!(place.contains(&format!("builder.rs:{line}:")), "{place}");
     assert!(reason.starts_with("thunk 0 (gemm named `scores`): `b` is f32[2, 3]"), "{reason}");
+}
+
+/// Checks that what `write` adds is refused for `reason`, at the line that `write` gives.
+#[track_caller]
+fn assert_refused_at(reason: &str, write: impl FnOnce(&ProgramBuilder, Value<'_>) -> u32) {
+    let p = ProgramBuilder::new();
+    let line = write(&p, p.input("x", F32, [2, 2]));
+    let message = p.build().unwrap_err().to_string();
+    assert!(message.contains(&format!("{}:{line}:", file!())), "{message}");
+    assert!(message.contains(reason), "{message}");
+}
+
+/// Runs a statement, and gives its line.
+macro_rules! line_of {
+    ($statement:expr) => {{
+        let _ = $statement;
+        line!()
+    }};
+}
+
+#[test]
+fn a_wrong_buffer_is_reported_with_the_line_that_declared_it() {
+    assert_refused_at("given twice", |p, _| line_of!(p.state("x", F32, [1])));
+    assert_refused_at("no thunk writes", |p, _| line_of!(p.buffer("y", Role::Output, F32, [1])));
+    assert_refused_at("given twice", |p, x| {
+        let result = x.softmax();
+        line_of!(p.output("x", result))
+    });
+}
+
+#[test]
+fn a_thunk_that_does_not_fit_its_buffers_is_reported_with_its_line() {
+    assert_refused_at("read-only", |_, x| line_of!(x.assign(x)));
+    assert_refused_at("overlaps", |_, x| {
+        let y = x.copy();
+        line_of!(y.assign(y.transpose()))
+    });
+    assert_refused_at("reaches past", |p, x| {
+        let beyond = x.view(Layout::dense(F32, [5]));
+        line_of!(p.output("y", beyond))
+    });
+}
+
+#[test]
+fn operators_and_helpers_report_their_callers_line() {
+    fn empty(p: &ProgramBuilder) -> Value<'_> {
+        p.temp(F32, [2, 2])
+    }
+    let reason = "no earlier thunk wrote";
+    assert_refused_at(reason, |p, _| line_of!(empty(p) + empty(p)));
+    assert_refused_at(reason, |p, _| line_of!(empty(p) * 2.0));
+    assert_refused_at(reason, |p, _| line_of!(1.0 / empty(p)));
+    assert_refused_at(reason, |p, _| line_of!(-empty(p)));
+    assert_refused_at(reason, |p, _| line_of!(empty(p).cast(F16)));
+    assert_refused_at(reason, |p, _| line_of!(empty(p).transpose().reshape([4])));
+    assert_refused_at(reason, |p, _| line_of!(empty(p).argmax(0)));
+    assert_refused_at(reason, |p, _| line_of!(empty(p).rfft(1)));
+    assert_refused_at(reason, |p, x| line_of!(x.gather(p.temp(I32, [1]))));
+    assert_refused_at(reason, |p, x| line_of!(x.matmul(empty(p)).emit()));
 }
 
 #[test]

@@ -165,12 +165,19 @@ impl Node {
         }
     }
 
+    /// Each operand, with the buffer behind it.
+    pub(crate) fn operands(&self) -> impl Iterator<Item = (&Operand, usize)> {
+        self.descriptor.operands.iter().zip(self.buffers.iter().copied())
+    }
+
+    /// Adds an operand, which is a view of `buffer`.
     pub(crate) fn add(&mut self, field: &str, access: Access, view: Layout, buffer: usize) {
         let descriptor = std::mem::replace(&mut self.descriptor, Descriptor::new(""));
         self.descriptor = descriptor.with(field, access, view);
         self.buffers.push(buffer);
     }
 
+    /// How an error names it, as the thunk at `position`.
     pub(crate) fn place(&self, position: usize) -> String {
         Place { position, op: &self.descriptor.op, name: self.name.as_deref() }.to_string()
     }

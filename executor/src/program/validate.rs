@@ -1,6 +1,8 @@
 //! The one validation that every program goes through.
 
 use std::collections::HashSet;
+use std::fmt::Display;
+use std::panic::Location;
 
 use stream_executor_sdk::ops::{Invalid, Op};
 use stream_executor_sdk::{Operand, quoted};
@@ -9,50 +11,89 @@ use super::{BufferSpec, Node, Program, Role};
 use crate::planning::library::normalize;
 use crate::{Error, Result};
 
+/// The line of the host's source that added each buffer and each thunk. A file has none.
+#[derive(Default)]
+pub(super) struct SourceLines {
+    pub buffers: Vec<&'static Location<'static>>,
+    pub thunks: Vec<&'static Location<'static>>,
+}
+
+impl SourceLines {
+    fn buffer_error(&self, index: usize, buffer: &BufferSpec, reason: impl Display) -> Error {
+        error_at(self.buffers.get(index).copied(), buffer_place(&buffer.name), reason)
+    }
+
+    fn thunk_error(&self, position: usize, node: &Node, reason: impl Display) -> Error {
+        error_at(self.thunks.get(position).copied(), node.place(position), reason)
+    }
+}
+
+fn error_at(line: Option<&Location<'_>>, place: String, reason: impl Display) -> Error {
+    match line {
+        Some(line) => Error::program(format!("{line}: {place}"), reason),
+        None => Error::program(place, reason),
+    }
+}
+
+/// How an error names a buffer.
+pub(super) fn buffer_place(name: &str) -> String {
+    format!("buffer {}", quoted(name))
+}
+
 impl Program {
-    /// Each thunk is checked before the next is asked for, so only valid ones pile up in memory.
+    /// Validates a program. Each thunk is checked before the next is taken from `given`, so only
+    /// valid ones pile up in memory.
     pub(super) fn new(
         buffers: Vec<BufferSpec>,
         given: impl ExactSizeIterator<Item = Result<Node>>,
+        lines: &SourceLines,
     ) -> Result<Self> {
-        if given.len() > Self::MAX_THUNKS {
-            return Err(too_many_thunks());
-        }
-        let mut names = HashSet::new();
-        for buffer in &buffers {
-            if !names.insert(&buffer.name) {
-                return Err(buffer_error(&buffer.name, "its name is given twice"));
-            }
-            let too_large = |reason| buffer_error(&buffer.name, Invalid::new("shape", reason));
-            buffer.layout().validate().map_err(too_large)?;
-        }
+        check_thunk_count(given.len(), lines)?;
+        check_buffers(&buffers, lines)?;
+
         let mut filled: Vec<_> = buffers.iter().map(|buffer| buffer.role.starts_filled()).collect();
         let mut thunks = Vec::with_capacity(given.len());
         for (position, node) in given.enumerate() {
             let mut node = node?;
             check_thunk(&mut node, &buffers, &mut filled)
-                .map_err(|invalid| Error::program(node.place(position), invalid))?;
+                .map_err(|invalid| lines.thunk_error(position, &node, invalid))?;
             thunks.push(node);
         }
-        match buffers.iter().zip(filled).find(|(b, filled)| b.role == Role::Output && !filled) {
-            Some((buffer, _)) => Err(buffer_error(&buffer.name, "no thunk writes this output")),
-            None => Ok(Self { buffers, thunks }),
+        for (index, buffer) in buffers.iter().enumerate() {
+            if buffer.role == Role::Output && !filled[index] {
+                return Err(lines.buffer_error(index, buffer, "no thunk writes this output"));
+            }
         }
+        Ok(Self { buffers, thunks })
     }
 }
 
-pub(super) fn too_many_thunks() -> Error {
-    Error::program("`thunks`", format!("there are more than the limit of {}", Program::MAX_THUNKS))
+pub(super) fn check_thunk_count(count: usize, lines: &SourceLines) -> Result<()> {
+    if count > Program::MAX_THUNKS {
+        let first_too_many = lines.thunks.get(Program::MAX_THUNKS).copied();
+        let reason = format!("there are more than the limit of {}", Program::MAX_THUNKS);
+        return Err(error_at(first_too_many, "`thunks`".to_owned(), reason));
+    }
+    Ok(())
 }
 
-pub(super) fn buffer_error(name: &str, reason: impl std::fmt::Display) -> Error {
-    Error::program(format!("buffer {}", quoted(name)), reason)
+fn check_buffers(buffers: &[BufferSpec], lines: &SourceLines) -> Result<()> {
+    let mut names = HashSet::new();
+    for (index, buffer) in buffers.iter().enumerate() {
+        if !names.insert(&buffer.name) {
+            return Err(lines.buffer_error(index, buffer, "its name is given twice"));
+        }
+        if let Err(reason) = buffer.layout().validate() {
+            return Err(lines.buffer_error(index, buffer, Invalid::new("shape", reason)));
+        }
+    }
+    Ok(())
 }
 
 /// Checks what does not depend on the other thunks. Gives the op, unless it is the host's own.
 pub(crate) fn check_alone(node: &mut Node, buffers: &[BufferSpec]) -> Result<Option<Op>, Invalid> {
     normalize(&mut node.descriptor)?;
-    for (operand, &buffer) in node.descriptor.operands.iter().zip(&node.buffers) {
+    for (operand, buffer) in node.operands() {
         check_view(operand, &buffers[buffer])
             .map_err(|reason| Invalid::new(&operand.name, reason))?;
     }
@@ -60,26 +101,29 @@ pub(crate) fn check_alone(node: &mut Node, buffers: &[BufferSpec]) -> Result<Opt
     node.host.is_none().then(|| Op::parse(&node.descriptor)).transpose()
 }
 
+/// Checks the next thunk, and marks the buffers that it writes in `filled`.
 fn check_thunk(
     node: &mut Node,
     buffers: &[BufferSpec],
     filled: &mut [bool],
 ) -> Result<(), Invalid> {
     let op = check_alone(node, buffers)?;
-    // With a `beta` of 0, `c` is named but not read.
-    let unread = matches!(op, Some(Op::Gemm(gemm)) if gemm.c.is_none()).then_some("c");
+    // With a `beta` of 0, a product names `c` but does not read it.
+    let ignores_c = matches!(op, Some(Op::Gemm(gemm)) if gemm.c.is_none());
 
-    let operands = node.descriptor.operands.iter().zip(&node.buffers);
-    for (operand, &buffer) in operands.clone().filter(|(operand, _)| !operand.is_written()) {
-        if !filled[buffer] && unread != Some(&operand.name) {
+    for (operand, buffer) in node.operands() {
+        let is_ignored = ignores_c && operand.name == "c";
+        if !operand.is_written() && !is_ignored && !filled[buffer] {
             let reason =
                 format!("reads {}, which no earlier thunk wrote", quoted(&buffers[buffer].name));
             return Err(Invalid::new(&operand.name, reason));
         }
     }
-    operands
-        .filter(|(operand, _)| operand.is_written())
-        .for_each(|(_, &buffer)| filled[buffer] = true);
+    for (operand, buffer) in node.operands() {
+        if operand.is_written() {
+            filled[buffer] = true;
+        }
+    }
     Ok(())
 }
 
@@ -112,24 +156,33 @@ fn check_view(operand: &Operand, buffer: &BufferSpec) -> Result<(), String> {
 fn find_in_place(node: &mut Node, buffers: &[BufferSpec]) -> Result<(), Invalid> {
     let operands = &mut node.descriptor.operands;
     for written in 0..operands.len() {
-        for other in (0..operands.len()).filter(|&other| other != written) {
-            let (target, operand) = (&operands[written], &operands[other]);
-            if !target.is_written() || node.buffers[other] != node.buffers[written] {
-                continue;
-            }
-            let (a, b) = (target.byte_range(), operand.byte_range());
-            if a.start.max(b.start) >= a.end.min(b.end) {
+        if !operands[written].is_written() {
+            continue;
+        }
+        let buffer = node.buffers[written];
+        for other in 0..operands.len() {
+            let target = &operands[written];
+            let operand = &operands[other];
+            if other == written || node.buffers[other] != buffer || !ranges_meet(target, operand) {
                 continue;
             }
             if operand.is_written() || node.host.is_some() || !operand.is_same_view(target) {
-                let (target, buffer) =
-                    (quoted(&target.name), quoted(&buffers[node.buffers[other]].name));
-                let reason =
-                    format!("overlaps {target}, which writes {buffer}; write to another buffer");
+                let reason = format!(
+                    "overlaps {}, which writes {}; write to another buffer",
+                    quoted(&target.name),
+                    quoted(&buffers[buffer].name)
+                );
                 return Err(Invalid::new(&operand.name, reason));
             }
             operands[other].same_as = Some(written);
         }
     }
     Ok(())
+}
+
+/// Whether the address ranges of two views of one buffer have a byte in common.
+fn ranges_meet(a: &Operand, b: &Operand) -> bool {
+    let a = a.byte_range();
+    let b = b.byte_range();
+    a.start.max(b.start) < a.end.min(b.end)
 }

@@ -6,8 +6,8 @@ use stream_executor_sdk::ops::{Op, Schema};
 
 use super::{ProgramBuilder, Value, View};
 use crate::planning::library::normalize;
-use crate::program::{Node, Place};
-use crate::{Access, Attribute, DType, Descriptor};
+use crate::program::Node;
+use crate::{Attribute, DType, Descriptor};
 
 /// Gives the shape of a result, once all options are set.
 type Inference<'p> = Box<dyn FnOnce(&Descriptor) -> Vec<usize> + 'p>;
@@ -24,7 +24,7 @@ pub struct Call<'p, O> {
 }
 
 impl<'p, O> Call<'p, O> {
-    /// `shape` infers the result's. For wrong operands it may give anything: validation follows.
+    /// `shape` infers the result's shape. For wrong operands it may give any: validation follows.
     pub(super) fn new(
         builder: &'p ProgramBuilder,
         op: &str,
@@ -37,7 +37,7 @@ impl<'p, O> Call<'p, O> {
 
     #[track_caller]
     pub(super) fn operand(mut self, field: &str, value: Value<'_>) -> Self {
-        self.node = with_operand(self.node, field, self.builder.resolve(value));
+        add_operand(&mut self.node, field, self.builder.resolve(value));
         self
     }
 
@@ -62,34 +62,36 @@ impl<'p, O> Call<'p, O> {
     #[must_use]
     pub fn emit(self) -> Value<'p> {
         let out = self.builder.temp(self.dtype, (self.shape)(&self.node.descriptor));
-        add(self.builder, self.node, out);
+        finish(self.builder, self.node, out);
         out
     }
 
     /// Adds the thunk, with its result written to `out`, such as a state buffer or a slice.
     #[track_caller]
     pub fn emit_into(self, out: Value<'_>) {
-        add(self.builder, self.node, out);
+        finish(self.builder, self.node, out);
     }
 }
 
-fn with_operand(mut node: Node, field: &str, view: View) -> Node {
+/// Adds the operand `field` of an op of the format, with the access that the op has to it.
+fn add_operand(node: &mut Node, field: &str, view: View) {
     let access = Schema::of(&node.descriptor.op).ok().and_then(|schema| schema.access(field));
-    node.add(field, access.unwrap_or(Access::Read), view.layout, view.buffer);
-    node
+    let access = access.expect("the builder names only the ops and operands of the format");
+    node.add(field, access, view.layout, view.buffer);
 }
 
+/// Gives the thunk its operand `out`, and appends it to the program.
 #[track_caller]
-fn add(builder: &ProgramBuilder, node: Node, out: Value<'_>) {
-    let mut node = with_operand(node, "out", builder.resolve(out));
-    // `build` checks this again, but only here is the host's line known.
-    if let Err(invalid) = normalize(&mut node.descriptor).and_then(|()| Op::parse(&node.descriptor))
-    {
+fn finish(builder: &ProgramBuilder, mut node: Node, out: Value<'_>) {
+    add_operand(&mut node, "out", builder.resolve(out));
+    // A wrong op gives its result a wrong shape. Checking it now, and not only in `build`, keeps
+    // the calls that use that result from being blamed first.
+    let parsed = normalize(&mut node.descriptor).and_then(|()| Op::parse(&node.descriptor));
+    if let Err(invalid) = parsed {
         let position = builder.0.borrow().thunks.len();
-        let place = Place { position, op: &node.descriptor.op, name: node.name.as_deref() };
-        builder.mistake(format!("{place}: {invalid}"));
+        builder.mistake(format!("{}: {invalid}", node.place(position)));
     }
-    builder.0.borrow_mut().thunks.push(node);
+    builder.add_thunk(node);
 }
 
 impl<O> std::fmt::Debug for Call<'_, O> {

@@ -18,8 +18,9 @@ pub use call::Call;
 pub use ops::op;
 use stream_executor_sdk::quoted;
 
+use super::validate::SourceLines;
 use super::{BufferSpec, Node, Program, Role, Thunk};
-use crate::{DType, Error, Layout, Result};
+use crate::{Access, DType, Error, Layout, Result};
 
 /// A program under construction.
 ///
@@ -43,6 +44,8 @@ struct Draft {
     buffers: Vec<BufferSpec>,
     thunks: Vec<Node>,
     views: Vec<View>,
+    lines: SourceLines,
+    /// The first mistake that a call made.
     mistake: Option<Error>,
 }
 
@@ -110,9 +113,9 @@ impl ProgramBuilder {
             self.mistake(format!("the shape {reason}"));
             spec.shape.clear();
         }
-        let view = View { buffer: self.0.borrow().buffers.len(), layout: spec.layout() };
-        self.0.borrow_mut().buffers.push(spec);
-        self.value(view)
+        let layout = spec.layout();
+        let buffer = self.add_buffer(spec);
+        self.value(View { buffer, layout })
     }
 
     /// Makes `value` an output. A whole result is written straight there; any other view is copied.
@@ -124,12 +127,10 @@ impl ProgramBuilder {
         let is_whole =
             layout.dtype == spec.dtype && layout.is_dense() && layout.len() == spec.elements();
         if spec.role == Role::Temp && is_whole {
-            *spec = BufferSpec {
-                name: name.to_owned(),
-                shape: layout.shape,
-                role: Role::Output,
-                ..*spec
-            };
+            spec.name = name.to_owned();
+            spec.shape = layout.shape;
+            spec.role = Role::Output;
+            draft.lines.buffers[buffer] = Location::caller();
         } else {
             drop(draft);
             self.buffer(name, Role::Output, layout.dtype, layout.shape).assign(value);
@@ -147,36 +148,53 @@ impl ProgramBuilder {
         writes: &[(&str, Value<'_>)],
     ) {
         let mut node = Node { host: Some(Arc::new(thunk)), ..Node::new(name) };
-        for (position, &(field, value)) in reads.iter().chain(writes).enumerate() {
-            let View { buffer, layout } = self.resolve(value);
-            if !layout.is_dense()
-                || layout.byte_range() != (0..self.0.borrow().buffers[buffer].bytes())
-            {
-                self.mistake(format!("{} is {layout}, not a whole buffer; copy it", quoted(field)));
+        for (access, operands) in [(Access::Read, reads), (Access::Write, writes)] {
+            for &(field, value) in operands {
+                let View { buffer, layout } = self.resolve(value);
+                let bytes = self.0.borrow().buffers[buffer].bytes();
+                if !layout.is_dense() || layout.byte_range() != (0..bytes) {
+                    let field = quoted(field);
+                    self.mistake(format!("{field} is {layout}, not a whole buffer; copy it"));
+                }
+                node.add(field, access, layout, buffer);
             }
-            node.buffers.push(buffer);
-            node.descriptor = match position < reads.len() {
-                true => node.descriptor.read(field, layout),
-                false => node.descriptor.write(field, layout),
-            };
         }
-        self.0.borrow_mut().thunks.push(node);
+        self.add_thunk(node);
     }
 
-    /// Validates the program as it stands.
+    /// Validates the program as it stands. An error has the source line of the call at fault.
     pub fn build(&self) -> Result<Program> {
         let draft = self.0.borrow();
         if let Some(mistake) = &draft.mistake {
             return Err(mistake.clone());
         }
         let taken: HashSet<_> = draft.buffers.iter().map(|buffer| buffer.name.as_str()).collect();
-        let mut free =
-            (0..).map(|number| format!("t{number}")).filter(|name| !taken.contains(&**name));
+        let mut free_names =
+            (0..).map(|number| format!("t{number}")).filter(|name| !taken.contains(name.as_str()));
         let mut buffers = draft.buffers.clone();
-        for buffer in buffers.iter_mut().filter(|b| b.role == Role::Temp && b.name.is_empty()) {
-            buffer.name = free.next().unwrap_or_default();
+        for buffer in &mut buffers {
+            if buffer.role == Role::Temp && buffer.name.is_empty() {
+                buffer.name = free_names.next().unwrap_or_default();
+            }
         }
-        Program::new(buffers, draft.thunks.iter().cloned().map(Ok))
+        Program::new(buffers, draft.thunks.iter().cloned().map(Ok), &draft.lines)
+    }
+
+    /// Declares a buffer at the caller's source line, and gives its index.
+    #[track_caller]
+    fn add_buffer(&self, spec: BufferSpec) -> usize {
+        let mut draft = self.0.borrow_mut();
+        draft.buffers.push(spec);
+        draft.lines.buffers.push(Location::caller());
+        draft.buffers.len() - 1
+    }
+
+    /// Appends a thunk at the caller's source line.
+    #[track_caller]
+    fn add_thunk(&self, node: Node) {
+        let mut draft = self.0.borrow_mut();
+        draft.thunks.push(node);
+        draft.lines.thunks.push(Location::caller());
     }
 
     fn value(&self, view: View) -> Value<'_> {
@@ -196,12 +214,13 @@ impl ProgramBuilder {
         self.0.borrow().views[value.view].clone()
     }
 
+    /// Keeps a mistake with the caller's source line, unless an earlier one is kept.
     #[track_caller]
     fn mistake(&self, reason: impl fmt::Display) {
-        self.0
-            .borrow_mut()
-            .mistake
-            .get_or_insert(Error::program(Location::caller().to_string(), reason));
+        let mut draft = self.0.borrow_mut();
+        if draft.mistake.is_none() {
+            draft.mistake = Some(Error::program(Location::caller().to_string(), reason));
+        }
     }
 }
 

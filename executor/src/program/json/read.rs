@@ -9,7 +9,7 @@ use stream_executor_sdk::quoted;
 use super::tree::{Json, Members};
 use super::{FLAGS, PAIRS, VERSION};
 use crate::base::error::list;
-use crate::program::validate::{buffer_error, too_many_thunks};
+use crate::program::validate::{SourceLines, buffer_place, check_thunk_count};
 use crate::program::{BufferSpec, Node, Place, Program, Role};
 use crate::{Access, Attribute, DType, Error, Layout, Result};
 
@@ -48,9 +48,7 @@ pub(super) fn program(text: &str) -> Result<Program> {
     let Members::List(thunks) = members(thunks.map_err(invalid)?, Program::MAX_THUNKS)? else {
         return Err(invalid(Invalid::new("thunks", "must be a list")));
     };
-    if thunks.len() > Program::MAX_THUNKS {
-        return Err(too_many_thunks());
-    }
+    check_thunk_count(thunks.len(), &SourceLines::default())?;
     // No valid buffer takes under 16 bytes, so this limit cuts only what is already wrong.
     let Members::Object(buffers) = members(buffers.map_err(invalid)?, text.len() / 16)? else {
         return Err(invalid(Invalid::new("buffers", "must be an object")));
@@ -58,19 +56,20 @@ pub(super) fn program(text: &str) -> Result<Program> {
 
     let specs = (buffers.into_iter())
         .map(|(name, raw)| {
-            buffer(&name, parse(raw)?).map_err(|invalid| buffer_error(&name, invalid))
+            buffer(&name, parse(raw)?)
+                .map_err(|invalid| Error::program(buffer_place(&name), invalid))
         })
         .collect::<Result<Vec<_>>>()?;
     let mut named = HashMap::new();
     for (index, spec) in specs.iter().enumerate() {
         if named.insert(spec.name.as_str(), index).is_some() {
-            return Err(buffer_error(&spec.name, "its name is given twice"));
+            return Err(Error::program(buffer_place(&spec.name), "its name is given twice"));
         }
     }
     let reader = ThunkReader { specs: &specs, named };
     let nodes =
         thunks.into_iter().enumerate().map(|(position, raw)| reader.thunk(position, parse(raw)?));
-    Program::new(specs.clone(), nodes)
+    Program::new(specs.clone(), nodes, &SourceLines::default())
 }
 
 /// The members of an object that have not been taken yet.
