@@ -5,6 +5,7 @@
 
 mod amd_libraries;
 mod code_objects;
+mod custom_calls;
 mod discovery;
 mod double;
 mod embedding;

@@ -4,9 +4,14 @@ use std::path::Path;
 use std::time::Duration;
 use std::{fs, io, thread};
 
-use stream_executor::{Error, Executable, Job, Program, Replicas, Result, Tensors};
+use stream_executor::DType::F32;
+use stream_executor::{
+    Combine, DeviceInfo, Error, Executable, Job, Kind, Program, ProgramBuilder, Registry, Replicas,
+    Result, Tensors,
+};
+use stream_executor_mock::MockPlatform;
 
-use crate::support::{cpus, execute, on_threads, summing};
+use crate::support::{cpus, execute, on_threads, open_each, summing};
 
 const SHORT: Duration = Duration::from_millis(200);
 
@@ -91,6 +96,25 @@ fn a_missing_process_is_named() {
             "{error}"
         );
     }
+}
+
+#[test]
+fn programs_that_differ_only_in_a_custom_calls_kind_are_different_programs() {
+    let folder = tempfile::tempdir().unwrap();
+    let kinds = [Kind::new("first"), Kind::new("second")];
+    let mock = MockPlatform::new().with_kinds(kinds.iter().cloned().chain([Kind::COLLECTIVES]));
+    let mock = mock.with_devices(vec![DeviceInfo::new("Mock device", "mock", 1 << 30); 2]);
+    let devices = open_each(&Registry::with(&mock).unwrap(), "mock", 2);
+    on_threads(0..2, |rank| {
+        let p = ProgramBuilder::new();
+        let x = p.temp(F32, [4]);
+        p.custom_call(&kinds[rank], "draw").write("out", x).emit();
+        p.output("y", x.all_reduce(Combine::Sum));
+        let job = job(rank, 2, &folder.path().join("id"));
+        let replicas = Replicas::new([devices[rank].clone()]).in_job(job);
+        let error = p.build().unwrap().initialize_replicas(&replicas, &Tensors::new()).unwrap_err();
+        assert!(matches!(error, Error::ReplicaMismatch { .. }), "{error}");
+    });
 }
 
 #[test]

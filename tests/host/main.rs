@@ -2,6 +2,7 @@
 
 mod builder;
 mod collectives;
+mod custom_calls;
 mod eager;
 mod endurance;
 mod fusion;

@@ -19,6 +19,7 @@
 //! ```
 
 mod builder;
+mod custom_call;
 mod json;
 pub(crate) mod thunk;
 pub(crate) mod validate;
@@ -27,7 +28,7 @@ use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
-pub use builder::{Call, ProgramBuilder, Value, op};
+pub use builder::{Call, CustomCall, ProgramBuilder, Value, op};
 use stream_executor_sdk::ops::Schema;
 use stream_executor_sdk::{Operand, quoted};
 pub use thunk::{InitializedThunk, Thunk};
@@ -126,6 +127,13 @@ impl BufferSpec {
     }
 }
 
+/// Some elements of one of a program's buffers.
+#[derive(Clone)]
+struct View {
+    buffer: usize,
+    layout: Layout,
+}
+
 /// A thunk of a program.
 #[derive(Clone, Debug)]
 pub(crate) struct Node {
@@ -214,7 +222,13 @@ impl Program {
         for BufferSpec { dtype, shape, role, .. } in &self.buffers {
             (dtype, shape, role.name()).hash(&mut hasher);
         }
-        self.operations().for_each(|operation| operation.hash(&mut hasher));
+        for node in &self.thunks {
+            node.descriptor.hash(&mut hasher);
+            node.buffers.hash(&mut hasher);
+            if let Some(kind) = &node.custom_kind {
+                kind.hash(&mut hasher);
+            }
+        }
         hasher.finish()
     }
 

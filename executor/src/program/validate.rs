@@ -4,10 +4,10 @@ use std::collections::HashSet;
 use std::fmt::Display;
 use std::panic::Location;
 
-use stream_executor_sdk::ops::{Invalid, Op};
+use stream_executor_sdk::ops::{Invalid, Op, Schema};
 use stream_executor_sdk::{Operand, quoted};
 
-use super::{BufferSpec, Node, Program, Role};
+use super::{BufferSpec, Node, Program, Role, custom_call};
 use crate::planning::library::normalize;
 use crate::{Error, Result};
 
@@ -90,15 +90,25 @@ fn check_buffers(buffers: &[BufferSpec], lines: &SourceLines) -> Result<()> {
     Ok(())
 }
 
-/// Checks what does not depend on the other thunks. Gives the op, unless it is the host's own.
+/// Checks what does not depend on the other thunks. Gives the op, if it is one of the format.
 pub(crate) fn check_alone(node: &mut Node, buffers: &[BufferSpec]) -> Result<Option<Op>, Invalid> {
+    if let Some(kind) = &node.custom_kind {
+        custom_call::check(kind, &node.descriptor)?;
+    }
     normalize(&mut node.descriptor)?;
     for (operand, buffer) in node.operands() {
         check_view(operand, &buffers[buffer])
             .map_err(|reason| Invalid::new(&operand.name, reason))?;
     }
     find_in_place(node, buffers)?;
-    node.host.is_none().then(|| Op::parse(&node.descriptor)).transpose()
+
+    // Plugins trust the descriptor of any op of the format, so a custom call with such a target
+    // is checked as that op.
+    let is_plugins_own = node.custom_kind.is_some() && Schema::of(&node.descriptor.op).is_err();
+    if node.host.is_some() || is_plugins_own {
+        return Ok(None);
+    }
+    Op::parse(&node.descriptor).map(Some)
 }
 
 /// Checks the next thunk, and marks the buffers that it writes in `filled`.

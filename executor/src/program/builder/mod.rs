@@ -4,6 +4,7 @@
 //! [`ProgramBuilder::build`] returns it.
 
 mod call;
+mod custom_call;
 mod elementwise;
 mod ops;
 mod view;
@@ -15,11 +16,12 @@ use std::panic::Location;
 use std::sync::Arc;
 
 pub use call::Call;
+pub use custom_call::CustomCall;
 pub use ops::op;
 use stream_executor_sdk::quoted;
 
 use super::validate::SourceLines;
-use super::{BufferSpec, Node, Program, Role, Thunk};
+use super::{BufferSpec, Node, Program, Role, Thunk, View};
 use crate::{Access, DType, Error, Layout, Result};
 
 /// A program under construction.
@@ -47,12 +49,6 @@ struct Draft {
     lines: SourceLines,
     /// The first mistake that a call made.
     mistake: Option<Error>,
-}
-
-#[derive(Clone)]
-struct View {
-    buffer: usize,
-    layout: Layout,
 }
 
 /// A view of one of a program's buffers.

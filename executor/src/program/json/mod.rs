@@ -1,6 +1,8 @@
 //! The JSON form of a program.
 
+mod fields;
 mod read;
+mod read_thunk;
 mod tree;
 mod write;
 
@@ -10,13 +12,18 @@ use std::io::Read;
 use std::path::Path;
 
 use super::Program;
-use crate::{Error, Result};
+use crate::{Access, Error, Result};
 
 const VERSION: i64 = 1;
 /// The attributes that JSON spells as booleans.
 const FLAGS: &[&str] = &["causal", "count_padding", "log"];
 /// The attribute that JSON spells as a list of pairs.
 const PAIRS: &str = "padding";
+/// The `op` of a thunk that runs a plugin's own op.
+const CUSTOM_CALL: &str = "custom_call";
+/// The fields of a custom call that hold its operands, and what the call does with each.
+const OPERAND_GROUPS: [(&str, Access); 3] =
+    [("reads", Access::Read), ("writes", Access::Write), ("updates", Access::Update)];
 
 impl Program {
     /// The most bytes that a program file may hold.

@@ -6,24 +6,37 @@ use serde::de::{DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess,
 use serde_json::value::RawValue;
 use stream_executor_sdk::quoted;
 
-/// No list or object within a buffer or a thunk is valid past these.
-const MOST_ENTRIES: usize = 32;
-const MOST_LEVELS: usize = 4;
+/// The most entries in a list or an object within a valid buffer or thunk.
+const MAX_ENTRIES: usize = 32;
+/// The deepest nesting in a valid thunk: the thunk, a group of operands, a view and its shape.
+const MAX_LEVELS: usize = 4;
 
 pub(super) enum Json {
     Null,
     Bool(bool),
     Integer(i64),
+    /// A number with a point or an exponent, or one too large for `Integer`.
     Real(f64),
     Text(String),
     List(Vec<Json>),
     Object(Vec<(String, Json)>),
+    /// A list or an object past the limits, whose contents were skipped.
     Oversized,
 }
 
 impl Json {
     pub fn parse(raw: &RawValue) -> serde_json::Result<Self> {
         Level(0).deserialize(raw)
+    }
+
+    /// The value of a whole number, however it is written: `1.0` is `1`.
+    pub fn as_integer(&self) -> Option<i64> {
+        if let Self::Real(value) = *self {
+            // Comparing bits keeps negative zero a real, so that it keeps its sign.
+            let is_whole = (value as i64 as f64).to_bits() == value.to_bits() && value.abs() < 1e18;
+            return is_whole.then_some(value as i64);
+        }
+        if let Self::Integer(value) = *self { Some(value) } else { None }
     }
 }
 
@@ -40,17 +53,18 @@ impl fmt::Display for Json {
                 write!(f, "[{}]", &text[..text.floor_char_boundary(200)])
             }
             Self::Object(_) => f.write_str("an object"),
-            Self::Oversized => write!(f, "nested too deep, or longer than {MOST_ENTRIES} entries"),
+            Self::Oversized => write!(f, "nested too deep, or longer than {MAX_ENTRIES} entries"),
         }
     }
 }
 
+/// Parses a value that lies inside this many lists and objects.
 #[derive(Clone, Copy)]
 struct Level(usize);
 
 impl Level {
     fn is_full(self, entries: usize) -> bool {
-        self.0 == MOST_LEVELS || entries > MOST_ENTRIES
+        self.0 == MAX_LEVELS || entries > MAX_ENTRIES
     }
 }
 
@@ -86,9 +100,7 @@ impl<'de> Visitor<'de> for Level {
     }
 
     fn visit_f64<E>(self, value: f64) -> Result<Json, E> {
-        // `1.0` is `1`. Negative zero stays a float, to keep its sign.
-        let is_whole = (value as i64 as f64).to_bits() == value.to_bits() && value.abs() < 1e18;
-        Ok(if is_whole { Json::Integer(value as i64) } else { Json::Real(value) })
+        Ok(Json::Real(value))
     }
 
     fn visit_str<E>(self, text: &str) -> Result<Json, E> {
@@ -118,7 +130,8 @@ impl<'de> Visitor<'de> for Level {
     }
 }
 
-/// The members of an object or a list, still unparsed. Those past a limit are dropped, all but one.
+/// The members of an object or a list, still unparsed. One member past the limit is kept, to
+/// show that the limit was passed, and the rest are dropped.
 pub(super) enum Members<'a> {
     Object(Vec<(String, &'a RawValue)>),
     List(Vec<&'a RawValue>),
@@ -135,6 +148,7 @@ impl<'a> Members<'a> {
     }
 }
 
+/// Splits an object or a list into its members, up to this limit.
 struct UpTo(usize);
 
 impl<'de> Visitor<'de> for UpTo {
