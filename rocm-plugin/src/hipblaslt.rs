@@ -12,7 +12,7 @@ use stream_executor_gpu::{
     Call, Context, Epilogue, GemmCall, LtApi, LtChoice, LtDialect, LtProduct, Owned, StreamHandles,
     load_once, vendor_api, vendor_constants,
 };
-use stream_executor_sdk::ops::{Activation, Precision};
+use stream_executor_sdk::ops::Activation;
 use stream_executor_sdk::{DType, Error, Result};
 
 use crate::install::HIPBLASLT;
@@ -150,9 +150,13 @@ fn datatype(dtype: DType) -> Result<c_int> {
 fn epilogue_number(output: DType, epilogue: Epilogue) -> Option<u32> {
     match (epilogue.activation, epilogue.bias) {
         (None, false) => Some(HIPBLASLT_EPILOGUE_DEFAULT),
-        (None, true) if output != DType::F64 => Some(HIPBLASLT_EPILOGUE_BIAS),
-        (Some(Activation::GeluTanh), false) if output.size() == 2 => Some(HIPBLASLT_EPILOGUE_GELU),
-        (Some(Activation::GeluTanh), true) if output.size() == 2 => {
+        (None, true) if matches!(output, DType::F16 | DType::Bf16 | DType::F32) => {
+            Some(HIPBLASLT_EPILOGUE_BIAS)
+        }
+        (Some(Activation::GeluTanh), false) if output.is_16_bit_float() => {
+            Some(HIPBLASLT_EPILOGUE_GELU)
+        }
+        (Some(Activation::GeluTanh), true) if output.is_16_bit_float() => {
             Some(HIPBLASLT_EPILOGUE_GELU_BIAS)
         }
         _ => None,
@@ -197,12 +201,12 @@ impl HipblasLt {
     pub fn gemm(&self, call: &GemmCall, variant: usize) -> Result<Box<dyn Call>> {
         let lacks = |what: &str| Error::Unsupported(format!("hipBLASLt has no such {what}"));
         let gpu = self.context.gpu();
-        let compute = match (call.input, call.precision) {
-            (DType::F64, _) => HIPBLAS_COMPUTE_64F,
-            (DType::F32, Precision::Fast) if libraries::has_tf32(gpu) => {
-                HIPBLAS_COMPUTE_32F_FAST_TF32
-            }
-            _ => HIPBLAS_COMPUTE_32F,
+        let uses_tf32 = call.precision.allows_tf32() && libraries::has_tf32(gpu);
+        let compute = match call.input {
+            DType::F32 if uses_tf32 => HIPBLAS_COMPUTE_32F_FAST_TF32,
+            DType::F16 | DType::Bf16 | DType::F32 => HIPBLAS_COMPUTE_32F,
+            DType::F64 => HIPBLAS_COMPUTE_64F,
+            other => return Err(Error::Unsupported(format!("hipBLASLt has no {other} product"))),
         };
         let product = LtProduct::new(&apis()?.products, &DIALECT, self.context, call, compute)?;
         let epilogue = epilogue_number(call.output, call.epilogue);

@@ -11,9 +11,8 @@ use parking_lot::Mutex;
 use stream_executor_gpu::ffi::{Handle, Meaning, SharedLibrary, Statuses, narrow, text, text_in};
 use stream_executor_gpu::system::System;
 use stream_executor_gpu::{
-    Call, Context, GemmCall, Gpu, Matrix, Owned, load_once, vendor_api, vendor_constants,
+    Call, Context, GemmCall, Gpu, Matrix, Owned, Scalars, load_once, vendor_api, vendor_constants,
 };
-use stream_executor_sdk::ops::Precision;
 use stream_executor_sdk::{ALIGNMENT, DType, Error, Result};
 
 use crate::install::ROCBLAS;
@@ -170,7 +169,8 @@ impl Rocblas {
 
     /// Whether it computes products of `input` with kernels of its own.
     pub fn takes(&self, input: DType) -> bool {
-        !(self.is_built_with_hipblaslt && delegates(self.gpu, input))
+        let is_delegated = self.is_built_with_hipblaslt && delegates(self.gpu, input);
+        datatype(input).is_ok() && !is_delegated
     }
 
     /// Prepares rocBLAS's own choice as `variant` 0, and otherwise one of its other solutions.
@@ -189,11 +189,12 @@ impl Rocblas {
         let mut gemm = Gemm {
             library: self.clone(),
             call: *call,
+            scalars: call.scalars()?,
             input_type: datatype(input)?,
             output_type: datatype(call.output)?,
             compute_type: datatype(input.accumulator())?,
             allows_xf32: input == DType::F32
-                && call.precision == Precision::Fast
+                && call.precision.allows_tf32()
                 && libraries::has_tf32(self.gpu),
             workspace_bytes,
             solution: None,
@@ -213,6 +214,7 @@ impl Rocblas {
 struct Gemm {
     library: Rocblas,
     call: GemmCall,
+    scalars: Scalars,
     input_type: c_int,
     output_type: c_int,
     compute_type: c_int,
@@ -230,7 +232,7 @@ macro_rules! call_on_product {
         let operation = |matrix: Matrix| {
             if matrix.transposed { rocblas_operation_transpose } else { rocblas_operation_none }
         };
-        let [alpha, beta] = call.scalars();
+        let Scalars { alpha, beta } = &$gemm.scalars;
         $gemm.library.api.$function(
             $handle, operation(a), operation(b), call.m as i32, call.n as i32, call.k as i32,
             alpha.as_ptr().cast(),
@@ -322,5 +324,16 @@ impl Call for Gemm {
             // The next change of stream asks HIP about this one, which may be destroyed by then.
             enqueued.and(api.rocblas_set_stream(handle, ptr::null_mut()))
         })
+    }
+}
+
+#[test]
+fn no_type_is_taken_for_another() {
+    let mut codes = std::collections::HashSet::new();
+    for &dtype in DType::ALL {
+        match datatype(dtype) {
+            Ok(code) => assert!(codes.insert(code), "{dtype} has the code of another type"),
+            Err(error) => assert!(!dtype.real().is_float(), "{error}"),
+        }
     }
 }

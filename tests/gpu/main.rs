@@ -9,6 +9,7 @@ mod custom_calls;
 mod discovery;
 mod double;
 mod embedding;
+mod exhaustive;
 mod faults;
 mod graphs;
 mod hardware;
@@ -21,3 +22,5 @@ mod replicas;
 mod support;
 mod tiled;
 mod tuning;
+#[path = "../walk.rs"]
+mod walk;

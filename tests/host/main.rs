@@ -5,6 +5,7 @@ mod collectives;
 mod custom_calls;
 mod eager;
 mod endurance;
+mod exhaustive;
 mod fusion;
 mod jobs;
 mod json;
@@ -22,3 +23,5 @@ mod support;
 mod tensors;
 mod tuning;
 mod views;
+#[path = "../walk.rs"]
+mod walk;

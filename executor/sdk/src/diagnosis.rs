@@ -20,7 +20,11 @@ pub enum Severity {
 impl Severity {
     /// As the command prints it.
     pub fn name(self) -> &'static str {
-        ["error", "warning", "info"][self as usize]
+        match self {
+            Self::Error => "error",
+            Self::Warning => "warning",
+            Self::Info => "info",
+        }
     }
 }
 

@@ -53,7 +53,7 @@ dtypes! {
 
 /// The kind of number that a type holds.
 #[derive(Clone, Copy)]
-pub(crate) enum Category {
+enum Category {
     Float,
     Complex,
     Integer,
@@ -71,7 +71,7 @@ impl DType {
         }
     }
 
-    pub(crate) const fn category(self) -> Category {
+    const fn category(self) -> Category {
         match self {
             Self::F16 | Self::Bf16 | Self::F32 | Self::F64 => Category::Float,
             Self::C64 | Self::C128 => Category::Complex,
@@ -82,6 +82,11 @@ impl DType {
     /// Whether this is a real floating-point type.
     pub const fn is_float(self) -> bool {
         matches!(self.category(), Category::Float)
+    }
+
+    /// Whether this is `f16` or `bf16`. A size of two bytes does not tell, as an integer may have it.
+    pub const fn is_16_bit_float(self) -> bool {
+        self.is_float() && self.size() == 2
     }
 
     /// Whether this is `c64` or `c128`.

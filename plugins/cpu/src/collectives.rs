@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use stream_executor_sdk::ops::{Collective, Combine, Op, Pattern};
 use stream_executor_sdk::{
-    Algorithm, DType, Descriptor, Error, Factory, GroupId, HostGroup, Library, Membership,
-    NativeStream, Operands, Plan, Result,
+    Algorithm, Descriptor, Error, Factory, GroupId, HostGroup, Library, Membership, NativeStream,
+    Operands, Plan, Result,
 };
 
 use crate::machine::Machine;
 use crate::memory::Address;
-use crate::number::Real;
+use crate::number::{Arithmetic, Real, unsupported_type};
 use crate::view::{BLOCK, Line};
 
 pub(crate) struct Collectives;
@@ -34,7 +34,17 @@ impl Library for Member {
             return Err(Error::Unsupported(format!("`{}` is no collective", descriptor.op)));
         };
         op.require_dense(self.0.size())?;
-        Ok(Box::new(Exchange { op, group: self.0.clone(), machine: Machine::get()? }))
+        let reducer = match op.pattern {
+            Pattern::AllGather | Pattern::Broadcast { .. } => None,
+            Pattern::AllReduce(_) | Pattern::ReduceScatter(_) => {
+                match Arithmetic::of(op.x.dtype)? {
+                    Arithmetic::F32 => Some(Exchange::reduce::<f32> as Reducer),
+                    Arithmetic::F64 => Some(Exchange::reduce::<f64> as Reducer),
+                    Arithmetic::I64 => return Err(unsupported_type(op.x.dtype)),
+                }
+            }
+        };
+        Ok(Box::new(Exchange { op, reducer, group: self.0.clone(), machine: Machine::get()? }))
     }
 
     fn create_group(&self) -> Result<GroupId> {
@@ -54,8 +64,13 @@ impl Library for Member {
     }
 }
 
+/// [`Exchange::reduce`] for one type of arithmetic.
+type Reducer = unsafe fn(&Exchange, Combine, &[Operands], Range<usize>);
+
 struct Exchange {
     op: Collective,
+    /// `None` for a collective that only moves bytes, whatever their type.
+    reducer: Option<Reducer>,
     group: Arc<HostGroup>,
     machine: &'static Machine,
 }
@@ -63,12 +78,10 @@ struct Exchange {
 impl Plan for Exchange {
     unsafe fn execute(&self, _: NativeStream, arguments: &[*mut u8]) -> Result<()> {
         let reduce = |combine, all: &[Operands]| {
+            let reducer = self.reducer.expect("`plan` gives each reducing collective a reducer");
             // SAFETY: the group gives every replica's operands, and each task has its own part.
             self.machine.threads.split(self.op.count(), all.len(), &|part, _| unsafe {
-                match self.op.x.dtype {
-                    DType::F64 => self.reduce::<f64>(combine, all, part),
-                    _ => self.reduce::<f32>(combine, all, part),
-                }
+                reducer(self, combine, all, part)
             });
         };
         // SAFETY: the caller's promise, and `plan` has checked the op.
@@ -102,7 +115,9 @@ impl Exchange {
                             totals.iter_mut().zip(x(other).borrow(isa, &mut buffer[..count]));
                         match combine {
                             Combine::Max => pairs.for_each(|(total, &x)| *total = total.larger(x)),
-                            _ => pairs.for_each(|(total, &x)| *total = *total + x),
+                            Combine::Sum | Combine::Mean => {
+                                pairs.for_each(|(total, &x)| *total = *total + x)
+                            }
                         }
                     }
                     if combine == Combine::Mean {

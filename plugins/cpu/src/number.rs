@@ -6,11 +6,38 @@ use std::hint::black_box;
 use std::iter::Sum;
 use std::ops::{Add, Div, Mul, Neg, Sub};
 
-use stream_executor_sdk::DType;
 use stream_executor_sdk::expr::{Binary, Unary};
+use stream_executor_sdk::{DType, Error, Result};
 
 use crate::machine::Isa;
 use crate::math;
+
+/// Which [`Number`] the elements of a type are computed in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Arithmetic {
+    F32,
+    F64,
+    I64,
+}
+
+impl Arithmetic {
+    /// Refuses a type that this plugin does not know. A complex type is computed part by part.
+    ///
+    /// [`Line`](crate::view::Line) has to read and write each real type that is accepted here.
+    pub fn of(dtype: DType) -> Result<Self> {
+        match dtype {
+            DType::F16 | DType::Bf16 | DType::F32 | DType::C64 => Ok(Self::F32),
+            DType::F64 | DType::C128 => Ok(Self::F64),
+            DType::I32 | DType::I64 | DType::U8 => Ok(Self::I64),
+            other => Err(Error::Unsupported(format!("the CPU plugin lacks the type {other}"))),
+        }
+    }
+}
+
+/// The refusal of a type that the plugin knows, by an op that has no kernel for it.
+pub(crate) fn unsupported_type(dtype: DType) -> Error {
+    Error::Unsupported(format!("the CPU plugin cannot compute this op in {dtype}"))
+}
 
 /// `f32`, `f64` or `i64`. Conversions are Rust's `as`, which is what the program format asks for.
 pub(crate) trait Number: Copy + Default + PartialOrd + Send + Sync + 'static {
@@ -25,10 +52,10 @@ pub(crate) trait Number: Copy + Default + PartialOrd + Send + Sync + 'static {
     fn to_i32(self) -> i32;
     fn to_u8(self) -> u8;
 
-    /// For [`unary`], with `FMA` as in [`math`].
-    fn unary<const FMA: bool>(operation: Unary, values: &mut [Self]);
-    /// For the operations that [`binary`] does not do itself.
-    fn arithmetic(operation: Binary, left: &mut [Self], right: &[Self]);
+    /// The body of [`unary`]. `FMA` says that the caller is compiled for a fused multiply-add.
+    fn unary<const FMA: bool>(operation: Unary, values: &mut [Self]) -> bool;
+    /// The part of [`binary`] that differs between the types.
+    fn arithmetic(operation: Binary, left: &mut [Self], right: &[Self]) -> bool;
 
     /// `self`, or NaN if `other` is.
     fn or_nan(self, other: Self) -> Self;
@@ -118,8 +145,29 @@ pub(crate) fn largest<T: Real>(values: &[T]) -> T {
     fold(values, T::LOWEST, |x| x, T::larger)
 }
 
+/// Refuses an operator that [`unary`] lacks for `T`. Every plan that applies one asks this first.
+pub(crate) fn require_unary<T: Number>(operation: Unary) -> Result<()> {
+    if unary::<T>(Isa::Portable, operation, &mut []) {
+        return Ok(());
+    }
+    Err(unsupported_operator(operation.name(), T::DTYPE))
+}
+
+/// Refuses an operator that [`binary`] lacks for `T`. Every plan that applies one asks this first.
+pub(crate) fn require_binary<T: Number>(operation: Binary) -> Result<()> {
+    if binary::<T>(operation, &mut [], &[]) {
+        return Ok(());
+    }
+    Err(unsupported_operator(operation.name(), T::DTYPE))
+}
+
+fn unsupported_operator(name: &str, dtype: DType) -> Error {
+    Error::Unsupported(format!("the CPU plugin lacks the operator `{name}` for {dtype}"))
+}
+
+/// Applies `operation` to each value. Gives false, and changes nothing, if `T` lacks it.
 #[inline(never)]
-pub(crate) fn unary<T: Number>(isa: Isa, operation: Unary, values: &mut [T]) {
+pub(crate) fn unary<T: Number>(isa: Isa, operation: Unary, values: &mut [T]) -> bool {
     match isa.has_fma() {
         true => isa.vectorize(
             #[inline(always)]
@@ -137,8 +185,9 @@ pub(crate) fn exponentiate<T: Real>(isa: Isa, values: &mut [T], shift: T) -> T {
     sum(values)
 }
 
+/// Applies `operation` to each pair, into `left`. Gives false, and changes nothing, if `T` lacks it.
 #[inline(always)]
-pub(crate) fn binary<T: Number>(operation: Binary, left: &mut [T], right: &[T]) {
+pub(crate) fn binary<T: Number>(operation: Binary, left: &mut [T], right: &[T]) -> bool {
     let truth = |holds: bool| if holds { T::from_i64(1) } else { T::default() };
     match operation {
         Binary::Less => each_with(left, right, |a, b| truth(a < b)),
@@ -149,8 +198,9 @@ pub(crate) fn binary<T: Number>(operation: Binary, left: &mut [T], right: &[T]) 
         Binary::NotEqual => each_with(left, right, |a, b| truth(a != b)),
         Binary::Min => each_with(left, right, T::smaller),
         Binary::Max => each_with(left, right, T::larger),
-        other => T::arithmetic(other, left, right),
+        other => return T::arithmetic(other, left, right),
     }
+    true
 }
 
 macro_rules! casts {
@@ -185,7 +235,7 @@ macro_rules! real {
             }
 
             #[inline(always)]
-            fn unary<const FMA: bool>(operation: Unary, values: &mut [Self]) {
+            fn unary<const FMA: bool>(operation: Unary, values: &mut [Self]) -> bool {
                 use std::$type::consts::{FRAC_2_SQRT_PI, SQRT_2};
                 // A loop, where a closure this long would not be inlined.
                 macro_rules! apply {
@@ -218,19 +268,22 @@ macro_rules! real {
                     Unary::GeluTanh => {
                         apply!(x => x / (1.0 + $exp(-SQRT_2 * FRAC_2_SQRT_PI * (x + 0.044715 * x * x * x))))
                     }
-                    other => unreachable!("{other:?} is newer than the SDK that this is pinned to"),
+                    _ => return false,
                 }
+                true
             }
 
             #[inline(always)]
-            fn arithmetic(operation: Binary, left: &mut [Self], right: &[Self]) {
+            fn arithmetic(operation: Binary, left: &mut [Self], right: &[Self]) -> bool {
                 match operation {
                     Binary::Add => each_with(left, right, Self::add),
                     Binary::Subtract => each_with(left, right, Self::sub),
                     Binary::Multiply => each_with(left, right, Self::mul),
                     Binary::Divide => each_with(left, right, Self::div),
-                    _ => each_with(left, right, Self::powf),
+                    Binary::Pow => each_with(left, right, Self::powf),
+                    _ => return false,
                 }
+                true
             }
         }
     };
@@ -243,7 +296,6 @@ fn normal_cdf(x: f64) -> f64 {
 real!(f32, F32, math::exp::<FMA>, math::tanh::<FMA>, math::erf::<FMA>, math::normal_cdf::<FMA>);
 real!(f64, F64, f64::exp, f64::tanh, libm::erf, normal_cdf);
 
-/// The parser lets no other operations into an integer expression.
 impl Number for i64 {
     const DTYPE: DType = DType::I64;
 
@@ -255,19 +307,38 @@ impl Number for i64 {
     }
 
     #[inline(always)]
-    fn unary<const FMA: bool>(operation: Unary, values: &mut [Self]) {
+    fn unary<const FMA: bool>(operation: Unary, values: &mut [Self]) -> bool {
         match operation {
             Unary::Abs => each(values, Self::wrapping_abs),
-            _ => each(values, Self::wrapping_neg),
+            Unary::Negate => each(values, Self::wrapping_neg),
+            _ => return false,
         }
+        true
     }
 
     #[inline(always)]
-    fn arithmetic(operation: Binary, left: &mut [Self], right: &[Self]) {
+    fn arithmetic(operation: Binary, left: &mut [Self], right: &[Self]) -> bool {
         match operation {
             Binary::Add => each_with(left, right, Self::wrapping_add),
             Binary::Subtract => each_with(left, right, Self::wrapping_sub),
-            _ => each_with(left, right, Self::wrapping_mul),
+            Binary::Multiply => each_with(left, right, Self::wrapping_mul),
+            _ => return false,
         }
+        true
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_operator_that_integers_lack_is_refused_and_is_not_taken_for_another() {
+        assert!(matches!(require_unary::<i64>(Unary::Exp), Err(Error::Unsupported(_))));
+        assert!(matches!(require_binary::<i64>(Binary::Pow), Err(Error::Unsupported(_))));
+        let mut values = [3i64];
+        unary(Isa::Portable, Unary::Exp, &mut values);
+        binary(Binary::Pow, &mut values, &[2]);
+        assert_eq!(values, [3]);
     }
 }

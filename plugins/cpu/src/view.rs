@@ -112,7 +112,8 @@ impl Line {
                     DType::F64 => self.read_as(to, T::from_f64),
                     DType::I32 => self.read_as(to, |x: i32| T::from_i64(x.into())),
                     DType::I64 => self.read_as(to, T::from_i64),
-                    _ => self.read_as(to, |x: u8| T::from_i64(x.into())),
+                    DType::U8 => self.read_as(to, |x: u8| T::from_i64(x.into())),
+                    other => refused_at_planning(other),
                 }
             },
         );
@@ -135,7 +136,8 @@ impl Line {
                     DType::F64 => self.write_as(from, T::to_f64),
                     DType::I32 => self.write_as(from, T::to_i32),
                     DType::I64 => self.write_as(from, T::to_i64),
-                    _ => self.write_as(from, T::to_u8),
+                    DType::U8 => self.write_as(from, T::to_u8),
+                    other => refused_at_planning(other),
                 }
             },
         );
@@ -164,6 +166,12 @@ impl Line {
             step => from.iter().enumerate().for_each(|(i, value)| store(i * step, value)),
         }
     }
+}
+
+/// A plan is made only for the types that [`Arithmetic::of`](crate::number::Arithmetic::of) accepts.
+#[cold]
+fn refused_at_planning(dtype: DType) -> ! {
+    unreachable!("a plan was made for {dtype}, which `Line` cannot read or write")
 }
 
 /// A real layout, seen as its elements in row-major order.

@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 
 use stream_executor_gpu::{Blas, Call, Context, Epilogue, GemmCall, variant_of, variants};
 use stream_executor_sdk::ops::Activation;
-use stream_executor_sdk::{DType, Result};
+use stream_executor_sdk::{DType, Error, Result};
 
 use crate::cublaslt::CublasLt;
 use crate::cudnn::{self, Cudnn};
@@ -33,9 +33,13 @@ impl Blas for Products {
     fn algorithms(&self, input: DType, output: DType, epilogue: Epilogue) -> Vec<String> {
         match epilogue.activation {
             None | Some(Activation::Relu) => variants(CUBLASLT, 12),
-            Some(_) if output.size() > 2 => Vec::new(),
+            Some(_) if !output.is_16_bit_float() => Vec::new(),
             Some(Activation::GeluTanh) => variants(CUBLASLT, 12),
-            Some(_) if input == output && self.cudnn().is_ok() => variants(cudnn::NAME, 8),
+            Some(Activation::Gelu | Activation::Silu)
+                if input == output && self.cudnn().is_ok() =>
+            {
+                variants(cudnn::NAME, 8)
+            }
             Some(_) => Vec::new(),
         }
     }
@@ -47,7 +51,8 @@ impl Blas for Products {
     fn gemm(&self, call: &GemmCall, algorithm: &str) -> Result<Box<dyn Call>> {
         match variant_of(algorithm) {
             (CUBLASLT, variant) => self.cublaslt.gemm(call, variant),
-            (_, variant) => self.cudnn()?.gemm(call, variant),
+            (cudnn::NAME, variant) => self.cudnn()?.gemm(call, variant),
+            _ => Err(Error::Unsupported(format!("there is no product named {algorithm}"))),
         }
     }
 }

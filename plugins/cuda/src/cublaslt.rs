@@ -143,6 +143,16 @@ fn datatype(dtype: DType) -> Result<c_int> {
     }
 }
 
+/// The type that products of `input` are summed in.
+fn compute_type(input: DType, precision: Precision) -> Result<c_int> {
+    match input {
+        DType::F32 | DType::C64 if precision.allows_tf32() => Ok(CUBLAS_COMPUTE_32F_FAST_TF32),
+        DType::F16 | DType::Bf16 | DType::F32 | DType::C64 => Ok(CUBLAS_COMPUTE_32F),
+        DType::F64 | DType::C128 => Ok(CUBLAS_COMPUTE_64F),
+        other => Err(Error::Unsupported(format!("cuBLASLt has no {other} product"))),
+    }
+}
+
 impl CublasLt {
     pub fn open(context: Context) -> Result<Self> {
         let api = api()?;
@@ -181,11 +191,7 @@ impl CublasLt {
     }
 
     fn describe(&self, call: &GemmCall) -> Result<LtProduct> {
-        let compute = match (call.input.real(), call.precision) {
-            (DType::F64, _) => CUBLAS_COMPUTE_64F,
-            (DType::F32, Precision::Fast) => CUBLAS_COMPUTE_32F_FAST_TF32,
-            _ => CUBLAS_COMPUTE_32F,
-        };
+        let compute = compute_type(call.input, call.precision)?;
         let activation = match call.epilogue.activation {
             None => 0,
             Some(Activation::Relu) => CUBLASLT_EPILOGUE_RELU,
@@ -258,4 +264,14 @@ fn only_the_gpus_and_releases_with_the_race_leave_kernels_out() {
         [(100, 12_08_00), (110, 13_01_00), (90, 13_01_00), (120, 13_01_00), (100, 13_04_00)];
     let left_out = cases.map(|(capability, version)| racy_algorithm(capability, version));
     assert_eq!(left_out, [Some(66), Some(66), None, None, None]);
+}
+
+#[test]
+fn no_type_is_taken_for_another() {
+    let mut codes = std::collections::HashSet::new();
+    for &dtype in DType::ALL {
+        let has_product = dtype.real().is_float();
+        assert_eq!(datatype(dtype).is_ok_and(|code| codes.insert(code)), has_product, "{dtype}");
+        assert_eq!(compute_type(dtype, Precision::Full).is_ok(), has_product, "{dtype}");
+    }
 }

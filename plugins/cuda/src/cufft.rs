@@ -9,7 +9,7 @@ use stream_executor_gpu::{
     Call, Context, Fft, FftCall, Owned, load_once, vendor_api, vendor_constants,
 };
 use stream_executor_sdk::ops::FftMode;
-use stream_executor_sdk::{DType, Result};
+use stream_executor_sdk::{DType, Error, Result};
 
 use crate::install;
 
@@ -93,7 +93,11 @@ impl Fft for Cufft {
             FftMode::Rfft => [CUFFT_R2C, CUFFT_D2Z],
             FftMode::Irfft => [CUFFT_C2R, CUFFT_Z2D],
         };
-        let transform = if call.real == DType::F64 { double } else { single };
+        let transform = match call.real {
+            DType::F32 => single,
+            DType::F64 => double,
+            other => return Err(Error::Unsupported(format!("cuFFT has no {other} transform"))),
+        };
         let mut lengths: Vec<_> = call.lengths.iter().map(|&length| length as c_longlong).collect();
         let (rank, batch, dense, mut workspace_bytes) =
             (lengths.len() as c_int, call.batch as c_longlong, ptr::null_mut(), 0);

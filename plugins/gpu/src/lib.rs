@@ -28,7 +28,7 @@ pub use context::{Context, Owned, RuntimeApi};
 pub use graph::between_captures;
 pub use libraries::{
     AttentionCall, Blas, ConvCall, Dnn, Epilogue, Fft, FftCall, GemmCall, LtApi, LtChoice,
-    LtDialect, LtProduct, Matrix, variant_of, variants,
+    LtDialect, LtProduct, Matrix, Scalars, variant_of, variants,
 };
 pub use pipeline::Call;
 use stream_executor_sdk::{Kind, Registrar};

@@ -5,7 +5,7 @@ use std::ffi::c_int;
 
 use stream_executor_gpu::ffi::{Handle, narrow};
 use stream_executor_gpu::{Context, ConvCall, Owned};
-use stream_executor_sdk::ops::{ConvPass, Precision, Window};
+use stream_executor_sdk::ops::{ConvPass, Window};
 use stream_executor_sdk::{DType, Error, Layout, Result};
 
 use super::api::*;
@@ -181,7 +181,7 @@ fn math_type(call: &ConvCall) -> Result<Option<c_int>> {
     }
     let has_attribute = hip::version()? > LAST_RELEASE_WITHOUT_MATH_TYPE;
     let may_matter = has_attribute || env::var_os("MIOPEN_TF32_OVERRIDE").is_some();
-    let allows_tf32 = call.precision == Precision::Fast;
+    let allows_tf32 = call.precision.allows_tf32();
     Ok(may_matter.then_some(if allows_tf32 { MATH_ALLOWS_TF32 } else { MATH_IS_PEDANTIC }))
 }
 
@@ -199,7 +199,7 @@ fn a_batch_past_2_gib_is_cut_evenly_unless_the_pass_sums_over_it() {
             filters: 64,
             groups: 1,
             windows: vec![window; 2],
-            precision: Precision::Full,
+            precision: stream_executor_sdk::ops::Precision::Full,
             residual: false,
             epilogue: Default::default(),
         };

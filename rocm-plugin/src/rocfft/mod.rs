@@ -11,7 +11,7 @@ use stream_executor_gpu::{
     Call, Context, Fft, FftCall, Owned, between_captures, load_once, vendor_api, vendor_constants,
 };
 use stream_executor_sdk::ops::FftMode;
-use stream_executor_sdk::{DType, Result};
+use stream_executor_sdk::{DType, Error, Result};
 
 use crate::install::ROCFFT;
 use kernel_cache::KernelCache;
@@ -112,8 +112,11 @@ impl Rocfft {
         let Self { api, context, .. } = *self;
         let placement =
             if call.in_place { rocfft_placement_inplace } else { rocfft_placement_notinplace };
-        let precision =
-            if call.real == DType::F64 { rocfft_precision_double } else { rocfft_precision_single };
+        let precision = match call.real {
+            DType::F32 => rocfft_precision_single,
+            DType::F64 => rocfft_precision_double,
+            other => return Err(Error::Unsupported(format!("rocFFT has no {other} transform"))),
+        };
         let transform = match call.mode {
             FftMode::Fft => rocfft_transform_type_complex_forward,
             FftMode::Ifft => rocfft_transform_type_complex_inverse,

@@ -47,7 +47,7 @@ impl Collective {
                 let reason = format!("is {root}, but must be below the {replicas} replicas");
                 return Err(Invalid::new("root", reason));
             }
-            _ => return Ok(()),
+            Pattern::AllReduce(_) | Pattern::Broadcast { .. } => return Ok(()),
         };
         stacked.expect(stacked.shape[0] == replicas, || {
             format!("have a first axis of {replicas}, the number of replicas")

@@ -12,7 +12,10 @@ named! {
 impl FftMode {
     /// Whether it is an inverse transform, which divides by the number of points.
     pub fn is_inverse(self) -> bool {
-        matches!(self, Self::Ifft | Self::Irfft)
+        match self {
+            Self::Fft | Self::Rfft => false,
+            Self::Ifft | Self::Irfft => true,
+        }
     }
 }
 
@@ -39,19 +42,25 @@ impl Fft {
         if rank > 3 {
             return Err(Invalid::new("rank", format!("is {rank}, but must be 1, 2 or 3")));
         }
-        let (signal, spectrum) = if mode == FftMode::Irfft { (&out, &x) } else { (&x, &out) };
+        let (signal, spectrum) = match mode {
+            FftMode::Fft | FftMode::Ifft | FftMode::Rfft => (&x, &out),
+            FftMode::Irfft => (&out, &x),
+        };
         signal.expect_rank(rank..=Layout::MAX_RANK)?;
         let lengths = signal.shape[signal.rank() - rank..].to_vec();
         signal.expect(!lengths.contains(&0), || "have points to transform".to_owned())?;
         let mut shape = signal.shape.clone();
-        if matches!(mode, FftMode::Rfft | FftMode::Irfft) {
-            signal.expect_type(&[DType::F32, DType::F64])?;
-            shape[signal.rank() - 1] = lengths[rank - 1] / 2 + 1;
-        } else {
-            signal.expect_type(&[DType::C64, DType::C128])?;
+        match mode {
+            FftMode::Rfft | FftMode::Irfft => {
+                signal.expect_type(&[DType::F32, DType::F64])?;
+                shape[signal.rank() - 1] = lengths[rank - 1] / 2 + 1;
+            }
+            FftMode::Fft | FftMode::Ifft => signal.expect_type(&[DType::C64, DType::C128])?,
         }
-        let single = signal.dtype.real() == DType::F32;
-        spectrum.expect_type(&[if single { DType::C64 } else { DType::C128 }])?;
+        let is_spectrum_type =
+            |dtype: &DType| dtype.is_complex() && dtype.real() == signal.dtype.real();
+        let spectrum_types: Vec<_> = DType::ALL.iter().copied().filter(is_spectrum_type).collect();
+        spectrum.expect_type(&spectrum_types)?;
         spectrum.expect_shape(&shape)?;
         Ok(Self { x, out, mode, lengths })
     }

@@ -41,11 +41,17 @@ impl Map {
     /// The type of the arithmetic among operands of these types.
     #[doc(hidden)]
     pub fn arithmetic(types: impl IntoIterator<Item = DType>) -> DType {
-        types.into_iter().fold(DType::I64, |arithmetic, dtype| match (arithmetic, dtype) {
-            (DType::F64, _) | (_, DType::F64) => DType::F64,
-            (_, dtype) if dtype.is_integer() => arithmetic,
-            _ => DType::F32,
-        })
+        let mut arithmetic = DType::I64;
+        for dtype in types {
+            match dtype {
+                DType::F64 => return DType::F64,
+                DType::F16 | DType::Bf16 | DType::F32 => arithmetic = DType::F32,
+                DType::I32 | DType::I64 | DType::U8 => {}
+                // `parse` refuses a complex operand, so no kernel gets this answer.
+                DType::C64 | DType::C128 => arithmetic = DType::F32,
+            }
+        }
+        arithmetic
     }
 
     pub(super) fn parse(fields: &mut Fields<'_>) -> Checked<Self> {
@@ -117,7 +123,9 @@ impl Reduce {
         match mode {
             ReduceMode::Argmax if reduced.len() > 1 << 31 => out.expect_type(&[DType::I64])?,
             ReduceMode::Argmax => out.expect_type(INDICES)?,
-            _ => out.expect_type(&[x.dtype])?,
+            ReduceMode::Sum | ReduceMode::Mean | ReduceMode::Max | ReduceMode::Min => {
+                out.expect_type(&[x.dtype])?
+            }
         }
         out.expect_shape(&kept.shape)?;
         Ok(Self { x, out, mode, kept, reduced })

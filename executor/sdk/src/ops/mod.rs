@@ -55,6 +55,16 @@ named! {
     Precision { Full "full", Fast "fast" }
 }
 
+impl Precision {
+    /// Whether `f32` inputs may be rounded to TF32.
+    pub const fn allows_tf32(self) -> bool {
+        match self {
+            Self::Full => false,
+            Self::Fast => true,
+        }
+    }
+}
+
 /// The op that compiles a host's own GPU kernel, from the attributes `source`, `entry`, `grid` and
 /// `block`. No program file and no safe call can ask for it.
 pub const SOURCE_KERNEL: &str = "source_kernel";
@@ -89,40 +99,48 @@ pub struct Schema {
     /// Those that are read, and may be the very same view as a written one.
     in_place: &'static [&'static str],
     writes: &'static [&'static str],
+    /// Whether the op writes every element of those, or only updates some.
+    write_access: Access,
     parse: fn(&mut Fields<'_>) -> Result<Op, Invalid>,
 }
 
+/// Each line has the kind of library that serves an op, the op's name, the operands that it reads,
+/// those that may be in place, how it writes which operands, and its variant of [`Op`] and parser.
 macro_rules! schemas {
-    ($($kind:ident $op:literal $reads:tt $in_place:tt $writes:tt $variant:ident($parse:expr);)*) => {
+    ($(
+        $kind:ident $op:literal $reads:tt $in_place:tt $access:ident $writes:tt
+        $variant:ident($parse:expr);
+    )*) => {
         const SCHEMAS: &[Schema] = &[$(Schema {
             op: $op,
             kind: Kind::$kind,
             reads: &$reads,
             in_place: &$in_place,
             writes: &$writes,
+            write_access: Access::$access,
             parse: |fields| $parse(fields).map(Op::$variant),
         }),*];
     };
 }
 
 schemas! {
-    BLAS "gemm" ["a", "b", "bias"] ["c"] ["out"] Gemm(Gemm::parse);
-    DNN "conv" ["x", "w", "bias"] ["residual"] ["out"] Conv(Conv::forward);
-    DNN "conv_grad_input" ["dy", "w"] [] ["out"] Conv(Conv::grad_input);
-    DNN "conv_grad_filter" ["x", "dy"] [] ["out"] Conv(Conv::grad_filter);
-    DNN "pool" ["x"] [] ["out"] Pool(Pool::parse);
-    DNN "norm" ["scale", "bias"] ["x", "residual"] ["out", "sum"] Norm(Norm::parse);
-    DNN "softmax" [] ["x"] ["out"] Softmax(Softmax::parse);
-    DNN "attention" ["q", "k", "v", "lengths"] [] ["out"] Attention(Attention::parse);
-    FFT "fft" [] ["x"] ["out"] Fft(Fft::parse);
-    KERNELS "map" [] [] ["out"] Map(Map::parse);
-    KERNELS "reduce" ["x"] [] ["out"] Reduce(Reduce::parse);
-    KERNELS "gather" ["table", "indices"] [] ["out"] Gather(Gather::parse);
-    KERNELS "scatter" ["updates", "indices"] [] ["out"] Scatter(Scatter::parse);
-    COLLECTIVES "all_reduce" [] ["x"] ["out"] Collective(Collective::all_reduce);
-    COLLECTIVES "all_gather" ["x"] [] ["out"] Collective(Collective::all_gather);
-    COLLECTIVES "reduce_scatter" ["x"] [] ["out"] Collective(Collective::reduce_scatter);
-    COLLECTIVES "broadcast" [] ["x"] ["out"] Collective(Collective::broadcast);
+    BLAS "gemm" ["a", "b", "bias"] ["c"] Write ["out"] Gemm(Gemm::parse);
+    DNN "conv" ["x", "w", "bias"] ["residual"] Write ["out"] Conv(Conv::forward);
+    DNN "conv_grad_input" ["dy", "w"] [] Write ["out"] Conv(Conv::grad_input);
+    DNN "conv_grad_filter" ["x", "dy"] [] Write ["out"] Conv(Conv::grad_filter);
+    DNN "pool" ["x"] [] Write ["out"] Pool(Pool::parse);
+    DNN "norm" ["scale", "bias"] ["x", "residual"] Write ["out", "sum"] Norm(Norm::parse);
+    DNN "softmax" [] ["x"] Write ["out"] Softmax(Softmax::parse);
+    DNN "attention" ["q", "k", "v", "lengths"] [] Write ["out"] Attention(Attention::parse);
+    FFT "fft" [] ["x"] Write ["out"] Fft(Fft::parse);
+    KERNELS "map" [] [] Write ["out"] Map(Map::parse);
+    KERNELS "reduce" ["x"] [] Write ["out"] Reduce(Reduce::parse);
+    KERNELS "gather" ["table", "indices"] [] Write ["out"] Gather(Gather::parse);
+    KERNELS "scatter" ["updates", "indices"] [] Update ["out"] Scatter(Scatter::parse);
+    COLLECTIVES "all_reduce" [] ["x"] Write ["out"] Collective(Collective::all_reduce);
+    COLLECTIVES "all_gather" ["x"] [] Write ["out"] Collective(Collective::all_gather);
+    COLLECTIVES "reduce_scatter" ["x"] [] Write ["out"] Collective(Collective::reduce_scatter);
+    COLLECTIVES "broadcast" [] ["x"] Write ["out"] Collective(Collective::broadcast);
 }
 
 impl Schema {
@@ -140,7 +158,7 @@ impl Schema {
     /// What the op does with `field`, if that is one of its operands.
     pub fn access(&self, field: &str) -> Option<Access> {
         if self.writes.contains(&field) {
-            return Some(if self.op == "scatter" { Access::Update } else { Access::Write });
+            return Some(self.write_access);
         }
         (self.reads.contains(&field) || self.allows_in_place(field)).then_some(Access::Read)
     }

@@ -9,7 +9,7 @@ use stream_executor_sdk::{NativeStream, Operand, Plan, Result};
 use crate::machine::Machine;
 use crate::math;
 use crate::memory::{Address, Region, Workspace};
-use crate::number::{Number, Real, each, exponentiate, largest};
+use crate::number::{Arithmetic, Number, Real, each, exponentiate, largest, unsupported_type};
 use crate::product::{Kernels, prefetch_run};
 use crate::view::Line;
 
@@ -32,7 +32,10 @@ struct Blocked {
     workspace: Workspace,
 }
 
-pub(super) fn plan(machine: &'static Machine, op: Attention) -> Box<dyn Plan> {
+pub(super) fn plan(machine: &'static Machine, op: Attention) -> Result<Box<dyn Plan>> {
+    if Arithmetic::of(op.q.dtype)? != Arithmetic::F32 {
+        return Err(unsupported_type(op.q.dtype));
+    }
     let (kernels, mut workspace) = (Kernels::new(machine.isa), Workspace::default());
     let (width, queries) = (op.width.next_multiple_of(kernels.lanes), op.queries.min(QUERIES));
     let shapes = [
@@ -44,7 +47,7 @@ pub(super) fn plan(machine: &'static Machine, op: Attention) -> Box<dyn Plan> {
     ];
     let regions =
         shapes.map(|(rows, columns)| workspace.per_worker(machine, rows.saturating_mul(columns)));
-    Box::new(Blocked { machine, kernels, op, width, regions, workspace })
+    Ok(Box::new(Blocked { machine, kernels, op, width, regions, workspace }))
 }
 
 /// The features at position `at` of a tensor at `base`.

@@ -11,7 +11,7 @@ use stream_executor_sdk::{Error, Layout, NativeStream, Plan, Result};
 
 use crate::machine::Machine;
 use crate::memory::{Address, Region, Workspace};
-use crate::number::{Real, each};
+use crate::number::{Real, each, unsupported_type};
 use crate::view::Walk;
 
 enum Transform<T> {
@@ -86,6 +86,10 @@ impl Lines {
 }
 
 pub(super) fn plan<T: Real + FftNum>(machine: &'static Machine, op: &Fft) -> Result<Box<dyn Plan>> {
+    // Lines are copied as `T`, with no conversion.
+    if op.x.dtype.real() != T::DTYPE {
+        return Err(unsupported_type(op.x.dtype));
+    }
     check_room_for_tables(op)?;
     let (x, out) = ((Some(op.x.index), &op.x.layout), (Some(op.out.index), &op.out.layout));
     let (first, last) = (op.batch().len(), op.x.rank() - 1);
@@ -114,7 +118,9 @@ pub(super) fn plan<T: Real + FftNum>(machine: &'static Machine, op: &Fft) -> Res
                     FftMode::Irfft if axis == last => {
                         Transform::ToReal(real.plan_fft_inverse(points))
                     }
-                    _ => Transform::Complex(complex.plan_fft(points, direction)),
+                    FftMode::Fft | FftMode::Ifft | FftMode::Rfft | FftMode::Irfft => {
+                        Transform::Complex(complex.plan_fft(points, direction))
+                    }
                 },
                 divisor: op.mode.is_inverse().then_some(points),
             }

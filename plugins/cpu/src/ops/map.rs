@@ -6,7 +6,7 @@ use stream_executor_sdk::{Layout, NativeStream, Plan, Result};
 
 use crate::machine::Machine;
 use crate::memory::{Address, Region, Workspace};
-use crate::number::{Number, binary, unary};
+use crate::number::{Number, binary, require_binary, require_unary, unary};
 use crate::view::{BLOCK, View};
 
 struct Mapping<T> {
@@ -20,9 +20,16 @@ struct Mapping<T> {
     workspace: Workspace,
 }
 
-pub(super) fn plan<T: Number>(machine: &'static Machine, op: Map) -> Box<dyn Plan> {
+pub(super) fn plan<T: Number>(machine: &'static Machine, op: Map) -> Result<Box<dyn Plan>> {
+    for &step in op.expr.steps() {
+        match step {
+            Step::Unary(operation) => require_unary::<T>(operation)?,
+            Step::Binary(operation) => require_binary::<T>(operation)?,
+            Step::Real(_) | Step::Integer(_) | Step::Input(_) | Step::Index(_) | Step::Select => {}
+        }
+    }
     let mut workspace = Workspace::default();
-    Box::new(Mapping::<T> {
+    Ok(Box::new(Mapping::<T> {
         machine,
         inputs: op.inputs.iter().map(|input| View::new(input)).collect(),
         out: View::new(&op.out),
@@ -30,7 +37,7 @@ pub(super) fn plan<T: Number>(machine: &'static Machine, op: Map) -> Box<dyn Pla
         stack: workspace.per_worker(machine, op.expr.depth() * BLOCK),
         workspace,
         op,
-    })
+    }))
 }
 
 impl<T: Number> Mapping<T> {
@@ -46,7 +53,7 @@ impl<T: Number> Mapping<T> {
                 Step::Unary(_) => 1,
                 Step::Binary(_) => 2,
                 Step::Select => 3,
-                _ => 0,
+                Step::Real(_) | Step::Integer(_) | Step::Input(_) | Step::Index(_) => 0,
             };
             let (top, above) = stack[(height - taken) * BLOCK..].split_at_mut(BLOCK);
             let top = &mut top[..len];
@@ -65,8 +72,9 @@ impl<T: Number> Mapping<T> {
                         );
                     }
                 }
-                Step::Unary(operation) => unary(self.machine.isa, operation, top),
-                Step::Binary(operation) => binary(operation, top, above),
+                // `plan` has refused the operators for which these two give false.
+                Step::Unary(operation) => _ = unary(self.machine.isa, operation, top),
+                Step::Binary(operation) => _ = binary(operation, top, above),
                 Step::Select => {
                     for (condition, (&a, &b)) in
                         top.iter_mut().zip(above.iter().zip(&above[BLOCK..]))

@@ -15,10 +15,11 @@ mod rows;
 mod window;
 mod winograd;
 
-use stream_executor_sdk::ops::{Op, SOURCE_KERNEL};
-use stream_executor_sdk::{Algorithm, DType, Descriptor, Error, Factory, Library, Plan, Result};
+use stream_executor_sdk::ops::{Activation, Op, SOURCE_KERNEL};
+use stream_executor_sdk::{Algorithm, Descriptor, Error, Factory, Library, Plan, Result};
 
 use crate::machine::Machine;
+use crate::number::{Arithmetic, require_unary};
 
 /// The one library, which serves every kind.
 pub(crate) struct Ops;
@@ -29,18 +30,23 @@ impl Factory for Ops {
     }
 }
 
-/// Calls a planner with the type that arithmetic on `dtype` is done in.
+/// Calls a planner with the type that arithmetic on `dtype` is done in. The result is an error for an
+/// unknown type, and after `real` also for an integer type.
 macro_rules! typed {
     (real $dtype:expr, $module:ident::$plan:ident $arguments:tt) => {
-        match $dtype.real() {
-            DType::F64 => $module::$plan::<f64> $arguments,
-            _ => $module::$plan::<f32> $arguments,
+        match $crate::number::Arithmetic::of($dtype) {
+            Ok($crate::number::Arithmetic::F32) => Ok($module::$plan::<f32> $arguments),
+            Ok($crate::number::Arithmetic::F64) => Ok($module::$plan::<f64> $arguments),
+            Ok($crate::number::Arithmetic::I64) => Err($crate::number::unsupported_type($dtype)),
+            Err(error) => Err(error),
         }
     };
     ($dtype:expr, $module:ident::$plan:ident $arguments:tt) => {
-        match $dtype.is_integer() {
-            true => $module::$plan::<i64> $arguments,
-            false => typed!(real $dtype, $module::$plan $arguments),
+        match $crate::number::Arithmetic::of($dtype) {
+            Ok($crate::number::Arithmetic::F32) => Ok($module::$plan::<f32> $arguments),
+            Ok($crate::number::Arithmetic::F64) => Ok($module::$plan::<f64> $arguments),
+            Ok($crate::number::Arithmetic::I64) => Ok($module::$plan::<i64> $arguments),
+            Err(error) => Err(error),
         }
     };
 }
@@ -59,31 +65,43 @@ impl Library for Ops {
             let reason = "the CPU compiles no kernel source; use a `map` or a host callback there";
             return Err(Error::Unsupported(reason.to_owned()));
         }
+        for operand in &descriptor.operands {
+            Arithmetic::of(operand.dtype)?;
+        }
         let machine = Machine::get()?;
-        Ok(match Op::parse(descriptor)? {
-            Op::Gemm(op) => typed!(real op.a.dtype, gemm::plan(machine, &op))?,
-            Op::Conv(op) if window::is_depthwise(&op) => {
-                typed!(real op.x.dtype, window::depthwise(machine, &op))
+        match Op::parse(descriptor)? {
+            Op::Gemm(op) => {
+                require_activation(op.activation)?;
+                typed!(real op.a.dtype, gemm::plan(machine, &op))?
             }
-            Op::Conv(op) if let Some(size) = winograd::tile_size(machine.isa, &op) => {
-                typed!(real op.x.dtype, winograd::plan(machine, &op, size))
+            Op::Conv(op) => {
+                require_activation(op.activation)?;
+                if window::is_depthwise(&op) {
+                    typed!(real op.x.dtype, window::depthwise(machine, &op))
+                } else if let Some(size) = winograd::tile_size(machine.isa, &op) {
+                    typed!(real op.x.dtype, winograd::plan(machine, &op, size))
+                } else {
+                    typed!(real op.x.dtype, conv::plan(machine, &op))?
+                }
             }
-            Op::Conv(op) => typed!(real op.x.dtype, conv::plan(machine, &op))?,
             Op::Pool(op) => typed!(real op.x.dtype, window::pool(machine, op)),
             Op::Norm(op) => typed!(real op.x.dtype, rows::norm(machine, op)),
             Op::Softmax(op) => typed!(real op.x.dtype, rows::softmax(machine, op)),
             Op::Attention(op) => attention::plan(machine, op),
             Op::Fft(op) => typed!(real op.x.dtype, fft::plan(machine, &op))?,
-            Op::Map(op) => typed!(op.arithmetic, map::plan(machine, op)),
+            Op::Map(op) => typed!(op.arithmetic, map::plan(machine, op))?,
             Op::Reduce(op) => reduce::plan(machine, &op),
             Op::Gather(op) => typed!(op.out.dtype, indexing::gather(machine, &op)),
             Op::Scatter(op) => typed!(op.out.dtype, indexing::scatter(machine, &op)),
-            _ => {
-                return Err(Error::Unsupported(format!(
-                    "the CPU plugin lacks `{}`",
-                    descriptor.op
-                )));
-            }
-        })
+            _ => Err(Error::Unsupported(format!("the CPU plugin lacks `{}`", descriptor.op))),
+        }
+    }
+}
+
+/// Refuses an activation that an epilogue cannot apply. `f32` and `f64` have the same operators.
+fn require_activation(activation: Option<Activation>) -> Result<()> {
+    match activation {
+        Some(activation) => require_unary::<f32>(activation.into()),
+        None => Ok(()),
     }
 }

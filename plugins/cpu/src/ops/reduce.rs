@@ -7,7 +7,7 @@ use stream_executor_sdk::{NativeStream, Plan, Result};
 
 use crate::machine::Machine;
 use crate::memory::{Address, Region, Workspace};
-use crate::number::{Number, each_with, fold, largest, sum};
+use crate::number::{Number, each_with, fold, largest, sum, unsupported_type};
 use crate::view::{BLOCK, View};
 
 /// The results so far for up to a block of outputs.
@@ -33,7 +33,11 @@ struct Reduction {
     workspace: Workspace,
 }
 
-pub(super) fn plan(machine: &'static Machine, op: &Reduce) -> Box<dyn Plan> {
+pub(super) fn plan(machine: &'static Machine, op: &Reduce) -> Result<Box<dyn Plan>> {
+    // An `f64` does not hold every integer.
+    if !op.x.dtype.is_float() {
+        return Err(unsupported_type(op.x.dtype));
+    }
     let (kept, reduced) = (View::new(&op.kept), View::new(&op.reduced));
     let ((outputs_in_line, [between_outputs]), (inputs_in_line, [between_inputs])) =
         (kept.walk.inner(), reduced.walk.inner());
@@ -45,7 +49,7 @@ pub(super) fn plan(machine: &'static Machine, op: &Reduce) -> Box<dyn Plan> {
         (Workspace::default(), if parts > 1 { parts * kept.walk.len } else { 0 });
     let (values, positions) = (workspace.shared(held), workspace.shared(held));
     let (op, out) = (op.clone(), View::new(&op.out));
-    Box::new(Reduction {
+    Ok(Box::new(Reduction {
         machine,
         op,
         kept,
@@ -56,7 +60,7 @@ pub(super) fn plan(machine: &'static Machine, op: &Reduce) -> Box<dyn Plan> {
         values,
         positions,
         workspace,
-    })
+    }))
 }
 
 impl Reduction {
@@ -135,7 +139,9 @@ impl Reduction {
                 ReduceMode::Argmax => {
                     self.out.write(self.machine.isa, out, first, results.positions)
                 }
-                _ => self.out.write(self.machine.isa, out, first, results.values),
+                ReduceMode::Sum | ReduceMode::Mean | ReduceMode::Max | ReduceMode::Min => {
+                    self.out.write(self.machine.isa, out, first, results.values)
+                }
             }
         }
     }

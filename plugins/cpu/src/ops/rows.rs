@@ -110,7 +110,10 @@ impl<T: Real> RowWise<T> {
                     if let Some(total) = total {
                         total.line(addresses, row).write(isa, values);
                     }
-                    let mean = if *mode == NormMode::Layer { sum(values) / len } else { T::ZERO };
+                    let mean = match mode {
+                        NormMode::Layer => sum(values) / len,
+                        NormMode::Rms => T::ZERO,
+                    };
                     let variance = fold(values, T::ZERO, |x| (x - mean) * (x - mean), T::add) / len;
                     let factor = T::from_f64(1.0 / (variance.to_f64() + epsilon).sqrt());
                     each(values, |x| (x - mean) * factor);

@@ -135,7 +135,10 @@ impl<T: Real> Plan for Pooling<T> {
             self.machine,
             #[inline(always)]
             |pixel, channel, values: &mut [T], spare| {
-                values.fill(if op.mode == PoolMode::Max { T::LOWEST } else { T::ZERO });
+                values.fill(match op.mode {
+                    PoolMode::Max => T::LOWEST,
+                    PoolMode::Avg => T::ZERO,
+                });
                 let mut seen = 0;
                 self.slide.for_each_tap(
                     x,

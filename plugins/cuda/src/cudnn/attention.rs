@@ -17,7 +17,7 @@ pub(super) fn is_supported(library: &Cudnn, call: &AttentionCall) -> bool {
     // Earlier releases lack some of the masks, or have known faults in them.
     version >= 91002
         && capability(library.context.gpu()) >= 80
-        && q.dtype.size() == 2
+        && q.dtype.is_16_bit_float()
         // Under a negative scale its results are NaN.
         && call.scale as f32 > 0.0
         // Each is an axis of its grid.

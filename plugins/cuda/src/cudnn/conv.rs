@@ -1,7 +1,7 @@
 //! The graph of a convolution, with as much of its epilogue as was asked for.
 
 use stream_executor_gpu::{Call, ConvCall};
-use stream_executor_sdk::ops::{ConvPass, Precision, Window};
+use stream_executor_sdk::ops::{ConvPass, Window};
 use stream_executor_sdk::{DType, Error, Layout, Result};
 
 use super::Cudnn;
@@ -45,7 +45,7 @@ pub(super) fn plan(library: &Cudnn, call: &ConvCall, variant: usize) -> Result<B
     let value = if is_plain { out } else { graph.like(out, DType::F32)? };
     convolve(&mut graph, call, [x, w, value])?;
     graph.epilogue(value, &addends, call.epilogue.activation, out)?;
-    let exact_inputs = call.dtype == DType::F32 && call.precision == Precision::Full;
+    let exact_inputs = call.dtype == DType::F32 && !call.precision.allows_tf32();
     graph.build(call, Demands { exact_inputs, last_resorts: is_plain, variant })
 }
 
@@ -55,7 +55,7 @@ fn convolve(graph: &mut Graph<'_>, call: &ConvCall, [x, w, y]: [Tensor; 3]) -> R
     let settings = graph.library.describe(
         CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR,
         &[
-            (CUDNN_ATTR_CONVOLUTION_COMP_TYPE, type_value(call.dtype.accumulator())),
+            (CUDNN_ATTR_CONVOLUTION_COMP_TYPE, type_value(call.dtype.accumulator())?),
             (
                 CUDNN_ATTR_CONVOLUTION_CONV_MODE,
                 Value::Enum(CUDNN_TYPE_CONVOLUTION_MODE, CUDNN_CROSS_CORRELATION),
@@ -102,8 +102,10 @@ fn convolve(graph: &mut Graph<'_>, call: &ConvCall, [x, w, y]: [Tensor; 3]) -> R
             ],
         ),
     };
-    let scalar = |value: f32| {
-        if call.dtype == DType::F64 { Value::Double(value.into()) } else { Value::Single(value) }
+    let scalar: fn(f32) -> Value<'static> = match call.dtype {
+        DType::F16 | DType::Bf16 | DType::F32 => Value::Single,
+        DType::F64 => |value| Value::Double(value.into()),
+        other => return Err(Error::Unsupported(format!("cuDNN has no {other} convolution"))),
     };
     graph.operation(
         kind,

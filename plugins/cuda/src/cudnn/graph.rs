@@ -4,7 +4,7 @@ use std::ffi::c_int;
 
 use stream_executor_gpu::Owned;
 use stream_executor_sdk::ops::Activation;
-use stream_executor_sdk::{DType, Layout, Result};
+use stream_executor_sdk::{DType, Error, Layout, Result};
 
 use super::Cudnn;
 use super::api::*;
@@ -32,20 +32,21 @@ pub(super) struct Graph<'a> {
     pub settings: Vec<Owned>,
 }
 
-fn datatype(dtype: DType) -> c_int {
+fn datatype(dtype: DType) -> Result<c_int> {
     match dtype {
-        DType::F16 => CUDNN_DATA_HALF,
-        DType::Bf16 => CUDNN_DATA_BFLOAT16,
-        DType::F64 => CUDNN_DATA_DOUBLE,
-        DType::I32 => CUDNN_DATA_INT32,
-        // Bytes are only ever masks here.
-        DType::U8 => CUDNN_DATA_BOOLEAN,
-        _ => CUDNN_DATA_FLOAT,
+        DType::F16 => Ok(CUDNN_DATA_HALF),
+        DType::Bf16 => Ok(CUDNN_DATA_BFLOAT16),
+        DType::F32 => Ok(CUDNN_DATA_FLOAT),
+        DType::F64 => Ok(CUDNN_DATA_DOUBLE),
+        DType::I32 => Ok(CUDNN_DATA_INT32),
+        // Only the masks inside attention's graph are `u8`. No op gives cuDNN an operand of bytes.
+        DType::U8 => Ok(CUDNN_DATA_BOOLEAN),
+        other => Err(Error::Unsupported(format!("cuDNN is given no {other} tensors"))),
     }
 }
 
-pub(super) fn type_value(dtype: DType) -> Value<'static> {
-    Value::Enum(CUDNN_TYPE_DATA_TYPE, datatype(dtype))
+pub(super) fn type_value(dtype: DType) -> Result<Value<'static>> {
+    Ok(Value::Enum(CUDNN_TYPE_DATA_TYPE, datatype(dtype)?))
 }
 
 pub(super) fn signed(values: impl IntoIterator<Item = usize>) -> Vec<i64> {
@@ -62,7 +63,7 @@ impl<'a> Graph<'a> {
         let descriptor = self.library.describe(
             CUDNN_BACKEND_TENSOR_DESCRIPTOR,
             &[
-                (CUDNN_ATTR_TENSOR_DATA_TYPE, type_value(layout.dtype)),
+                (CUDNN_ATTR_TENSOR_DATA_TYPE, type_value(layout.dtype)?),
                 (
                     CUDNN_ATTR_TENSOR_DIMENSIONS,
                     Value::Integers(&signed(layout.shape.iter().copied())),
@@ -128,7 +129,7 @@ impl<'a> Graph<'a> {
         let arithmetic = self.tensors[out.0].1.dtype.accumulator();
         let basic = [
             (CUDNN_ATTR_POINTWISE_MODE, Value::Enum(CUDNN_TYPE_POINTWISE_MODE, mode)),
-            (CUDNN_ATTR_POINTWISE_MATH_PREC, type_value(arithmetic)),
+            (CUDNN_ATTR_POINTWISE_MATH_PREC, type_value(arithmetic)?),
         ];
         let settings = self.library.describe(
             CUDNN_BACKEND_POINTWISE_DESCRIPTOR,
@@ -168,10 +169,7 @@ impl<'a> Graph<'a> {
             Activation::Gelu => Ok(CUDNN_POINTWISE_GELU_FWD),
             Activation::GeluTanh => Ok(CUDNN_POINTWISE_GELU_APPROX_TANH_FWD),
             Activation::Silu => Ok(CUDNN_POINTWISE_SWISH_FWD),
-            other => Err(stream_executor_sdk::Error::Unsupported(format!(
-                "cuDNN has no {}",
-                other.name()
-            ))),
+            other => Err(Error::Unsupported(format!("cuDNN has no {}", other.name()))),
         };
         let last = activation.map(mode).transpose()?;
         let additions = addends.iter().map(|&addend| (CUDNN_POINTWISE_ADD, Some(addend)));
@@ -212,7 +210,7 @@ impl<'a> Graph<'a> {
                     CUDNN_ATTR_REDUCTION_OPERATOR,
                     Value::Enum(CUDNN_TYPE_REDUCTION_OPERATOR_TYPE, operator),
                 ),
-                (CUDNN_ATTR_REDUCTION_COMP_TYPE, type_value(DType::F32)),
+                (CUDNN_ATTR_REDUCTION_COMP_TYPE, type_value(DType::F32)?),
             ],
         )?;
         let tensors = [
@@ -228,7 +226,7 @@ impl<'a> Graph<'a> {
     pub fn matmul(&mut self, [a, b, out]: [Tensor; 3], limits: &[(c_int, Tensor)]) -> Result<()> {
         let settings = self.library.describe(
             CUDNN_BACKEND_MATMUL_DESCRIPTOR,
-            &[(CUDNN_ATTR_MATMUL_COMP_TYPE, type_value(DType::F32))],
+            &[(CUDNN_ATTR_MATMUL_COMP_TYPE, type_value(DType::F32)?)],
         )?;
         let tensors = [
             (CUDNN_ATTR_OPERATION_MATMUL_ADESC, a),
@@ -242,5 +240,16 @@ impl<'a> Graph<'a> {
             &[&tensors[..], limits].concat(),
             &[],
         )
+    }
+}
+
+#[test]
+fn no_type_is_taken_for_another() {
+    let mut codes = std::collections::HashSet::new();
+    for &dtype in DType::ALL {
+        match datatype(dtype) {
+            Ok(code) => assert!(codes.insert(code), "{dtype} has the code of another type"),
+            Err(error) => assert!(!dtype.is_float(), "{error}"),
+        }
     }
 }

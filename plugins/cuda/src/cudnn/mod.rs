@@ -64,7 +64,7 @@ impl Dnn for Cudnn {
         let is_plain = !call.residual && call.epilogue == Epilogue::default();
         let is_exact =
             call.dtype == DType::F32 && call.epilogue.activation == Some(Activation::Relu);
-        Ok(if is_plain || is_exact || call.dtype.size() == 2 {
+        Ok(if is_plain || is_exact || call.dtype.is_16_bit_float() {
             variants(NAME, 12).into_iter().map(Algorithm::from).collect()
         } else {
             Vec::new()

@@ -6,6 +6,7 @@ use stream_executor_sdk::ops::{
 };
 use stream_executor_sdk::{DType, Operand, Result};
 
+use super::prelude::{f32_arithmetic, float_arithmetic};
 use super::source::THREADS;
 use super::{Planner, Source};
 use crate::pipeline::Tensor;
@@ -16,11 +17,13 @@ fn optional(operand: &Option<Operand>) -> Option<Tensor> {
 
 impl Planner<'_> {
     pub fn norm(&mut self, op: &Norm) -> Result<()> {
-        let mut source = Source::new("norm", include_str!("rows.cu"), op.x.dtype.accumulator());
-        source
-            .flag("IS_SOFTMAX", false)
-            .flag("IS_LAYER", op.mode == NormMode::Layer)
-            .real("EPSILON", op.epsilon);
+        let mut source =
+            Source::new("norm", include_str!("rows.cu"), float_arithmetic(op.x.dtype)?);
+        let is_layer = match op.mode {
+            NormMode::Layer => true,
+            NormMode::Rms => false,
+        };
+        source.flag("IS_SOFTMAX", false).flag("IS_LAYER", is_layer).real("EPSILON", op.epsilon);
         let others = [
             ("residual", &op.residual),
             ("sum", &op.sum),
@@ -31,7 +34,8 @@ impl Planner<'_> {
     }
 
     pub fn softmax(&mut self, op: &Softmax) -> Result<()> {
-        let mut source = Source::new("softmax", include_str!("rows.cu"), op.x.dtype.accumulator());
+        let mut source =
+            Source::new("softmax", include_str!("rows.cu"), float_arithmetic(op.x.dtype)?);
         source.flag("IS_SOFTMAX", true).flag("IS_LOG", op.log);
         self.rows(source, &op.x, &op.out, &[])
     }
@@ -64,14 +68,18 @@ impl Planner<'_> {
     pub fn pool(&mut self, op: &Pool) -> Result<()> {
         let (x, out, channels) =
             (Tensor::from(&op.x), Tensor::from(&op.out), op.x.shape[op.x.rank() - 1]);
-        let mut source = Source::new("pool", include_str!("pool.cu"), x.dtype.accumulator());
+        let mut source = Source::new("pool", include_str!("pool.cu"), float_arithmetic(x.dtype)?);
         let lanes = source.runs(channels, &[("x", Some(&x)), ("out", Some(&out))]);
+        let is_max = match op.mode {
+            PoolMode::Max => true,
+            PoolMode::Avg => false,
+        };
         source
             .items(out.len() / lanes)
             .sizes(&[("COUNT", out.len()), ("CHANNELS", channels)])
             .windows(&op.windows)
             .image_indices("x", &x)
-            .flag("IS_MAX", op.mode == PoolMode::Max)
+            .flag("IS_MAX", is_max)
             .flag("COUNT_PADDING", op.count_padding);
         self.launch(&source)
     }
@@ -97,14 +105,14 @@ impl Planner<'_> {
             ("out", Some(&out)),
         ];
         let mut source =
-            Source::new("depthwise", include_str!("depthwise.cu"), x.dtype.accumulator());
+            Source::new("depthwise", include_str!("depthwise.cu"), float_arithmetic(x.dtype)?);
         let lanes = source.runs(op.groups, &tensors);
         source
             .items(out.len() / lanes)
             .sizes(&[("COUNT", out.len()), ("CHANNELS", op.groups)])
             .windows(&op.windows)
             .image_indices("x", &x)
-            .activation(op.activation);
+            .activation(op.activation)?;
         self.launch(&source)
     }
 
@@ -119,7 +127,8 @@ impl Planner<'_> {
     ) -> Result<Tensor> {
         let rows = x.len() / (window.input * channels);
         let out = self.pipeline.scratch(x.dtype, [rows, window.output(), padded]);
-        let mut source = Source::new("unfold", include_str!("unfold.cu"), x.dtype.accumulator());
+        let mut source =
+            Source::new("unfold", include_str!("unfold.cu"), float_arithmetic(x.dtype)?);
         let lanes = source.runs(padded, &[("out", Some(&out))]);
         source
             .items(out.len() / lanes)
@@ -149,7 +158,8 @@ impl Planner<'_> {
     /// With `shorter_than`, only for the sequences that have fewer keys than that.
     pub fn attention(&mut self, op: &Attention, shorter_than: Option<usize>) -> Result<()> {
         let [q, k, v, out] = [&op.q, &op.k, &op.v, &op.out].map(Tensor::from);
-        let mut source = Source::new("attention", include_str!("attention.cu"), DType::F32);
+        let mut source =
+            Source::new("attention", include_str!("attention.cu"), f32_arithmetic(q.dtype)?);
         source.threads = 128;
         let (tile, columns) = (
             op.queries.next_power_of_two().min(8),
@@ -188,7 +198,7 @@ impl Planner<'_> {
     pub fn matrix_product(&mut self, op: &Gemm, out: &Tensor) -> Result<()> {
         let ([a, b], rows) =
             ([&op.a, &op.b].map(|operand| Tensor::from(operand).as_real()), op.batch().len());
-        let mut source = product("gemm", [&a, &b, &out.as_real()], op.k, op.alpha);
+        let mut source = product("gemm", [&a, &b, &out.as_real()], op.k, op.alpha)?;
         source
             .flag("IS_GEMM", true)
             .flag("IS_COMPLEX", out.dtype.is_complex())
@@ -208,7 +218,7 @@ impl Planner<'_> {
             ConvPass::GradInput => (&op.y, &op.w, taps * filters),
             ConvPass::GradFilter => (&op.y, &op.x, op.y.shape[..op.y.rank() - 1].iter().product()),
         };
-        let mut source = product("conv", [&a.into(), &b.into(), out], depth, 1.0);
+        let mut source = product("conv", [&a.into(), &b.into(), out], depth, 1.0)?;
         source
             .flag("IS_GEMM", false)
             .flag("IS_FORWARD", op.pass == ConvPass::Forward)
@@ -223,7 +233,8 @@ impl Planner<'_> {
     /// The input of a real inverse transform, scaled and made Hermitian, into the dense `out`.
     pub fn hermitian(&mut self, op: &Fft, out: &Tensor) -> Result<()> {
         let length = |from_end: usize| op.lengths.iter().rev().nth(from_end).copied().unwrap_or(1);
-        let mut source = Source::new("hermitian", include_str!("hermitian.cu"), op.out.dtype);
+        let mut source =
+            Source::new("hermitian", include_str!("hermitian.cu"), float_arithmetic(op.out.dtype)?);
         source
             .items(out.len())
             .sizes(&[
@@ -239,11 +250,16 @@ impl Planner<'_> {
     }
 }
 
-fn product(name: &'static str, [a, b, out]: [&Tensor; 3], depth: usize, alpha: f64) -> Source {
-    let mut source = Source::new(name, include_str!("product.cu"), a.dtype.accumulator());
+fn product(
+    name: &'static str,
+    [a, b, out]: [&Tensor; 3],
+    depth: usize,
+    alpha: f64,
+) -> Result<Source> {
+    let mut source = Source::new(name, include_str!("product.cu"), float_arithmetic(a.dtype)?);
     source.items(out.len()).sizes(&[("COUNT", out.len()), ("DEPTH", depth)]).real("ALPHA", alpha);
     source.tensor("a", a).tensor("b", b).tensor("out", out);
-    source
+    Ok(source)
 }
 
 /// `step` is `gather`, `claim` or `scatter`.

@@ -1,16 +1,16 @@
 //! Generates the kernel of an expression. Copies, fills and epilogues are expressions too.
 
-use stream_executor_sdk::expr::{Binary, Expr, Scope, Step, Unary};
+use stream_executor_sdk::expr::{Expr, Scope, Step};
 use stream_executor_sdk::ops::Map;
 use stream_executor_sdk::{DType, Error, Layout, Result};
 
-use super::{Planner, Source};
+use super::{Planner, Source, prelude};
 use crate::pipeline::Tensor;
 
 impl Planner<'_> {
     pub fn map(&mut self, op: &Map) -> Result<()> {
         let inputs: Vec<_> = op.inputs.iter().map(Tensor::from).collect();
-        self.launch(&source(&op.expr, op.arithmetic, &inputs, &(&op.out).into()))
+        self.launch(&source(&op.expr, op.arithmetic, &inputs, &Tensor::from(&op.out))?)
     }
 
     /// Computes `out` from an expression that this crate wrote. Inputs broadcast to it, and complex
@@ -25,7 +25,7 @@ impl Planner<'_> {
         let scope = Scope { inputs: &names, rank: out.rank(), integer: arithmetic.is_integer() };
         let expr = Expr::parse(text, scope)
             .map_err(|reason| Error::Failed(format!("`{text}` {reason}")))?;
-        self.launch(&source(&expr, arithmetic, &inputs, &out))
+        self.launch(&source(&expr, arithmetic, &inputs, &out)?)
     }
 
     pub fn copy(&mut self, to: &Tensor, from: &Tensor) -> Result<()> {
@@ -33,38 +33,36 @@ impl Planner<'_> {
     }
 }
 
-fn source(expr: &Expr, arithmetic: DType, inputs: &[Tensor], out: &Tensor) -> Source {
+fn source(expr: &Expr, arithmetic: DType, inputs: &[Tensor], out: &Tensor) -> Result<Source> {
     let names: Vec<_> = (0..inputs.len()).map(|input| format!("in{input}")).collect();
-    let is_used = |input: &usize| expr.steps().contains(&Step::Input(*input));
-    let used = (0..inputs.len())
-        .filter(is_used)
-        .map(|input| (names[input].as_str(), Some(&inputs[input])));
-    let reads: String = used
-        .clone()
-        .map(|(name, _)| {
-            format!(
+    let mut tensors = Vec::new();
+    let mut reads = String::new();
+    for (index, (name, input)) in names.iter().zip(inputs).enumerate() {
+        if expr.steps().contains(&Step::Input(index)) {
+            tensors.push((name.as_str(), Some(input)));
+            reads += &format!(
                 "const auto {name}_values = {name}_run::read<Real>({name} + {name}_at(first)); "
-            )
-        })
-        .collect();
+            );
+        }
+    }
+    tensors.push(("out", Some(out)));
 
     let mut source = Source::new("map", include_str!("map.cu"), arithmetic);
-    let lanes = source.runs(out.len(), &used.chain([("out", Some(out))]).collect::<Vec<_>>());
+    let lanes = source.runs(out.len(), &tensors);
     source.sizes(&[("COUNT", out.len())]).items(out.len() / lanes);
     source
         .define("READ_INPUTS", reads)
-        .define("EVALUATE", statements(expr, arithmetic, &out.shape));
-    source
+        .define("EVALUATE", statements(expr, arithmetic, &out.shape)?);
+    Ok(source)
 }
 
-/// A statement for each step, which keeps even the longest expression flat.
-fn statements(expr: &Expr, arithmetic: DType, shape: &[usize]) -> String {
+/// A C++ statement for each step of `expr`, so that even the longest expression is not nested.
+fn statements(expr: &Expr, arithmetic: DType, shape: &[usize]) -> Result<String> {
     let periods = Layout::dense(arithmetic, shape).strides;
-    // Signed overflow is undefined in C++, and wraps in a program.
-    let wrapping = if arithmetic.is_integer() { "(unsigned long long)" } else { "" };
-    let (mut text, mut stack) = (String::new(), Vec::new());
+    let mut text = String::new();
+    let mut stack: Vec<String> = Vec::new();
     for (number, step) in expr.steps().iter().enumerate() {
-        let mut pop = || stack.pop().unwrap_or_default();
+        let mut pop = || stack.pop().expect("parsing has counted the operands");
         let value = match *step {
             Step::Real(value) if value.is_finite() => format!("{value:e}"),
             Step::Real(_) => "infinity()".to_owned(),
@@ -75,24 +73,21 @@ fn statements(expr: &Expr, arithmetic: DType, shape: &[usize]) -> String {
                 periods[axis].max(1),
                 shape[axis].max(1)
             ),
-            Step::Unary(Unary::Negate) => format!("-{wrapping}{}", pop()),
-            Step::Unary(function) => format!("op_{}({})", function.name(), pop()),
-            Step::Binary(operation) => match (operation, pop(), pop()) {
-                (Binary::Pow, b, a) => format!("op_pow({a}, {b})"),
-                (Binary::Min, b, a) => format!("smaller({a}, {b})"),
-                (Binary::Max, b, a) => format!("larger({a}, {b})"),
-                (Binary::Add | Binary::Subtract | Binary::Multiply, b, a) => {
-                    format!("{wrapping}{a} {} {b}", operation.name())
-                }
-                (_, b, a) => format!("{a} {} {b}", operation.name()),
-            },
+            Step::Unary(operator) => prelude::unary(operator, arithmetic, &pop())?,
+            Step::Binary(operator) => {
+                let right = pop();
+                let left = pop();
+                prelude::binary(operator, arithmetic, &left, &right)?
+            }
             Step::Select => {
-                let (otherwise, chosen, condition) = (pop(), pop(), pop());
+                let otherwise = pop();
+                let chosen = pop();
+                let condition = pop();
                 format!("{condition} != 0 ? {chosen} : {otherwise}")
             }
         };
         text += &format!("const Real v{number} = (Real)({value}); ");
         stack.push(format!("v{number}"));
     }
-    format!("{text}results.at[lane] = {};", stack.concat())
+    Ok(format!("{text}results.at[lane] = {};", stack.concat()))
 }

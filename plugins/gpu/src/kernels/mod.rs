@@ -3,6 +3,7 @@
 mod generate;
 mod loader;
 mod map;
+mod prelude;
 mod reduce;
 mod source;
 mod tiled;
@@ -50,6 +51,9 @@ impl Planner<'_> {
     fn launch(&mut self, source: &Source) -> Result<()> {
         if source.blocks == 0 {
             return Ok(());
+        }
+        for tensor in &source.tensors {
+            prelude::require_type(tensor.dtype)?;
         }
         let loader = self.kernels.0.clone();
         let kernel = Kernel {

@@ -3,6 +3,7 @@
 use stream_executor_sdk::ops::{Gemm, Reduce, ReduceMode};
 use stream_executor_sdk::{DType, Layout, Result, coalesce};
 
+use super::prelude::float_arithmetic;
 use super::source::THREADS;
 use super::{Planner, Source};
 use crate::pipeline::Tensor;
@@ -33,7 +34,7 @@ fn inner(layout: &Layout) -> (usize, usize) {
 
 impl Reduction<'_> {
     /// The kernel, yet without its results, and the number of parts that would keep a GPU busy.
-    fn source(&self) -> (Source, usize) {
+    fn source(&self) -> Result<(Source, usize)> {
         let Self { mode, x, found, kept, reduced, factor } = *self;
         let ((outputs, between_outputs), (inputs, between_inputs)) = (inner(kept), inner(reduced));
         let is_across = outputs > 1 && (between_outputs < between_inputs || inputs == 1);
@@ -43,7 +44,8 @@ impl Reduction<'_> {
             tensor.view(Layout::strided(tensor.dtype, shape, strides).at(tensor.offset))
         };
 
-        let mut source = Source::new("reduce", include_str!("reduce.cu"), x.dtype.accumulator());
+        let mut source =
+            Source::new("reduce", include_str!("reduce.cu"), float_arithmetic(x.dtype)?);
         let (own, factor) = ([kept, reduced], factor.map(|(tensor, axes)| in_order(tensor, axes)));
         let period = if is_across { kept.len() } else { reduced.len() };
         let lanes =
@@ -65,15 +67,22 @@ impl Reduction<'_> {
         let reads = if slots < ENOUGH_BLOCKS { 1 } else { READS };
         let team = steps.div_ceil(reads).next_power_of_two().min(most);
         source.blocks = slots.div_ceil(THREADS / team);
+        // With none of these flags, the kernel keeps the largest value.
+        let mode_flag = match mode {
+            ReduceMode::Sum | ReduceMode::Mean => Some("IS_SUM"),
+            ReduceMode::Min => Some("IS_MIN"),
+            ReduceMode::Argmax => Some("IS_ARGMAX"),
+            ReduceMode::Max => None,
+        };
         source
             .sizes(&[("OUTPUTS", kept.len()), ("INPUTS", reduced.len()), ("TEAM", team)])
-            .flag("ACROSS_OUTPUTS", is_across)
-            .flag("IS_SUM", matches!(mode, ReduceMode::Sum | ReduceMode::Mean))
-            .flag("IS_MIN", mode == ReduceMode::Min)
-            .flag("IS_ARGMAX", mode == ReduceMode::Argmax)
-            .tensor("found", found.map(|found| in_order(found, own)).as_ref());
+            .flag("ACROSS_OUTPUTS", is_across);
+        for flag in ["IS_SUM", "IS_MIN", "IS_ARGMAX"] {
+            source.flag(flag, mode_flag == Some(flag));
+        }
+        source.tensor("found", found.map(|found| in_order(found, own)).as_ref());
         let parts = (ENOUGH_BLOCKS / source.blocks).min(steps / (2 * READS * team));
-        (source, parts.max(1))
+        Ok((source, parts.max(1)))
     }
 }
 
@@ -89,15 +98,16 @@ impl Planner<'_> {
             reduced: &op.reduced,
             factor: None,
         };
-        let (mut source, parts) = whole.source();
+        let (mut source, parts) = whole.source()?;
         if parts > 1 {
             let partial = self.pipeline.scratch(x.dtype.accumulator(), [out.len(), parts]);
             let found = is_argmax.then(|| self.pipeline.scratch(DType::I64, [out.len(), parts]));
             self.finish_reduction(source, parts, 1, [Some(&partial), found.as_ref()])?;
             let (kept, reduced) =
                 (&Layout::strided(x.dtype, [out.len()], [parts]), &Layout::dense(x.dtype, [parts]));
-            source =
-                Reduction { x: &partial, found: found.as_ref(), kept, reduced, ..whole }.source().0;
+            source = Reduction { x: &partial, found: found.as_ref(), kept, reduced, ..whole }
+                .source()?
+                .0;
         }
         let divisor = if op.mode == ReduceMode::Mean { op.reduced.len() } else { 1 };
         let results = if is_argmax { [None, Some(&out)] } else { [Some(&out), None] };
@@ -120,13 +130,14 @@ impl Planner<'_> {
         let (of_a, [kept, reduced]) = (axes(&a, rank + 1), &axes(&b, rank));
         let factor = Some((&a, of_a.each_ref()));
         let (mut source, _) =
-            Reduction { mode: ReduceMode::Sum, x: &b, found: None, kept, reduced, factor }.source();
+            Reduction { mode: ReduceMode::Sum, x: &b, found: None, kept, reduced, factor }
+                .source()?;
         let spread =
             |operand: &Option<_>| operand.as_ref().map(|it| Tensor::from(it).broadcast(&out.shape));
         source
             .real("ALPHA", op.alpha)
             .real("BETA", op.beta)
-            .activation(op.activation)
+            .activation(op.activation)?
             .tensor("addend", spread(&op.c).as_ref())
             .tensor("bias", spread(&op.bias).as_ref());
         self.finish_reduction(source, 1, 1, [Some(&out), None])

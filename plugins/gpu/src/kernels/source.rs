@@ -5,9 +5,10 @@
 use std::fmt::Display;
 
 use stream_executor_sdk::ops::{Activation, Window};
-use stream_executor_sdk::{DType, Layout, coalesce};
+use stream_executor_sdk::{DType, Layout, Result, coalesce};
 use xxhash_rust::xxh3::xxh3_128;
 
+use super::prelude;
 use crate::pipeline::Tensor;
 
 /// The threads of a block, unless a kernel asks for another number. It is whole waves on any GPU.
@@ -17,6 +18,8 @@ pub(super) const THREADS: usize = 256;
 pub(crate) struct Source {
     name: &'static str,
     body: &'static str,
+    /// The type of its arithmetic.
+    real: DType,
     definitions: String,
     parameters: Vec<String>,
     pub(super) tensors: Vec<Tensor>,
@@ -37,6 +40,7 @@ impl Source {
         Self {
             name,
             body,
+            real,
             definitions,
             parameters: Vec::new(),
             tensors: Vec::new(),
@@ -70,9 +74,12 @@ impl Source {
     }
 
     /// Defines `ACTIVATE(x)`.
-    pub(super) fn activation(&mut self, activation: Option<Activation>) -> &mut Self {
-        let function = activation.map(|activation| format!("op_{}", activation.name()));
-        self.define("ACTIVATE", function.unwrap_or_default())
+    pub(super) fn activation(&mut self, activation: Option<Activation>) -> Result<&mut Self> {
+        let function = match activation {
+            Some(activation) => prelude::function(activation.into(), self.real)?,
+            None => String::new(),
+        };
+        Ok(self.define("ACTIVATE", function))
     }
 
     /// Defines `SHARED_BYTES`, for `SE_SHARED_MEMORY`.

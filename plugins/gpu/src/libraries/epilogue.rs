@@ -1,5 +1,6 @@
 //! What follows a product: an addend, a bias and an activation.
 
+use stream_executor_sdk::expr::Unary;
 use stream_executor_sdk::ops::Activation;
 use stream_executor_sdk::{DType, Operand, Result};
 
@@ -37,7 +38,7 @@ impl UnfusedEpilogue<'_> {
     /// Whether the product has to stay in `f32` until this has added to it. Rounded to 16 bits, it
     /// could overflow, or lose the digits that are left once a bias has cancelled the others.
     pub fn needs_wide_product(&self) -> bool {
-        self.out.dtype.size() == 2 && (self.addend.is_some() || self.bias.is_some())
+        self.out.dtype.is_16_bit_float() && (self.addend.is_some() || self.bias.is_some())
     }
 
     /// Leaves the bias to the vendor.
@@ -83,7 +84,7 @@ impl UnfusedEpilogue<'_> {
             text += " + bias";
             inputs.push(("bias", bias));
         }
-        let function = self.activation.map_or("", Activation::name);
+        let function = self.activation.map_or("", |activation| Unary::from(activation).name());
         planner.assign(&self.out.into(), &format!("{function}({text})"), &inputs)
     }
 }

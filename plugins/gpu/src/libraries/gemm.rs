@@ -58,14 +58,26 @@ pub struct GemmCall {
 }
 
 impl GemmCall {
-    /// `alpha` and `beta` in the type that the product is summed in. Each is complex, so its start
-    /// is also the real number.
-    pub fn scalars(&self) -> [[u64; 2]; 2] {
-        [self.alpha, self.beta].map(|value| match self.input.real() {
-            DType::F64 => [value.to_bits(), 0],
-            _ => [(value as f32).to_bits().into(), 0],
-        })
+    /// `alpha` and `beta` in the type that the product is summed in.
+    pub fn scalars(&self) -> Result<Scalars> {
+        let bits: fn(f64) -> u64 = match self.input {
+            DType::F16 | DType::Bf16 | DType::F32 | DType::C64 => {
+                |value| (value as f32).to_bits().into()
+            }
+            DType::F64 | DType::C128 => f64::to_bits,
+            other => return Err(Error::Unsupported(format!("vendors' products take no {other}"))),
+        };
+        Ok(Scalars { alpha: [bits(self.alpha), 0], beta: [bits(self.beta), 0] })
     }
+}
+
+/// The factors of a product, as a vendor's library reads them through a pointer. Each is a complex
+/// number with no imaginary part, so it can also be read as a real one.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs, reason = "the names are those of BLAS")]
+pub struct Scalars {
+    pub alpha: [u64; 2],
+    pub beta: [u64; 2],
 }
 
 fn unfused_epilogue(op: &Gemm) -> UnfusedEpilogue<'_> {

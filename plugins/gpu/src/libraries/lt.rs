@@ -7,7 +7,7 @@ use std::ptr;
 use parking_lot::Mutex;
 use stream_executor_sdk::{DType, Result};
 
-use super::{GemmCall, Matrix};
+use super::{GemmCall, Matrix, Scalars};
 use crate::ffi::{Handle, narrow};
 use crate::{Context, Owned, vendor_api};
 
@@ -86,7 +86,7 @@ pub struct LtProduct {
     /// Of `a`, `b`, `c` and `out`.
     layouts: [Owned; 4],
     preference: Owned,
-    scalars: [[u64; 2]; 2],
+    scalars: Scalars,
 }
 
 impl LtProduct {
@@ -144,7 +144,7 @@ impl LtProduct {
             let create = |out| api.create_preference(out);
             let preference = Owned::new(context, create, |it| api.destroy_preference(it))?;
             let product = Mutex::new(product);
-            Ok(Self { api, dialect, product, layouts, preference, scalars: call.scalars() })
+            Ok(Self { api, dialect, product, layouts, preference, scalars: call.scalars()? })
         }
     }
 
@@ -208,7 +208,8 @@ impl LtProduct {
     ) -> Result<()> {
         let product = self.product.lock();
         let [a, b, c, d] = self.layouts.each_ref().map(Owned::get);
-        let [alpha, beta] = self.scalars.each_ref().map(|scalar| scalar.as_ptr().cast());
+        let alpha = self.scalars.alpha.as_ptr().cast();
+        let beta = self.scalars.beta.as_ptr().cast();
         let bias = pointers[4];
         // SAFETY: the caller's promise. The scalars and the bias's address are read at once.
         unsafe {

@@ -13,7 +13,7 @@ pub use attention::AttentionCall;
 pub use conv::ConvCall;
 pub use epilogue::Epilogue;
 pub use fft::FftCall;
-pub use gemm::{GemmCall, Matrix};
+pub use gemm::{GemmCall, Matrix, Scalars};
 pub use lt::{LtApi, LtChoice, LtDialect, LtProduct};
 use stream_executor_sdk::ops::{FftMode, Op, SOURCE_KERNEL};
 use stream_executor_sdk::{

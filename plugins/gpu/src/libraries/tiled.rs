@@ -25,8 +25,10 @@ fn unit_for<'a>(gpu: &'a Gpu, op: &Op) -> Option<Unit<'a>> {
         Op::Attention(op) => [&op.k, &op.v],
         _ => return None,
     };
-    let has_terms = factors.iter().all(|factor| !factor.is_empty());
-    (has_terms && factors[0].dtype.is_float()).then(|| Unit::new(gpu, factors[0].dtype))
+    if factors.iter().any(|factor| factor.is_empty()) {
+        return None;
+    }
+    Unit::new(gpu, factors[0].dtype)
 }
 
 fn is_depthwise(op: &Conv) -> bool {

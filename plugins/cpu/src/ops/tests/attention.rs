@@ -33,7 +33,7 @@ fn few_queries_and_many_are_right_over_several_blocks_of_keys() {
             };
             let Op::Attention(op) = case.op() else { unreachable!() };
             let expected: Vec<_> = (0..queries * width).map(element).collect();
-            case.check(&expected, |machine| attention::plan(machine, op.clone()));
+            case.check(&expected, |machine| attention::plan(machine, op.clone()).unwrap());
         }
     }
 }

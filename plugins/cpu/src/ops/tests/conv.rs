@@ -59,12 +59,13 @@ fn check(descriptor: Descriptor, activation: &str) {
         let expected: Vec<_> =
             reference(&case).into_iter().map(|x| activate(activation, x)).collect();
         let op = parse(&case);
-        case.check(&expected, |machine| typed!(real op.x.dtype, conv::plan(machine, &op)).unwrap());
+        case.check(&expected, |machine| {
+            typed!(real op.x.dtype, conv::plan(machine, &op)).flatten().unwrap()
+        });
         for size in [Two, Four] {
-            case.check(
-                &expected,
-                |machine| typed!(real op.x.dtype, winograd::plan(machine, &op, size)),
-            );
+            case.check(&expected, |machine| {
+                typed!(real op.x.dtype, winograd::plan(machine, &op, size)).unwrap()
+            });
         }
     }
 }

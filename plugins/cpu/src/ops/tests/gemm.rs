@@ -25,7 +25,7 @@ fn check([m, k, n]: [usize; 3], dtype: DType, order: Order, activation: &str) {
         };
         let Op::Gemm(op) = case.op() else { unreachable!() };
         case.check(&(0..m * n).map(element).collect::<Vec<_>>(), |machine| {
-            typed!(real dtype, gemm::plan(machine, &op)).unwrap()
+            typed!(real dtype, gemm::plan(machine, &op)).flatten().unwrap()
         });
     }
 }

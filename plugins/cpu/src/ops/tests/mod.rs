@@ -155,7 +155,8 @@ impl Case {
             DType::F16 => 1e-3,
             DType::Bf16 => 8e-3,
             DType::F32 => 1e-5,
-            _ => 1e-13,
+            DType::F64 => 1e-13,
+            other => panic!("there is no tolerance for {other}"),
         };
         let limit = share * expected.iter().fold(0.0, |largest, x| x.abs().max(largest));
         for machine in MACHINES.iter() {
@@ -177,6 +178,7 @@ impl Case {
 fn activate(name: &str, x: f64) -> f64 {
     match name {
         "relu" => x.max(0.0),
-        _ => x / (1.0 + (-x).exp()),
+        "silu" => x / (1.0 + (-x).exp()),
+        other => panic!("there is no reference for {other}"),
     }
 }

@@ -3,10 +3,11 @@
 //! The estimate depends on the shape and the instruction set alone, so that results do not change
 //! with the load or the number of threads.
 
+use stream_executor_sdk::Descriptor;
 use stream_executor_sdk::ops::{Conv, ConvPass, Op};
-use stream_executor_sdk::{DType, Descriptor};
 
 use crate::machine::Isa;
+use crate::number::Arithmetic;
 use crate::product::Kernels;
 
 // Costs of one vector, where one multiply-add in a tile costs 1.
@@ -44,9 +45,10 @@ pub(in crate::ops) fn tile_size(isa: Isa, op: &Conv) -> Option<TileSize> {
     if op.pass != ConvPass::Forward || op.groups != 1 || !is_plain || op.x.is_empty() {
         return None;
     }
-    let (lanes, bytes) = match op.x.dtype {
-        DType::F64 => (Kernels::<f64>::new(isa).lanes, 8.0),
-        _ => (Kernels::<f32>::new(isa).lanes, 4.0),
+    let (lanes, bytes) = match Arithmetic::of(op.x.dtype).ok()? {
+        Arithmetic::F32 => (Kernels::<f32>::new(isa).lanes, 4.0),
+        Arithmetic::F64 => (Kernels::<f64>::new(isa).lanes, 8.0),
+        Arithmetic::I64 => return None,
     };
     let (channels, filters) = (op.group_channels(), op.group_filters());
     // The channels that fill no vector are transformed one by one.

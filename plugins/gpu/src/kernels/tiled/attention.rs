@@ -1,12 +1,13 @@
 //! Tiles attention, and specializes `attention.cu` to it.
 
+use stream_executor_sdk::Result;
 use stream_executor_sdk::ops::Attention;
-use stream_executor_sdk::{DType, Result};
 
 use super::estimate::{self, Launch, MEMORY_LATENCY};
 use super::unit::{MAX_COPY_REGISTERS, SIDE};
 use super::view::Axes;
 use super::{MAX_THREADS, Unit};
+use crate::kernels::prelude::f32_arithmetic;
 use crate::kernels::{Planner, Source};
 use crate::pipeline::Tensor;
 
@@ -133,7 +134,11 @@ impl Planner<'_> {
         op: &Attention,
         tiling: &AttentionTiling,
     ) -> Result<()> {
-        let mut source = Source::new("flash_attention", include_str!("attention.cu"), DType::F32);
+        let mut source = Source::new(
+            "flash_attention",
+            include_str!("attention.cu"),
+            f32_arithmetic(op.q.dtype)?,
+        );
         unit.define_in(&mut source);
         source.threads = tiling.waves * unit.gpu.wave;
         source.blocks = tiling.blocks(op);

@@ -18,7 +18,7 @@ const CONV: &str = concat!(include_str!("conv.cu"), include_str!("product.cu"));
 /// of 16-bit channels, such as a photograph's three, could only be read one at a time.
 fn padded_channels(op: &Conv) -> Option<usize> {
     let channels = op.group_channels();
-    let is_odd = op.x.dtype.size() == 2 && channels % 2 == 1 && channels > 1;
+    let is_odd = op.x.dtype.is_16_bit_float() && channels % 2 == 1 && channels > 1;
     let padded = channels.next_multiple_of(if channels < 4 { 4 } else { 8 });
     (op.pass == ConvPass::Forward && op.groups == 1 && is_odd).then_some(padded)
 }
@@ -88,7 +88,7 @@ impl Planner<'_> {
             .define("RIGHT_VECTOR", problem.right.vector())
             .sizes(&[("K", problem.k), ("STEPS", tiling.steps)]);
         if partials.is_none() {
-            define_epilogue(&mut products, problem);
+            define_epilogue(&mut products, problem)?;
             return self.launch(&products);
         }
         self.launch(products.tensor("out", None))?;
@@ -97,7 +97,7 @@ impl Planner<'_> {
         combining.threads = COMBINING_THREADS;
         combining.items(problem.batch * problem.m * problem.n / problem.out_vector());
         combining.flag("IS_COMBINING", true);
-        define_epilogue(&mut combining, problem);
+        define_epilogue(&mut combining, problem)?;
         self.launch(&combining)
     }
 }
@@ -124,7 +124,7 @@ fn start(
     source
 }
 
-fn define_epilogue(source: &mut Source, problem: &Problem) {
+fn define_epilogue(source: &mut Source, problem: &Problem) -> Result<()> {
     let epilogue = &problem.epilogue;
     problem.out.define_in(source, "out");
     for (name, matrices) in [("addend", &epilogue.addend), ("bias", &epilogue.bias)] {
@@ -136,5 +136,6 @@ fn define_epilogue(source: &mut Source, problem: &Problem) {
     source
         .real("ALPHA", epilogue.alpha)
         .real("BETA", epilogue.beta)
-        .activation(epilogue.activation);
+        .activation(epilogue.activation)?;
+    Ok(())
 }

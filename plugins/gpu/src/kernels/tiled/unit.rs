@@ -27,16 +27,25 @@ pub(crate) struct Unit<'a> {
 }
 
 impl<'a> Unit<'a> {
-    /// `dtype` is a real floating-point type. No unit rounds its factors.
-    pub fn new(gpu: &'a Gpu, dtype: DType) -> Self {
-        let is_16_bit = matches!(dtype, DType::F16 | DType::Bf16);
-        let family = match gpu.matrix_unit {
-            Some(MatrixUnit::Mma) if is_16_bit => Family::Mma,
-            Some(MatrixUnit::MfmaCdna1 | MatrixUnit::Mfma) if dtype != DType::F64 => Family::Mfma,
-            Some(MatrixUnit::WmmaGfx11 | MatrixUnit::WmmaGfx12) if is_16_bit => Family::Wmma,
-            _ => Family::Fma,
+    /// `None` for a type that `matrix.cu` does not multiply. No unit rounds its factors.
+    pub fn new(gpu: &'a Gpu, dtype: DType) -> Option<Self> {
+        let family = match dtype {
+            DType::F16 | DType::Bf16 => match gpu.matrix_unit {
+                Some(MatrixUnit::Mma) => Family::Mma,
+                Some(MatrixUnit::MfmaCdna1 | MatrixUnit::Mfma) => Family::Mfma,
+                Some(MatrixUnit::WmmaGfx11 | MatrixUnit::WmmaGfx12) => Family::Wmma,
+                None => Family::Fma,
+            },
+            DType::F32 => match gpu.matrix_unit {
+                Some(MatrixUnit::MfmaCdna1 | MatrixUnit::Mfma) => Family::Mfma,
+                Some(MatrixUnit::Mma | MatrixUnit::WmmaGfx11 | MatrixUnit::WmmaGfx12) | None => {
+                    Family::Fma
+                }
+            },
+            DType::F64 => Family::Fma,
+            _ => return None,
         };
-        Self { family, gpu, dtype }
+        Some(Self { family, gpu, dtype })
     }
 
     /// Its part of an algorithm's name.

@@ -107,7 +107,7 @@ fn widened_algorithms(dnn: &dyn Dnn, op: &Conv, base: Variant) -> Result<Vec<Alg
     let channels = base.call(op).channels;
     let is_narrow = op.pass == ConvPass::Forward
         && op.groups == 1
-        && op.x.dtype.size() == 2
+        && op.x.dtype.is_16_bit_float()
         && !channels.is_multiple_of(8)
         && !needs_explicit_padding(op);
     if !is_narrow {

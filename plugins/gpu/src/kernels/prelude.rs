@@ -1,0 +1,99 @@
+//! The types and the operators that `prelude.cu` has. Any other is refused before it is compiled.
+
+use stream_executor_sdk::expr::{Binary, Unary};
+use stream_executor_sdk::{DType, Error, Result};
+
+fn lacks(what: &str) -> Error {
+    Error::Unsupported(format!("the portable GPU kernels lack {what}"))
+}
+
+/// Refuses a type for which the prelude has no `load` and `store`. A kernel takes a complex tensor
+/// as a real view of it.
+pub(super) fn require_type(dtype: DType) -> Result<()> {
+    match dtype {
+        DType::F16 | DType::Bf16 | DType::F32 | DType::F64 => Ok(()),
+        DType::I32 | DType::I64 | DType::U8 => Ok(()),
+        other => Err(lacks(&format!("the type {other}"))),
+    }
+}
+
+/// The type that a kernel written for floats computes in, for elements of `dtype`.
+pub(super) fn float_arithmetic(dtype: DType) -> Result<DType> {
+    match dtype {
+        DType::F16 | DType::Bf16 | DType::F32 => Ok(DType::F32),
+        DType::F64 => Ok(DType::F64),
+        other => Err(lacks(&format!("this op in {other}"))),
+    }
+}
+
+/// As [`float_arithmetic`], for a kernel that computes only in `f32`.
+pub(super) fn f32_arithmetic(dtype: DType) -> Result<DType> {
+    match float_arithmetic(dtype)? {
+        DType::F32 => Ok(DType::F32),
+        _ => Err(lacks(&format!("this op in {dtype}"))),
+    }
+}
+
+/// The name of the prelude's function for `operator`, on values of the type `arithmetic`.
+pub(super) fn function(operator: Unary, arithmetic: DType) -> Result<String> {
+    use Unary::*;
+    let is_defined = match operator {
+        Abs => true,
+        Sqrt | Rsqrt | Exp | Log | Sin | Cos | Tanh | Erf | Floor | RoundF16 | RoundBf16
+        | Sigmoid | Relu | Gelu | GeluTanh | Silu => arithmetic.is_float(),
+        _ => false,
+    };
+    if !is_defined {
+        return Err(lacks_operator(operator.name(), arithmetic));
+    }
+    Ok(format!("op_{}", operator.name()))
+}
+
+/// The C++ that applies `operator` to the variable `a`, whose type is `arithmetic`.
+pub(super) fn unary(operator: Unary, arithmetic: DType, a: &str) -> Result<String> {
+    match operator {
+        Unary::Negate => Ok(format!("-{}{a}", wrapping_cast(arithmetic))),
+        other => Ok(format!("{}({a})", function(other, arithmetic)?)),
+    }
+}
+
+/// The C++ that applies `operator` to the variables `a` and `b`, whose type is `arithmetic`.
+pub(super) fn binary(operator: Binary, arithmetic: DType, a: &str, b: &str) -> Result<String> {
+    use Binary::*;
+    let symbol = operator.name();
+    match operator {
+        Add | Subtract | Multiply => Ok(format!("{}{a} {symbol} {b}", wrapping_cast(arithmetic))),
+        Less | LessEqual | Greater | GreaterEqual | Equal | NotEqual => {
+            Ok(format!("{a} {symbol} {b}"))
+        }
+        Min => Ok(format!("smaller({a}, {b})")),
+        Max => Ok(format!("larger({a}, {b})")),
+        Divide if arithmetic.is_float() => Ok(format!("{a} / {b}")),
+        Pow if arithmetic.is_float() => Ok(format!("op_pow({a}, {b})")),
+        _ => Err(lacks_operator(symbol, arithmetic)),
+    }
+}
+
+/// The cast that makes integer arithmetic wrap, as a program's does. In C++, signed overflow is
+/// undefined.
+fn wrapping_cast(arithmetic: DType) -> &'static str {
+    if arithmetic.is_integer() { "(unsigned long long)" } else { "" }
+}
+
+fn lacks_operator(name: &str, arithmetic: DType) -> Error {
+    lacks(&format!("the operator `{name}` for {arithmetic}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_is_written_only_for_floats_refuses_integers() {
+        assert!(matches!(unary(Unary::Exp, DType::I64, "a"), Err(Error::Unsupported(_))));
+        assert!(matches!(binary(Binary::Pow, DType::I64, "a", "b"), Err(Error::Unsupported(_))));
+        for &dtype in DType::ALL {
+            assert_eq!(float_arithmetic(dtype).is_ok(), dtype.is_float(), "{dtype}");
+        }
+    }
+}
