@@ -7,8 +7,8 @@ use stream_executor_gpu::{Blas, Call, Context, Epilogue, GemmCall, variant_of, v
 use stream_executor_sdk::{DType, Error, Result};
 
 use crate::hipblaslt::{self, HipblasLt};
-use crate::libraries;
 use crate::rocblas::{self, Rocblas};
+use crate::tensile;
 
 const HIPBLASLT: &str = "hipblaslt";
 const ROCBLAS: &str = "rocblas";
@@ -42,7 +42,7 @@ impl Products {
 
 fn open_hipblaslt(context: Context) -> Result<Option<HipblasLt>> {
     // It keeps one table of kernels for a process.
-    if libraries::claim_kernel_tables(context.gpu()).is_err() {
+    if tensile::claim_kernel_tables(context.gpu()).is_err() {
         tracing::info!("products go without hipBLASLt, which serves one architecture in a process");
         return Ok(None);
     }

@@ -9,7 +9,7 @@ use stream_executor_gpu::{CompilerApi, LtApi, Nccl, RuntimeApi};
 use crate::hip::{self, Properties};
 use crate::hipblaslt::{self, Choice};
 use crate::miopen::api::{self as miopen, Solution};
-use crate::{handles, hiprtc, rocblas, rocfft};
+use crate::{handles, hiprtc, install, rocblas, rocfft};
 
 const HEADERS: &[&str] = &[
     "hip/hip_runtime_api.h",
@@ -48,6 +48,7 @@ fn assertions() -> String {
         RuntimeApi::assertions(hip::RUNTIME_NAMES),
         CompilerApi::assertions(hiprtc::NAMES),
         hip::HipApi::assertions(&[]),
+        install::HipVersionApi::assertions(&[]),
         rocblas::RocblasApi::assertions(&[]),
         handles::ProbeApi::assertions(&[]),
         hipblaslt::HipblasLtApi::assertions(&[]),

@@ -16,7 +16,7 @@ use stream_executor_sdk::ops::Activation;
 use stream_executor_sdk::{DType, Error, Result};
 
 use crate::install::HIPBLASLT;
-use crate::{handles, hip, libraries, target, tensile};
+use crate::{handles, hip, target, tensile};
 
 vendor_api! {
     pub(crate) struct HipblasLtApi {
@@ -201,7 +201,7 @@ impl HipblasLt {
     pub fn gemm(&self, call: &GemmCall, variant: usize) -> Result<Box<dyn Call>> {
         let lacks = |what: &str| Error::Unsupported(format!("hipBLASLt has no such {what}"));
         let gpu = self.context.gpu();
-        let uses_tf32 = call.precision.allows_tf32() && libraries::has_tf32(gpu);
+        let uses_tf32 = call.precision.allows_tf32() && target::has_tf32(gpu);
         let compute = match call.input {
             DType::F32 if uses_tf32 => HIPBLAS_COMPUTE_32F_FAST_TF32,
             DType::F16 | DType::Bf16 | DType::F32 => HIPBLAS_COMPUTE_32F,
@@ -218,7 +218,7 @@ impl HipblasLt {
 
         // The first choice alone is much quicker to find.
         let wanted = if variant == 0 { 1 } else { MAX_CHOICES };
-        let max_workspace_bytes = libraries::max_workspace_bytes(gpu);
+        let max_workspace_bytes = target::max_workspace_bytes(gpu);
         // SAFETY: the handle and the type of a choice are hipBLASLt's, and plans are built with
         // their GPU current.
         let choices: Vec<Choice> =

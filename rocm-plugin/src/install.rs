@@ -1,13 +1,19 @@
 //! Finds the installed ROCm, and the libraries that belong to the same release.
 
+use std::ffi::c_int;
 use std::path::{Path, PathBuf};
 
-use stream_executor_gpu::ffi::{Located, Search, SharedLibrary};
-use stream_executor_gpu::load_once;
-use stream_executor_gpu::system::{System, file_name, matching};
+use stream_executor_gpu::ffi::{Meaning, Search, SharedLibrary, Statuses};
+use stream_executor_gpu::system::{Located, System, file_name, matching};
+use stream_executor_gpu::{load_once, vendor_api};
 use stream_executor_sdk::{Error, Kind, Result};
 
-use crate::hip;
+vendor_api! {
+    /// The one function of HIP that is called before the runtime is known to be usable.
+    pub(crate) struct HipVersionApi {
+        fn hipRuntimeGetVersion(version: *mut c_int);
+    }
+}
 
 pub(crate) const HIP_SONAMES: &[&str] = &["libamdhip64.so.7", "libamdhip64.so.6"];
 /// The runtime's name in PyTorch's wheel, whatever its version.
@@ -163,6 +169,20 @@ fn installation(folder: &Path) -> Vec<PathBuf> {
     folders
 }
 
+/// The major and minor version of the HIP runtime in `library`.
+pub(crate) fn hip_version(library: &SharedLibrary) -> Result<[u64; 2]> {
+    let explain = |_| (Meaning::Failure, "the runtime does not tell its version".to_owned());
+    // SAFETY: the header test holds this declaration against AMD's.
+    let api = unsafe { HipVersionApi::load(library, &[], Statuses { library: "HIP", explain }) }?;
+    let mut version = 0;
+    // SAFETY: the call only writes `version`, and needs no GPU.
+    unsafe { api.hipRuntimeGetVersion(&mut version) }?;
+    let major = version / 10_000_000;
+    let minor = version / 100_000 % 100;
+    Ok([major as u64, minor as u64])
+}
+
+/// The HIP runtime that this process uses, and where the libraries of its release are.
 pub(crate) struct Install {
     pub hip: SharedLibrary,
     /// HIP's major version. From ROCm 10 on, it is not the release's.
@@ -181,7 +201,7 @@ impl Install {
         let file = Located { path: hip.path("hipInit").unwrap_or_default() };
         let major = match file.numbers().first() {
             Some(&major) => major,
-            None => hip::version_of(&hip)?[0],
+            None => hip_version(&hip)?[0],
         };
         if !(6..=7).contains(&major) {
             let path = file.path.display();

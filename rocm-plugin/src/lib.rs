@@ -22,11 +22,9 @@ mod rocblas;
 mod rocfft;
 mod target;
 mod tensile;
+mod vendor;
 
-use stream_executor_gpu::Doctor;
 use stream_executor_sdk::{Plugin, Registrar, Result, export_plugin};
-
-const DOCTOR: Doctor = Doctor { diagnose: doctor::diagnose, capture: doctor::capture };
 
 /// The plugin. Linking this crate is enough for a host to discover it.
 #[derive(Clone, Copy, Debug)]
@@ -36,7 +34,7 @@ impl Plugin for RocmPlugin {
     const NAME: &'static std::ffi::CStr = c"rocm";
 
     fn register(&self, registrar: &mut Registrar<'_>) -> Result<()> {
-        stream_executor_gpu::register(registrar, "rocm", 300, hip::start, DOCTOR);
+        stream_executor_gpu::register(registrar, "rocm", 300, vendor::start, doctor::DOCTOR);
         Ok(())
     }
 }

@@ -16,7 +16,7 @@ use stream_executor_gpu::{
 use stream_executor_sdk::{ALIGNMENT, DType, Error, Result};
 
 use crate::install::ROCBLAS;
-use crate::{handles, libraries, target, tensile};
+use crate::{handles, target, tensile};
 
 vendor_api! {
     pub(crate) struct RocblasApi {
@@ -155,7 +155,7 @@ impl Rocblas {
         let handle = unsafe {
             handles::create(
                 context,
-                libraries::max_workspace_bytes(gpu),
+                target::max_workspace_bytes(gpu),
                 |out| api.rocblas_create_handle(out),
                 |handle| api.rocblas_destroy_handle(handle),
             )
@@ -185,7 +185,7 @@ impl Rocblas {
         let workspace_bytes = [m, n, batch, 8]
             .into_iter()
             .fold(input.accumulator().size(), usize::saturating_mul)
-            .clamp(ALIGNMENT, libraries::max_workspace_bytes(self.gpu));
+            .clamp(ALIGNMENT, target::max_workspace_bytes(self.gpu));
         let mut gemm = Gemm {
             library: self.clone(),
             call: *call,
@@ -195,7 +195,7 @@ impl Rocblas {
             compute_type: datatype(input.accumulator())?,
             allows_xf32: input == DType::F32
                 && call.precision.allows_tf32()
-                && libraries::has_tf32(self.gpu),
+                && target::has_tf32(self.gpu),
             workspace_bytes,
             solution: None,
         };

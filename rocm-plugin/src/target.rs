@@ -1,4 +1,6 @@
-//! The names of AMD's processors, as in `gfx90a:sramecc+:xnack-`.
+//! The names of AMD's processors, as in `gfx90a:sramecc+:xnack-`, and what is known of each.
+
+use stream_executor_gpu::Gpu;
 
 /// The processor without its features.
 pub(crate) fn processor(target: &str) -> &str {
@@ -108,6 +110,19 @@ pub(crate) fn of_device(id: u64) -> &'static str {
         0x7408..=0x7410 => "gfx90a",
         0x73a0..=0x73bf => "gfx1030",
         _ => "",
+    }
+}
+
+/// Whether the libraries can round `f32` inputs on `gpu` as TF32 does.
+pub(crate) fn has_tf32(gpu: &Gpu) -> bool {
+    matches!(processor(&gpu.info.target), "gfx940" | "gfx941" | "gfx942" | "gfx950")
+}
+
+/// The workspace that rocBLAS gives itself, and so what the kernels of products are tuned for.
+pub(crate) fn max_workspace_bytes(gpu: &Gpu) -> usize {
+    match processor(&gpu.info.target) {
+        "gfx940" | "gfx941" | "gfx942" | "gfx950" => 128 << 20,
+        _ => 32 << 20,
     }
 }
 

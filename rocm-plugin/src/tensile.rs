@@ -3,12 +3,23 @@
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
+use stream_executor_gpu::Gpu;
 use stream_executor_gpu::system::{System, entries, file_name, matching};
 
 use crate::target;
 
 const VARIABLE: &str = "ROCBLAS_TENSILE_LIBPATH";
+
+/// Claims the libraries' tables of kernels for the processor of `gpu`. The first claim in a process
+/// stands, so this gives the processor that holds them, if that is another.
+pub(crate) fn claim_kernel_tables(gpu: &'static Gpu) -> Result<(), &'static str> {
+    static HOLDER: OnceLock<&str> = OnceLock::new();
+    let processor = target::processor(&gpu.info.target);
+    let holder = *HOLDER.get_or_init(|| processor);
+    if holder == processor { Ok(()) } else { Err(holder) }
+}
 
 /// The folder that rocBLAS will read, given its file under its soname.
 fn folder(system: &System<'_>, library: &Path) -> PathBuf {

@@ -2,12 +2,15 @@
 
 use std::{env, io};
 
-use stream_executor_gpu::ffi::Located;
-use stream_executor_gpu::system::{Access, Capture, System, entries, file_name};
+use stream_executor_gpu::Doctor;
+use stream_executor_gpu::system::{Access, Capture, Located, System, entries, file_name};
 use stream_executor_sdk::Severity::{Error, Warning};
 use stream_executor_sdk::{Diagnosis, GpuReport, Kind};
 
-use crate::install::{self, COMPONENTS, Component, DRIVER_FIX, DRIVER_SONAME};
+use crate::driver;
+use crate::install::{COMPONENTS, Component};
+
+pub(crate) const DOCTOR: Doctor = Doctor { diagnose, capture };
 
 const VENDOR: u32 = 0x10de;
 const MODULE: &str = "/sys/module/nvidia/version";
@@ -36,11 +39,11 @@ fn gpu_nodes(system: &System<'_>) -> Vec<String> {
     names.filter(is_gpu).map(|name| format!("/dev/{name}")).collect()
 }
 
-pub(crate) fn diagnose(system: &System<'_>) -> Diagnosis {
+fn diagnose(system: &System<'_>) -> Diagnosis {
     let (mut found, module, control) =
         (Diagnosis::default(), module_version(system), system.access(CONTROL));
     found.checked.push("the PCI bus and the kernel module".to_owned());
-    let driver = install::driver_search(system).locate(system, &[DRIVER_SONAME]);
+    let driver = driver::search(system).locate(system, &[driver::SONAME]);
     let is_wsl = system.is_wsl() && driver.is_some();
     if module.is_none() && control == Access::Absent && !is_wsl {
         for card in system.cards(VENDOR).iter().filter(|_| !system.is_wsl()) {
@@ -93,12 +96,12 @@ pub(crate) fn diagnose(system: &System<'_>) -> Diagnosis {
 
     match &driver {
         None => {
-            let miss = install::driver_search(system).describe_miss(system, &[DRIVER_SONAME]);
+            let miss = driver::search(system).describe_miss(system, &[driver::SONAME]);
             found.report(
                 Error,
                 "library-missing",
                 format!("the driver's library is missing: {miss}"),
-                DRIVER_FIX,
+                driver::FIX,
             );
         }
         Some(driver) if driver.path.parent().is_some_and(|folder| folder.ends_with("stubs")) => {
@@ -205,7 +208,7 @@ fn check_component(
     }
 }
 
-pub(crate) fn capture(to: &Capture<'_>) -> io::Result<()> {
+fn capture(to: &Capture<'_>) -> io::Result<()> {
     let system = &to.from;
     to.cards(VENDOR)?;
     module_version(system).map_or(Ok(()), |version| to.write(MODULE, &version))?;
@@ -215,7 +218,7 @@ pub(crate) fn capture(to: &Capture<'_>) -> io::Result<()> {
         .chain([CONTROL])
         .try_for_each(|node| to.node(node))?;
     to.variables("cuda", |name| name == "CUDA_VISIBLE_DEVICES")?;
-    let driver = install::driver_search(system).locate(system, &[DRIVER_SONAME]);
+    let driver = driver::search(system).locate(system, &[driver::SONAME]);
     let toolkit = COMPONENTS
         .iter()
         .filter_map(|component| component.search(system).locate(system, &component.sonames));

@@ -1,19 +1,10 @@
-//! Finds the driver, and the toolkit's libraries of a release that the driver can run.
+//! Finds the toolkit's libraries of a release that the driver can run.
 
 use stream_executor_gpu::ffi::{Search, SharedLibrary};
 use stream_executor_gpu::system::System;
 use stream_executor_sdk::Result;
 
 use crate::driver;
-
-pub(crate) const DRIVER_SONAME: &str = "libcuda.so.1";
-pub(crate) const DRIVER_FIX: &str = "install NVIDIA's driver; in a container, add `--gpus all`";
-
-/// Where WSL, container runtimes and NixOS put the host's driver.
-pub(crate) fn driver_search(system: &System<'_>) -> Search {
-    let folders = ["/usr/lib/wsl/lib", "/usr/local/nvidia/lib64", "/run/opengl-driver/lib"];
-    Search { last: folders.map(|folder| system.path(folder)).into(), ..Search::default() }
-}
 
 /// A library of the toolkit.
 pub(crate) struct Component {

@@ -16,11 +16,9 @@ mod driver;
 mod headers;
 mod install;
 mod nvrtc;
+mod vendor;
 
-use stream_executor_gpu::Doctor;
 use stream_executor_sdk::{Plugin, Registrar, Result, export_plugin};
-
-const DOCTOR: Doctor = Doctor { diagnose: doctor::diagnose, capture: doctor::capture };
 
 /// The plugin. Linking this crate is enough for a host to discover it.
 #[derive(Clone, Copy, Debug)]
@@ -30,7 +28,7 @@ impl Plugin for CudaPlugin {
     const NAME: &'static std::ffi::CStr = c"cuda";
 
     fn register(&self, registrar: &mut Registrar<'_>) -> Result<()> {
-        stream_executor_gpu::register(registrar, "cuda", 200, driver::start, DOCTOR);
+        stream_executor_gpu::register(registrar, "cuda", 200, vendor::start, doctor::DOCTOR);
         Ok(())
     }
 }

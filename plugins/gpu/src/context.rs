@@ -1,80 +1,27 @@
 //! One GPU, the calls that need it to be current, and the handles that belong to it.
 
-use std::ffi::{c_char, c_uint, c_void};
 use std::{fmt, ptr};
 
 use stream_executor_sdk::{Error, Kind, Result};
 
 use crate::ffi::Handle;
-use crate::{Gpu, Vendor, vendor_api};
-
-vendor_api! {
-    /// The functions that HIP and the CUDA driver share, each under its own names.
-    pub struct RuntimeApi {
-        fn allocate(address: *mut Handle, bytes: usize);
-        fn free(address: Handle);
-        fn allocate_host(address: *mut Handle, bytes: usize, flags: c_uint);
-        fn free_host(address: Handle);
-        fn create_stream(stream: *mut Handle, flags: c_uint);
-        fn destroy_stream(stream: Handle);
-        fn synchronize_stream(stream: Handle);
-        fn wait_event(stream: Handle, event: Handle, flags: c_uint);
-        fn call_host(stream: Handle, function: unsafe extern "C" fn(*mut c_void), data: Handle);
-        fn create_event(event: *mut Handle, flags: c_uint);
-        fn destroy_event(event: Handle);
-        fn record_event(event: Handle, stream: Handle);
-        fn query_event(event: Handle);
-        fn synchronize_event(event: Handle);
-        fn elapsed(milliseconds: *mut f32, start: Handle, end: Handle);
-        fn load_module(module: *mut Handle, image: *const c_void);
-        fn unload_module(module: Handle);
-        fn get_function(function: *mut Handle, module: Handle, name: *const c_char);
-        fn begin_capture(stream: Handle, mode: c_uint);
-        fn end_capture(stream: Handle, graph: *mut Handle);
-        fn destroy_graph(graph: Handle);
-        fn instantiate_graph(executable: *mut Handle, graph: Handle, flags: u64);
-        fn destroy_executable(executable: Handle);
-        fn upload_graph(executable: Handle, stream: Handle);
-        fn launch_graph(executable: Handle, stream: Handle);
-        fn launch(
-            function: Handle, grid_x: c_uint, grid_y: c_uint, grid_z: c_uint,
-            block_x: c_uint, block_y: c_uint, block_z: c_uint, shared_bytes: c_uint,
-            stream: Handle, arguments: *mut Handle, extra: *mut Handle,
-        );
-    }
-}
-
-/// Values that the two runtimes also share. Each plugin's header test asserts them.
-impl RuntimeApi {
-    /// A stream that is not ordered with the null stream.
-    pub const NON_BLOCKING: c_uint = 1;
-    /// An event that keeps no time.
-    pub const UNTIMED: c_uint = 2;
-    /// Host memory that is pinned for every GPU.
-    pub const PORTABLE: c_uint = 1;
-    /// Host memory that kernels can address. HIP makes such memory coherent.
-    pub const MAPPED: c_uint = 2;
-    /// A capture that restricts other threads least.
-    pub const THREAD_LOCAL: c_uint = 1;
-    /// The status of a query about work that is not done.
-    pub const NOT_READY: i64 = 600;
-}
+use crate::{Gpu, Runtime, RuntimeApi};
 
 /// One GPU of a vendor.
 #[derive(Clone, Copy)]
 pub struct Context {
-    pub(crate) vendor: &'static dyn Vendor,
+    pub(crate) runtime: &'static dyn Runtime,
     gpu: &'static Gpu,
     token: usize,
 }
 
 impl Context {
-    pub(crate) fn new(vendor: &'static dyn Vendor, ordinal: usize) -> Result<Self> {
-        let gpu = vendor
+    pub(crate) fn new(runtime: &'static dyn Runtime, ordinal: usize) -> Result<Self> {
+        let gpu = runtime
             .gpus()
             .get(ordinal)
             .ok_or_else(|| Error::Absent(format!("there is no GPU {ordinal}")))?;
-        Ok(Self { vendor, gpu, token: vendor.token(ordinal)? })
+        Ok(Self { runtime, gpu, token: runtime.token(ordinal)? })
     }
 
     /// The GPU.
@@ -85,30 +32,30 @@ impl Context {
     /// Names this GPU, this plugin and the vendor's libraries for `kind`, for the keys of the cache.
     pub fn version(&self, kind: &Kind) -> Result<String> {
         let (info, own) = (&self.gpu.info, env!("CARGO_PKG_VERSION"));
-        let libraries = self.vendor.probe(kind)?;
+        let libraries = self.runtime.probe(kind)?;
         Ok(format!(
             "{} {}, plugin {own}, {}, {libraries}",
             info.name,
             info.target,
-            self.runtime().version()
+            self.api().version()
         ))
     }
 
-    pub(crate) fn runtime(&self) -> &'static RuntimeApi {
-        self.vendor.runtime()
+    pub(crate) fn api(&self) -> &'static RuntimeApi {
+        self.runtime.api()
     }
 
     /// Runs `body` with this GPU current, and leaves the thread's current one as it was.
     pub(crate) fn enter<T>(&self, body: impl FnOnce() -> Result<T>) -> Result<T> {
-        let previous = self.vendor.current()?;
+        let previous = self.runtime.current()?;
         if previous == self.token {
             return body();
         }
         // SAFETY: both tokens are the vendor's own.
-        unsafe { self.vendor.set_current(self.token) }?;
+        unsafe { self.runtime.set_current(self.token) }?;
         let outcome = Error::catch(body);
         // SAFETY: as above.
-        let restored = unsafe { self.vendor.set_current(previous) };
+        let restored = unsafe { self.runtime.set_current(previous) };
         outcome.and_then(|value| restored.map(|()| value))
     }
 

@@ -9,7 +9,7 @@ use stream_executor_sdk::{NativeStream, Plan, Result};
 use crate::{Owned, RuntimeApi};
 
 /// Held from the start of a capture until its graph is instantiated, if the vendor
-/// [builds graphs one at a time](crate::Vendor::builds_graphs_one_at_a_time).
+/// [builds graphs one at a time](crate::Runtime::builds_graphs_one_at_a_time).
 static BUILDING: Mutex<()> = Mutex::new(());
 
 #[derive(Default)]
@@ -53,11 +53,11 @@ pub(crate) struct Graph {
 impl Graph {
     pub fn begin_capture(stream: &Owned) -> Result<()> {
         let context = stream.context();
-        let building = context.vendor.builds_graphs_one_at_a_time().then(|| BUILDING.lock());
+        let building = context.runtime.builds_graphs_one_at_a_time().then(|| BUILDING.lock());
         let capture = Capture { building, handles: Vec::new() };
         // SAFETY: the stream is live, and its GPU current.
         let begin =
-            || unsafe { context.runtime().begin_capture(stream.get(), RuntimeApi::THREAD_LOCAL) };
+            || unsafe { context.api().begin_capture(stream.get(), RuntimeApi::THREAD_LOCAL) };
         context.enter(begin).map(|()| CAPTURE.set(Some(capture)))
     }
 
@@ -65,7 +65,7 @@ impl Graph {
     /// launch would otherwise do.
     pub fn end_capture(stream: &Owned) -> Result<Self> {
         let context = stream.context();
-        let api = context.runtime();
+        let api = context.api();
         let Capture { building, handles } = CAPTURE.take().unwrap_or_default();
         // SAFETY: each handle is live, and its GPU current. The executable graph is a copy.
         unsafe {
@@ -84,7 +84,7 @@ impl Graph {
 
 impl Plan for Graph {
     unsafe fn execute(&self, stream: NativeStream, _: &[*mut u8]) -> Result<()> {
-        let api = self.executable.context().runtime();
+        let api = self.executable.context().api();
         // SAFETY: the caller's promise, which for a graph covers all that was captured.
         unsafe { api.launch_graph(self.executable.get(), stream) }
     }

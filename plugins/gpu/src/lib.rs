@@ -1,9 +1,9 @@
 //! What the ROCm and CUDA plugins share: devices, streams, the portable kernels, and the shaping
 //! of each op into calls that a vendor's library accepts.
 //!
-//! A plugin implements [`Vendor`], which holds only what differs between the two, and calls
-//! [`register`]. Whatever a vendor's library lacks, a plan supplies from the portable kernels on
-//! the same device.
+//! A plugin implements [`Runtime`] and [`Vendor`], which hold only what differs between the two,
+//! and calls [`register`]. Whatever a vendor's library lacks, a plan supplies from the portable
+//! kernels on the same device.
 //!
 //! It is internal to those two plugins, and any release may change it.
 
@@ -12,28 +12,31 @@
 mod collectives;
 mod compiler;
 mod context;
+mod factory;
 pub mod ffi;
 mod graph;
 mod kernels;
 mod libraries;
 mod pipeline;
 mod platform;
+mod runtime;
 mod stream_handles;
 pub mod system;
 mod vendor;
 
 pub use collectives::Nccl;
 pub use compiler::{Compiler, CompilerApi};
-pub use context::{Context, Owned, RuntimeApi};
+pub use context::{Context, Owned};
 pub use graph::between_captures;
 pub use libraries::{
     AttentionCall, Blas, ConvCall, Dnn, Epilogue, Fft, FftCall, GemmCall, LtApi, LtChoice,
     LtDialect, LtProduct, Matrix, Scalars, variant_of, variants,
 };
 pub use pipeline::Call;
+pub use runtime::{Gpu, MatrixUnit, Runtime, RuntimeApi};
 use stream_executor_sdk::{Kind, Registrar};
 pub use stream_handles::StreamHandles;
-pub use vendor::{Doctor, Gpu, MatrixUnit, Start, Vendor};
+pub use vendor::{Doctor, Start, Vendor};
 
 /// Registers a platform and its libraries. `start` is not called until one of them is used.
 pub fn register(
@@ -45,12 +48,12 @@ pub fn register(
 ) {
     registrar.platform(name, priority, platform::GpuPlatform { start, doctor });
     for kind in Kind::STANDARD {
-        let factory = libraries::GpuFactory { start, kind, uses_vendor: true };
+        let factory = factory::GpuFactory { start, kind, uses_vendor: true };
         registrar.factory(name, kind, name, factory);
     }
     for kind in [&Kind::BLAS, &Kind::DNN] {
-        let factory = libraries::GpuFactory { start, kind, uses_vendor: false };
+        let factory = factory::GpuFactory { start, kind, uses_vendor: false };
         registrar.factory(name, kind, "portable", factory);
     }
-    registrar.factory(name, &Kind::COLLECTIVES, name, collectives::Collectives(start));
+    registrar.factory(name, &Kind::COLLECTIVES, name, factory::CollectivesFactory { start });
 }

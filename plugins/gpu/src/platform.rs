@@ -61,7 +61,7 @@ impl Device for GpuDevice {
     }
 
     fn create_stream(&self) -> Result<GpuStream> {
-        let api = self.0.runtime();
+        let api = self.0.api();
         // SAFETY: see the module's header.
         let stream = unsafe {
             Owned::new(
@@ -70,7 +70,7 @@ impl Device for GpuDevice {
                 |stream| api.destroy_stream(stream),
             )
         };
-        GpuStream::new(stream.map_err(|error| self.0.vendor.explain_stream_failure(error))?)
+        GpuStream::new(stream.map_err(|error| self.0.runtime.explain_stream_failure(error))?)
     }
 
     unsafe fn adopt_stream(&self, native: Handle) -> Result<GpuStream> {
@@ -84,7 +84,7 @@ impl Device for GpuDevice {
     }
 
     fn create_event(&self, timed: bool) -> Result<GpuEvent> {
-        let (api, flags) = (self.0.runtime(), if timed { 0 } else { RuntimeApi::UNTIMED });
+        let (api, flags) = (self.0.api(), if timed { 0 } else { RuntimeApi::UNTIMED });
         // SAFETY: see the module's header.
         unsafe {
             Owned::new(self.0, |out| api.create_event(out, flags), |event| api.destroy_event(event))
@@ -94,7 +94,7 @@ impl Device for GpuDevice {
 }
 
 pub(crate) fn allocate(context: Context, space: Space, bytes: usize) -> Result<Owned> {
-    let api = context.runtime();
+    let api = context.api();
     // SAFETY: see the module's header.
     unsafe {
         match space {
@@ -114,7 +114,7 @@ pub(crate) fn allocate(context: Context, space: Space, bytes: usize) -> Result<O
 /// Makes a call on a handle, with its GPU current.
 fn on<T>(owned: &Owned, call: impl FnOnce(&RuntimeApi, Handle) -> Result<T>) -> Result<T> {
     let context = owned.context();
-    context.enter(|| call(context.runtime(), owned.get()))
+    context.enter(|| call(context.api(), owned.get()))
 }
 
 pub(crate) struct GpuStream {
@@ -139,7 +139,7 @@ impl Stream for GpuStream {
         from: *const u8,
         bytes: usize,
     ) -> Result<()> {
-        let (vendor, from) = (self.native.context().vendor, from.cast_mut().cast());
+        let (vendor, from) = (self.native.context().runtime, from.cast_mut().cast());
         // SAFETY: the caller's promise.
         on(&self.native, |_, stream| unsafe {
             vendor.copy(stream, direction, to.cast(), from, bytes)
@@ -149,7 +149,7 @@ impl Stream for GpuStream {
     unsafe fn zero(&self, to: *mut u8, bytes: usize) -> Result<()> {
         // SAFETY: the caller's promise.
         on(&self.native, |_, stream| unsafe {
-            self.native.context().vendor.zero(stream, to.cast(), bytes)
+            self.native.context().runtime.zero(stream, to.cast(), bytes)
         })
     }
 
@@ -177,8 +177,7 @@ impl Stream for GpuStream {
     fn synchronize(&self) -> Result<()> {
         let context = self.native.context();
         // SAFETY: see the module's header.
-        context
-            .enter_regardless(|| unsafe { context.runtime().synchronize_stream(self.native.get()) })
+        context.enter_regardless(|| unsafe { context.api().synchronize_stream(self.native.get()) })
     }
 
     fn native(&self) -> Result<Handle> {

@@ -12,7 +12,7 @@ use crate::{install, tensile};
 
 const LIBRARIES: &str = "/opt/rocm/lib";
 
-pub(crate) fn capture(to: &Capture<'_>) -> io::Result<()> {
+pub(super) fn capture(to: &Capture<'_>) -> io::Result<()> {
     let system = &to.from;
     to.cards(VENDOR)?;
     system.cards(VENDOR).iter().try_for_each(|card| to.file(card.folder().join(MES_VERSION)))?;

@@ -1,7 +1,7 @@
 //! The installation that the plugin would load, and its versions as far as its files tell them.
 
-use stream_executor_gpu::ffi::{Located, Search};
-use stream_executor_gpu::system::{System, read_text};
+use stream_executor_gpu::ffi::Search;
+use stream_executor_gpu::system::{Located, System, read_text};
 
 use crate::install::{self, Component, HIP_SONAMES, ROCBLAS};
 use crate::tensile;

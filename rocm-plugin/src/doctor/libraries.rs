@@ -2,8 +2,7 @@
 
 use std::path::Path;
 
-use stream_executor_gpu::ffi::Located;
-use stream_executor_gpu::system::System;
+use stream_executor_gpu::system::{Located, System};
 use stream_executor_sdk::Severity::{Error, Warning};
 use stream_executor_sdk::{Diagnosis, LibraryReport};
 

@@ -9,14 +9,16 @@ mod visibility;
 
 use std::env;
 
-pub(crate) use capture::capture;
 use found::Found;
+use stream_executor_gpu::Doctor;
 use stream_executor_gpu::system::{Access, System};
 use stream_executor_sdk::Severity::{self, Error, Info, Warning};
 use stream_executor_sdk::{Diagnosis, GpuReport};
 use topology::Node;
 
 use crate::target;
+
+pub(crate) const DOCTOR: Doctor = Doctor { diagnose, capture: capture::capture };
 
 const VENDOR: u32 = 0x1002;
 const OVERRIDE: &str = "HSA_OVERRIDE_GFX_VERSION";
@@ -41,7 +43,7 @@ impl Gpu<'_> {
     }
 }
 
-pub(crate) fn diagnose(system: &System<'_>) -> Diagnosis {
+fn diagnose(system: &System<'_>) -> Diagnosis {
     let (mut found, nodes) = (Diagnosis::default(), topology::nodes(system));
     found.checked.push("the PCI bus and the KFD topology".to_owned());
     check_driver(system, &nodes, &mut found);

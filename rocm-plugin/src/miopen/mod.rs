@@ -22,7 +22,7 @@ use stream_executor_sdk::ops::ConvPass;
 use stream_executor_sdk::{Algorithm, Error, Result};
 
 use crate::blas::Products;
-use crate::{handles, hip, libraries};
+use crate::{handles, hip, target};
 
 const PREFIX: &str = "miopen-";
 /// The algorithm that takes the solver which MIOpen's Find measures to be the fastest.
@@ -80,7 +80,7 @@ fn create_handle(context: Context) -> Result<Owned> {
     unsafe {
         handles::create(
             context,
-            libraries::max_workspace_bytes(context.gpu()),
+            target::max_workspace_bytes(context.gpu()),
             |out| api.miopenCreateWithStream(out, ptr::null_mut()),
             |handle| api.miopenDestroy(handle),
         )

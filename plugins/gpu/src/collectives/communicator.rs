@@ -144,7 +144,7 @@ impl Communicator {
 
 /// A word of pinned memory in which the host sees the GPU's writes at once.
 fn allocate_marker(context: Context) -> Result<Owned> {
-    let api = context.runtime();
+    let api = context.api();
     let flags = RuntimeApi::PORTABLE | RuntimeApi::MAPPED;
     // SAFETY: it only writes the address, and `Owned` makes the GPU current.
     let allocate = |out| unsafe { api.allocate_host(out, size_of::<u32>(), flags) };

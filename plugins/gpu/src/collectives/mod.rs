@@ -11,24 +11,16 @@ use api::{UniqueId, datatype, operator};
 use communicator::Communicator;
 use stream_executor_sdk::ops::{Collective, Op, Pattern};
 use stream_executor_sdk::{
-    Algorithm, Descriptor, Direction, Error, Factory, GroupId, Library, Membership, NativeStream,
-    Plan, Result,
+    Algorithm, Descriptor, Direction, Error, GroupId, Library, Membership, NativeStream, Plan,
+    Result,
 };
 
+use crate::Context;
 use crate::ffi::Handle;
-use crate::{Context, Start};
 
-pub(crate) struct Collectives(pub Start);
-
-impl Factory for Collectives {
-    fn probe(&self) -> Result<()> {
-        (self.0)()?.nccl().map(drop)
-    }
-
-    fn open(&self, ordinal: usize) -> Result<Box<dyn Library>> {
-        let context = Context::new((self.0)()?, ordinal)?;
-        Ok(Box::new(Member { context, nccl: context.vendor.nccl()?, size: 1, communicator: None }))
-    }
+/// Opens the library of collectives on one GPU, as a group of one.
+pub(crate) fn open(context: Context, nccl: &'static Nccl) -> Box<dyn Library> {
+    Box::new(Member { context, nccl, size: 1, communicator: None })
 }
 
 #[derive(Clone)]
@@ -101,7 +93,7 @@ impl Plan for Exchange {
         unsafe {
             let Some(communicator) = communicator else {
                 let bytes = count * op.x.dtype.size();
-                let copy = || context.vendor.copy(stream, Direction::OnDevice, out, x, bytes);
+                let copy = || context.runtime.copy(stream, Direction::OnDevice, out, x, bytes);
                 return if x == out { Ok(()) } else { copy() };
             };
             match op.pattern {

@@ -8,7 +8,7 @@ mod search;
 use std::ffi::{c_char, c_int, c_void};
 use std::fmt::Display;
 
-pub use search::{Located, Search, SharedLibrary};
+pub use search::{Search, SharedLibrary};
 use stream_executor_sdk::{Error, Result};
 
 /// Any of a vendor's opaque pointers, and an address on a device.

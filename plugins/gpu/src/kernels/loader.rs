@@ -109,7 +109,7 @@ impl Loader {
 
     fn new(context: Context) -> Result<Self> {
         let gpu = context.gpu();
-        let compiler = context.vendor.compiler(gpu)?;
+        let compiler = context.runtime.compiler(gpu)?;
         let prelude = format!("#define SE_WAVE {}\n{}", gpu.wave, include_str!("prelude.cu"));
         let tiled_header = tiled::header(gpu);
         let version = context.version(&Kind::KERNELS)?;
@@ -262,7 +262,7 @@ impl Loader {
     }
 
     fn load_module(&self, image: Vec<u8>) -> Result<Owned> {
-        let api = self.context.runtime();
+        let api = self.context.api();
         let start = image.as_ptr().cast();
         // SAFETY: the image is the compiler's. The closure keeps it, since a runtime may go on
         // reading it while the module is loaded.
@@ -279,11 +279,11 @@ impl Loader {
         let mut function = ptr::null_mut();
         let name = c_string(entry);
         // SAFETY: the module is loaded on the current GPU.
-        unsafe { self.context.runtime().get_function(&mut function, module.get(), name.as_ptr()) }?;
+        unsafe { self.context.api().get_function(&mut function, module.get(), name.as_ptr()) }?;
         let launch_shared_bytes = match shared_bytes {
             0 => 0,
             // SAFETY: the function has just been found in that module.
-            bytes => unsafe { self.context.vendor.reserve_shared_memory(function, bytes) }?,
+            bytes => unsafe { self.context.runtime.reserve_shared_memory(function, bytes) }?,
         };
         Ok(Loaded { _module: module, function: function.expose_provenance(), launch_shared_bytes })
     }

@@ -140,7 +140,7 @@ impl Call for Kernel {
         let [i, j, k] = self.block;
         let shared_bytes = loaded.launch_shared_bytes as c_uint;
         let arguments = arguments.as_mut_ptr();
-        let api = self.loader.context.runtime();
+        let api = self.loader.context.api();
         // SAFETY: the caller's promise. The runtime copies the arguments before it returns.
         unsafe {
             api.launch(

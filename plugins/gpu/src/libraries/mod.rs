@@ -16,12 +16,10 @@ pub use fft::FftCall;
 pub use gemm::{GemmCall, Matrix, Scalars};
 pub use lt::{LtApi, LtChoice, LtDialect, LtProduct};
 use stream_executor_sdk::ops::{FftMode, Op, SOURCE_KERNEL};
-use stream_executor_sdk::{
-    Algorithm, DType, Descriptor, Error, Factory, Kind, Library, Plan, Result,
-};
+use stream_executor_sdk::{Algorithm, DType, Descriptor, Error, Kind, Library, Plan, Result};
 
 use crate::kernels::{Kernels, Planner};
-use crate::{Call, Context, Start};
+use crate::{Call, Context};
 
 /// The algorithm that uses the portable kernels alone.
 const PORTABLE: &str = "portable";
@@ -135,63 +133,20 @@ pub trait Fft: Send + Sync {
     fn fft(&self, call: &FftCall) -> Result<Box<dyn Call>>;
 }
 
-pub(crate) struct GpuFactory {
-    pub start: Start,
-    pub kind: &'static Kind,
-    /// Whether the vendor's library for the kind takes part, or only the portable kernels.
-    pub uses_vendor: bool,
-}
-
-impl GpuFactory {
-    /// The kind whose vendor libraries it loads.
-    fn loaded_kind(&self) -> &Kind {
-        if self.uses_vendor { self.kind } else { &Kind::KERNELS }
-    }
-}
-
-impl Factory for GpuFactory {
-    fn probe(&self) -> Result<()> {
-        (self.start)()?.probe(self.loaded_kind()).map(drop)
-    }
-
-    fn open(&self, ordinal: usize) -> Result<Box<dyn Library>> {
-        let context = Context::new((self.start)()?, ordinal)?;
-        context.enter(|| {
-            let kernels = Kernels::new(context)?;
-            let opened = match self.loaded_kind() {
-                kind if *kind == Kind::BLAS => context.vendor.blas(context).map(Vendor::Blas),
-                kind if *kind == Kind::DNN => context.vendor.dnn(context).map(Vendor::Dnn),
-                kind if *kind == Kind::FFT => context.vendor.fft(context).map(Vendor::Fft),
-                _ => Ok(Vendor::None),
-            };
-            let vendor = match opened {
-                Err(Error::Unsupported(reason)) => {
-                    tracing::warn!("`{}` has only the portable kernels: {reason}", self.kind);
-                    Vendor::None
-                }
-                opened => opened?,
-            };
-            Ok(Box::new(GpuLibrary {
-                context,
-                kernels,
-                vendor,
-                version: format!("{}, {}", context.version(self.loaded_kind())?, tiled::REVISION),
-            }) as _)
-        })
-    }
-}
-
-enum Vendor {
+/// The vendor's library for one kind, open on one GPU.
+pub(crate) enum VendorLibrary {
     Blas(Box<dyn Blas>),
     Dnn(Box<dyn Dnn>),
     Fft(Box<dyn Fft>),
+    /// The portable kernels do all the work.
     None,
 }
 
-struct GpuLibrary {
+/// The plans of one kind on one GPU, from a vendor's library and the portable kernels.
+pub(crate) struct GpuLibrary {
     context: Context,
     kernels: Kernels,
-    vendor: Vendor,
+    vendor: VendorLibrary,
     version: String,
 }
 
@@ -208,14 +163,14 @@ impl Library for GpuLibrary {
         let mut ours = tiled::algorithms(self.context.gpu(), &op);
         let is_thin = matches!(&op, Op::Gemm(op) if gemm::is_thin(op));
         let vendors = match (op, &self.vendor) {
-            (Op::Gemm(op), Vendor::Blas(blas)) => gemm::algorithms(&**blas, &op),
-            (Op::Conv(op), Vendor::Dnn(dnn)) => {
+            (Op::Gemm(op), VendorLibrary::Blas(blas)) => gemm::algorithms(&**blas, &op),
+            (Op::Conv(op), VendorLibrary::Dnn(dnn)) => {
                 self.context.enter(|| conv::algorithms(&**dnn, &op))?
             }
-            (Op::Attention(op), Vendor::Dnn(dnn)) => {
+            (Op::Attention(op), VendorLibrary::Dnn(dnn)) => {
                 Candidates { ahead: attention::algorithms(&**dnn, &op), behind: Vec::new() }
             }
-            (Op::Fft(_), Vendor::Fft(fft)) => return Ok(vec![fft.name().into()]),
+            (Op::Fft(_), VendorLibrary::Fft(fft)) => return Ok(vec![fft.name().into()]),
             (Op::Scatter(_), _) => {
                 return Ok(vec![PORTABLE.into(), Algorithm::last_resort(ORDERED)]);
             }
@@ -242,6 +197,17 @@ impl Library for GpuLibrary {
 }
 
 impl GpuLibrary {
+    /// `loaded_kind` is the kind whose vendor libraries are in use, and so are part of the version.
+    pub fn new(
+        context: Context,
+        kernels: Kernels,
+        vendor: VendorLibrary,
+        loaded_kind: &Kind,
+    ) -> Result<Self> {
+        let version = format!("{}, {}", context.version(loaded_kind)?, tiled::REVISION);
+        Ok(Self { context, kernels, vendor, version })
+    }
+
     fn build(
         &self,
         planner: &mut Planner<'_>,
@@ -258,12 +224,14 @@ impl GpuLibrary {
             }
             (Op::Gemm(op), _) if algorithm == DOTS => planner.dots(&op),
             (Op::Gemm(op), _) if is_portable => gemm::portable(planner, &op),
-            (Op::Gemm(op), Vendor::Blas(blas)) => gemm::plan(planner, &**blas, &op, algorithm),
+            (Op::Gemm(op), VendorLibrary::Blas(blas)) => {
+                gemm::plan(planner, &**blas, &op, algorithm)
+            }
             (Op::Conv(op), _) if is_portable => conv::portable(planner, &op),
-            (Op::Conv(op), Vendor::Dnn(dnn)) => conv::plan(planner, &**dnn, &op, algorithm),
+            (Op::Conv(op), VendorLibrary::Dnn(dnn)) => conv::plan(planner, &**dnn, &op, algorithm),
             (Op::Attention(op), _) if is_portable => planner.attention(&op, None),
-            (Op::Attention(op), Vendor::Dnn(dnn)) => attention::plan(planner, &**dnn, &op),
-            (Op::Fft(op), Vendor::Fft(library)) => fft::plan(planner, &**library, &op),
+            (Op::Attention(op), VendorLibrary::Dnn(dnn)) => attention::plan(planner, &**dnn, &op),
+            (Op::Fft(op), VendorLibrary::Fft(library)) => fft::plan(planner, &**library, &op),
             (Op::Pool(op), _) => planner.pool(&op),
             (Op::Norm(op), _) => planner.norm(&op),
             (Op::Softmax(op), _) => planner.softmax(&op),

@@ -4,8 +4,7 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
-use super::{Access, System, file_name};
-use crate::ffi::Located;
+use super::{Access, Located, System, file_name};
 
 /// A copy under way.
 #[derive(Debug)]

@@ -2,6 +2,7 @@
 
 mod access;
 mod capture;
+mod located;
 mod pci;
 
 use std::os::unix::ffi::OsStrExt;
@@ -10,6 +11,7 @@ use std::{env, fs};
 
 pub use access::Access;
 pub use capture::Capture;
+pub use located::Located;
 pub use pci::Card;
 
 /// Where pip puts packages below a prefix by default.
