@@ -2,7 +2,7 @@ use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
 
 use stream_executor::DType::{C64, F16, F32, I32, I64};
-use stream_executor::{Complex32, Complex64, Error, Tensor, Tensors, f16};
+use stream_executor::{Complex32, Complex64, DType, Error, Tensor, Tensors, f16};
 
 fn sample() -> Tensors {
     Tensors::from_iter([
@@ -100,4 +100,32 @@ fn a_repeated_name_and_notes_that_are_not_text_are_let_through() {
     let length = (header.len() as u64).to_le_bytes();
     fs::write(&file, [&length, header.as_bytes(), &5i32.to_le_bytes()].concat()).unwrap();
     assert_eq!(Tensors::open(&file).unwrap().get("x").unwrap().to_vec::<i32>().unwrap(), [5]);
+}
+
+#[test]
+fn every_type_is_saved_and_read_back() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    for &dtype in DType::ALL {
+        let bytes: Vec<u8> = (1..).take(3 * dtype.size()).collect();
+        let tensor = Tensor::from_bytes(dtype, [3], bytes.clone()).unwrap();
+        Tensors::from_iter([("x", tensor)]).save(&file).unwrap();
+        let read = Tensors::open(&file).unwrap().get_as("x", dtype, &[3]).unwrap();
+        assert_eq!(read.bytes().unwrap(), bytes, "{dtype}");
+    }
+}
+
+#[test]
+fn every_float_and_complex_type_converts_and_no_other_does() {
+    let reals = Tensor::new([2], &[1.5f64, -0.25]).unwrap();
+    let complex = Tensor::new([1], &[Complex64::new(1.5, -0.25)]).unwrap();
+    for &dtype in DType::ALL {
+        let wide = if dtype.is_complex() { &complex } else { &reals };
+        let converted = wide.convert(dtype);
+        if dtype.is_integer() {
+            assert!(matches!(converted, Err(Error::InvalidData { .. })), "{dtype}");
+        } else {
+            let back = converted.unwrap().convert(wide.dtype()).unwrap();
+            assert_eq!(back.bytes().unwrap(), wide.bytes().unwrap(), "{dtype}");
+        }
+    }
 }

@@ -98,7 +98,8 @@ fn random_inputs(program: &Program, dtype: DType, radius: f32, rng: &mut Rng) ->
 
 fn random_input(spec: &BufferSpec, dtype: DType, radius: f32, rng: &mut Rng) -> Result<Tensor> {
     let positions = 0..spec.elements();
-    if spec.dtype.is_integer() {
+    // The only integer inputs are a model's token ids.
+    if spec.dtype == DType::I32 {
         let ids: Vec<_> = positions.map(|_| rng.i32(0..Bert::MINI_LM.vocab_size as i32)).collect();
         return Tensor::new(&*spec.shape, &ids);
     }

@@ -11,18 +11,30 @@ mod sealed {
 
 /// A Rust type that has a [`DType`].
 pub trait Element: Copy + sealed::Sealed {
-    /// That type.
+    /// The type of a buffer or a tensor whose elements are this Rust type.
     const DTYPE: DType;
 }
 
 macro_rules! elements {
-    ($($type:ty: $dtype:ident),*) => {$(
-        impl sealed::Sealed for $type {}
-        impl Element for $type {
-            const DTYPE: DType = DType::$dtype;
+    ($($type:ty: $dtype:ident),*) => {
+        $(
+            impl sealed::Sealed for $type {}
+            impl Element for $type {
+                const DTYPE: DType = DType::$dtype;
+            }
+        )*
+
+        #[test]
+        fn every_type_has_an_element_of_its_size() {
+            let sizes = [$((DType::$dtype, size_of::<$type>())),*];
+            for &dtype in DType::ALL {
+                assert!(sizes.contains(&(dtype, dtype.size())), "`{dtype}` has no `Element`");
+            }
         }
-    )*};
+    };
 }
 
-elements!(f16: F16, bf16: Bf16, f32: F32, f64: F64, Complex32: C64, Complex64: C128);
-elements!(i32: I32, i64: I64, u8: U8);
+elements!(
+    f16: F16, bf16: Bf16, f32: F32, f64: F64, Complex32: C64, Complex64: C128,
+    i32: I32, i64: I64, u8: U8
+);

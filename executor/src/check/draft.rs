@@ -13,7 +13,7 @@ use stream_executor_sdk::ops::Schema;
 use crate::program::Role;
 use crate::reference::array::{Array, positions};
 use crate::reference::compare::Tolerance;
-use crate::{DType, Error, Kind, Layout, Program, Result, Tensors};
+use crate::{DType, Error, Kind, Layout, Program, Result, Tensor, Tensors};
 
 /// An operand: its view, who fills it, and with what.
 #[derive(Clone)]
@@ -132,37 +132,54 @@ impl Arg {
         self.fill(move |at, random| special.iter().find(|s| s.0 == at).map_or(random, |s| s.1))
     }
 
-    /// The view within its buffer, and the shape of that buffer.
-    fn placed(&self) -> (Layout, Vec<usize>) {
+    fn placement(&self) -> Placement {
         let view = &self.view;
         let guard = if self.role == Role::State { ALIGNMENT / view.dtype.size() } else { 0 };
         if guard == 0 && *view == Layout::dense(self.stored, view.shape.clone()) {
-            // With nothing behind it, a sanitizer sees any read past its end.
-            return (view.clone(), view.shape.clone());
+            // The buffer ends where the view does, so a sanitizer sees any read past the view's end.
+            return Placement { view: view.clone(), buffer_shape: view.shape.clone() };
         }
         let bytes = (guard + view.offset + view.span() + guard) * view.dtype.size();
-        (view.clone().at(guard + view.offset), vec![bytes.div_ceil(self.stored.size())])
+        Placement {
+            view: view.clone().at(guard + view.offset),
+            buffer_shape: vec![bytes.div_ceil(self.stored.size())],
+        }
     }
 
-    fn contents(&self, seed: u64) -> Array {
-        let (view, shape) = self.placed();
-        let mut array = Array::zeros(self.stored, shape.iter().product());
-        // Guards differ from each other, so that copying one over another shows too.
-        let around = if self.role == Role::State { Fill::Random } else { Fill::Poison };
-        let background = (0..array.len()).map(|at| (&around, at, at));
-        let values = positions(&view).into_iter().enumerate().map(|(i, at)| (&self.fill, i, at));
-        for (fill, position, at) in background.chain(values) {
+    /// The initial contents of the operand's whole buffer.
+    fn contents(&self, seed: u64) -> Result<Tensor> {
+        let Placement { view, buffer_shape } = self.placement();
+        let mut array = Array::zeros(self.stored, buffer_shape.iter().product())?;
+        let len = array.len();
+        // `position` counts within the view, and `at` within the buffer.
+        let mut set = |fill: &Fill, position: usize, at: usize| {
             let bits = scramble(seed << 32 | at as u64);
             let random = bits as i64 as f64 / i64::MAX as f64;
             match fill {
                 Fill::With(value) => array.set_real(at, value(position, random)),
-                _ if self.stored.is_integer() => array.set_integer(at, bits as i64),
+                Fill::Random | Fill::Poison if self.stored.is_integer() => {
+                    array.set_integer(at, bits as i64);
+                }
                 Fill::Random => array.set_real(at, random),
                 Fill::Poison => array.set_real(at, f64::NAN),
             }
+        };
+        // Guards differ from each other, so that copying one over another shows too.
+        let background = if self.role == Role::State { Fill::Random } else { Fill::Poison };
+        for at in 0..len {
+            set(&background, at, at);
         }
-        array
+        for (position, at) in positions(&view).into_iter().enumerate() {
+            set(&self.fill, position, at);
+        }
+        array.to_tensor(self.stored, &buffer_shape)
     }
+}
+
+/// Where an operand lies in its buffer.
+struct Placement {
+    view: Layout,
+    buffer_shape: Vec<usize>,
 }
 
 /// The output function of SplitMix64.
@@ -300,7 +317,8 @@ impl Draft {
             return Err(Error::program("the case", format!("it has no operand `{name}`")));
         }
         let buffers = self.args.iter().map(|(name, arg)| {
-            let (dtype, shape) = (arg.stored.name(), arg.placed().1);
+            let dtype = arg.stored.name();
+            let shape = arg.placement().buffer_shape;
             (name.clone(), json!({"dtype": dtype, "shape": shape, "role": arg.role.name()}))
         });
         let buffers: Map<_, _> = buffers.collect();
@@ -311,7 +329,7 @@ impl Draft {
     fn with_views(&self, thunk: &Value) -> Value {
         let resolve = |operand: &mut Value| {
             if let Some((name, arg)) = operand.as_str().and_then(|n| self.args.get_key_value(n)) {
-                let Layout { dtype, shape, strides, offset } = arg.placed().0;
+                let Layout { dtype, shape, strides, offset } = arg.placement().view;
                 *operand = json!({
                     "buffer": name, "dtype": dtype.name(),
                     "offset": offset, "shape": shape, "strides": strides,
@@ -331,13 +349,13 @@ impl Draft {
 
     /// The inputs, constants and initial state.
     pub fn data(&self) -> Result<Tensors> {
-        let is_given = |arg: &Arg| !matches!(arg.role, Role::Temp | Role::Output);
-        (self.args.iter().zip(0..))
-            .filter(|((_, arg), _)| is_given(arg))
-            .map(|((name, arg), seed)| {
-                Ok((name.clone(), arg.contents(seed).to_tensor(arg.stored, &arg.placed().1)?))
-            })
-            .collect()
+        let mut data = Tensors::new();
+        for ((name, arg), seed) in self.args.iter().zip(0..) {
+            if !matches!(arg.role, Role::Temp | Role::Output) {
+                data.insert(name, arg.contents(seed)?);
+            }
+        }
+        Ok(data)
     }
 }
 

@@ -18,18 +18,31 @@ pub(super) struct Trial {
     executions: usize,
 }
 
-/// The buffers of a trial that the host can see on a device, in the program's order.
+/// The device's copies of a trial's inputs, outputs and state, in the program's order.
 pub(super) struct Bindings<'a> {
     trial: &'a Trial,
-    buffers: Vec<(usize, &'a BufferSpec, Buffer)>,
+    buffers: Vec<Binding<'a>>,
+}
+
+struct Binding<'a> {
+    /// The position of `spec` among the program's buffers.
+    index: usize,
+    spec: &'a BufferSpec,
+    buffer: Buffer,
 }
 
 impl Trial {
     pub fn new(draft: &Draft) -> Result<Self> {
-        let (program, data) = (draft.program()?, draft.data()?);
+        let program = draft.program()?;
+        let data = draft.data()?;
         let expected = interpret::run(&program, &data, draft.executions)?;
-        let (tolerance, executions) = (draft.tolerance, draft.executions);
-        Ok(Self { program, data, expected, tolerance, executions })
+        Ok(Self {
+            program,
+            data,
+            expected,
+            tolerance: draft.tolerance,
+            executions: draft.executions,
+        })
     }
 
     pub fn initialize(&self, device: &Device) -> Result<(Executable, Bindings<'_>)> {
@@ -42,7 +55,7 @@ impl Trial {
                 Role::State => executable.state(&spec.name)?,
                 Role::Constant | Role::Temp => continue,
             };
-            buffers.push((index, spec, buffer));
+            buffers.push(Binding { index, spec, buffer });
         }
         Ok((executable, Bindings { trial: self, buffers }))
     }
@@ -56,12 +69,15 @@ impl Trial {
         verdict
     }
 
-    /// Only a second run shows a plan that spoils a constant, or counts on a clean workspace.
+    /// Runs the program twice from the same state. Only the second run shows a plan that overwrites
+    /// a constant, or that relies on a zeroed workspace.
     fn run_twice(&self, device: &Device) -> Verdict {
         let (mut executable, mut bindings) = self.initialize(device)?;
         let stream = device.stream()?;
         let mut run = |bindings: &mut Bindings<'_>| {
-            (0..self.executions).try_for_each(|_| bindings.execute(&mut executable, &stream))?;
+            for _ in 0..self.executions {
+                bindings.execute(&mut executable, &stream)?;
+            }
             stream.synchronize().map_err(failed)?;
             bindings.verify()
         };
@@ -74,58 +90,75 @@ impl Trial {
     }
 
     fn reproduction(&self) -> Result<Reproduction> {
-        let expected = (self.program.buffers().iter().zip(&self.expected.arrays))
-            .filter(|(spec, _)| matches!(spec.role, Role::Output | Role::State))
-            .map(|(spec, array)| Ok((&*spec.name, array.to_tensor(spec.dtype, &spec.shape)?)));
+        let mut expected = Tensors::new();
+        for (spec, array) in self.program.buffers().iter().zip(&self.expected.arrays) {
+            if matches!(spec.role, Role::Output | Role::State | Role::InOut) {
+                expected.insert(&spec.name, array.to_tensor(spec.dtype, &spec.shape)?);
+            }
+        }
         Ok(Reproduction {
             program: self.program.clone(),
             data: self.data.clone(),
             executions: self.executions,
-            expected: expected.collect::<Result<_>>()?,
+            expected,
         })
     }
 }
 
 impl Bindings<'_> {
     pub fn execute(&mut self, executable: &mut Executable, stream: &Stream) -> Verdict {
-        let (mut inputs, mut outputs) = (Vec::new(), Vec::new());
-        for (_, spec, buffer) in &mut self.buffers {
+        let mut inputs = Vec::new();
+        let mut outputs = Vec::new();
+        for Binding { spec, buffer, .. } in &mut self.buffers {
             match spec.role {
                 Role::Input => inputs.push((spec.name.as_str(), &*buffer)),
-                Role::Output => outputs.push((spec.name.as_str(), buffer)),
-                _ => {}
+                Role::Output | Role::InOut => outputs.push((spec.name.as_str(), buffer)),
+                Role::State | Role::Constant | Role::Temp => {}
             }
         }
-        // Initialize was the time to decline, so now even `Unsupported` is a failure.
+        // A provider may decline only at initialize, so here even `Unsupported` is a failure.
         executable.execute(stream, &inputs, &mut outputs).map_err(failed)
     }
 
-    /// A copy of each state buffer as it was at initialize.
+    /// A copy of each buffer that carries values between executions, as it was at initialize.
     pub fn initial_state(&self, device: &Device) -> Result<Vec<Buffer>> {
-        let state = self.buffers.iter().filter(|(_, spec, _)| spec.role == Role::State);
-        state.map(|(_, spec, _)| device.upload_tensor(self.trial.data.get(&spec.name)?)).collect()
+        let mut copies = Vec::new();
+        for Binding { spec, .. } in &self.buffers {
+            if matches!(spec.role, Role::State | Role::InOut) {
+                copies.push(device.upload_tensor(self.trial.data.get(&spec.name)?)?);
+            }
+        }
+        Ok(copies)
     }
 
     /// Enqueues putting the state back to `initial`, and the outputs to zeros.
     pub fn reset(&mut self, stream: &Stream, initial: &[Buffer]) -> Result<()> {
         let mut initial = initial.iter();
-        self.buffers.iter_mut().try_for_each(|(_, spec, buffer)| match spec.role {
-            Role::State => initial.next().map_or(Ok(()), |initial| stream.copy(buffer, initial)),
-            Role::Output => stream.zero(buffer),
-            _ => Ok(()),
-        })
+        for Binding { spec, buffer, .. } in &mut self.buffers {
+            match spec.role {
+                Role::State | Role::InOut => {
+                    if let Some(initial) = initial.next() {
+                        stream.copy(buffer, initial)?;
+                    }
+                }
+                Role::Output => stream.zero(buffer)?,
+                Role::Input | Role::Constant | Role::Temp => {}
+            }
+        }
+        Ok(())
     }
 
     /// Compares the results, the guards around them and the inputs with the reference's.
     pub fn verify(&self) -> Verdict {
-        let Trial { expected: Memory { arrays, written }, tolerance, .. } = self.trial;
-        self.buffers.iter().try_for_each(|&(index, spec, ref buffer)| {
+        let Trial { expected, tolerance, .. } = self.trial;
+        for Binding { index, spec, buffer } in &self.buffers {
             let found = Array::of(&buffer.to_tensor(spec.shape.clone())?)?;
-            let place = if spec.role == Role::Input { "the input " } else { "" };
-            match difference(&found, &arrays[index], &written[index], *tolerance) {
-                Some(difference) => Err(failed(format!("in {place}`{}`, {difference}", spec.name))),
-                None => Ok(()),
+            let written = &expected.written[*index];
+            if let Some(how) = difference(&found, &expected.arrays[*index], written, *tolerance)? {
+                let place = if spec.role == Role::Input { "the input " } else { "" };
+                return Err(failed(format!("in {place}`{}`, {how}", spec.name)));
             }
-        })
+        }
+        Ok(())
     }
 }

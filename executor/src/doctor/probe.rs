@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use super::{Diagnosis, GpuReport, Report, Severity};
 use crate::DType::F32;
-use crate::{Error, Kind, ProgramBuilder, Registry, Result, Tensors};
+use crate::{Error, Kind, Program, ProgramBuilder, Registry, Result, Tensors};
 
 /// A platform, to list its devices, or a device and a kind, to run a small op.
 const QUESTION: &str = "STREAM_EXECUTOR_PROBE";
@@ -291,15 +291,38 @@ fn last_words(mut output: File) -> io::Result<String> {
 
 /// Builds and runs one small op. Whether its answer is right is for the conformance suite.
 fn exercise(registry: &Registry, device: &str, kind: &Kind) -> Result<()> {
-    let (device, p) = (registry.open(device)?, ProgramBuilder::new());
+    let device = registry.open(device)?;
+    let program = sample_program(kind)?;
+    let stream = device.stream()?;
+    program.initialize(&device, &Tensors::new())?.execute(&stream, &[], &mut [])?;
+    stream.synchronize()
+}
+
+/// A program of one small op from a library of this kind.
+fn sample_program(kind: &Kind) -> Result<Program> {
+    let p = ProgramBuilder::new();
     let x = p.state("x", F32, [8, 8, 8]);
     _ = match kind {
         kind if *kind == Kind::BLAS => x.matmul(x).emit(),
         kind if *kind == Kind::DNN => x.conv(x).emit(),
         kind if *kind == Kind::FFT => x.rfft(1),
-        _ => x + 1.0,
+        kind if *kind == Kind::KERNELS => x + 1.0,
+        other => {
+            return Err(Error::argument("the probe", format!("has no op of the kind `{other}`")));
+        }
     };
-    let stream = device.stream()?;
-    p.build()?.initialize(&device, &Tensors::new())?.execute(&stream, &[], &mut [])?;
-    stream.synchronize()
+    p.build()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_standard_kind_is_probed_with_an_op_of_that_kind() {
+        for kind in Kind::STANDARD {
+            assert_eq!(sample_program(kind).unwrap().kinds(), std::slice::from_ref(kind));
+        }
+        assert!(sample_program(&Kind::new("sparse")).is_err());
+    }
 }

@@ -3,29 +3,65 @@
 use bytemuck::pod_read_unaligned as read;
 use half::{bf16, f16};
 
+use super::unknown;
 use crate::{DType, Layout, Result, Tensor};
+
+/// The real types that the reference can read and write.
+///
+/// Unlike [`DType`], this enum is closed, so the compiler finds each `match` that lacks a new type.
+#[derive(Clone, Copy)]
+enum Scalar {
+    F16,
+    Bf16,
+    F32,
+    F64,
+    I32,
+    I64,
+    U8,
+}
+
+impl Scalar {
+    /// The type of each real part of an element.
+    fn of(dtype: DType) -> Result<Self> {
+        match dtype {
+            DType::F16 => Ok(Self::F16),
+            DType::Bf16 => Ok(Self::Bf16),
+            DType::F32 | DType::C64 => Ok(Self::F32),
+            DType::F64 | DType::C128 => Ok(Self::F64),
+            DType::I32 => Ok(Self::I32),
+            DType::I64 => Ok(Self::I64),
+            DType::U8 => Ok(Self::U8),
+            other => Err(unknown("type", other.name())),
+        }
+    }
+}
 
 /// A buffer as its real parts: a complex element takes two positions.
 #[derive(Clone)]
 pub(crate) struct Array {
     dtype: DType,
+    scalar: Scalar,
     bytes: Vec<u8>,
 }
 
 impl Array {
-    pub fn zeros(dtype: DType, elements: usize) -> Self {
-        Self { dtype: dtype.real(), bytes: vec![0; elements * dtype.size()] }
+    fn from_bytes(dtype: DType, bytes: Vec<u8>) -> Result<Self> {
+        Ok(Self { dtype: dtype.real(), scalar: Scalar::of(dtype)?, bytes })
+    }
+
+    pub fn zeros(dtype: DType, elements: usize) -> Result<Self> {
+        Self::from_bytes(dtype, vec![0; elements * dtype.size()])
     }
 
     pub fn of(tensor: &Tensor) -> Result<Self> {
-        Ok(Self { dtype: tensor.dtype().real(), bytes: tensor.bytes()?.into_owned() })
+        Self::from_bytes(tensor.dtype(), tensor.bytes()?.into_owned())
     }
 
     pub fn to_tensor(&self, dtype: DType, shape: &[usize]) -> Result<Tensor> {
         Tensor::from_bytes(dtype, shape, self.bytes.clone())
     }
 
-    /// Never a complex type.
+    /// The type of the number at each position, which is never a complex type.
     pub fn dtype(&self) -> DType {
         self.dtype
     }
@@ -48,52 +84,56 @@ impl Array {
     }
 
     pub fn real(&self, at: usize) -> f64 {
-        match self.dtype {
-            DType::F16 => read::<f16>(self.bits(at)).into(),
-            DType::Bf16 => read::<bf16>(self.bits(at)).into(),
-            DType::F32 => read::<f32>(self.bits(at)).into(),
-            DType::F64 => read(self.bits(at)),
-            _ => self.integer(at) as f64,
+        match self.scalar {
+            Scalar::F16 => read::<f16>(self.bits(at)).into(),
+            Scalar::Bf16 => read::<bf16>(self.bits(at)).into(),
+            Scalar::F32 => read::<f32>(self.bits(at)).into(),
+            Scalar::F64 => read(self.bits(at)),
+            Scalar::I32 | Scalar::I64 | Scalar::U8 => self.integer(at) as f64,
         }
     }
 
-    /// For an array of integers.
+    /// Reads an integer exactly, and truncates a float.
     pub fn integer(&self, at: usize) -> i64 {
-        match self.dtype {
-            DType::I64 => read(self.bits(at)),
-            DType::I32 => read::<i32>(self.bits(at)).into(),
-            _ => self.bits(at)[0].into(),
+        match self.scalar {
+            Scalar::I64 => read(self.bits(at)),
+            Scalar::I32 => read::<i32>(self.bits(at)).into(),
+            Scalar::U8 => read::<u8>(self.bits(at)).into(),
+            Scalar::F16 | Scalar::Bf16 | Scalar::F32 | Scalar::F64 => self.real(at) as i64,
         }
     }
 
     /// Rounds to a float type. For an integer type it truncates and saturates, with NaN as 0.
     pub fn set_real(&mut self, at: usize, value: f64) {
-        match self.dtype {
-            DType::F16 => self.set_bits(at, &f16::from_f32(value as f32).to_ne_bytes()),
-            DType::Bf16 => self.set_bits(at, &bf16::from_f32(value as f32).to_ne_bytes()),
-            DType::F32 => self.set_bits(at, &(value as f32).to_ne_bytes()),
-            DType::F64 => self.set_bits(at, &value.to_ne_bytes()),
-            DType::I64 => self.set_integer(at, value as i64),
-            DType::I32 => self.set_integer(at, (value as i32).into()),
-            _ => self.set_integer(at, (value as u8).into()),
+        match self.scalar {
+            Scalar::F16 => self.set_bits(at, &f16::from_f32(value as f32).to_ne_bytes()),
+            Scalar::Bf16 => self.set_bits(at, &bf16::from_f32(value as f32).to_ne_bytes()),
+            Scalar::F32 => self.set_bits(at, &(value as f32).to_ne_bytes()),
+            Scalar::F64 => self.set_bits(at, &value.to_ne_bytes()),
+            Scalar::I64 => self.set_integer(at, value as i64),
+            Scalar::I32 => self.set_integer(at, (value as i32).into()),
+            Scalar::U8 => self.set_integer(at, (value as u8).into()),
         }
     }
 
-    /// For an array of integers. It wraps.
+    /// Wraps to an integer type, and rounds to a float type.
     pub fn set_integer(&mut self, at: usize, value: i64) {
-        match self.dtype {
-            DType::I64 => self.set_bits(at, &value.to_ne_bytes()),
-            DType::I32 => self.set_bits(at, &(value as i32).to_ne_bytes()),
-            _ => self.set_bits(at, &[value as u8]),
+        match self.scalar {
+            Scalar::I64 => self.set_bits(at, &value.to_ne_bytes()),
+            Scalar::I32 => self.set_bits(at, &(value as i32).to_ne_bytes()),
+            Scalar::U8 => self.set_bits(at, &[value as u8]),
+            Scalar::F16 | Scalar::Bf16 | Scalar::F32 | Scalar::F64 => {
+                self.set_real(at, value as f64);
+            }
         }
     }
 
-    /// One number, for a message.
+    /// Formats one number for a message.
     pub fn show(&self, at: usize) -> String {
-        match self.dtype {
-            DType::F64 => format!("{:?}", self.real(at)),
-            dtype if dtype.is_float() => format!("{:?}", self.real(at) as f32),
-            _ => self.integer(at).to_string(),
+        match self.scalar {
+            Scalar::F64 => format!("{:?}", self.real(at)),
+            Scalar::F16 | Scalar::Bf16 | Scalar::F32 => format!("{:?}", self.real(at) as f32),
+            Scalar::I32 | Scalar::I64 | Scalar::U8 => self.integer(at).to_string(),
         }
     }
 }
@@ -101,7 +141,28 @@ impl Array {
 /// Where in its array each real part of a view lies, in row-major order.
 pub(crate) fn positions(view: &Layout) -> Vec<usize> {
     let view = view.as_real();
-    view.axes().fold(vec![view.offset], |outer, (size, stride)| {
-        outer.iter().flat_map(|start| (0..size).map(move |step| start + step * stride)).collect()
-    })
+    let mut positions = vec![view.offset];
+    for (size, stride) in view.axes() {
+        let along_axis = |start: usize| (0..size).map(move |index| start + index * stride);
+        positions = positions.into_iter().flat_map(along_axis).collect();
+    }
+    positions
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_reference_reads_and_writes_every_type() {
+        for &dtype in DType::ALL {
+            let mut array = Array::zeros(dtype, 2).unwrap();
+            array.set_real(0, 1.5);
+            array.set_integer(1, 3);
+            let expected = if dtype.is_integer() { 1.0 } else { 1.5 };
+            assert_eq!(array.real(0), expected, "{dtype}");
+            assert_eq!(array.real(1), 3.0, "{dtype}");
+            assert_eq!(array.integer(1), 3, "{dtype}");
+        }
+    }
 }

@@ -1,7 +1,10 @@
-//! Holds a buffer from a device against the reference's.
+//! Compares a buffer from a device with the reference's.
+
+use stream_executor_sdk::ops::Precision;
 
 use super::array::Array;
-use crate::DType;
+use super::unknown;
+use crate::{DType, Result};
 
 /// How far a computed element may be from the reference's.
 #[derive(Clone, Copy)]
@@ -15,14 +18,28 @@ pub(crate) enum Tolerance {
 }
 
 impl Tolerance {
-    /// As a share of the largest expected magnitude.
-    pub fn share(self, dtype: DType) -> f64 {
-        match (self, dtype.real()) {
-            (Self::Fast, _) | (Self::OfType, DType::F16) => 4e-3,
-            (Self::OfType, DType::Bf16) => 3e-2,
-            (Self::OfType, DType::F32) => 5e-5,
-            (Self::OfType, DType::F64) => 1e-11,
-            _ => 0.0,
+    /// The tolerance for a result of `dtype` from products at this `precision`.
+    pub fn of_products(dtype: DType, precision: Precision) -> Result<Self> {
+        match precision {
+            Precision::Fast if dtype == DType::F32 => Ok(Self::Fast),
+            Precision::Fast | Precision::Full => Ok(Self::OfType),
+            other => Err(unknown("precision", other.name())),
+        }
+    }
+
+    /// The largest error in a result of `dtype`, as a share of the largest expected magnitude.
+    pub fn share(self, dtype: DType) -> Result<f64> {
+        match self {
+            Self::Exact => Ok(0.0),
+            Self::Fast => Self::OfType.share(DType::F16),
+            Self::OfType => match dtype {
+                DType::F16 => Ok(4e-3),
+                DType::Bf16 => Ok(3e-2),
+                DType::F32 | DType::C64 => Ok(5e-5),
+                DType::F64 | DType::C128 => Ok(1e-11),
+                DType::I32 | DType::I64 | DType::U8 => Ok(0.0),
+                other => Err(unknown("tolerance for the type", other.name())),
+            },
         }
     }
 }
@@ -33,32 +50,42 @@ pub(crate) fn difference(
     expected: &Array,
     written: &[bool],
     tolerance: Tolerance,
-) -> Option<String> {
-    let (results, others): (Vec<_>, Vec<_>) = (0..expected.len()).partition(|&at| written[at]);
-    let describe = |wrong: Vec<usize>, what: &str, limit: &str| {
-        let &at = wrong.first()?;
-        let (count, found, expected) = (wrong.len(), found.show(at), expected.show(at));
-        Some(format!("{count} of {what}; the first, at {at}, is {found}, not {expected}{limit}"))
-    };
+) -> Result<Option<String>> {
+    let (results, unwritten): (Vec<_>, Vec<_>) = (0..expected.len()).partition(|&at| written[at]);
+    let describe =
+        |at: usize| format!("the first, at {at}, is {}, not {}", found.show(at), expected.show(at));
 
-    let changed = others.into_iter().filter(|&at| found.bits(at) != expected.bits(at));
-    let stray = describe(changed.collect(), "the elements that no thunk writes changed", "");
+    let changed: Vec<_> =
+        unwritten.into_iter().filter(|&at| found.bits(at) != expected.bits(at)).collect();
+    if let Some(&first) = changed.first() {
+        return Ok(Some(format!(
+            "{} of the elements that no thunk writes changed; {}",
+            changed.len(),
+            describe(first)
+        )));
+    }
 
     let magnitudes = results.iter().map(|&at| expected.real(at).abs());
     let largest = magnitudes.filter(|magnitude| magnitude.is_finite()).fold(0.0, f64::max);
-    let limit = tolerance.share(expected.dtype()) * largest;
-    let agrees = |at: usize| {
-        if expected.dtype().is_integer() {
-            return found.integer(at) == expected.integer(at);
-        }
-        let (found, expected) = (found.real(at), expected.real(at));
-        found == expected
-            || (found - expected).abs() <= limit
-            || (found.is_nan() && expected.is_nan())
-    };
-    let wrong = results.iter().copied().filter(|&at| !agrees(at)).collect();
-    let within = if limit > 0.0 { format!(" within {limit:.1e}") } else { String::new() };
-    stray.or_else(|| describe(wrong, &format!("{} results are wrong", results.len()), &within))
+    let limit = tolerance.share(expected.dtype())? * largest;
+    let wrong: Vec<_> = results.iter().filter(|&&at| !agree(found, expected, at, limit)).collect();
+    let Some(&&first) = wrong.first() else { return Ok(None) };
+    let mut message =
+        format!("{} of {} results are wrong; {}", wrong.len(), results.len(), describe(first));
+    if limit > 0.0 {
+        message += &format!(" within {limit:.1e}");
+    }
+    Ok(Some(message))
+}
+
+/// Whether two arrays agree at a position. Integers must be equal, and NaN agrees only with NaN.
+fn agree(found: &Array, expected: &Array, at: usize, limit: f64) -> bool {
+    if expected.dtype().is_integer() {
+        return found.integer(at) == expected.integer(at);
+    }
+    let found = found.real(at);
+    let expected = expected.real(at);
+    found == expected || (found - expected).abs() <= limit || (found.is_nan() && expected.is_nan())
 }
 
 #[cfg(test)]
@@ -68,7 +95,19 @@ mod tests {
 
     fn differs<T: Element>(found: [T; 2], expected: [T; 2], written: [bool; 2]) -> bool {
         let array = |values: [T; 2]| Array::of(&Tensor::new([2], &values).unwrap()).unwrap();
-        difference(&array(found), &array(expected), &written, Tolerance::OfType).is_some()
+        difference(&array(found), &array(expected), &written, Tolerance::OfType).unwrap().is_some()
+    }
+
+    #[test]
+    fn every_type_and_precision_has_a_tolerance() {
+        for &dtype in DType::ALL {
+            let share = Tolerance::OfType.share(dtype).unwrap();
+            assert_eq!(share == 0.0, dtype.is_integer(), "{dtype}");
+            for &precision in Precision::ALL {
+                let tolerance = Tolerance::of_products(dtype, precision).unwrap();
+                assert!(tolerance.share(dtype).unwrap() >= share, "{dtype}, {precision:?}");
+            }
+        }
     }
 
     #[test]

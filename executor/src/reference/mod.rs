@@ -1,11 +1,12 @@
 //! The program format as plain loops in `f64`, rounding after each thunk.
 //!
-//! It is written to be read against the format, and for nothing else. Each op gathers its operands
-//! into dense, row-major vectors before it stores anything, so views and in-place operands need no
-//! thought here.
+//! The code is meant to be compared with the format's text, and is not fast. Each op copies its
+//! operands into dense, row-major vectors before it stores anything, so no op has to handle views
+//! or in-place operands.
 
 pub(crate) mod array;
 pub(crate) mod compare;
+mod expr;
 mod fft;
 mod kernels;
 mod products;
@@ -14,7 +15,6 @@ mod spot;
 mod window;
 
 pub(crate) use compare::Tolerance;
-use kernels::activate;
 use num_complex::Complex64;
 use rows::log_softmax;
 pub(crate) use spot::SpotCheck;
@@ -24,7 +24,7 @@ use stream_executor_sdk::ops::Op;
 use crate::{Descriptor, Error, Result};
 use array::{Array, positions};
 
-/// Each buffer of a program.
+/// The contents of each buffer of a program.
 pub(crate) struct Memory {
     pub arrays: Vec<Array>,
     /// Whether some thunk stored to each position.
@@ -40,33 +40,42 @@ impl Memory {
 
     /// Evaluates one op. `buffers` gives the array behind each operand.
     pub fn evaluate(&mut self, descriptor: &Descriptor, buffers: &[usize]) -> Result<()> {
-        let thunk = &mut Thunk { memory: self, buffers };
-        match Op::parse(descriptor) {
-            Ok(Op::Gemm(op)) => products::gemm(thunk, &op),
-            Ok(Op::Attention(op)) => products::attention(thunk, &op),
-            Ok(Op::Conv(op)) => window::conv(thunk, &op),
-            Ok(Op::Pool(op)) => window::pool(thunk, &op),
-            Ok(Op::Norm(op)) => rows::norm(thunk, &op),
-            Ok(Op::Softmax(op)) => rows::softmax(thunk, &op),
-            Ok(Op::Fft(op)) => fft::fft(thunk, &op),
-            Ok(Op::Map(op)) => kernels::map(thunk, &op),
-            Ok(Op::Reduce(op)) => kernels::reduce(thunk, &op),
-            Ok(Op::Gather(op)) => kernels::gather(thunk, &op),
-            Ok(Op::Scatter(op)) => kernels::scatter(thunk, &op),
-            _ => return Err(Error::program(&descriptor.op, "the reference has no such op")),
+        let op =
+            Op::parse(descriptor).map_err(|invalid| Error::program(&descriptor.op, invalid))?;
+        let operands = &mut Operands { memory: self, buffers };
+        match op {
+            Op::Gemm(op) => products::gemm(operands, &op)?,
+            Op::Attention(op) => products::attention(operands, &op),
+            Op::Conv(op) => window::conv(operands, &op)?,
+            Op::Pool(op) => window::pool(operands, &op),
+            Op::Norm(op) => rows::norm(operands, &op),
+            Op::Softmax(op) => rows::softmax(operands, &op),
+            Op::Fft(op) => fft::fft(operands, &op),
+            Op::Map(op) => kernels::map(operands, &op)?,
+            Op::Reduce(op) => kernels::reduce(operands, &op),
+            Op::Gather(op) => kernels::gather(operands, &op),
+            Op::Scatter(op) => kernels::scatter(operands, &op),
+            _ => return Err(unknown("op", &descriptor.op)),
         }
         Ok(())
     }
 }
 
-/// The memory as one thunk sees it.
-struct Thunk<'a> {
+/// The error for a type, an operator or an op that the SDK has and the reference lacks.
+///
+/// It is not [`Error::Unsupported`], which `check` would report as the device's choice.
+fn unknown(what: &str, name: &str) -> Error {
+    Error::argument("the reference", format!("has no {what} `{name}`"))
+}
+
+/// Loads and stores the operands of one op.
+struct Operands<'a> {
     memory: &'a mut Memory,
     /// The buffer behind each operand.
     buffers: &'a [usize],
 }
 
-impl Thunk<'_> {
+impl Operands<'_> {
     fn load<T>(&self, operand: &Operand, get: impl Fn(&Array, usize) -> T) -> Vec<T> {
         let array = &self.memory.arrays[self.buffers[operand.index]];
         positions(operand).into_iter().map(|at| get(array, at)).collect()
@@ -89,13 +98,14 @@ impl Thunk<'_> {
         self.load(operand, Array::real)
     }
 
-    /// An optional operand repeated to `len` values, as along the last axis, or else `default`s.
+    /// The values of an optional operand, repeated until there are `len`. Without the operand,
+    /// each value is `default`.
     fn reals_or(&self, operand: &Option<Operand>, default: f64, len: usize) -> Vec<f64> {
         let values = operand.as_ref().map_or(vec![default], |operand| self.reals(operand));
         values.into_iter().cycle().take(len).collect()
     }
 
-    /// A real operand has no imaginary parts.
+    /// Loads complex values. Those of a real operand have an imaginary part of 0.
     fn complexes(&self, operand: &Operand) -> Vec<Complex64> {
         let parts = self.reals(operand);
         if operand.dtype.is_complex() {
@@ -109,10 +119,13 @@ impl Thunk<'_> {
         self.store(operand, values, Array::set_real);
     }
 
-    /// A real operand takes the real parts.
+    /// Stores complex values. A real operand takes only their real parts.
     fn store_complexes(&mut self, operand: &Operand, values: Vec<Complex64>) {
-        let parts = if operand.dtype.is_complex() { 2 } else { 1 };
-        self.store_reals(operand, values.iter().flat_map(|z| [z.re, z.im].into_iter().take(parts)));
+        if operand.dtype.is_complex() {
+            self.store_reals(operand, values.iter().flat_map(|z| [z.re, z.im]));
+        } else {
+            self.store_reals(operand, values.iter().map(|z| z.re));
+        }
     }
 }
 
@@ -120,7 +133,7 @@ fn total(values: impl Iterator<Item = f64>) -> f64 {
     values.sum()
 }
 
-/// Unlike with [`f64::max`], NaN wins.
+/// The larger of two numbers. Unlike [`f64::max`], it gives NaN if either is NaN.
 fn max(a: f64, b: f64) -> f64 {
     if a.is_nan() || a > b { a } else { b }
 }

@@ -2,18 +2,19 @@
 
 use stream_executor_sdk::ops::{Norm, NormMode, Softmax};
 
-use super::{Thunk, largest, total};
+use super::{Operands, largest, total};
 use crate::Layout;
 
 fn rows<'a>(values: &'a [f64], layout: &Layout) -> impl Iterator<Item = &'a [f64]> + use<'a> {
     values.chunks(layout.shape[layout.rank() - 1].max(1))
 }
 
-pub(super) fn norm(thunk: &mut Thunk<'_>, op: &Norm) {
+pub(super) fn norm(operands: &mut Operands<'_>, op: &Norm) {
     let len = op.x.len();
-    let residual = thunk.reals_or(&op.residual, 0.0, len);
-    let (scale, bias) = (thunk.reals_or(&op.scale, 1.0, len), thunk.reals_or(&op.bias, 0.0, len));
-    let sum: Vec<_> = thunk.reals(&op.x).iter().zip(residual).map(|(x, r)| x + r).collect();
+    let residual = operands.reals_or(&op.residual, 0.0, len);
+    let scale = operands.reals_or(&op.scale, 1.0, len);
+    let bias = operands.reals_or(&op.bias, 0.0, len);
+    let sum: Vec<_> = operands.reals(&op.x).iter().zip(residual).map(|(x, r)| x + r).collect();
     let normalized = rows(&sum, &op.x).flat_map(|row| {
         let mean = match op.mode {
             NormMode::Layer => total(row.iter().copied()) / row.len() as f64,
@@ -22,16 +23,16 @@ pub(super) fn norm(thunk: &mut Thunk<'_>, op: &Norm) {
         let variance = total(row.iter().map(|x| (x - mean).powi(2))) / row.len() as f64;
         row.iter().map(move |x| (x - mean) / (variance + op.epsilon).sqrt())
     });
-    thunk.store_reals(&op.out, normalized.enumerate().map(|(at, x)| x * scale[at] + bias[at]));
+    operands.store_reals(&op.out, normalized.enumerate().map(|(at, x)| x * scale[at] + bias[at]));
     if let Some(operand) = &op.sum {
-        thunk.store_reals(operand, sum);
+        operands.store_reals(operand, sum);
     }
 }
 
-pub(super) fn softmax(thunk: &mut Thunk<'_>, op: &Softmax) {
-    let x = thunk.reals(&op.x);
+pub(super) fn softmax(operands: &mut Operands<'_>, op: &Softmax) {
+    let x = operands.reals(&op.x);
     let logarithms = rows(&x, &op.x).flat_map(log_softmax);
-    thunk.store_reals(&op.out, logarithms.map(|log| if op.log { log } else { log.exp() }));
+    operands.store_reals(&op.out, logarithms.map(|log| if op.log { log } else { log.exp() }));
 }
 
 pub(super) fn log_softmax(row: &[f64]) -> impl Iterator<Item = f64> {

@@ -2,8 +2,9 @@
 
 use stream_executor_sdk::ops::{Conv, ConvPass, Pool, PoolMode, Window};
 
-use super::kernels::activate;
-use super::{Thunk, largest, total};
+use super::expr::activate;
+use super::{Operands, largest, total};
+use crate::Result;
 
 /// A tap of the window, and the pixel under it. Both count in row-major order.
 #[derive(Clone, Copy)]
@@ -14,27 +15,47 @@ struct Tap {
 
 /// For each output pixel of each image, the taps that are not on padding.
 fn footprints(windows: &[Window], output_shape: &[usize]) -> Vec<Vec<Tap>> {
-    let images = (0..output_shape[0]).map(|pixel| vec![Tap { tap: 0, pixel }]).collect();
-    windows.iter().zip(&output_shape[1..]).fold(images, |outer: Vec<_>, (window, &outputs)| {
-        let widen = |outer: Tap, output: usize| {
-            (0..window.size).filter_map(move |tap| {
-                let padded = output * window.stride + tap * window.dilation;
-                let input = padded.checked_sub(window.before).filter(|&at| at < window.input)?;
-                let pixel = outer.pixel * window.input + input;
-                Some(Tap { tap: outer.tap * window.size + tap, pixel })
-            })
-        };
-        let footprint =
-            |taps: &[Tap], output| taps.iter().flat_map(|&t| widen(t, output)).collect();
-        outer.iter().flat_map(|taps| (0..outputs).map(move |at| footprint(taps, at))).collect()
-    })
+    let images = 0..output_shape[0];
+    let mut footprints: Vec<_> = images.map(|image| vec![Tap { tap: 0, pixel: image }]).collect();
+    for (window, &outputs) in windows.iter().zip(&output_shape[1..]) {
+        let mut extended = Vec::new();
+        for footprint in &footprints {
+            for output in 0..outputs {
+                extended.push(add_axis(footprint, window, output));
+            }
+        }
+        footprints = extended;
+    }
+    footprints
 }
 
-/// The three passes add up the same terms, and differ in which tensor receives them.
-pub(super) fn conv(thunk: &mut Thunk<'_>, op: &Conv) {
-    let [x, w, y] = [&op.x, &op.w, &op.y].map(|operand| thunk.reals(operand));
-    let (channels, filters) = (op.x.shape[op.x.rank() - 1], op.w.shape[0]);
-    let (group_channels, group_filters) = (channels / op.groups, filters / op.groups);
+/// Extends a footprint over the outer axes by one more axis, at position `output` along it.
+fn add_axis(footprint: &[Tap], window: &Window, output: usize) -> Vec<Tap> {
+    let mut taps = Vec::new();
+    for outer in footprint {
+        for tap in 0..window.size {
+            let padded = output * window.stride + tap * window.dilation;
+            if let Some(input) = padded.checked_sub(window.before)
+                && input < window.input
+            {
+                let pixel = outer.pixel * window.input + input;
+                taps.push(Tap { tap: outer.tap * window.size + tap, pixel });
+            }
+        }
+    }
+    taps
+}
+
+/// Evaluates a convolution or one of its gradients. The three passes add up the same terms, and
+/// differ in which tensor receives them.
+pub(super) fn conv(operands: &mut Operands<'_>, op: &Conv) -> Result<()> {
+    let x = operands.reals(&op.x);
+    let w = operands.reals(&op.w);
+    let y = operands.reals(&op.y);
+    let channels = op.x.shape[op.x.rank() - 1];
+    let filters = op.w.shape[0];
+    let group_channels = channels / op.groups;
+    let group_filters = filters / op.groups;
     let taps: usize = op.windows.iter().map(|window| window.size).product();
 
     let mut out = vec![0.0; op.out().len()];
@@ -54,13 +75,18 @@ pub(super) fn conv(thunk: &mut Thunk<'_>, op: &Conv) {
             }
         }
     }
-    let [bias, residual] = [&op.bias, &op.residual].map(|o| thunk.reals_or(o, 0.0, out.len()));
-    let result = |at: usize| activate(op.activation, out[at] + bias[at] + residual[at]);
-    thunk.store_reals(op.out(), (0..out.len()).map(result));
+    let bias = operands.reals_or(&op.bias, 0.0, out.len());
+    let residual = operands.reals_or(&op.residual, 0.0, out.len());
+    for (at, value) in out.iter_mut().enumerate() {
+        *value = activate(op.activation, *value + bias[at] + residual[at])?;
+    }
+    operands.store_reals(op.out(), out);
+    Ok(())
 }
 
-pub(super) fn pool(thunk: &mut Thunk<'_>, op: &Pool) {
-    let (x, channels) = (thunk.reals(&op.x), op.x.shape[op.x.rank() - 1]);
+pub(super) fn pool(operands: &mut Operands<'_>, op: &Pool) {
+    let x = operands.reals(&op.x);
+    let channels = op.x.shape[op.x.rank() - 1];
     let taps: usize = op.windows.iter().map(|window| window.size).product();
     let mut out = Vec::new();
     for footprint in footprints(&op.windows, &op.out.shape) {
@@ -73,5 +99,5 @@ pub(super) fn pool(thunk: &mut Thunk<'_>, op: &Pool) {
             });
         }
     }
-    thunk.store_reals(&op.out, out);
+    operands.store_reals(&op.out, out);
 }

@@ -6,15 +6,19 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use indexmap::IndexMap;
 use safetensors::Dtype;
-use safetensors::tensor::TensorInfo;
+use serde_json::json;
 
-use super::{Data, Tensor, Tensors, header, zeroed};
+use super::{Data, Tensor, Tensors, header, invalid, zeroed};
 use crate::{DType, Error, Layout, Result, replace_file};
 
-/// The format's own limit.
-const LONGEST_HEADER: u64 = 100_000_000;
+/// The limit that the safetensors format sets.
+const MAX_HEADER_BYTES: u64 = 100_000_000;
+/// A file starts with the length of its header, as a little-endian `u64`.
+const PREFIX_BYTES: u64 = 8;
 
+/// Each type of the safetensors format that a buffer can have.
 const TYPES: &[(Dtype, DType)] = &[
     (Dtype::F16, DType::F16),
     (Dtype::BF16, DType::Bf16),
@@ -26,17 +30,31 @@ const TYPES: &[(Dtype, DType)] = &[
     (Dtype::U8, DType::U8),
 ];
 
+fn from_file_type(wanted: Dtype) -> Option<DType> {
+    TYPES.iter().find(|(in_file, _)| *in_file == wanted).map(|&(_, dtype)| dtype)
+}
+
+fn to_file_type(wanted: DType) -> Option<Dtype> {
+    TYPES.iter().find(|(_, dtype)| *dtype == wanted).map(|&(in_file, _)| in_file)
+}
+
+struct OpenFile {
+    file: File,
+    path: PathBuf,
+}
+
 /// Where a tensor lies in an open file. Reading, unlike mapping, stays safe if the file shrinks.
 #[derive(Clone)]
 pub(super) struct Extent {
-    source: Arc<(File, PathBuf)>,
+    source: Arc<OpenFile>,
     start: u64,
     len: usize,
 }
 
 impl Extent {
     pub fn read(&self) -> Result<Vec<u8>> {
-        let ((file, path), mut bytes) = (&*self.source, zeroed(self.len)?);
+        let OpenFile { file, path } = &*self.source;
+        let mut bytes = zeroed(self.len)?;
         file.read_exact_at(&mut bytes, self.start)
             .map_err(|error| Error::io("read", path, error))?;
         Ok(bytes)
@@ -54,31 +72,39 @@ impl Tensors {
         };
         let file = open_seekable(path).map_err(unreadable)?;
         let size = file.metadata().map_err(unreadable)?.len();
-        let source = Arc::new((file, path.to_owned()));
+        let source = Arc::new(OpenFile { file, path: path.to_owned() });
         let extent = |start, len| Extent { source: source.clone(), start, len };
 
-        let prefix = if size < 8 { vec![0xff; 8] } else { extent(0, 8).read()? };
-        let header = u64::from_le(bytemuck::pod_read_unaligned(&prefix));
-        if header > LONGEST_HEADER || header + 8 > size {
-            return Err(broken("it does not start with the length of a header".to_owned()));
+        let no_header = || broken("it does not start with the length of a header".to_owned());
+        if size < PREFIX_BYTES {
+            return Err(no_header());
         }
-        let metadata = header::parse(&extent(8, header as usize).read()?).map_err(broken)?;
-        let expected = (header + 8).saturating_add(metadata.data_len() as u64);
+        let prefix = extent(0, PREFIX_BYTES as usize).read()?;
+        let header_bytes = u64::from_le(bytemuck::pod_read_unaligned(&prefix));
+        if header_bytes > MAX_HEADER_BYTES || PREFIX_BYTES + header_bytes > size {
+            return Err(no_header());
+        }
+        let header = extent(PREFIX_BYTES, header_bytes as usize);
+        let metadata = header::parse(&header.read()?).map_err(broken)?;
+        let data_start = PREFIX_BYTES + header_bytes;
+        let expected = data_start.saturating_add(metadata.data_len() as u64);
         if expected != size {
             return Err(broken(format!("it has {size} bytes, where its header says {expected}")));
         }
 
         let mut infos: Vec<_> = metadata.tensors().into_iter().collect();
-        infos.sort_by(|a, b| a.0.cmp(&b.0));
-        let entries = infos.into_iter().map(|(name, TensorInfo { dtype, shape, data_offsets })| {
-            let data = Data::File(extent(
-                header + 8 + data_offsets.0 as u64,
-                data_offsets.1 - data_offsets.0,
-            ));
-            let known = TYPES.iter().find(|pair| pair.0 == *dtype).ok_or_else(|| dtype.to_string());
-            (name, known.map(|&(_, dtype)| Tensor { dtype, shape: shape.clone(), data }))
-        });
-        Ok(Self { entries: entries.collect() })
+        infos.sort_by(|(a, _), (b, _)| a.cmp(b));
+        let mut entries = IndexMap::with_capacity(infos.len());
+        for (name, info) in infos {
+            let (start, end) = info.data_offsets;
+            let data = Data::File(extent(data_start + start as u64, end - start));
+            let entry = match from_file_type(info.dtype) {
+                Some(dtype) => Ok(Tensor { dtype, shape: info.shape.clone(), data }),
+                None => Err(info.dtype.to_string()),
+            };
+            entries.insert(name, entry);
+        }
+        Ok(Self { entries })
     }
 
     /// Writes a safetensors file, which replaces an earlier one whole or not at all.
@@ -88,21 +114,22 @@ impl Tensors {
         let path = path.as_ref();
         let mut tensors =
             self.names().map(|name| Ok((name, self.get(name)?))).collect::<Result<Vec<_>>>()?;
-        if self.contains(header::NOTES) {
-            return Err(super::invalid(
-                header::NOTES,
-                "has a name that safetensors reserves".into(),
-            ));
+        if self.contains(header::METADATA_KEY) {
+            let reason = "has a name that safetensors reserves".to_owned();
+            return Err(invalid(header::METADATA_KEY, reason));
         }
-        // The widest types first keeps every tensor aligned.
+        // Writing the widest types first keeps every tensor aligned.
         tensors.sort_by_key(|(_, tensor)| std::cmp::Reverse(tensor.dtype.real().size()));
-        let (mut end, mut infos) = (0, serde_json::Map::new());
+        let mut infos = serde_json::Map::new();
+        let mut end = 0;
         for (name, tensor) in &tensors {
             let layout = Layout::dense(tensor.dtype, tensor.shape()).as_real();
-            let dtype = TYPES.iter().find(|pair| pair.1 == layout.dtype).map(|pair| pair.0);
+            let dtype = to_file_type(layout.dtype).ok_or_else(|| {
+                invalid(name, format!("has the type {}, which cannot be saved", tensor.dtype))
+            })?;
             let start = end;
             end += layout.byte_range().end;
-            let info = serde_json::json!({"dtype": dtype, "shape": layout.shape, "data_offsets": [start, end]});
+            let info = json!({"dtype": dtype, "shape": layout.shape, "data_offsets": [start, end]});
             infos.insert((*name).to_owned(), info);
         }
         let mut header = serde_json::Value::Object(infos).to_string().into_bytes();
@@ -126,13 +153,14 @@ fn open_seekable(path: &Path) -> io::Result<File> {
     if file.metadata()?.is_file() {
         return Ok(file);
     }
-    let (mut copy, mut prefix) = (tempfile::tempfile()?, Vec::new());
-    (&mut file).take(8).read_to_end(&mut prefix)?;
+    let mut copy = tempfile::tempfile()?;
+    let mut prefix = Vec::new();
+    (&mut file).take(PREFIX_BYTES).read_to_end(&mut prefix)?;
     copy.write_all(&prefix)?;
-    // An endless device, such as /dev/zero, is refused for its first bytes.
-    if prefix
-        .try_into()
-        .is_ok_and(|bytes| (2..=LONGEST_HEADER).contains(&u64::from_le_bytes(bytes)))
+    // The rest is copied only if the prefix is plausible, since a device such as /dev/zero never
+    // ends. The shortest header is `{}`.
+    if let Ok(prefix) = prefix.try_into()
+        && (2..=MAX_HEADER_BYTES).contains(&u64::from_le_bytes(prefix))
     {
         io::copy(&mut file, &mut copy)?;
     }

@@ -9,24 +9,24 @@ use safetensors::tensor::{Metadata, TensorInfo};
 use serde_json::value::RawValue;
 use stream_executor_sdk::quoted;
 
-/// The one key that is not a tensor.
-pub(super) const NOTES: &str = "__metadata__";
+/// The one key of a header that does not name a tensor.
+pub(super) const METADATA_KEY: &str = "__metadata__";
 
 /// The tensors, checked to lie end to end and to have the sizes of their shapes.
 pub(super) fn parse(header: &[u8]) -> Result<Metadata, String> {
     let mut entries: BTreeMap<String, &RawValue> = serde_json::from_slice(header).map_err(brief)?;
-    entries.remove(NOTES);
-    let tensors = entries.into_iter().map(|(name, entry)| {
-        let info = serde_json::from_str::<TensorInfo>(entry.get());
-        let info = info.map_err(|error| format!("in {}, {}", quoted(&name), brief(error)))?;
-        Ok((name, info))
-    });
-    let mut tensors = tensors.collect::<Result<Vec<_>, String>>()?;
+    entries.remove(METADATA_KEY);
+    let mut tensors = Vec::new();
+    for (name, entry) in entries {
+        let info = serde_json::from_str::<TensorInfo>(entry.get())
+            .map_err(|error| format!("in {}, {}", quoted(&name), brief(error)))?;
+        tensors.push((name, info));
+    }
     tensors.sort_by_key(|(_, info)| info.data_offsets);
     Metadata::new(None, tensors).map_err(brief)
 }
 
-/// These errors repeat text from the file, whatever its length and its characters.
+/// Makes a parser's error short and printable, since it may quote any text from the file.
 fn brief(error: impl Display) -> String {
     let visible = |c: char| if c.is_control() { char::REPLACEMENT_CHARACTER } else { c };
     error.to_string().chars().take(200).map(visible).collect()

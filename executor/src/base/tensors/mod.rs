@@ -7,7 +7,7 @@ use std::borrow::Cow;
 use std::fmt;
 use std::sync::Arc;
 
-use bytemuck::{try_cast_slice, try_cast_slice_mut};
+use bytemuck::{pod_read_unaligned, try_cast_slice, try_cast_slice_mut};
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use indexmap::IndexMap;
@@ -26,7 +26,7 @@ pub struct Tensor {
 #[derive(Clone)]
 enum Data {
     Memory(Arc<Vec<u8>>),
-    /// Read when it is needed, so a model never has to fit in the host's memory at once.
+    /// The data is read when it is needed, so a model never has to fit in the host's memory at once.
     File(file::Extent),
 }
 
@@ -85,42 +85,67 @@ impl Tensor {
         if self.dtype == dtype {
             return Ok(self.clone());
         }
+        let refusal = || Error::InvalidData {
+            subject: format!("a tensor of {}", self.dtype),
+            reason: format!("cannot be read as {dtype}"),
+        };
         if !converts(self.dtype, dtype) {
-            let subject = format!("a tensor of {}", self.dtype);
-            return Err(Error::InvalidData {
-                subject,
-                reason: format!("cannot be read as {dtype}"),
-            });
+            return Err(refusal());
         }
-        let (source, size) = (self.bytes()?, self.dtype.real().size());
-        let mut bytes = zeroed(source.len() / size * dtype.real().size())?;
+        let from_codec = FloatCodec::of(self.dtype).ok_or_else(refusal)?;
+        let to_codec = FloatCodec::of(dtype).ok_or_else(refusal)?;
+        let from_size = self.dtype.real().size();
+        let to_size = dtype.real().size();
+        let source = self.bytes()?;
+        let mut bytes = zeroed(source.len() / from_size * to_size)?;
         // Checkpoints are mostly `f32`, and large enough for vector instructions to matter.
-        if (self.dtype, dtype) == (DType::F32, DType::F16)
-            && let (Ok(from), Ok(to)) =
-                (try_cast_slice(&source), try_cast_slice_mut::<_, f16>(&mut bytes))
+        if self.dtype == DType::F32
+            && dtype == DType::F16
+            && let Ok(from) = try_cast_slice(&source)
+            && let Ok(to) = try_cast_slice_mut::<_, f16>(&mut bytes)
         {
             to.convert_from_f32_slice(from);
             return Self::from_bytes(dtype, self.shape(), bytes);
         }
-        let read: fn(&[u8]) -> f64 = match self.dtype.real() {
-            DType::F16 => |bytes| bytemuck::pod_read_unaligned::<f16>(bytes).into(),
-            DType::Bf16 => |bytes| bytemuck::pod_read_unaligned::<bf16>(bytes).into(),
-            DType::F32 => |bytes| bytemuck::pod_read_unaligned::<f32>(bytes).into(),
-            _ => bytemuck::pod_read_unaligned,
-        };
-        for (to, from) in bytes.chunks_exact_mut(dtype.real().size()).zip(source.chunks_exact(size))
-        {
-            match dtype.real() {
-                DType::F16 => to.copy_from_slice(&f16::from_f64(read(from)).to_ne_bytes()),
-                DType::Bf16 => to.copy_from_slice(&bf16::from_f64(read(from)).to_ne_bytes()),
-                DType::F32 => to.copy_from_slice(&(read(from) as f32).to_ne_bytes()),
-                _ => to.copy_from_slice(&read(from).to_ne_bytes()),
-            }
+        for (to, from) in bytes.chunks_exact_mut(to_size).zip(source.chunks_exact(from_size)) {
+            (to_codec.write)(to, (from_codec.read)(from));
         }
         Self::from_bytes(dtype, self.shape(), bytes)
     }
 }
 
+/// Reads and writes the bytes of one float, or of one part of a complex number.
+struct FloatCodec {
+    read: fn(&[u8]) -> f64,
+    write: fn(&mut [u8], f64),
+}
+
+impl FloatCodec {
+    /// `None` for an integer type, and for any type that is not named here.
+    fn of(dtype: DType) -> Option<Self> {
+        match dtype {
+            DType::F16 => Some(Self {
+                read: |bytes| pod_read_unaligned::<f16>(bytes).into(),
+                write: |bytes, value| bytes.copy_from_slice(&f16::from_f64(value).to_ne_bytes()),
+            }),
+            DType::Bf16 => Some(Self {
+                read: |bytes| pod_read_unaligned::<bf16>(bytes).into(),
+                write: |bytes, value| bytes.copy_from_slice(&bf16::from_f64(value).to_ne_bytes()),
+            }),
+            DType::F32 | DType::C64 => Some(Self {
+                read: |bytes| pod_read_unaligned::<f32>(bytes).into(),
+                write: |bytes, value| bytes.copy_from_slice(&(value as f32).to_ne_bytes()),
+            }),
+            DType::F64 | DType::C128 => Some(Self {
+                read: pod_read_unaligned,
+                write: |bytes, value| bytes.copy_from_slice(&value.to_ne_bytes()),
+            }),
+            _ => None,
+        }
+    }
+}
+
+/// Whether [`Tensor::convert`] turns the one type into the other.
 fn converts(from: DType, to: DType) -> bool {
     from == to || (from.is_float() && to.is_float()) || (from.is_complex() && to.is_complex())
 }
@@ -138,7 +163,8 @@ impl fmt::Debug for Tensor {
 /// Tensors by name, in memory or in safetensors files.
 #[derive(Clone, Debug, Default)]
 pub struct Tensors {
-    /// A file may hold types that no buffer can. They are an error only when asked for.
+    /// A tensor, or the name of its type in the file if that is no [`DType`]. Such a tensor is an
+    /// error only when it is asked for.
     entries: IndexMap<String, Result<Tensor, String>>,
 }
 
@@ -163,7 +189,7 @@ impl Tensors {
         self.entries.contains_key(name)
     }
 
-    /// The names.
+    /// The names of the tensors.
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.entries.keys().map(String::as_str)
     }
@@ -199,7 +225,7 @@ impl Tensors {
         if converts(tensor.dtype, wanted.dtype) && tensor.shape == wanted.shape {
             return Ok(tensor);
         }
-        // A file may give any number of axes.
+        // A file may give any number of axes, and the message must stay short.
         let found = match tensor.shape.len() {
             axes if axes > 2 * Layout::MAX_RANK => format!("has {axes} axes"),
             _ => format!("is {}{:?}", tensor.dtype, tensor.shape),

@@ -1,6 +1,6 @@
 //! Cases for `attention`.
 
-use super::{Cases, PAST_GRID};
+use super::{Drafts, PAST_GRID};
 use crate::DType::{self, Bf16, F16, F32, I32};
 use crate::check::draft::{Arg, Draft, arg};
 
@@ -53,7 +53,7 @@ fn causal(attention: Draft) -> Draft {
     attention.set("causal", true)
 }
 
-pub(super) fn add(cases: &mut Cases) {
+pub(super) fn add(cases: &mut Drafts) {
     for dtype in [F16, Bf16, F32] {
         cases.add("attention/depth-64", FUSED.of(dtype));
     }

@@ -1,6 +1,6 @@
 //! Cases for `fft`. Random input to `irfft` is not Hermitian, so each such case tests that too.
 
-use super::{Cases, PAST_GRID};
+use super::{Drafts, PAST_GRID};
 use crate::DType::{self, C64, C128};
 use crate::check::draft::{Arg, Draft, arg};
 
@@ -15,7 +15,7 @@ pub(super) fn fft(mode: &str, complex: DType, shape: &[usize]) -> Draft {
     Draft::of("fft").set("mode", mode).read("x", x).write("out", out)
 }
 
-pub(super) fn add(cases: &mut Cases) {
+pub(super) fn add(cases: &mut Drafts) {
     for mode in ["fft", "ifft", "rfft", "irfft"] {
         let mut add = |name: &str, draft| cases.add(&format!("fft/{mode}-{name}"), draft);
         add("even", fft(mode, C64, &[3, 256]));

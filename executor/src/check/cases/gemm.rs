@@ -2,7 +2,7 @@
 
 use stream_executor_sdk::ops::Gemm;
 
-use super::{Cases, FLOATS, NAN, PAST_GRID};
+use super::{Drafts, FLOATS, NAN, PAST_GRID};
 use crate::DType::{self, Bf16, C64, C128, F16, F32, F64};
 use crate::check::draft::{Arg, Draft, arg};
 
@@ -19,14 +19,14 @@ fn with_addends(gemm: Draft) -> Draft {
     gemm.like_out("c").per_column("bias").set("alpha", 0.75).set("beta", -1.5)
 }
 
-pub(super) fn add(cases: &mut Cases) {
+pub(super) fn add(cases: &mut Drafts) {
     sizes(cases);
     options(cases);
     views(cases);
     nothing_to_add(cases);
 }
 
-fn sizes(cases: &mut Cases) {
+fn sizes(cases: &mut Drafts) {
     for dtype in FLOATS.into_iter().chain([C64, C128]) {
         cases.add("gemm/odd-sizes", with_addends(gemm(dtype, [33, 17, 65])));
     }
@@ -53,7 +53,7 @@ fn sizes(cases: &mut Cases) {
     cases.add("gemm/batch-past-grid", product([F32; 2], &[PAST_GRID, 1, 2], &[PAST_GRID, 2, 2]));
 }
 
-fn options(cases: &mut Cases) {
+fn options(cases: &mut Drafts) {
     for (activation, dtype) in [("relu", Bf16), ("gelu", F32), ("gelu_tanh", F16), ("silu", F64)] {
         let layer = gemm(dtype, [32, 64, 16]).per_column("bias").set("activation", activation);
         let layer = layer.vary("b", |b| b.transposed().constant()).vary("bias", Arg::constant);
@@ -84,7 +84,7 @@ fn options(cases: &mut Cases) {
     cases.add("gemm/constant-a-and-c", constants.vary("c", Arg::constant));
 }
 
-fn views(cases: &mut Cases) {
+fn views(cases: &mut Drafts) {
     let small = |dtype| with_addends(gemm(dtype, [13, 18, 9]));
     cases.add("gemm/transposed-a", small(F32).vary("a", Arg::transposed));
     cases.add("gemm/transposed-b", small(C64).vary("b", Arg::transposed));
@@ -108,7 +108,7 @@ fn views(cases: &mut Cases) {
     cases.add("gemm/parts-of-complex", parts);
 }
 
-fn nothing_to_add(cases: &mut Cases) {
+fn nothing_to_add(cases: &mut Drafts) {
     cases.add("gemm/no-rows", gemm(F32, [0, 5, 3]));
     cases.add("gemm/no-depth", gemm(F32, [5, 6, 0]));
     let batched = with_addends(product([F32; 2], &[3, 4, 0], &[3, 0, 5]));

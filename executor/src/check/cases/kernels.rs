@@ -1,6 +1,6 @@
 //! Cases for `reduce`, `gather` and `scatter`.
 
-use super::{Cases, FLOATS, INFINITY, NAN, PAST_GRID};
+use super::{Drafts, FLOATS, INFINITY, NAN, PAST_GRID};
 use crate::DType::{self, Bf16, F16, F32, F64, I32, I64, U8};
 use crate::check::draft::{Arg, Draft, arg};
 
@@ -26,12 +26,12 @@ fn scatter(dtype: DType, out: &[usize], index: DType, indices: &[f64]) -> Draft 
     draft.update("out", arg(dtype, out)).exact()
 }
 
-pub(super) fn add(cases: &mut Cases) {
+pub(super) fn add(cases: &mut Drafts) {
     reductions(cases);
     indexing(cases);
 }
 
-fn reductions(cases: &mut Cases) {
+fn reductions(cases: &mut Drafts) {
     let positive = |x: Arg| x.range(0.0, 1.0);
     for (dtype, length) in FLOATS.into_iter().zip([8200, 1025, 65, 257]) {
         let sum = reduce("sum", [dtype; 2], &[3, length], &[1]);
@@ -74,7 +74,7 @@ fn reductions(cases: &mut Cases) {
     cases.add("reduce/argmax-long-rows", long.vary("x", |x| x.except(&peaks)));
 }
 
-fn indexing(cases: &mut Cases) {
+fn indexing(cases: &mut Drafts) {
     // Indices that turn into rows 1 and 2 if they are cut to 32 bits.
     let wild = [3.0, -1.0, 11.0, 0.0, 4_294_967_297.0, -4_294_967_294.0, 10.0, INFINITY, -INFINITY];
     let widths = [(F16, 64), (Bf16, 3), (F32, 65), (F64, 2), (I32, 4), (I64, 1), (U8, 7)];

@@ -2,15 +2,15 @@
 //!
 //! Each is a program that needs no data. It fills its operands from closed forms, runs one op, and
 //! compares every result with another closed form. Filling and comparing go piece by piece, so
-//! they never count far themselves, and cannot hide a fault by sharing it.
+//! their own indices stay below 2^31, and they cannot hide the op's fault by having it too.
 
 use serde_json::{Value, json};
 
 use crate::DType::{self, C64, F16, F32, I32};
 use crate::check::draft::{Draft, arg};
-use crate::check::{Case, Outcome, Reproduction, Verdict, require};
-use crate::program::Role;
-use crate::reference::compare::Tolerance;
+use crate::check::{Case, Outcome, Reproduction, Verdict, failed, require};
+use crate::program::{BufferSpec, Role};
+use crate::reference::Tolerance;
 use crate::{Device, Error, Program, Tensor, Tensors};
 
 const COLUMNS: usize = 512;
@@ -28,13 +28,13 @@ impl Size {
     pub const FULL: Self = Self { rows: (1 << 31) / COLUMNS + 2 * PERIOD, piece: 1 << 19 };
 }
 
-/// A matrix, and its elements in terms of the row `R`, its place `P` in the period, and the
-/// column `C`. The columns of a complex matrix count real parts.
+/// A matrix whose elements have a closed form. The columns of a complex matrix count real parts.
 #[derive(Clone, Copy)]
 struct Matrix<'a> {
     name: &'a str,
     dtype: DType,
     shape: [usize; 2],
+    /// An expression in the row `R`, the row modulo `PERIOD`, `P`, and the column `C`.
     element: &'a str,
 }
 
@@ -44,7 +44,7 @@ fn matrix<'a>(name: &'a str, shape: [usize; 2], element: &'a str) -> Matrix<'a> 
 
 impl Matrix<'_> {
     fn declare(self, draft: Draft) -> Draft {
-        let parts = self.dtype.size() / self.dtype.real().size();
+        let parts = if self.dtype.is_complex() { 2 } else { 1 };
         let shape = [self.shape[0], self.shape[1] / parts];
         draft.declare(self.name, arg(self.dtype, &shape).role(Role::Temp))
     }
@@ -57,7 +57,7 @@ impl Matrix<'_> {
                 "buffer": self.name, "dtype": self.dtype.real().name(),
                 "offset": first * columns, "shape": [size.piece.min(rows - first), columns],
             });
-            // The half keeps an inexact division on the right side of each whole number.
+            // Adding 0.5 keeps an inexact quotient from falling just below a whole number.
             let row = format!("index(0) + {}", first % PERIOD);
             let place = format!("({row} - {PERIOD} * floor(({row} + 0.5) / {PERIOD}))");
             let element = self.element.replace('R', &format!("(index(0) + {first})"));
@@ -66,9 +66,11 @@ impl Matrix<'_> {
     }
 
     fn fill(self, draft: Draft, size: Size) -> Draft {
-        self.pieces(size).fold(self.declare(draft), |draft, (view, element)| {
-            draft.then(json!({"op": "map", "expr": element, "out": view}))
-        })
+        let mut draft = self.declare(draft);
+        for (view, element) in self.pieces(size) {
+            draft = draft.then(json!({"op": "map", "expr": element, "out": view}));
+        }
+        draft
     }
 
     /// Sets an element of the output `agrees` to 1 for each piece that is right within `limit`.
@@ -87,19 +89,32 @@ impl Matrix<'_> {
     }
 }
 
+/// A draft that fills `operands`, and then runs `thunk`.
+fn fill_and_run(operands: &[Matrix<'_>], thunk: Value, result: Matrix<'_>, size: Size) -> Draft {
+    let mut draft = Draft::new();
+    for operand in operands {
+        draft = operand.fill(draft, size);
+    }
+    // A result that is not among the operands starts out wrong everywhere.
+    if operands.iter().all(|operand| operand.name != result.name) {
+        draft = Matrix { element: "-1", ..result }.fill(draft, size);
+    }
+    draft.then(thunk)
+}
+
 pub(super) fn cases(size: Size) -> Vec<Case> {
     let mut cases = Vec::new();
-    // A result that is not among the operands starts out wrong everywhere.
-    let mut add = |name: &str, operands: &[Matrix<'_>], thunk: Value, result: Matrix<'_>, limit| {
-        let is_fresh = operands.iter().all(|operand| operand.name != result.name);
-        let blank = is_fresh.then_some(Matrix { element: "-1", ..result });
-        let filled = operands.iter().chain(&blank).fold(Draft::new(), |d, m| m.fill(d, size));
-        // Filling and comparing are not what the case is about.
-        let kinds = Draft::new().then(thunk.clone()).kinds();
-        let draft = result.compare(filled.then(thunk), size, limit);
-        let body = Box::new(move |device: &Device| run(draft.program()?, device));
-        cases.push(Case { name: format!("large/{name}"), kinds, body });
-    };
+    // The result may be off by its type's tolerance times `scale`, so a scale of 0 asks for equality.
+    let mut add =
+        |name: &str, operands: &[Matrix<'_>], thunk: Value, result: Matrix<'_>, scale: f64| {
+            // A case belongs to the kind of its op, and not to those that fill and compare.
+            let kinds = Draft::new().then(thunk.clone()).kinds();
+            let draft = fill_and_run(operands, thunk, result, size);
+            let share = Tolerance::OfType.share(result.dtype);
+            let draft = share.map(|share| result.compare(draft, size, share * scale));
+            let body = Box::new(move |device: &Device| run(draft.clone()?.program()?, device));
+            cases.push(Case { name: format!("large/{name}"), kinds, body });
+        };
     let view = |buffer: &str, shape: &[usize]| json!({"buffer": buffer, "shape": shape});
     let rows = size.rows;
     let x = matrix("x", [rows, COLUMNS], "P + C");
@@ -111,11 +126,13 @@ pub(super) fn cases(size: Size) -> Vec<Case> {
     let thunk = json!({"op": "reduce", "mode": "max", "axes": [1], "x": "x", "out": out});
     add("reduce", &[x], thunk, matrix("out", [rows, 1], "P + 511"), 0.0);
 
-    // The last rows, from the start of a period on.
+    // `gather` and `scatter` work on the last rows, from row `tail` on, where a period starts.
     let tail = (rows - PERIOD) / PERIOD * PERIOD;
-    let (count, positions) = (rows - tail, format!("{tail} + C"));
+    let count = rows - tail;
+    let positions = format!("{tail} + C");
     let indices = Matrix { dtype: I32, ..matrix("indices", [1, count], &positions) };
-    let (list, last) = (view("indices", &[count]), matrix("last", [count, COLUMNS], "P + C"));
+    let list = view("indices", &[count]);
+    let last = matrix("last", [count, COLUMNS], "P + C");
     let thunk = json!({"op": "gather", "table": "x", "indices": list, "out": "last"});
     add("gather", &[x, indices], thunk, last, 0.0);
     let head = format!("select(R < {tail}, P + C, -1)");
@@ -124,13 +141,8 @@ pub(super) fn cases(size: Size) -> Vec<Case> {
 
     let tall = matrix("a", [rows, 8], "select(C == 0, P, C == 1)");
     let wide = matrix("b", [8, COLUMNS], "select(R == 1, C, 1)");
-    add(
-        "gemm-result",
-        &[tall, wide],
-        json!({"op": "gemm", "a": "a", "b": "b", "out": "x"}),
-        x,
-        0.0,
-    );
+    let thunk = json!({"op": "gemm", "a": "a", "b": "b", "out": "x"});
+    add("gemm-result", &[tall, wide], thunk, x, 0.0);
     let picks = matrix("b", [COLUMNS, 8], "R == 64 * C");
     let thunk = json!({"op": "gemm", "a": "x", "b": "b", "out": "out"});
     add("gemm-operand", &[x, picks], thunk, matrix("out", [rows, 8], "P + 64 * C"), 0.0);
@@ -143,25 +155,25 @@ pub(super) fn cases(size: Size) -> Vec<Case> {
     let thunk = json!({"op": "pool", "mode": "max", "window": [64], "x": input, "out": out});
     add("pool", &[x], thunk, matrix("out", [rows, 8], "P + 504 + C"), 0.0);
 
-    let limit = |dtype, largest: f64| Tolerance::OfType.share(dtype) * largest;
     let thunk = json!({"op": "softmax", "x": "x", "out": "x"});
-    add("softmax", &[with("30 * (C == P)")], thunk, with("C == P"), limit(F16, 1.0));
+    add("softmax", &[with("30 * (C == P)")], thunk, with("C == P"), 1.0);
     let thunk = json!({"op": "norm", "mode": "rms", "x": "x", "out": "x"});
     let signs = with("select(C < P, -1, 1)");
-    add("norm", &[with("select(C < P, -4, 4)")], thunk, signs, limit(F16, 1.0));
+    add("norm", &[with("select(C < P, -4, 4)")], thunk, signs, 1.0);
 
     // The spectrum of an impulse is flat and real.
     let impulses = Matrix { dtype: F32, ..with("P * (C == 0)") };
     let flat = matrix("out", [rows, COLUMNS + 2], "P * (2 * floor(C / 2) == C)");
     let thunk = json!({"op": "fft", "mode": "rfft", "x": "x", "out": "out"});
-    add("fft", &[impulses], thunk, Matrix { dtype: C64, ..flat }, limit(F32, PERIOD as f64 - 1.0));
+    add("fft", &[impulses], thunk, Matrix { dtype: C64, ..flat }, PERIOD as f64 - 1.0);
     cases
 }
 
 fn run(program: Program, device: &Device) -> Verdict {
-    let mut verdict = execute(&program, device);
-    if let (Err(Outcome::Failed(failure)), Some(agrees)) = (&mut verdict, program.buffers().last())
-    {
+    let agrees = program.buffers().iter().find(|spec| spec.name == "agrees");
+    let agrees = agrees.ok_or_else(|| failed("the case has no output `agrees`"))?;
+    let mut verdict = execute(&program, agrees, device);
+    if let Err(Outcome::Failed(failure)) = &mut verdict {
         let ones = Tensor::new(agrees.shape.clone(), &vec![1f32; agrees.elements()])?;
         let expected = Tensors::from_iter([("agrees", ones.convert(agrees.dtype)?)]);
         let data = Tensors::new();
@@ -170,13 +182,13 @@ fn run(program: Program, device: &Device) -> Verdict {
     verdict
 }
 
-fn execute(program: &Program, device: &Device) -> Verdict {
+fn execute(program: &Program, output: &BufferSpec, device: &Device) -> Verdict {
     let mut executable = match program.initialize(device, &Tensors::new()) {
         Err(error @ Error::OutOfMemory { .. }) => return Err(Outcome::Skipped(error.to_string())),
         other => other?,
     };
-    let (dtype, count) = program.buffers().last().map_or((F32, 0), |b| (b.dtype, b.elements()));
-    let mut agrees = device.zeros(dtype, count)?;
+    let count = output.elements();
+    let mut agrees = device.zeros(output.dtype, count)?;
     executable.execute(&device.stream()?, &[], &mut [("agrees", &mut agrees)])?;
     let agrees = agrees.to_tensor([count])?.to_vec::<f32>()?;
     let wrong: Vec<_> = (0..count).filter(|&piece| agrees[piece] != 1.0).collect();

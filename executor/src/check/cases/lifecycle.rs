@@ -26,7 +26,7 @@ pub(super) fn add(cases: &mut Cases) {
     ];
     for (kind, sample) in samples {
         let mut add = |name: &str, run| {
-            cases.add_run_by(format!("lifecycle/{name}/{kind}"), sample.clone(), run);
+            cases.add_program(format!("lifecycle/{name}/{kind}"), sample.clone(), run);
         };
         add("execute-only-enqueues", execute_only_enqueues);
         add("runs-on-its-stream", runs_on_its_stream);
@@ -34,7 +34,7 @@ pub(super) fn add(cases: &mut Cases) {
         add("threads", threads);
     }
     let name = "lifecycle/allocation-on-another-thread".to_owned();
-    cases.add_run_by(name, programs::layers(F32), allocation_on_another_thread);
+    cases.add_program(name, programs::layers(F32), allocation_on_another_thread);
 }
 
 /// Set-up that is left to the first launch, such as loading a module, tends to wait for the device.

@@ -1,6 +1,6 @@
 //! Cases for `map`.
 
-use super::{Cases, FLOATS, INFINITY, NAN, PAST_GRID};
+use super::{Drafts, FLOATS, INFINITY, NAN, PAST_GRID};
 use crate::DType::{self, Bf16, C64, C128, F16, F32, F64, I32, I64, U8};
 use crate::check::draft::{Arg, Draft, arg};
 
@@ -28,13 +28,13 @@ fn pairs(dtype: DType, values: &'static [f64]) -> ([Arg; 2], usize) {
 const COMPARISONS: &[&str] = &["x < y", "x <= y", "x > y", "x >= y", "x == y", "x != y"];
 const CHOICES: &[&str] = &["min(x, y)", "max(x, y)", "select(x, y, 7)", "abs(x)", "-x"];
 
-pub(super) fn add(cases: &mut Cases) {
+pub(super) fn add(cases: &mut Drafts) {
     arithmetic(cases);
     casts(cases);
     views(cases);
 }
 
-fn arithmetic(cases: &mut Cases) {
+fn arithmetic(cases: &mut Drafts) {
     for (dtype, length) in FLOATS.into_iter().zip([1024, 63, 1027, 257]) {
         let [x, y, out] = [(); 3].map(|()| arg(dtype, &[length]));
         cases.add("map/arithmetic", map("0.1 - x * y / (2 + x) - -y", [x, y], out));
@@ -78,7 +78,7 @@ fn arithmetic(cases: &mut Cases) {
     cases.add("map/fill", map("-2.5", [], arg(Bf16, &[3, 33]).padded(2)).exact());
 }
 
-fn casts(cases: &mut Cases) {
+fn casts(cases: &mut Drafts) {
     let cast = |x, to, length| map("x", [x], arg(to, &[length])).exact();
     let hard = [NAN, INFINITY, -INFINITY, 1e30, -1e30, 3e9, -3e9, 255.9, 256.0, -0.9, -7.9, 2.5];
     for (from, to) in [(F32, U8), (F32, I32), (F64, I64)] {
@@ -91,11 +91,14 @@ fn casts(cases: &mut Cases) {
         let x = arg(from, &[131]).except(&special);
         cases.add(&format!("map/round-to-{to}"), cast(x, to, 131));
     }
+    let x = arg(F32, &[131]).except(&special);
+    let rounding = table(&["round_f16(x)", "round_bf16(x)"], [x], F32, 131);
+    cases.add("map/rounding-functions", rounding.exact());
     cases.add("map/wrap-to-i32", cast(arg(I64, &[65]), I32, 65));
     cases.add("map/round-to-f32", cast(arg(I32, &[65]), F32, 65));
 }
 
-fn views(cases: &mut Cases) {
+fn views(cases: &mut Drafts) {
     let copy = |x: Arg, out| map("x", [x], out).exact();
     let matrix = arg(F32, &[33, 65]);
     cases.add("map/transpose", copy(matrix.clone().transposed(), matrix.clone()));

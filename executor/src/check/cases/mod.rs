@@ -3,6 +3,8 @@
 //! On a GPU each case may cost a compile, so one case varies several things that are independent.
 
 mod attention;
+#[cfg(test)]
+mod coverage;
 mod fft;
 mod gemm;
 mod kernels;
@@ -25,14 +27,23 @@ use crate::{DType, Device};
 const FLOATS: [DType; 4] = [DType::F16, DType::Bf16, DType::F32, DType::F64];
 const NAN: f64 = f64::NAN;
 const INFINITY: f64 = f64::INFINITY;
-/// More than the second and third axes of a GPU's grid can count.
+/// A length greater than the second and third axes of a GPU's grid can count.
 const PAST_GRID: usize = 65_536 + 3;
 
 pub(super) fn standard() -> Vec<Case> {
     let mut cases = Cases::default();
-    // Everything else relies on copies, and lazy set-up shows best before a library has been used.
+    // Copies come first, since every other case relies on them. The lifecycle cases come next,
+    // since they can see a library's lazy set-up only before the library has been used.
     streams::add(&mut cases);
     lifecycle::add(&mut cases);
+    for (name, draft) in drafts().0 {
+        cases.add_program(name, draft, Trial::run);
+    }
+    cases.0
+}
+
+fn drafts() -> Drafts {
+    let mut cases = Drafts::default();
     map::add(&mut cases);
     kernels::add(&mut cases);
     gemm::add(&mut cases);
@@ -41,30 +52,37 @@ pub(super) fn standard() -> Vec<Case> {
     attention::add(&mut cases);
     fft::add(&mut cases);
     programs::add(&mut cases);
-    cases.0
+    cases
 }
 
 pub(super) fn large() -> Vec<Case> {
     large::cases(large::Size::FULL)
 }
 
+/// The cases whose program must give what the reference gives, with their names.
+#[derive(Default)]
+struct Drafts(Vec<(String, Draft)>);
+
+impl Drafts {
+    /// Adds a case. The type of its first operand is appended to its name.
+    fn add(&mut self, name: &str, draft: Draft) {
+        let name = draft.dtype().map_or(name.to_owned(), |dtype| format!("{name}/{dtype}"));
+        self.0.push((name, draft));
+    }
+}
+
 #[derive(Default)]
 struct Cases(Vec<Case>);
 
 impl Cases {
-    /// A program that must give what the reference gives.
-    fn add(&mut self, name: &str, draft: Draft) {
-        let name = draft.dtype().map_or(name.to_owned(), |dtype| format!("{name}/{dtype}"));
-        self.add_run_by(name, draft, Trial::run);
-    }
-
-    fn add_run_by(&mut self, name: String, draft: Draft, run: fn(&Trial, &Device) -> Verdict) {
+    /// Adds a case that hands the program of `draft` to `run`.
+    fn add_program(&mut self, name: String, draft: Draft, run: fn(&Trial, &Device) -> Verdict) {
         let kinds = draft.kinds();
         let body = Box::new(move |device: &Device| run(&Trial::new(&draft)?, device));
         self.0.push(Case { name, kinds, body });
     }
 
-    /// A case that needs no library.
+    /// Adds a case that needs no library.
     fn add_platform(&mut self, name: &str, body: fn(&Device) -> Verdict) {
         self.0.push(Case { name: name.to_owned(), kinds: Vec::new(), body: Box::new(body) });
     }
@@ -76,8 +94,9 @@ fn on_threads(count: usize, work: impl Fn(usize) -> Verdict + Sync) -> Verdict {
         let work = &work;
         let spawn = |number| thread::Builder::new().spawn_scoped(scope, move || work(number));
         let threads: Vec<_> = (0..count).map(spawn).collect();
-        threads.into_iter().try_for_each(|thread| {
-            thread.map_err(failed)?.join().unwrap_or_else(|panic| resume_unwind(panic))
-        })
+        for thread in threads {
+            thread.map_err(failed)?.join().unwrap_or_else(|panic| resume_unwind(panic))?;
+        }
+        Ok(())
     })
 }

@@ -2,12 +2,12 @@
 
 use serde_json::json;
 
-use super::Cases;
+use super::Drafts;
 use crate::DType::{self, C64, F16, F32, I32};
 use crate::check::draft::{Draft, arg};
 use crate::program::Role::{Output, State, Temp};
 
-pub(super) fn add(cases: &mut Cases) {
+pub(super) fn add(cases: &mut Drafts) {
     for dtype in [F16, F32] {
         cases.add("program/reused-temporaries", layers(dtype));
     }

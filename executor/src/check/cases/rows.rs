@@ -1,6 +1,6 @@
 //! Cases for `norm` and `softmax`.
 
-use super::{Cases, INFINITY, PAST_GRID};
+use super::{Drafts, INFINITY, PAST_GRID};
 use crate::DType::{self, Bf16, F16, F32, F64};
 use crate::check::draft::{Arg, Draft, arg};
 
@@ -24,7 +24,7 @@ fn softmax(dtype: DType, shape: &[usize]) -> Draft {
     Draft::of("softmax").read("x", x).write("out", arg(dtype, shape))
 }
 
-pub(super) fn add(cases: &mut Cases) {
+pub(super) fn add(cases: &mut Drafts) {
     for (dtype, length) in ROWS {
         cases.add("norm/layer", full_norm("layer", dtype, &[2, 3, length]));
     }

@@ -3,7 +3,7 @@
 use serde_json::json;
 use stream_executor_sdk::ops::Window;
 
-use super::{Cases, FLOATS, INFINITY, PAST_GRID};
+use super::{Drafts, FLOATS, INFINITY, PAST_GRID};
 use crate::DType::{self, Bf16, F16, F32, F64};
 use crate::check::draft::{Arg, Draft, arg};
 
@@ -87,13 +87,13 @@ fn block(conv: Draft, activation: &str) -> Draft {
     conv.per_column("bias").like_out("residual").set("activation", activation)
 }
 
-pub(super) fn add(cases: &mut Cases) {
+pub(super) fn add(cases: &mut Drafts) {
     every_pass(cases);
     forward(cases);
     pool(cases);
 }
 
-fn every_pass(cases: &mut Cases) {
+fn every_pass(cases: &mut Drafts) {
     // Channels in multiples of 8 invite tensor cores, and with them TF32.
     let tiles = filters(&[2, 6, 6, 16], &[32, 3, 3, 16]).padding(&[(1, 1)]);
     let uneven = filters(&[2, 7, 8, 3], &[5, 3, 2, 3]).padding(&[(2, 0), (0, 1)]).stride(&[2, 1]);
@@ -138,7 +138,7 @@ fn every_pass(cases: &mut Cases) {
     cases.add("conv_grad_filter/long-sum", long.vary_all(|arg| arg.range(0.0, 1.0)));
 }
 
-fn forward(cases: &mut Cases) {
+fn forward(cases: &mut Drafts) {
     let wide = filters(&[1, 5, 5, 64], &[64, 3, 3, 64]).padding(&[(1, 1)]);
     for dtype in [F16, Bf16, F32] {
         let fused = block(wide.conv(dtype), "relu").vary("w", Arg::constant);
@@ -173,7 +173,7 @@ fn forward(cases: &mut Cases) {
     cases.add("conv/no-channels", block(filters(&[2, 5, 0], &[3, 3, 0]).conv(F32), "relu"));
 }
 
-fn pool(cases: &mut Cases) {
+fn pool(cases: &mut Drafts) {
     let image = windows(&[2, 9, 8, 8], &[3, 3]).stride(&[2]).padding(&[(1, 1)]);
     for dtype in FLOATS {
         // Padding with zeros would win over these.

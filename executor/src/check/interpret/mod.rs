@@ -9,11 +9,15 @@ use crate::{Program, Result, Tensors};
 
 /// The buffers after `executions` executions. A buffer that `data` lacks starts as zeros.
 pub(super) fn run(program: &Program, data: &Tensors, executions: usize) -> Result<Memory> {
-    let arrays = program.buffers().iter().map(|spec| match data.get(&spec.name) {
-        Ok(tensor) => Array::of(tensor),
-        Err(_) => Ok(Array::zeros(spec.dtype, spec.elements())),
-    });
-    let mut memory = Memory::new(arrays.collect::<Result<_>>()?);
+    let mut arrays = Vec::new();
+    for spec in program.buffers() {
+        if data.contains(&spec.name) {
+            arrays.push(Array::of(data.get(&spec.name)?)?);
+        } else {
+            arrays.push(Array::zeros(spec.dtype, spec.elements())?);
+        }
+    }
+    let mut memory = Memory::new(arrays);
     for _ in 0..executions {
         for (descriptor, buffers) in program.operations() {
             memory.evaluate(descriptor, buffers)?;

@@ -74,9 +74,9 @@ impl Variation {
     }
 }
 
-/// The tolerance that `check` gives one op in this type.
+/// The tolerance that `check` gives one op in this type. A type that has none must match exactly.
 pub(super) fn rounding(dtype: DType) -> f64 {
-    Tolerance::OfType.share(dtype)
+    Tolerance::OfType.share(dtype).unwrap_or(0.0)
 }
 
 /// The variation of each buffer that the segment writes, at the segment's end.

@@ -1,27 +1,27 @@
 //! The spots of `attention`.
 
-use stream_executor_sdk::ops::{Attention, Precision};
+use stream_executor_sdk::ops::Attention;
 
 use super::{MAX_SPOTS, MAX_TERMS, MAX_TERMS_OF_SPOT, Patterns, SpotCheck, offset, random_index};
 use crate::reference::array::Array;
 use crate::reference::compare::Tolerance;
 use crate::reference::log_softmax;
-use crate::{DType, Descriptor};
+use crate::{Descriptor, Result};
 
 /// The weights of a row are most of a spot's work, so each row has several spots.
 const SPOTS_OF_ROW: usize = 8;
 const MIN_ROWS: usize = 4;
 
-/// The multiplications of the whole operation, if the host has the time for a few of its rows.
+/// The multiplications of the whole op, or `None` if even `MIN_ROWS` rows would take too long.
 pub(super) fn work(op: &Attention) -> Option<usize> {
     let rows = op.batch * op.queries * op.heads;
     let terms_of_row = op.keys.saturating_mul(op.depth + op.width);
-    let has_time = terms_of_row <= MAX_TERMS_OF_SPOT * SPOTS_OF_ROW / MIN_ROWS;
-    (has_time && op.width > 0).then(|| rows.saturating_mul(terms_of_row))
+    let is_affordable = terms_of_row <= MAX_TERMS_OF_SPOT * SPOTS_OF_ROW / MIN_ROWS;
+    (is_affordable && op.width > 0).then(|| rows.saturating_mul(terms_of_row))
 }
 
-pub(super) fn check(descriptor: &Descriptor, op: &Attention) -> SpotCheck {
-    let mut patterns = Patterns::new(descriptor);
+pub(super) fn check(descriptor: &Descriptor, op: &Attention) -> Result<SpotCheck> {
+    let mut patterns = Patterns::new(descriptor)?;
     // With scores of a few units, the keys weigh differently enough for a wrong weight to show.
     let spread = (6.0 / (op.scale.abs() * (op.depth as f64).sqrt())).clamp(1e-3, 1e3);
     patterns.replace(&op.q, |random| spread * random);
@@ -31,8 +31,9 @@ pub(super) fn check(descriptor: &Descriptor, op: &Attention) -> SpotCheck {
 
     let rows = (MAX_TERMS / (op.keys * op.depth).max(1)).clamp(MIN_ROWS, MAX_SPOTS / SPOTS_OF_ROW);
     let mut offsets = Vec::new();
-    let mut expected = Array::zeros(op.out.dtype, rows * SPOTS_OF_ROW + 1);
-    expected.set_real(rows * SPOTS_OF_ROW, 1.0 / (op.keys.max(1) as f64).sqrt());
+    let mut expected = Array::zeros(op.out.dtype, rows * SPOTS_OF_ROW + 1)?;
+    let typical_magnitude = 1.0 / (op.keys.max(1) as f64).sqrt();
+    expected.set_real(rows * SPOTS_OF_ROW, typical_magnitude);
     for row in 0..rows {
         let row = Row::at(op, &random_index(row, &op.out.shape));
         let weights = row.weights(op, &patterns);
@@ -46,9 +47,8 @@ pub(super) fn check(descriptor: &Descriptor, op: &Attention) -> SpotCheck {
             offsets.push(offset(&op.out, &[row.sequence, row.query, row.head, column]));
         }
     }
-    let is_fast = op.out.dtype == DType::F32 && op.precision == Precision::Fast;
-    let tolerance = if is_fast { Tolerance::Fast } else { Tolerance::OfType };
-    SpotCheck { patterns, offsets, expected, tolerance }
+    let tolerance = Tolerance::of_products(op.out.dtype, op.precision)?;
+    Ok(SpotCheck { patterns, offsets, expected, tolerance })
 }
 
 /// One head of one query.
@@ -66,14 +66,15 @@ impl Row {
         Self { sequence: index[0], query: index[1], head: index[2], group }
     }
 
-    /// The weight of each key that it sees.
+    /// The softmax weight of each key that this row attends to.
     fn weights(&self, op: &Attention, patterns: &Patterns) -> Vec<f64> {
-        let mut seen = op.keys;
+        let mut visible_keys = op.keys;
         if let Some(lengths) = &op.lengths {
-            seen = seen.min(patterns.value(lengths, offset(lengths, &[self.sequence])) as usize);
+            visible_keys = visible_keys
+                .min(patterns.value(lengths, offset(lengths, &[self.sequence])) as usize);
         }
         if op.causal {
-            seen = seen.saturating_sub(op.queries - 1 - self.query);
+            visible_keys = visible_keys.saturating_sub(op.queries - 1 - self.query);
         }
         let of_query = |feature| offset(&op.q, &[self.sequence, self.query, self.head, feature]);
         let query: Vec<_> =
@@ -84,7 +85,7 @@ impl Row {
                 .map(|feature| patterns.value(&op.k, first + feature * op.k.strides[3]));
             op.scale * query.iter().zip(of_key).map(|(q, k)| q * k).sum::<f64>()
         };
-        let scores: Vec<_> = (0..seen).map(score).collect();
+        let scores: Vec<_> = (0..visible_keys).map(score).collect();
         log_softmax(&scores).map(f64::exp).collect()
     }
 }

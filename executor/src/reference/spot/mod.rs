@@ -1,27 +1,28 @@
-//! Checks an operation of any size, by working out a few of its results on the host.
+//! Checks an op of any size, by working out a few of its results, the spots, on the host.
 //!
-//! Each operand repeats a short random pattern, so the host knows every element and holds none.
+//! Each operand repeats a short random pattern, so the host can compute any input element without
+//! storing the operand.
 
 mod attention;
 mod products;
 
 use std::hash::{Hash, Hasher};
 
-use products::Sum;
+use products::SumOfProducts;
 use stream_executor_sdk::Operand;
 use stream_executor_sdk::ops::Op;
 
 use super::array::Array;
 use super::compare::{Tolerance, difference};
-use crate::{Descriptor, Layout, Tensor};
+use crate::{Descriptor, Layout, Result, Tensor};
 
 /// The length of a pattern. It is prime, so no two rows of a usual tensor are alike.
 const PERIOD: usize = 8191;
 const MIN_SPOTS: usize = 16;
 const MAX_SPOTS: usize = 256;
-/// The terms that are summed for all spots together, if fewer spots can keep to that.
+/// The budget of terms for all spots together. It lowers the number of spots, down to `MIN_SPOTS`.
 const MAX_TERMS: usize = 1 << 21;
-/// A result with more terms would take the host too long, even for the fewest spots.
+/// An op with more terms in each result has no spot check, which would take the host too long.
 const MAX_TERMS_OF_SPOT: usize = 1 << 22;
 
 /// Some results of an operation, and the inputs that give them.
@@ -29,36 +30,41 @@ pub(crate) struct SpotCheck {
     patterns: Patterns,
     /// The offset of each spot in the written operand.
     pub offsets: Vec<usize>,
-    /// The value at each spot, and then one of the usual size. The tolerance is a share of the
-    /// largest, and the spots may all happen to be small.
+    /// The value at each spot, and then the typical magnitude of a result. The tolerance is a share
+    /// of the largest value here, so that entry keeps it fair when all spots happen to be small.
     expected: Array,
     tolerance: Tolerance,
 }
 
-/// What each operand's memory repeats.
-struct Patterns(Vec<Array>);
+/// For each operand, the values that its memory repeats.
+struct Patterns {
+    arrays: Vec<Array>,
+}
 
 impl Patterns {
-    /// Values from -1 to 1.
-    fn new(descriptor: &Descriptor) -> Self {
-        let pattern = |operand: &Operand| {
+    /// Random values from -1 to 1. Operands that are the same view get the same values.
+    fn new(descriptor: &Descriptor) -> Result<Self> {
+        let mut arrays = Vec::new();
+        for operand in &descriptor.operands {
             let seed = operand.same_as.unwrap_or(operand.index);
-            let mut array = Array::zeros(operand.dtype, PERIOD);
-            (0..PERIOD).for_each(|at| array.set_real(at, random_real((seed, at))));
-            array
-        };
-        Self(descriptor.operands.iter().map(pattern).collect())
+            let mut array = Array::zeros(operand.dtype, PERIOD)?;
+            for at in 0..PERIOD {
+                array.set_real(at, random_real((seed, at)));
+            }
+            arrays.push(array);
+        }
+        Ok(Self { arrays })
     }
 
     /// Gives an operand other values, each made from a random one between -1 and 1.
     fn replace(&mut self, operand: &Operand, value: impl Fn(f64) -> f64) {
         for at in 0..PERIOD {
-            self.0[operand.index].set_real(at, value(random_real((operand.index, at))));
+            self.arrays[operand.index].set_real(at, value(random_real((operand.index, at))));
         }
     }
 
     fn value(&self, operand: &Operand, offset: usize) -> f64 {
-        self.0[operand.index].real(offset % PERIOD)
+        self.arrays[operand.index].real(offset % PERIOD)
     }
 }
 
@@ -76,7 +82,8 @@ fn random_real(seed: impl Hash) -> f64 {
     random(seed) as i64 as f64 / i64::MAX as f64
 }
 
-/// Mistakes gather at the edges of a shape, so those come up far more often than by chance.
+/// A random index into `shape`. Kernels mostly go wrong at the edges, so the first and the last
+/// position of each axis each come up at least one time in eight.
 fn random_index(spot: usize, shape: &[usize]) -> Vec<usize> {
     let index = |(axis, &size): (usize, &usize)| match random((spot, axis)) as usize {
         roll if roll % 8 == 0 => 0,
@@ -93,31 +100,31 @@ impl SpotCheck {
         if let Op::Attention(op) = &op {
             return attention::work(op);
         }
-        let sum = Sum::of(&op).filter(|sum| sum.depth <= MAX_TERMS_OF_SPOT)?;
-        Some(sum.out.len().saturating_mul(sum.depth))
+        let sum = SumOfProducts::of(&op).filter(|sum| sum.terms <= MAX_TERMS_OF_SPOT)?;
+        Some(sum.out.len().saturating_mul(sum.terms))
     }
 
-    /// For an operation with some [`Self::work`].
+    /// The spot check of an op for which [`Self::work`] is `Some`.
     pub fn new(descriptor: &Descriptor) -> Option<Self> {
-        match &Op::parse(descriptor).ok()? {
-            Op::Attention(op) => Some(attention::check(descriptor, op)),
-            op => Some(Sum::of(op)?.check(descriptor)),
-        }
+        let check = match &Op::parse(descriptor).ok()? {
+            Op::Attention(op) => attention::check(descriptor, op),
+            op => SumOfProducts::of(op)?.check(descriptor),
+        };
+        check.inspect_err(|error| tracing::warn!("`{}` is not tuned: {error}", descriptor.op)).ok()
     }
 
     /// What an operand's memory repeats, from its first element on.
     pub fn pattern(&self, operand: &Operand) -> &[u8] {
-        self.patterns.0[operand.index].bytes()
+        self.patterns.arrays[operand.index].bytes()
     }
 
     /// Says how the elements that were `found` at the spots are wrong, if they are.
     pub fn difference(&self, mut found: Vec<u8>) -> Option<String> {
         found.extend(self.expected.bits(self.offsets.len()));
-        let count = self.expected.len();
-        let found = Tensor::from_bytes(self.expected.dtype(), [count], found);
-        match found.and_then(|found| Array::of(&found)) {
-            Ok(found) => difference(&found, &self.expected, &vec![true; count], self.tolerance),
-            Err(error) => Some(error.to_string()),
-        }
+        let written = vec![true; self.expected.len()];
+        Tensor::from_bytes(self.expected.dtype(), [self.expected.len()], found)
+            .and_then(|found| Array::of(&found))
+            .and_then(|found| difference(&found, &self.expected, &written, self.tolerance))
+            .unwrap_or_else(|error| Some(error.to_string()))
     }
 }
