@@ -129,3 +129,39 @@ fn every_float_and_complex_type_converts_and_no_other_does() {
         }
     }
 }
+
+/// The error for asking tensors of these `names` for `wanted`.
+fn missing(wanted: &str, names: impl IntoIterator<Item = impl Into<String>>) -> String {
+    let tensor = Tensor::new([], &[0u8]).unwrap();
+    let tensors: Tensors = names.into_iter().map(|name| (name, tensor.clone())).collect();
+    let error = tensors.get(wanted).unwrap_err();
+    assert!(matches!(error, Error::InvalidData { .. }), "{error}");
+    error.to_string()
+}
+
+#[test]
+fn a_missing_tensors_error_gives_the_nearest_name() {
+    let long = "model.diffusion_model.input_blocks.1.1.transformer_blocks.0.attn1.to_q.weight";
+    let mut names: Vec<_> = (0..100).map(|layer| format!("bert.layer.{layer}.weight")).collect();
+    names.extend(["W", "bias", "module.fc.weight", "head.weight", long].map(String::from));
+    for (wanted, nearest) in [
+        ("bert.layer.73.wieght", "bert.layer.73.weight"),
+        ("layer.73.weight", "bert.layer.73.weight"),
+        ("fc.weight", "module.fc.weight"),
+        ("model.head.weight", "head.weight"),
+        ("bais", "bias"),
+        ("w", "W"),
+        (&format!("{long}s"), long),
+    ] {
+        let message = missing(wanted, &names);
+        assert!(message.ends_with(&format!("the nearest name is `{nearest}`")), "{message}");
+    }
+}
+
+#[test]
+fn a_missing_tensors_error_lists_the_names_when_none_is_near() {
+    for wanted in ["x", "", "weight", "position_ids", "é"] {
+        let message = missing(wanted, ["y", "input_ids", "encoder.layer.0.weight"]);
+        assert!(message.ends_with("has [`y`, `input_ids`, `encoder.layer.0.weight`]"), "{message}");
+    }
+}

@@ -2,6 +2,7 @@
 
 mod file;
 mod header;
+mod nearest;
 
 use std::borrow::Cow;
 use std::fmt;
@@ -13,6 +14,7 @@ use half::{bf16, f16};
 use indexmap::IndexMap;
 use stream_executor_sdk::quoted;
 
+use super::error::list;
 use crate::{DType, Element, Error, Layout, Result};
 
 /// A dense, row-major tensor on the host. Clones share its data.
@@ -194,18 +196,29 @@ impl Tensors {
         self.entries.keys().map(String::as_str)
     }
 
-    /// The tensor of this name.
+    /// The tensor of this name. If there is none, the error gives the nearest name.
     pub fn get(&self, name: &str) -> Result<&Tensor> {
         match self.entries.get(name) {
             Some(Ok(tensor)) => Ok(tensor),
             Some(Err(dtype)) => {
                 Err(invalid(name, format!("has the type {dtype}, which no buffer has")))
             }
-            None => {
-                let known = crate::base::error::list(self.names().map(quoted));
-                Err(invalid(name, format!("is missing from the data, which has [{known}]")))
-            }
+            None => Err(self.missing(name)),
         }
+    }
+
+    fn missing(&self, name: &str) -> Error {
+        let reason = match nearest::nearest(name, self.names()) {
+            // `quoted` cuts a long name short, and the two names may differ only at their ends.
+            Some(nearest) => format!(
+                "is missing from the data, where the nearest name is `{}`",
+                nearest.escape_debug()
+            ),
+            None => {
+                format!("is missing from the data, which has [{}]", list(self.names().map(quoted)))
+            }
+        };
+        invalid(name, reason)
     }
 
     /// The tensor of this name as the contents of a buffer of `dtype` and `shape`.
