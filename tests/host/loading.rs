@@ -104,6 +104,7 @@ fn a_plugin_in_c_can_log_and_refuse() {
 #[test]
 fn a_duplicate_registers_none_of_its_entries() {
     let loaded = refusal(|registry| load(registry, library("mock")));
+    assert!(loaded.to_string().ends_with("load only one of the two"), "{loaded}");
     assert!(matches!(cause(loaded), LoadFailure::Duplicate { owner, .. } if owner == "mock"));
 
     let last_is_taken = OnePlugin::new(|to| {
@@ -114,6 +115,38 @@ fn a_duplicate_registers_none_of_its_entries() {
         cause(refusal(|registry| registry.register(&last_is_taken))),
         LoadFailure::Duplicate { .. }
     ));
+}
+
+#[test]
+fn loading_a_plugin_that_is_built_in_says_so_and_how_to_replace_it() {
+    let mut registry = Registry::new();
+    registry.register_linked().unwrap();
+    let error = load(&mut registry, library("cpu")).unwrap_err();
+    let message = error.to_string();
+    assert!(message.contains("is built in, so it needs no loading"), "{message}");
+    assert!(message.contains("before calling `register_linked`"), "{message}");
+    assert_eq!(error.code(), "plugin-load");
+    assert!(matches!(cause(error), LoadFailure::Duplicate { owner, .. } if owner == "cpu"));
+}
+
+#[test]
+fn a_clash_with_a_built_in_plugin_of_another_name_says_how_to_leave_that_one_out() {
+    let rival = MockPlatform::new().posing_as("cpu", 0);
+    let rival_first = Registry::with(&rival).unwrap().register_linked().unwrap_err();
+    let mut registry = Registry::new();
+    registry.register_linked().unwrap();
+    let rival_last = registry.register(&rival).unwrap_err();
+    for message in [rival_first.to_string(), rival_last.to_string()] {
+        assert!(message.contains("one of the two is built in"), "{message}");
+        assert!(message.contains("`Registry::new()`"), "{message}");
+    }
+}
+
+#[test]
+fn an_empty_registry_points_to_the_built_in_plugins_and_not_to_features() {
+    let message = Registry::new().open("cpu").unwrap_err().to_string();
+    assert!(message.contains("`Registry::discover()`"), "{message}");
+    assert!(!message.contains("feature"), "{message}");
 }
 
 #[test]

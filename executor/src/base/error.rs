@@ -4,6 +4,7 @@ use std::fmt::{self, Display};
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use stream_executor_abi::Linked;
 use stream_executor_sdk::{self as sdk, Kind, quoted};
 
 /// The result of a call that can fail.
@@ -14,10 +15,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each message shows what the fields mean")]
 pub enum Error {
-    #[error(
-        "no plugin is registered; enable the `cpu`, `rocm` or `cuda` feature of stream-executor, \
-         or name a plugin library in STREAM_EXECUTOR_PLUGINS"
-    )]
+    #[error("no plugin is registered; {}", empty_registry_fix(Linked::tables().next().is_some()))]
     EmptyRegistry,
 
     #[error(
@@ -176,9 +174,9 @@ pub enum LoadFailure {
     NotALibrary { reason: String },
     #[error("it is a library, but exports no plugin through `stream_executor_plugin`")]
     NotAPlugin,
-    #[error("{entry} is already registered by `{owner}`; load only one of the two")]
+    #[error("{entry} is already registered by `{owner}`; {fix}")]
     #[non_exhaustive]
-    Duplicate { entry: String, owner: String },
+    Duplicate { entry: String, owner: String, fix: &'static str },
     #[error("it panicked: {message}; please report this bug to its authors")]
     #[non_exhaustive]
     Panicked { message: String },
@@ -307,6 +305,29 @@ pub(crate) fn list(items: impl IntoIterator<Item = impl Display>) -> String {
     names.join(", ")
 }
 
+fn empty_registry_fix(has_built_in_plugins: bool) -> &'static str {
+    if has_built_in_plugins {
+        "get the built-in plugins from `Registry::discover()`, or add one with `register` or `load` \
+         (for the command, leave out `--no-builtin`, or give `--plugin`)"
+    } else {
+        "enable the `cpu`, `rocm` or `cuda` feature of stream-executor, or name a plugin library \
+         in STREAM_EXECUTOR_PLUGINS, and then use `Registry::discover()`"
+    }
+}
+
 fn reasons(passed_over: &[PassedOver]) -> String {
     passed_over.iter().map(|passed| format!("\n  {passed}")).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_build_without_plugins_is_told_to_enable_a_feature() {
+        let message = Error::EmptyRegistry.to_string();
+        let has_plugins = cfg!(any(feature = "cpu", feature = "cuda", feature = "rocm"));
+        assert_eq!(message.contains("feature"), !has_plugins, "{message}");
+        assert!(message.contains("Registry::discover()"), "{message}");
+    }
 }

@@ -10,74 +10,108 @@ use crate::plugin::{Entries, RawFactory, RawPlatform};
 use crate::runtime::device::{Factories, OpenDevice};
 use crate::{Error, Kind, LoadFailure, Result};
 
-/// Holds a device while it is open. Locking it waits for whoever is opening that device.
+/// Points to a device while it is open. A thread that opens the device holds the lock meanwhile.
 type DeviceSlot = Arc<Mutex<Weak<OpenDevice>>>;
 
 #[derive(Default)]
 pub(crate) struct Catalog {
     tables: RwLock<Tables>,
+    /// The slot of each device, by its platform and its ordinal.
     devices: Mutex<HashMap<(String, usize), DeviceSlot>>,
+}
+
+/// How a plugin came to the registry.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Source {
+    /// The plugin is linked into this executable, and `register_linked` found it.
+    BuiltIn,
+    /// The host loaded the plugin, or registered it as a value.
+    Host,
+}
+
+#[derive(Clone)]
+struct RegisteredPlugin {
+    name: String,
+    source: Source,
 }
 
 #[derive(Clone, Default)]
 struct Tables {
-    plugins: Vec<String>,
+    plugins: Vec<RegisteredPlugin>,
     platforms: Vec<Arc<RawPlatform>>,
     factories: Vec<Arc<RawFactory>>,
 }
 
 impl Tables {
-    fn insert(&mut self, entries: &Entries) -> Result<(), LoadFailure> {
-        let taken = |entry, owner: &str| Err(LoadFailure::Duplicate { entry, owner: owner.into() });
+    fn insert(&mut self, entries: &Entries, source: Source) -> Result<(), LoadFailure> {
+        let newcomer = RegisteredPlugin { name: entries.plugin.clone(), source };
         for new in &entries.platforms {
             if new.name.is_empty() || new.name == "auto" || new.name.contains([':', ',']) {
                 let reason = format!("{:?} cannot be the name of a platform", new.name);
                 return Err(LoadFailure::Refused { reason });
             }
             if let Some(old) = self.platforms.iter().find(|old| old.name == new.name) {
-                return taken(format!("the platform `{}`", new.name), &old.plugin);
+                let entry = format!("the platform `{}`", new.name);
+                return Err(self.duplicate(entry, &old.plugin, &newcomer));
             }
             self.platforms.push(new.clone());
         }
         for new in &entries.factories {
             let RawFactory { platform, kind, provider, .. } = &**new;
-            let key = (platform, kind, provider);
-            if let Some(old) =
-                self.factories.iter().find(|f| (&f.platform, &f.kind, &f.provider) == key)
-            {
-                return taken(
-                    format!("the `{kind}` provider `{provider}` on `{platform}`"),
-                    &old.plugin,
-                );
+            let old = self.factories.iter().find(|old| {
+                old.platform == *platform && old.kind == *kind && old.provider == *provider
+            });
+            if let Some(old) = old {
+                let entry = format!("the `{kind}` provider `{provider}` on `{platform}`");
+                return Err(self.duplicate(entry, &old.plugin, &newcomer));
             }
             self.factories.push(new.clone());
         }
         self.platforms
             .sort_by_key(|platform| (Reverse(platform.priority()), platform.name.clone()));
-        self.plugins.push(entries.plugin.clone());
+        self.plugins.push(newcomer);
         Ok(())
+    }
+
+    /// The failure of `newcomer` to register an entry that the plugin named `owner` already has.
+    fn duplicate(&self, entry: String, owner: &str, newcomer: &RegisteredPlugin) -> LoadFailure {
+        let is_built_in = |plugin: &RegisteredPlugin| plugin.source == Source::BuiltIn;
+        let owner_is_built_in = self.plugins.iter().any(|it| it.name == owner && is_built_in(it));
+        let fix = if owner_is_built_in && newcomer.name == owner {
+            "that plugin is built in, so it needs no loading; to replace it, name the library in \
+             STREAM_EXECUTOR_PLUGINS, or add it to `Registry::new()` before calling \
+             `register_linked`"
+        } else if owner_is_built_in || is_built_in(newcomer) {
+            "one of the two is built in, and only a plugin of the same name replaces it; to leave \
+             the built-in plugins out, use `Registry::new()` (for the command, `--no-builtin`)"
+        } else {
+            "load only one of the two"
+        };
+        LoadFailure::Duplicate { entry, owner: owner.to_owned(), fix }
     }
 }
 
 impl Catalog {
-    /// Adds all of the entries, or none.
-    pub fn insert(&self, plugins: &[Entries]) -> Result<(), LoadFailure> {
+    /// Adds all of the plugins' entries, or none.
+    pub(super) fn insert(&self, plugins: &[Entries], source: Source) -> Result<(), LoadFailure> {
         let mut tables = self.tables.write();
         let mut grown = tables.clone();
-        plugins.iter().try_for_each(|entries| grown.insert(entries))?;
+        for entries in plugins {
+            grown.insert(entries, source)?;
+        }
         *tables = grown;
         Ok(())
     }
 
     pub fn has_plugin(&self, name: &str) -> bool {
-        self.tables.read().plugins.iter().any(|plugin| plugin == name)
+        self.tables.read().plugins.iter().any(|plugin| plugin.name == name)
     }
 
     pub fn is_empty(&self) -> bool {
         self.tables.read().plugins.is_empty()
     }
 
-    /// The highest priority first.
+    /// The platforms, with the highest priority first.
     pub fn platforms(&self) -> Vec<Arc<RawPlatform>> {
         self.tables.read().platforms.clone()
     }
@@ -98,7 +132,8 @@ impl Catalog {
         tables.factories.iter().filter(|factory| factory.platform == platform).cloned().collect()
     }
 
-    /// The provider asked for, else the platform's own, else the only one.
+    /// The factory of the provider `asked`. By default, it is the provider that has the platform's
+    /// name, or else the kind's only provider.
     pub fn factory(
         &self,
         platform: &str,
@@ -112,7 +147,8 @@ impl Catalog {
         if let Some(factory) = of_kind.iter().find(|factory| factory.provider == wanted) {
             return Ok(factory.clone());
         }
-        let (platform, kind) = (platform.to_owned(), kind.clone());
+        let platform = platform.to_owned();
+        let kind = kind.clone();
         let registered = of_kind.iter().map(|factory| factory.provider.clone()).collect();
         match (&of_kind[..], asked) {
             ([], _) => {
@@ -139,7 +175,10 @@ impl Catalog {
     ) -> Result<Arc<OpenDevice>> {
         let slot = self.devices.lock().entry((platform.to_owned(), ordinal)).or_default().clone();
         let mut slot = slot.lock();
-        let device = slot.upgrade().map_or_else(open, Ok)?;
+        if let Some(device) = slot.upgrade() {
+            return Ok(device);
+        }
+        let device = open()?;
         *slot = Arc::downgrade(&device);
         Ok(device)
     }

@@ -11,11 +11,12 @@ use std::sync::Arc;
 use std::{env, fmt};
 
 pub(crate) use catalog::Catalog;
+use catalog::Source;
 use stream_executor_abi as abi;
 use stream_executor_sdk::{Plugin, export};
 
 use crate::plugin::{self, Entries, RawPlatform};
-use crate::{DeviceInfo, Error, Kind, LoadFailure, Result};
+use crate::{DeviceInfo, Error, Kind, Result};
 
 /// The plugins that a host can use.
 #[derive(Default)]
@@ -36,7 +37,7 @@ pub struct Provider {
 }
 
 impl Registry {
-    /// A registry with no plugin.
+    /// A registry with no plugin, not even the built-in ones. [`Self::discover`] has those.
     pub fn new() -> Self {
         Self::default()
     }
@@ -60,18 +61,18 @@ impl Registry {
     pub fn register<P: Plugin>(&mut self, plugin: &P) -> Result<()> {
         let origin = format!("`{}`", P::NAME.to_string_lossy());
         // SAFETY: the SDK's tables keep the header's rules, and what they register owns its state.
-        unsafe { self.add(&[&export::table(plugin)], &origin) }
+        unsafe { self.add(&[&export::table(plugin)], &origin, Source::Host) }
     }
 
     /// Registers the plugins linked into this executable, except those whose name is taken.
     pub fn register_linked(&mut self) -> Result<()> {
         for table in abi::Linked::tables() {
-            // SAFETY: whoever made a `Linked` promised that its table keeps the header's rules.
-            unsafe {
-                let name = stream_executor_sdk::ffi::string(table.name);
-                if !self.catalog.has_plugin(&name) {
-                    self.add(&[table], &format!("`{name}`"))?;
-                }
+            // SAFETY: `Linked::new` requires a table that keeps the header's rules, so its name is a
+            // static C string.
+            let name = unsafe { stream_executor_sdk::ffi::string(table.name) };
+            if !self.catalog.has_plugin(&name) {
+                // SAFETY: `Linked::new` requires a table that keeps the header's rules.
+                unsafe { self.add(&[table], &format!("`{name}`"), Source::BuiltIn) }?;
             }
         }
         Ok(())
@@ -79,17 +80,20 @@ impl Registry {
 
     /// Loads a shared library, which is never unloaded, and registers all its entries or none.
     ///
+    /// To replace a built-in plugin, load the library before [`Self::register_linked`].
+    ///
     /// # Safety
     /// Loading runs the library's code. If it is a plugin, it must keep the rules of
     /// `stream_executor.h`, as every plugin built on the SDK does.
     pub unsafe fn load(&mut self, path: impl AsRef<Path>) -> Result<()> {
         let origin = path.as_ref().display().to_string();
-        // SAFETY: the caller's promise.
-        unsafe {
-            let tables = plugin::open_library(path.as_ref())
-                .map_err(|cause| Error::PluginLoad { plugin: origin.clone(), cause })?;
-            self.add(&tables, &origin)
-        }
+        // SAFETY: the caller guarantees that the library's code is sound to run, and that its entry
+        // symbol is the header's.
+        let tables = unsafe { plugin::open_library(path.as_ref()) }
+            .map_err(|cause| Error::PluginLoad { plugin: origin.clone(), cause })?;
+        // SAFETY: the tables are this library's, whose plugins the caller guarantees to keep the
+        // header's rules. They stay valid, since the library is never unloaded.
+        unsafe { self.add(&tables, &origin, Source::Host) }
     }
 
     /// Loads the libraries in `STREAM_EXECUTOR_PLUGINS`, a list of files separated by `:`.
@@ -102,14 +106,24 @@ impl Registry {
         Ok(())
     }
 
+    /// Registers all entries of these plugins, or none. `origin` names the plugins in errors.
+    ///
     /// # Safety
     /// Each table is a plugin that keeps the header's rules.
-    unsafe fn add(&mut self, tables: &[*const abi::Plugin], origin: &str) -> Result<()> {
-        // SAFETY: the caller's promise.
-        let collected = tables.iter().map(|&table| unsafe { Entries::collect(table, origin) });
-        let plugins = collected.collect::<Result<Vec<_>>>()?;
-        let refused = |cause: LoadFailure| Error::PluginLoad { plugin: origin.to_owned(), cause };
-        self.catalog.insert(&plugins).map_err(refused)
+    unsafe fn add(
+        &mut self,
+        tables: &[*const abi::Plugin],
+        origin: &str,
+        source: Source,
+    ) -> Result<()> {
+        let mut plugins = Vec::new();
+        for &table in tables {
+            // SAFETY: this function requires each table to keep the header's rules.
+            plugins.push(unsafe { Entries::collect(table, origin) }?);
+        }
+        self.catalog
+            .insert(&plugins, source)
+            .map_err(|cause| Error::PluginLoad { plugin: origin.to_owned(), cause })
     }
 
     /// The platforms, in the order in which `auto` tries them.
@@ -142,7 +156,9 @@ impl Registry {
 
     /// A platform's providers. This loads their vendor libraries, but opens no device.
     pub fn providers(&self, platform: &str) -> Vec<Provider> {
-        (self.catalog.factories(platform).iter())
+        self.catalog
+            .factories(platform)
+            .iter()
             .map(|factory| Provider {
                 kind: factory.kind.clone(),
                 name: factory.provider.clone(),

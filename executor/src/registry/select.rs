@@ -27,7 +27,10 @@ impl Registry {
         if name == "auto" {
             return self.open_auto(kinds);
         }
-        let (platform, ordinal) = name.split_once(':').map_or((name, None), |(p, o)| (p, Some(o)));
+        let (platform, ordinal) = match name.split_once(':') {
+            Some((platform, ordinal)) => (platform, Some(ordinal)),
+            None => (name, None),
+        };
         let platform = self.catalog.platform(platform)?;
         let devices = devices(&platform)?;
         let no_such_device = || Error::NoSuchDevice {
@@ -39,7 +42,8 @@ impl Registry {
             None => (0..devices.len()).min_by_key(|&i| drawbacks(&devices[i])),
         };
         let ordinal = ordinal.ok_or_else(no_such_device)?;
-        // A platform may open more devices than it lists, as the CPU does. They are like its first.
+        // A platform may open more devices than it lists, as the CPU does. Such a device takes the
+        // description of the first one.
         let info = devices.get(ordinal).or(devices.first()).ok_or_else(no_such_device)?;
         match self.open_device(&platform, ordinal, info) {
             Err(Error::PlatformUnavailable { hardware_present: false, .. }) => {
@@ -75,14 +79,8 @@ impl Registry {
 
     fn open_auto(&self, kinds: &[Kind]) -> Result<Device> {
         let platforms = self.raw_platforms()?;
-        let gpus = platforms.iter().filter(|platform| platform.priority() > 0);
-        let others = platforms.iter().filter(|platform| platform.priority() == 0);
-        let rounds = (gpus.clone().map(|platform| (platform, false)))
-            .chain(gpus.map(|platform| (platform, true)))
-            .chain(others.map(|platform| (platform, false)));
-
         let mut passed_over = Vec::<PassedOver>::new();
-        for (platform, integrated) in rounds {
+        for Attempt { platform, integrated } in attempts(&platforms) {
             if passed_over.iter().any(|passed| passed.name == platform.name) {
                 continue;
             }
@@ -93,16 +91,18 @@ impl Registry {
                 return Ok(Device::new(device, passed_over));
             }
         }
-        passed_over.extend(platforms.iter().filter(|platform| platform.priority() < 0).map(
-            |platform| {
-                let reason = "it is only opened by name".to_owned();
-                PassedOver { name: platform.name.clone(), reason, hardware_present: false }
-            },
-        ));
+        for platform in platforms.iter().filter(|platform| platform.priority() < 0) {
+            passed_over.push(PassedOver {
+                name: platform.name.clone(),
+                reason: "it is only opened by name".to_owned(),
+                hardware_present: false,
+            });
+        }
         Err(Error::NoUsableDevice { passed_over })
     }
 
-    /// Opens the first usable device that is or is not `integrated`, and notes what is in the way.
+    /// Opens a platform's first usable device of those that are, or are not, `integrated`. Adds the
+    /// platform or each device that does not work to `passed_over`.
     fn try_platform(
         &self,
         platform: &Arc<RawPlatform>,
@@ -110,18 +110,13 @@ impl Registry {
         kinds: &[Kind],
         passed_over: &mut Vec<PassedOver>,
     ) -> Option<Arc<OpenDevice>> {
-        let mut kinds =
-            Kind::VITAL.iter().filter(|kind| self.has(&platform.name, kind)).chain(kinds);
-        let usable = devices(platform).and_then(|devices| {
-            kinds.try_for_each(|kind| {
-                probe(&*self.catalog.factory(&platform.name, kind, None)?)
-            })?;
-            Ok(devices)
-        });
-        let devices = usable
-            .map_err(|error| passed_over.push(PassedOver::new(platform.name.clone(), error)))
-            .ok()?;
-
+        let devices = match self.devices_with_kinds(platform, kinds) {
+            Ok(devices) => devices,
+            Err(error) => {
+                passed_over.push(PassedOver::new(platform.name.clone(), error));
+                return None;
+            }
+        };
         for (ordinal, info) in devices.iter().enumerate() {
             let name = format!("{}:{ordinal}", platform.name);
             if passed_over.iter().any(|passed| passed.name == name) {
@@ -139,6 +134,21 @@ impl Registry {
         None
     }
 
+    /// A platform's devices, if its vital libraries and those of `kinds` can be loaded.
+    fn devices_with_kinds(
+        &self,
+        platform: &RawPlatform,
+        kinds: &[Kind],
+    ) -> Result<Vec<DeviceInfo>> {
+        let devices = devices(platform)?;
+        let vital = Kind::VITAL.iter().filter(|kind| self.has(&platform.name, kind));
+        for kind in vital.chain(kinds) {
+            let factory = self.catalog.factory(&platform.name, kind, None)?;
+            probe(&factory)?;
+        }
+        Ok(devices)
+    }
+
     fn open_device(
         &self,
         platform: &Arc<RawPlatform>,
@@ -153,9 +163,37 @@ impl Registry {
     }
 }
 
-/// The best device has the least.
-fn drawbacks(info: &DeviceInfo) -> (bool, bool) {
-    (info.problem.is_some(), info.integrated)
+/// One step of `auto`: a platform, and which of its devices to try.
+struct Attempt<'a> {
+    platform: &'a Arc<RawPlatform>,
+    integrated: bool,
+}
+
+/// The order of `auto`: all discrete GPUs, then all integrated GPUs, then the CPU.
+///
+/// A GPU's platform has a priority above 0. One with a priority below 0 is opened only by name.
+fn attempts(platforms: &[Arc<RawPlatform>]) -> Vec<Attempt<'_>> {
+    let mut attempts = Vec::new();
+    for integrated in [false, true] {
+        for platform in platforms.iter().filter(|platform| platform.priority() > 0) {
+            attempts.push(Attempt { platform, integrated });
+        }
+    }
+    for platform in platforms.iter().filter(|platform| platform.priority() == 0) {
+        attempts.push(Attempt { platform, integrated: false });
+    }
+    attempts
+}
+
+/// Sorts devices from the best to the worst. The first field weighs most.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Drawbacks {
+    is_unusable: bool,
+    is_integrated: bool,
+}
+
+fn drawbacks(info: &DeviceInfo) -> Drawbacks {
+    Drawbacks { is_unusable: info.problem.is_some(), is_integrated: info.integrated }
 }
 
 fn unavailable(platform: &RawPlatform, error: sdk::Error) -> Error {
@@ -171,11 +209,11 @@ fn unavailable(platform: &RawPlatform, error: sdk::Error) -> Error {
 
 pub(super) fn devices(platform: &RawPlatform) -> Result<Vec<DeviceInfo>> {
     refuse_misuse()?;
-    match platform.devices() {
-        Ok(devices) if devices.is_empty() => Err(sdk::Error::Absent("it has no device".to_owned())),
-        listed => listed,
+    let devices = platform.devices().map_err(|error| unavailable(platform, error))?;
+    if devices.is_empty() {
+        return Err(unavailable(platform, sdk::Error::Absent("it has no device".to_owned())));
     }
-    .map_err(|error| unavailable(platform, error))
+    Ok(devices)
 }
 
 pub(super) fn probe(factory: &RawFactory) -> Result<()> {
