@@ -1,0 +1,8 @@
+//! `doctor` on made-up machines. Each code is triggered, and then narrowly missed.
+
+mod capture;
+mod devices;
+mod libraries;
+mod machine;
+mod targets;
+mod versions;
