@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use stream_executor::program::{BufferSpec, Role};
-use stream_executor::{DType, Device, Error, Options, Program, Registry, Result, Tensor, Tensors};
+use stream_executor::{DType, Device, Options, Program, Registry, Result, Tensor, Tensors, check};
 use stream_executor_models::bert::Bert;
 use stream_executor_models::weights;
 
@@ -78,17 +78,11 @@ impl Reference {
     }
 }
 
-/// For one op these are the limits of `check`.
 fn tolerance(case: &Case) -> Result<f32> {
     if case.workload.is_model() {
         return Ok(MODEL_TOLERANCE);
     }
-    match case.dtype {
-        DType::Bf16 => Ok(3e-2),
-        DType::F16 => Ok(4e-3),
-        DType::F32 => Ok(5e-5),
-        other => Err(Error::argument(&case.name, format!("has no tolerance for {other}"))),
-    }
+    Ok(check::tolerance(case.dtype)? as f32)
 }
 
 fn random_inputs(program: &Program, dtype: DType, radius: f32, rng: &mut Rng) -> Result<Tensors> {

@@ -24,7 +24,21 @@ use std::fmt;
 
 pub use report::{Failure, Outcome, Report, Reproduction};
 
-use crate::{Device, Error, Kind};
+use crate::reference::Tolerance;
+use crate::{DType, Device, Error, Kind, Result};
+
+/// The largest error that the suite allows in one op's result of this type, as a share of the
+/// largest expected magnitude. It is 0 for an integer type.
+///
+/// ```
+/// use stream_executor::{DType, check::tolerance};
+///
+/// assert!(tolerance(DType::F32)? < tolerance(DType::F16)?);
+/// # Ok::<(), stream_executor::Error>(())
+/// ```
+pub fn tolerance(dtype: DType) -> Result<f64> {
+    Tolerance::OfType.share(dtype)
+}
 
 /// A list of cases.
 pub struct Suite {
