@@ -12,19 +12,19 @@ pub fn replace_file(path: &Path, write: impl FnOnce(&File) -> io::Result<()>) ->
     replace(path, write).map_err(|error| Error::io("write", path, error))
 }
 
-/// Writes beside `path`, then renames.
+/// Writes a temporary file in the folder of `path`, and then renames it to `path`.
 fn replace(path: &Path, write: impl FnOnce(&File) -> io::Result<()>) -> io::Result<()> {
     let old = fs::metadata(path).ok();
     if old.as_ref().is_some_and(|old| !old.is_file()) {
         // Renaming would replace a device or a pipe, such as /dev/null, with a file.
         return write(&File::options().write(true).open(path)?);
     }
-    // A symbolic link stays one.
+    // If `path` is a symbolic link, its target is replaced and the link is kept.
     let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
     let folder = path.parent().unwrap_or(&path);
     let permissions = fs::Permissions::from_mode(0o666);
     let file = tempfile::Builder::new().permissions(permissions).tempfile_in(folder);
-    // The error would name the temporary file, which the user never asked for.
+    // Only the error's kind is kept. Its text names the temporary file, which the user never asked for.
     let file = file.map_err(|error| io::Error::from(error.kind()))?;
     if let Some(old) = old {
         file.as_file().set_permissions(old.permissions())?;

@@ -4,6 +4,7 @@
 //! and changes nothing. A [`Probe`] then tries each device in child processes, so that a vendor's
 //! abort or hang becomes a finding too.
 
+mod child;
 mod probe;
 
 use std::path::Path;
@@ -45,13 +46,14 @@ impl Registry {
         if let Some(root) = root {
             root.read_dir().map_err(|error| Error::io("read", root, error))?;
         }
-        let platforms = self.raw_platforms()?.into_iter().map(|platform| {
+        let mut platforms = Vec::new();
+        for platform in self.raw_platforms()? {
             let diagnosis = platform
                 .diagnose(root)
                 .map_err(|error| Error::from_plugin(&platform.name, error))?;
-            Ok((platform.name.clone(), diagnosis))
-        });
-        Ok(Report { platforms: platforms.collect::<Result<_>>()? })
+            platforms.push((platform.name.clone(), diagnosis));
+        }
+        Ok(Report { platforms })
     }
 
     /// Writes what [`Self::diagnose`] reads into a new or empty folder, for a bug report. It holds
@@ -62,8 +64,11 @@ impl Registry {
         if folder.read_dir().map_err(unwritable)?.next().is_some() {
             return Err(unwritable(std::io::ErrorKind::DirectoryNotEmpty.into()));
         }
-        (self.raw_platforms()?.iter()).try_for_each(|platform| {
-            platform.capture(root, folder).map_err(|error| unwritable(std::io::Error::other(error)))
-        })
+        for platform in self.raw_platforms()? {
+            platform
+                .capture(root, folder)
+                .map_err(|error| unwritable(std::io::Error::other(error)))?;
+        }
+        Ok(())
     }
 }

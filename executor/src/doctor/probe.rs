@@ -1,25 +1,20 @@
 //! Tries each device and kind in a child process, which may abort or hang without harm.
 
 use std::ffi::OsString;
-use std::fs::{self, File};
-use std::io::{self, Read, Seek};
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::{Duration, Instant};
-use std::{env, thread};
+use std::time::Duration;
+use std::{env, fs};
 
 use serde_json::{Value, json};
 
+use super::child::{self, ANSWER_VARIABLE, ProbeFailure, QUESTION_VARIABLE};
 use super::{Diagnosis, GpuReport, Report, Severity};
 use crate::DType::F32;
+use crate::base::parallel;
 use crate::{Error, Kind, Program, ProgramBuilder, Registry, Result, Tensors};
 
-/// A platform, to list its devices, or a device and a kind, to run a small op.
-const QUESTION: &str = "STREAM_EXECUTOR_PROBE";
-/// The file that takes the answer. Vendors write to both standard streams.
-const ANSWER: &str = "STREAM_EXECUTOR_PROBE_ANSWER";
-const AT_ONCE: usize = 4;
+/// The most child processes that run at once.
+const MAX_CHILDREN: usize = 4;
 
 /// Starts a program again to try devices in. That program has to call [`Probe::answer`].
 ///
@@ -41,11 +36,10 @@ pub struct Probe {
     timeout: Duration,
 }
 
-enum Trouble {
-    /// The child gave an error, with this code.
-    Refused { code: String, message: String },
-    /// It died or hung.
-    Broke(String),
+/// A device and a kind of library to try on it.
+struct Target<'a> {
+    ordinal: usize,
+    kind: &'a Kind,
 }
 
 impl Probe {
@@ -73,7 +67,9 @@ impl Probe {
 
     /// If this process is a probe's child, does its work and says so. The process should then end.
     pub fn answer(registry: &Registry) -> bool {
-        let (Ok(question), Some(file)) = (env::var(QUESTION), env::var_os(ANSWER)) else {
+        let (Ok(question), Some(file)) =
+            (env::var(QUESTION_VARIABLE), env::var_os(ANSWER_VARIABLE))
+        else {
             return false;
         };
         let outcome = match question.split_once(' ') {
@@ -100,15 +96,13 @@ impl Probe {
     /// Tries every GPU of `registry` with each kind, and adds what it sees to `report`.
     pub fn run(&self, registry: &Registry, report: &mut Report) {
         // A child that fails to call `answer` must not start children of its own.
-        if env::var_os(QUESTION).is_some() {
+        if env::var_os(QUESTION_VARIABLE).is_some() {
             return;
         }
-        for platform in
-            registry.raw_platforms().iter().flatten().filter(|platform| platform.priority() > 0)
-        {
-            if let Some((name, diagnosis)) =
-                report.platforms.iter_mut().find(|(name, _)| *name == platform.name)
-            {
+        for platform in registry.raw_platforms().unwrap_or_default() {
+            let is_gpu = platform.priority() > 0;
+            let entry = report.platforms.iter_mut().find(|(name, _)| *name == platform.name);
+            if is_gpu && let Some((name, diagnosis)) = entry {
                 let kinds: Vec<_> =
                     Kind::STANDARD.iter().filter(|kind| registry.has(name, kind)).collect();
                 self.probe_platform(name, &kinds, diagnosis);
@@ -117,176 +111,114 @@ impl Probe {
     }
 
     fn probe_platform(&self, platform: &str, kinds: &[&Kind], diagnosis: &mut Diagnosis) {
-        let explained = diagnosis
-            .findings
-            .iter()
-            .filter(|f| f.severity != Severity::Info)
-            .map(|f| f.severity)
-            .min();
-        let note =
-            |diagnosis: &mut Diagnosis, severity: Severity, subject: &str, trouble: Trouble| {
-                let message = match trouble {
-                    // The files have already told why.
-                    Trouble::Refused { code, .. }
-                        if code.ends_with("unavailable")
-                            && explained.is_some_and(|worst| worst <= severity) =>
-                    {
-                        return;
-                    }
-                    Trouble::Refused { message, .. } | Trouble::Broke(message) => message,
-                };
-                let fix = format!(
-                    "see it happen with `stream-executor check --device {} -vv`",
-                    subject.split(' ').next().unwrap_or_default()
-                );
-                diagnosis.report(severity, "probe-failed", format!("{subject}: {message}"), fix);
-            };
-        diagnosis
-            .checked
-            .push("a small op of each kind on each device, in a child process".to_owned());
+        let reporter = FailureReporter::new(diagnosis);
+        let checked = "a small op of each kind on each device, in a child process";
+        diagnosis.checked.push(checked.to_owned());
 
-        let listed = self
-            .ask(platform)
-            .map_err(|trouble| note(diagnosis, Severity::Error, platform, trouble));
-        let devices = listed.ok().and_then(|list| list.as_array().cloned()).unwrap_or_default();
-        if !devices.is_empty() && diagnosis.gpus.iter().all(|gpu| gpu.target.is_empty()) {
-            diagnosis.gpus = devices
-                .iter()
-                .enumerate()
-                .map(|(ordinal, device)| as_listed(ordinal, device))
-                .collect();
-        }
-        for gpu in &mut diagnosis.gpus {
-            gpu.usable &= gpu.ordinal.is_some_and(|ordinal| ordinal < devices.len());
-        }
+        let devices = match self.ask(platform) {
+            Ok(list) => list.as_array().cloned().unwrap_or_default(),
+            Err(failure) => {
+                reporter.report(diagnosis, Severity::Error, platform, failure);
+                Vec::new()
+            }
+        };
+        reconcile_gpus(diagnosis, &devices);
 
         let any_works = devices.iter().any(|device| device["problem"].is_null());
-        let mut jobs = Vec::new();
+        let mut targets = Vec::new();
         for (ordinal, device) in devices.iter().enumerate() {
-            match device["problem"].as_str() {
-                None => jobs.extend(kinds.iter().map(|&kind| (ordinal, kind))),
-                Some(problem) => {
-                    let refused = Trouble::Refused {
-                        code: "unavailable".to_owned(),
-                        message: problem.to_owned(),
-                    };
-                    let severity = if any_works { Severity::Warning } else { Severity::Error };
-                    note(diagnosis, severity, &format!("{platform}:{ordinal}"), refused);
-                }
+            if let Some(problem) = device["problem"].as_str() {
+                let failure = ProbeFailure::Error {
+                    code: "unavailable".to_owned(),
+                    message: problem.to_owned(),
+                };
+                let severity = if any_works { Severity::Warning } else { Severity::Error };
+                reporter.report(diagnosis, severity, &format!("{platform}:{ordinal}"), failure);
+            } else {
+                targets.extend(kinds.iter().map(|&kind| Target { ordinal, kind }));
             }
         }
-        let questions: Vec<_> =
-            jobs.iter().map(|(ordinal, kind)| format!("{platform}:{ordinal} {kind}")).collect();
-        for (job, trouble) in self.ask_all(&questions) {
-            let (ordinal, kind) = jobs[job];
-            let is_vital = Kind::VITAL.contains(kind);
-            diagnosis
-                .gpus
-                .iter_mut()
-                .filter(|gpu| gpu.ordinal == Some(ordinal))
-                .for_each(|gpu| gpu.usable &= !is_vital);
-            note(
-                diagnosis,
-                if is_vital { Severity::Error } else { Severity::Warning },
-                &questions[job],
-                trouble,
-            );
-        }
-    }
 
-    /// The questions that had trouble, in order.
-    fn ask_all(&self, questions: &[String]) -> Vec<(usize, Trouble)> {
-        let (next, troubles) = (AtomicUsize::new(0), parking_lot::Mutex::new(Vec::new()));
-        let work = || {
-            let jobs = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
-            for job in jobs.take_while(|&job| job < questions.len()) {
-                if let Err(trouble) = self.ask(&questions[job]) {
-                    troubles.lock().push((job, trouble));
-                }
-            }
-        };
-        thread::scope(|scope| {
-            // This thread does it all if no other can be started.
-            (1..AT_ONCE).for_each(|_| drop(thread::Builder::new().spawn_scoped(scope, work)));
-            work();
+        let question =
+            |target: &Target<'_>| format!("{platform}:{} {}", target.ordinal, target.kind);
+        let answers = parallel::map_on_threads("se-probe", MAX_CHILDREN, &targets, |target| {
+            self.ask(&question(target))
         });
-        let mut troubles = troubles.into_inner();
-        troubles.sort_by_key(|(job, _)| *job);
-        troubles
-    }
-
-    fn ask(&self, question: &str) -> Result<Value, Trouble> {
-        let mut answer = self
-            .start(question)
-            .unwrap_or_else(|error| Err(format!("no child could be run: {error}")))
-            .map_err(Trouble::Broke)?;
-        let text = |field: &str| answer[field].as_str().map(str::to_owned);
-        match text("code").zip(text("message")) {
-            Some((code, message)) => Err(Trouble::Refused { code, message }),
-            None => Ok(answer["ok"].take()),
+        for (target, answer) in targets.iter().zip(answers) {
+            let Err(failure) = answer else { continue };
+            let is_vital = Kind::VITAL.contains(target.kind);
+            for gpu in &mut diagnosis.gpus {
+                if is_vital && gpu.ordinal == Some(target.ordinal) {
+                    gpu.usable = false;
+                }
+            }
+            let severity = if is_vital { Severity::Error } else { Severity::Warning };
+            reporter.report(diagnosis, severity, &question(target), failure);
         }
     }
 
-    /// A child's answer, or how it ended without one.
-    fn start(&self, question: &str) -> io::Result<Result<Value, String>> {
-        // The vendors' caches go here too, so that probing changes nothing.
-        let (home, output) = (tempfile::tempdir()?, tempfile::tempfile()?);
-        let file = home.path().join("answer");
-        let mut child = Command::new(&self.program)
-            .args(&self.arguments)
-            .env(QUESTION, question)
-            .env(ANSWER, &file)
-            .envs(["HOME", "XDG_CACHE_HOME"].map(|name| (name, home.path())))
-            .stdin(Stdio::null())
-            .stdout(output.try_clone()?)
-            .stderr(output.try_clone()?)
-            .spawn()?;
-        let (start, tick) = (Instant::now(), Duration::from_millis(5));
-        let ending = loop {
-            match child.try_wait()? {
-                Some(status) => {
-                    match fs::read(&file).ok().and_then(|text| serde_json::from_slice(&text).ok()) {
-                        Some(answer) if status.success() => return Ok(Ok(answer)),
-                        _ => break format!("the child ended with {status}"),
-                    }
-                }
-                None if start.elapsed() > self.timeout => {
-                    child.kill()?;
-                    // One that is stuck inside a driver cannot die, so it is not waited for long.
-                    (0..200)
-                        .take_while(|_| matches!(child.try_wait(), Ok(None)))
-                        .for_each(|_| thread::sleep(tick));
-                    break format!("the child did not finish in {:?}", self.timeout);
-                }
-                None => thread::sleep(tick),
-            }
-        };
-        Ok(Err(ending + &last_words(output)?))
+    fn ask(&self, question: &str) -> Result<Value, ProbeFailure> {
+        child::ask(&self.program, &self.arguments, self.timeout, question)
     }
 }
 
-fn as_listed(ordinal: usize, device: &Value) -> GpuReport {
-    let mut gpu = GpuReport::default();
-    gpu.target = device["target"]
-        .as_str()
-        .and_then(|target| target.split(':').next())
-        .unwrap_or_default()
-        .to_owned();
-    (gpu.effective_target, gpu.ordinal, gpu.usable) =
-        (gpu.target.clone(), Some(ordinal), device["problem"].is_null());
-    gpu
+/// Turns failed probes into findings, but for those that examining the files has explained.
+struct FailureReporter {
+    /// The worst error or warning that examining the files gave.
+    worst_from_files: Option<Severity>,
 }
 
-fn last_words(mut output: File) -> io::Result<String> {
-    let mut bytes = Vec::new();
-    output.seek(io::SeekFrom::Start(output.metadata()?.len().saturating_sub(400)))?;
-    output.take(400).read_to_end(&mut bytes)?;
-    let words = String::from_utf8_lossy(&bytes).replace(char::is_control, " ");
-    Ok(if words.trim().is_empty() {
-        String::new()
-    } else {
-        format!(", after writing: {}", words.trim())
-    })
+impl FailureReporter {
+    fn new(diagnosis: &Diagnosis) -> Self {
+        let severities = diagnosis.findings.iter().map(|finding| finding.severity);
+        Self { worst_from_files: severities.filter(|severity| *severity != Severity::Info).min() }
+    }
+
+    /// `subject` is a platform or a device, and may have a space and a kind after it.
+    fn report(
+        &self,
+        diagnosis: &mut Diagnosis,
+        severity: Severity,
+        subject: &str,
+        failure: ProbeFailure,
+    ) {
+        let is_explained = self.worst_from_files.is_some_and(|worst| worst <= severity);
+        let message = match failure {
+            ProbeFailure::Error { code, .. } if code.ends_with("unavailable") && is_explained => {
+                return;
+            }
+            ProbeFailure::Error { message, .. } | ProbeFailure::NoAnswer(message) => message,
+        };
+        let device = subject.split(' ').next().unwrap_or_default();
+        let fix = format!("see it happen with `stream-executor check --device {device} -vv`");
+        diagnosis.report(severity, "probe-failed", format!("{subject}: {message}"), fix);
+    }
+}
+
+/// Corrects the GPUs that the files show by the `devices` that the vendor's runtime lists.
+fn reconcile_gpus(diagnosis: &mut Diagnosis, devices: &[Value]) {
+    let files_give_no_target = diagnosis.gpus.iter().all(|gpu| gpu.target.is_empty());
+    if files_give_no_target && !devices.is_empty() {
+        diagnosis.gpus.clear();
+        for (ordinal, device) in devices.iter().enumerate() {
+            diagnosis.gpus.push(gpu_report(ordinal, device));
+        }
+    }
+    for gpu in &mut diagnosis.gpus {
+        gpu.usable &= gpu.ordinal.is_some_and(|ordinal| ordinal < devices.len());
+    }
+}
+
+fn gpu_report(ordinal: usize, device: &Value) -> GpuReport {
+    // A target may have features after its name, as in `gfx90a:xnack-`.
+    let with_features = device["target"].as_str().unwrap_or_default();
+    let target = with_features.split(':').next().unwrap_or_default();
+    let mut gpu = GpuReport::default();
+    gpu.target = target.to_owned();
+    gpu.effective_target = target.to_owned();
+    gpu.ordinal = Some(ordinal);
+    gpu.usable = device["problem"].is_null();
+    gpu
 }
 
 /// Builds and runs one small op. Whether its answer is right is for the conformance suite.
