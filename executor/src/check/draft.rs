@@ -44,7 +44,7 @@ impl Arg {
         Self { role, ..self }
     }
 
-    /// Bound at initialize, so that a plan may pack it.
+    /// Makes the operand a constant, which is bound at initialize, so that a plan may pack it.
     pub fn constant(self) -> Self {
         self.role(Role::Constant)
     }
@@ -65,7 +65,7 @@ impl Arg {
         self
     }
 
-    /// Has `axis` outside the one before it in memory.
+    /// Swaps `axis` and the axis before it in memory. The shape stays the same.
     pub fn swapped(self, axis: usize) -> Self {
         let mut order: Vec<_> = (0..self.view.rank()).collect();
         order.swap(axis - 1, axis);
@@ -90,7 +90,9 @@ impl Arg {
 
     /// Leaves a gap after each element, so that no axis has a stride of 1.
     pub fn spaced(mut self) -> Self {
-        self.view.strides.iter_mut().for_each(|stride| *stride *= 2);
+        for stride in &mut self.view.strides {
+            *stride *= 2;
+        }
         self
     }
 
@@ -105,9 +107,10 @@ impl Arg {
         self
     }
 
-    /// Makes it the real (0) or imaginary (1) parts of a buffer of the type `complex`.
+    /// Makes the operand the real (0) or imaginary (1) parts of a buffer of the type `complex`.
     pub fn part_of(mut self, complex: DType, part: usize) -> Self {
-        (self.stored, self.view.offset) = (complex, part);
+        self.stored = complex;
+        self.view.offset = part;
         self.spaced()
     }
 
@@ -120,16 +123,19 @@ impl Arg {
         self.fill(move |_, random| low + (high - low) * (random + 1.0) / 2.0)
     }
 
-    /// These values, over and over.
+    /// Fills the operand with these values, repeated.
     pub fn values(self, values: &[f64]) -> Self {
         let values = values.to_vec();
         self.fill(move |position, _| values[position % values.len()])
     }
 
-    /// Random values, but for these positions.
+    /// Fills the operand with random values, except for the given value at each given position.
     pub fn except(self, special: &[(usize, f64)]) -> Self {
         let special = special.to_vec();
-        self.fill(move |at, random| special.iter().find(|s| s.0 == at).map_or(random, |s| s.1))
+        self.fill(move |at, random| match special.iter().find(|(position, _)| *position == at) {
+            Some(&(_, value)) => value,
+            None => random,
+        })
     }
 
     fn placement(&self) -> Placement {
@@ -194,7 +200,7 @@ pub(super) fn scramble(counter: u64) -> u64 {
 #[derive(Clone)]
 pub(super) struct Draft {
     args: IndexMap<String, Arg>,
-    /// In the program format, except that a name stands for the view of its [`Arg`].
+    /// The thunks in the program format, except that a name stands for the view of its [`Arg`].
     thunks: Vec<Value>,
     /// A name that was used but never declared.
     unknown: Option<String>,
@@ -204,8 +210,13 @@ pub(super) struct Draft {
 
 impl Draft {
     pub fn new() -> Self {
-        let (args, thunks) = Default::default();
-        Self { args, thunks, unknown: None, tolerance: Tolerance::OfType, executions: 1 }
+        Self {
+            args: IndexMap::new(),
+            thunks: Vec::new(),
+            unknown: None,
+            tolerance: Tolerance::OfType,
+            executions: 1,
+        }
     }
 
     pub fn of(op: &str) -> Self {
@@ -233,11 +244,12 @@ impl Draft {
         self.declare(field, arg).bind(field, field)
     }
 
-    /// An operand whose old values must not matter.
+    /// Adds a written operand. It starts as NaN, since its old values must not matter.
     pub fn write(self, field: &str, arg: Arg) -> Self {
         self.update(field, Arg { fill: Fill::Poison, ..arg })
     }
 
+    /// Adds a written operand that starts with the values of `arg`.
     pub fn update(self, field: &str, arg: Arg) -> Self {
         self.declare(field, arg.role(Role::State)).set(field, field)
     }
@@ -254,13 +266,14 @@ impl Draft {
 
     /// Moves the read operand `field`, with its values, into the written operand `target`.
     pub fn in_place(mut self, field: &str, target: &str) -> Self {
-        match self.args.shift_remove(field) {
+        let draft = match self.args.shift_remove(field) {
             Some(Arg { fill, .. }) => self.vary(target, |arg| Arg { fill, ..arg }),
             None => Self { unknown: Some(field.to_owned()), ..self },
-        }
-        .bind(field, target)
+        };
+        draft.bind(field, target)
     }
 
+    /// Changes the operand of this name.
     pub fn vary(mut self, name: &str, change: impl FnOnce(Arg) -> Arg) -> Self {
         match self.args.get_mut(name) {
             Some(arg) => *arg = change(arg.clone()),
@@ -270,7 +283,9 @@ impl Draft {
     }
 
     pub fn vary_all(mut self, change: impl Fn(Arg) -> Arg) -> Self {
-        self.args.values_mut().for_each(|arg| *arg = change(arg.clone()));
+        for arg in self.args.values_mut() {
+            *arg = change(arg.clone());
+        }
         self
     }
 
@@ -326,6 +341,7 @@ impl Draft {
         Program::from_json(json!({"version": 1, "buffers": buffers, "thunks": thunks}).to_string())
     }
 
+    /// The thunk with each operand's name replaced by that operand's view.
     fn with_views(&self, thunk: &Value) -> Value {
         let resolve = |operand: &mut Value| {
             if let Some((name, arg)) = operand.as_str().and_then(|n| self.args.get_key_value(n)) {
@@ -336,7 +352,8 @@ impl Draft {
                 });
             }
         };
-        let (schema, mut thunk) = (schema(thunk), thunk.clone());
+        let schema = schema(thunk);
+        let mut thunk = thunk.clone();
         for (field, value) in thunk.as_object_mut().into_iter().flatten() {
             match value {
                 Value::Object(inputs) if field == "inputs" => inputs.values_mut().for_each(resolve),

@@ -15,9 +15,9 @@
 
 mod cases;
 mod draft;
-mod hold;
 mod interpret;
 mod report;
+mod stall;
 mod trial;
 
 use std::fmt;
@@ -47,12 +47,12 @@ pub struct Suite {
 
 struct Case {
     name: String,
-    /// The libraries that it needs. A case for the platform itself has none.
+    /// The kinds of library that the case needs. A case for the platform itself has none.
     kinds: Vec<Kind>,
     body: Box<dyn Fn(&Device) -> Verdict + Send + Sync>,
 }
 
-/// Lets a case leave with `?` at the first thing that keeps it from passing.
+/// The result of a case. `Err` holds any outcome but a pass, so that a case can end early with `?`.
 type Verdict<T = ()> = Result<T, Outcome>;
 
 impl Suite {
@@ -99,11 +99,13 @@ impl Suite {
         device: &Device,
         mut starting: impl FnMut(usize, &str),
     ) -> Report {
-        let outcomes = self.cases.iter().enumerate().map(|(position, case)| {
+        let mut outcomes = Vec::new();
+        for (position, case) in self.cases.iter().enumerate() {
             starting(position, &case.name);
-            (case.name.clone(), (case.body)(device).err().unwrap_or(Outcome::Passed))
-        });
-        Report { outcomes: outcomes.collect() }
+            let outcome = (case.body)(device).err().unwrap_or(Outcome::Passed);
+            outcomes.push((case.name.clone(), outcome));
+        }
+        Report { outcomes }
     }
 }
 

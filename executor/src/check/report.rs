@@ -83,7 +83,9 @@ impl Report {
 
     /// The counts, as in `280 passed, 1 failed, 9 unsupported`.
     pub fn summary(&self) -> String {
-        let (passed, failed, unsupported) = (self.passed(), self.failed(), self.unsupported());
+        let passed = self.passed();
+        let failed = self.failed();
+        let unsupported = self.unsupported();
         let counts = format!("{passed} passed, {failed} failed, {unsupported} unsupported");
         match self.skipped() {
             0 => counts,

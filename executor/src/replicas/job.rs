@@ -18,13 +18,14 @@ type Exchange = dyn Fn(&mut [u8], Duration) -> io::Result<()> + Send + Sync;
 struct Launcher {
     rank: &'static str,
     size: &'static str,
-    /// The first that is set has the rank on this host.
+    /// The first of these variables that is set has the rank on this host.
     local_rank: &'static [&'static str],
-    /// Whether Slurm also sets them for a batch script, although that is the only process.
+    /// Whether Slurm also sets the variables for a batch script, which is a single process.
     is_set_in_batch_scripts: bool,
 }
 
-/// An inner launcher comes before one that may have started it.
+/// The first launcher whose variables are set is used. One launcher may start another, as `srun`
+/// starts `torchrun`, so the inner one is listed first.
 const LAUNCHERS: &[Launcher] = &[
     Launcher {
         rank: "RANK",
@@ -74,6 +75,21 @@ fn is_set(variable: &str) -> bool {
     env::var_os(variable).is_some_and(|value| !value.is_empty())
 }
 
+/// The whole number in a variable, or `None` if the variable is unset or empty.
+fn read_number(variable: &str) -> Result<Option<usize>> {
+    let text = env::var_os(variable).unwrap_or_default();
+    let text = text.to_string_lossy();
+    if text.is_empty() {
+        return Ok(None);
+    }
+    match text.trim().parse() {
+        Ok(number) => Ok(Some(number)),
+        Err(_) => {
+            Err(Error::argument(variable, format!("is {}, not a whole number", quoted(&text))))
+        }
+    }
+}
+
 /// One process of a job. It needs a way to reach the others before it can form a group.
 #[derive(Clone)]
 pub struct Job {
@@ -99,20 +115,13 @@ impl Job {
 
     /// The place that `torchrun`, `mpirun` or `srun` gave this process, if one of them started it.
     pub fn from_environment() -> Result<Option<Self>> {
-        let number = |name: &str| {
-            let text = env::var_os(name).unwrap_or_default();
-            let text = text.to_string_lossy();
-            let wrong =
-                |_| Error::argument(name, format!("is {}, not a whole number", quoted(&text)));
-            (!text.is_empty()).then(|| text.trim().parse().map_err(wrong)).transpose()
-        };
         let Some(launcher) = LAUNCHERS.iter().find(|it| it.started_this_process()) else {
             return Ok(None);
         };
-        let rank = number(launcher.rank)?.unwrap_or(0);
-        let size = number(launcher.size)?.unwrap_or(1);
+        let rank = read_number(launcher.rank)?.unwrap_or(0);
+        let size = read_number(launcher.size)?.unwrap_or(1);
         let local_rank = launcher.local_rank.iter().copied().find(|name| is_set(name));
-        let local_rank = local_rank.map_or(Ok(None), number)?;
+        let local_rank = local_rank.map_or(Ok(None), read_number)?;
         Ok(Some(Self { local_rank, ..Self::new(rank, size)? }))
     }
 
@@ -132,8 +141,8 @@ impl Job {
     /// same time need a path each.
     #[must_use]
     pub fn through_file(self, path: impl Into<PathBuf>) -> Self {
-        let (path, Self { rank, size, .. }) = (path.into(), &self);
-        let (rank, size) = (*rank, *size);
+        let path = path.into();
+        let Self { rank, size, .. } = self;
         self.through(move |id, timeout| file::exchange(&path, rank, size, id, timeout))
     }
 
@@ -152,7 +161,7 @@ impl Job {
         self.local_rank
     }
 
-    /// The id that process 0 has.
+    /// Exchanges the group's id with the other processes, and gives the one that process 0 passed.
     pub(super) fn share(&self, mut id: GroupId, timeout: Duration) -> Result<GroupId> {
         let subject = format!("process {} of {}", self.rank, self.size);
         let Some(exchange) = self.exchange.clone() else {
@@ -161,7 +170,10 @@ impl Job {
             return Err(Error::argument(subject, reason));
         };
         let (sender, receiver) = mpsc::channel();
-        detach("se-exchange", move || _ = sender.send(exchange(&mut id, timeout).map(|()| id)))?;
+        detach("se-exchange", move || {
+            let outcome = exchange(&mut id, timeout);
+            _ = sender.send(outcome.map(|()| id));
+        })?;
         let shared = receiver.recv_timeout(timeout + GRACE).unwrap_or_else(|error| match error {
             mpsc::RecvTimeoutError::Timeout => {
                 let reason = format!("the exchange of the id still ran after {timeout:?}");

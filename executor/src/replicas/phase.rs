@@ -1,4 +1,4 @@
-//! Runs one step of all local replicas at once, and never waits for ever for one of them.
+//! Runs one phase of initializing on all replicas of this process at once, with a timeout.
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::{Arc, mpsc};
@@ -9,11 +9,13 @@ use crate::base::parallel::detach;
 use crate::runtime::order::Group;
 use crate::{Error, Result};
 
-/// Lets a thread that gives up at the same timeout clean up, and say why.
+/// Added to a timeout when waiting for a thread that has the same timeout. That thread then has the
+/// time to clean up, and to report its own, more exact error.
 pub(super) const GRACE: Duration = Duration::from_secs(1);
 
 pub(super) struct Phase<'a> {
     pub replicas: &'a Replicas,
+    /// What the replicas do in this phase, for an error, as in `joining the group`.
     pub doing: &'a str,
     pub group: &'a Group,
 }
@@ -27,21 +29,27 @@ impl Phase<'_> {
         work: impl Fn(T) -> Result<R> + Send + Sync + 'static,
     ) -> Result<Vec<R>> {
         let Self { replicas, doing, group } = self;
-        let (work, (sender, receiver)) = (Arc::new(work), mpsc::channel());
+        let work = Arc::new(work);
+        let (sender, receiver) = mpsc::channel();
         let mut results: Vec<_> = items.iter().map(|_| None).collect();
         for (index, item) in items.into_iter().enumerate() {
-            let (work, sender) = (work.clone(), sender.clone());
+            let work = work.clone();
+            let sender = sender.clone();
             detach("se-replica", move || {
-                _ = sender.send((index, catch_unwind(AssertUnwindSafe(move || work(item)))))
+                let outcome = catch_unwind(AssertUnwindSafe(move || work(item)));
+                _ = sender.send((index, outcome));
             })
             .map_err(|error| group.abort(error))?;
         }
         drop(sender);
 
-        let (mut failure, mut panic, mut next) = (None, None, receiver.recv().ok());
+        let mut failure = None;
+        let mut panic = None;
+        let mut next = receiver.recv().ok();
         let deadline = Instant::now() + replicas.timeout + GRACE;
         while let Some((index, outcome)) = next {
-            // A host's own thunk may panic. The others are released before that goes on.
+            // A host's own thunk may panic. Aborting the group releases the other replicas, and the
+            // panic resumes once they have ended.
             let outcome = outcome.unwrap_or_else(|payload| {
                 panic.get_or_insert(payload);
                 Err(Error::argument("a thunk of the host's", "panicked"))
@@ -49,7 +57,8 @@ impl Phase<'_> {
             match outcome {
                 Ok(result) => results[index] = Some(result),
                 Err(error) => {
-                    failure = Some(group.abort(error.of_replica(replicas.ranks().start + index)))
+                    let rank = replicas.ranks().start + index;
+                    failure = Some(group.abort(error.of_replica(rank)));
                 }
             }
             next = receiver.recv_timeout(deadline.saturating_duration_since(Instant::now())).ok();
@@ -57,18 +66,19 @@ impl Phase<'_> {
         if let Some(payload) = panic {
             resume_unwind(payload);
         }
-        failure.map_or(Ok(()), Err)?;
-        let late = |index: usize| Error::Timeout {
-            subject: format!(
-                "replica {} on {}",
-                replicas.ranks().start + index,
-                replicas.devices[index].name()
-            ),
-            reason: format!("it was still {doing} {:?} after another was done", replicas.timeout),
-        };
-        match results.iter().position(Option::is_none) {
-            Some(index) => Err(group.abort(late(index))),
-            None => Ok(results.into_iter().flatten().collect()),
+        if let Some(error) = failure {
+            return Err(error);
         }
+        if let Some(late) = results.iter().position(Option::is_none) {
+            let rank = replicas.ranks().start + late;
+            return Err(group.abort(Error::Timeout {
+                subject: format!("replica {rank} on {}", replicas.devices[late].name()),
+                reason: format!(
+                    "it was still {doing} {:?} after another was done",
+                    replicas.timeout
+                ),
+            }));
+        }
+        Ok(results.into_iter().flatten().collect())
     }
 }

@@ -15,7 +15,7 @@ struct Sizes {
     width: usize,
 }
 
-/// What the vendors' fused kernels are made for.
+/// Sizes that the vendors' fused kernels are made for.
 const FUSED: Sizes =
     Sizes { batch: 1, queries: 64, keys: 64, heads: 2, groups: 2, depth: 64, width: 64 };
 const ODD: Sizes =
@@ -42,7 +42,8 @@ impl Sizes {
                 if counts { random } else { huge * random }
             }
         };
-        (Self { batch: lengths.len(), ..self }.of(dtype))
+        Self { batch: lengths.len(), ..self }
+            .of(dtype)
             .read("lengths", arg(I32, &[lengths.len()]).values(lengths))
             .vary("k", |k| k.fill(stale(self.depth)))
             .vary("v", |v| v.fill(stale(self.width)))

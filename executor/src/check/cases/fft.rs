@@ -6,12 +6,15 @@ use crate::check::draft::{Arg, Draft, arg};
 
 /// `shape` is that of the signal, and `complex` the type of its spectrum.
 pub(super) fn fft(mode: &str, complex: DType, shape: &[usize]) -> Draft {
-    let (mut signal, mut bins) = (arg(complex, shape), shape.to_vec());
-    if let ("rfft" | "irfft", Some(last)) = (mode, bins.last_mut()) {
-        (signal, *last) = (arg(complex.real(), shape), *last / 2 + 1);
+    let mut signal = arg(complex, shape);
+    let mut bins = shape.to_vec();
+    if matches!(mode, "rfft" | "irfft") {
+        signal = arg(complex.real(), shape);
+        bins[shape.len() - 1] = shape[shape.len() - 1] / 2 + 1;
     }
     let spectrum = arg(complex, &bins);
-    let (x, out) = if mode.starts_with('i') { (spectrum, signal) } else { (signal, spectrum) };
+    let is_inverse = matches!(mode, "ifft" | "irfft");
+    let (x, out) = if is_inverse { (spectrum, signal) } else { (signal, spectrum) };
     Draft::of("fft").set("mode", mode).read("x", x).write("out", out)
 }
 

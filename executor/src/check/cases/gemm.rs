@@ -30,7 +30,7 @@ fn sizes(cases: &mut Drafts) {
     for dtype in FLOATS.into_iter().chain([C64, C128]) {
         cases.add("gemm/odd-sizes", with_addends(gemm(dtype, [33, 17, 65])));
     }
-    // Multiples of 64 invite tensor cores, and with them TF32.
+    // With sizes in multiples of 64, vendors choose tensor cores, and may round `f32` to TF32.
     for dtype in [F16, Bf16, F32] {
         cases.add("gemm/tiles", gemm(dtype, [64, 128, 64]));
     }

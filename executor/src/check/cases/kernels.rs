@@ -92,7 +92,7 @@ fn indexing(cases: &mut Drafts) {
     let views = scatter(F32, &[6, 3, 4], I32, &[4.0, 0.0, 5.0]).vary("indices", Arg::spaced);
     let views = views.vary("updates", Arg::transposed);
     cases.add("scatter/views", views.vary("out", |out| out.swapped(1).spaced().misaligned()));
-    // Any of them may win, so they all bring the same row.
+    // Any update with a repeated index may win, so all updates hold the same row.
     let equal = scatter(F32, &[4, 33], I64, &[2.0, 2.0, 0.0, 2.0]);
     cases.add("scatter/equal-indices", equal.vary("updates", |updates| updates.broadcast(0)));
     cases.add("scatter/no-updates", scatter(F32, &[4, 3], I32, &[]));

@@ -148,10 +148,12 @@ pub(super) fn cases(size: Size) -> Vec<Case> {
     add("gemm-operand", &[x, picks], thunk, matrix("out", [rows, 8], "P + 64 * C"), 0.0);
 
     let filters = matrix("w", [COLUMNS, 8], "select(C == 1, R, 1)");
-    let (input, w) = (view("a", &[1, rows, 8]), view("w", &[COLUMNS, 1, 8]));
+    let input = view("a", &[1, rows, 8]);
+    let w = view("w", &[COLUMNS, 1, 8]);
     let thunk = json!({"op": "conv", "x": input, "w": w, "out": view("x", &[1, rows, COLUMNS])});
     add("conv", &[tall, filters], thunk, x, 0.0);
-    let (input, out) = (view("x", &[rows, 64, 8]), view("out", &[rows, 1, 8]));
+    let input = view("x", &[rows, 64, 8]);
+    let out = view("out", &[rows, 1, 8]);
     let thunk = json!({"op": "pool", "mode": "max", "window": [64], "x": input, "out": out});
     add("pool", &[x], thunk, matrix("out", [rows, 8], "P + 504 + C"), 0.0);
 

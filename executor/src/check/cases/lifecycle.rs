@@ -12,12 +12,12 @@ use super::{Cases, on_threads, programs};
 use crate::DType::{C64, F32, U8};
 use crate::Device;
 use crate::check::draft::arg;
-use crate::check::hold::Hold;
+use crate::check::stall::Stall;
 use crate::check::trial::Trial;
 use crate::check::{Outcome, Verdict, require};
 
 pub(super) fn add(cases: &mut Cases) {
-    // Each gives the same result however often it is executed.
+    // Each sample program gives the same result however often it is executed.
     let samples = [
         ("kernels", map("2 * x + 1", [arg(F32, &[300])], arg(F32, &[300]))),
         ("blas", gemm(F32, [24, 40, 16])),
@@ -41,40 +41,41 @@ pub(super) fn add(cases: &mut Cases) {
 fn execute_only_enqueues(trial: &Trial, device: &Device) -> Verdict {
     let (mut executable, mut bindings) = trial.initialize(device)?;
     let stream = device.stream()?;
-    let hold = Hold::until_dropped(&stream)?;
-    if hold.is_over() {
+    let stall = Stall::until_dropped(&stream)?;
+    if stall.is_over() {
         return Err(Outcome::Skipped("the platform does its work as it is enqueued".to_owned()));
     }
     bindings.execute(&mut executable, &stream)?;
-    require(!hold.is_over(), "the first execution waited for earlier work on its stream")?;
-    drop(hold);
+    require(!stall.is_over(), "the first execution waited for earlier work on its stream")?;
+    drop(stall);
     bindings.verify()
 }
 
 /// A vendor's handle remembers a stream, and a plan that fails to change it runs out of turn.
 fn runs_on_its_stream(trial: &Trial, device: &Device) -> Verdict {
     let (mut executable, mut bindings) = trial.initialize(device)?;
-    let [first, second] = [device.stream()?, device.stream()?];
+    let first = device.stream()?;
+    let second = device.stream()?;
     bindings.execute(&mut executable, &first)?;
     first.synchronize()?;
-    // Work that overtakes the hold has its results undone by the reset.
+    // Work that overtakes the stall has its results undone by the reset.
     let initial = bindings.initial_state(device)?;
-    let _hold = Hold::briefly(&second)?;
+    let _stall = Stall::briefly(&second)?;
     bindings.reset(&second, &initial)?;
     bindings.execute(&mut executable, &second)?;
     bindings.verify()
 }
 
 fn teardown(trial: &Trial, device: &Device) -> Verdict {
-    for stream_goes_first in [false, true] {
+    for drops_stream_first in [false, true] {
         let (mut executable, mut bindings) = trial.initialize(device)?;
         let stream = device.stream()?;
-        let hold = Hold::briefly(&stream)?;
+        let stall = Stall::briefly(&stream)?;
         bindings.execute(&mut executable, &stream)?;
-        if stream_goes_first {
-            drop((hold, stream, executable));
+        if drops_stream_first {
+            drop((stall, stream, executable));
         } else {
-            drop((executable, hold, stream));
+            drop((executable, stall, stream));
         }
         bindings.verify()?;
     }
@@ -86,7 +87,9 @@ fn threads(trial: &Trial, device: &Device) -> Verdict {
     on_threads(3, |_| {
         let (mut executable, mut bindings) = trial.initialize(device)?;
         let stream = device.stream()?;
-        (0..4).try_for_each(|_| bindings.execute(&mut executable, &stream))?;
+        for _ in 0..4 {
+            bindings.execute(&mut executable, &stream)?;
+        }
         bindings.verify()
     })
 }
@@ -97,7 +100,9 @@ fn allocation_on_another_thread(trial: &Trial, device: &Device) -> Verdict {
     let execute = || {
         let (mut executable, mut bindings) = trial.initialize(device)?;
         let stream = device.stream()?;
-        (0..16).try_for_each(|_| bindings.execute(&mut executable, &stream))?;
+        for _ in 0..16 {
+            bindings.execute(&mut executable, &stream)?;
+        }
         bindings.verify()
     };
     on_threads(2, |thread| {
@@ -106,7 +111,8 @@ fn allocation_on_another_thread(trial: &Trial, device: &Device) -> Verdict {
             finished.store(true, SeqCst);
             return verdict;
         }
-        // Sizes that differ get past a pool, and the pause keeps the other thread from starving.
+        // Each size differs, so that the allocator's pool cannot serve it. The pause keeps the other
+        // thread from starving.
         for size in (1..=256).cycle().take_while(|_| !finished.load(SeqCst)) {
             drop((device.zeros(U8, size << 12)?, device.host_buffer::<u8>(size << 8)?));
             std::thread::sleep(Duration::from_micros(200));

@@ -6,23 +6,29 @@ use crate::check::draft::{Arg, Draft, arg};
 
 /// `inputs` are named `x`, `y` and `z`.
 pub(super) fn map<const N: usize>(expr: &str, inputs: [Arg; N], out: Arg) -> Draft {
-    let named = ["x", "y", "z"].into_iter().zip(inputs);
-    let draft = named.fold(Draft::of("map"), |draft, (name, input)| draft.read(name, input));
+    let mut draft = Draft::of("map");
+    for (name, input) in ["x", "y", "z"].into_iter().zip(inputs) {
+        draft = draft.read(name, input);
+    }
     draft.set("expr", expr).write("out", out)
 }
 
 /// Computes one of `exprs` in each row, so that one kernel tests them all and none hides another.
 fn table<const N: usize>(exprs: &[&str], inputs: [Arg; N], dtype: DType, columns: usize) -> Draft {
-    let expr = exprs.iter().enumerate().rfold("0".to_owned(), |rest, (row, expr)| {
-        format!("select(index(0) == {row}, {expr}, {rest})")
-    });
+    let mut expr = "0".to_owned();
+    for (row, of_row) in exprs.iter().enumerate().rev() {
+        expr = format!("select(index(0) == {row}, {of_row}, {expr})");
+    }
     map(&expr, inputs, arg(dtype, &[exprs.len(), columns]))
 }
 
 /// Two inputs that hold every pair of `values`, and their length.
 fn pairs(dtype: DType, values: &'static [f64]) -> ([Arg; 2], usize) {
-    let (count, all) = (values.len(), arg(dtype, &[values.len().pow(2)]));
-    ([all.clone().values(values), all.fill(move |at, _| values[at / count])], count * count)
+    let count = values.len();
+    let length = count * count;
+    let x = arg(dtype, &[length]).values(values);
+    let y = arg(dtype, &[length]).fill(move |at, _| values[at / count]);
+    ([x, y], length)
 }
 
 const COMPARISONS: &[&str] = &["x < y", "x <= y", "x > y", "x >= y", "x == y", "x != y"];
@@ -36,8 +42,8 @@ pub(super) fn add(cases: &mut Drafts) {
 
 fn arithmetic(cases: &mut Drafts) {
     for (dtype, length) in FLOATS.into_iter().zip([1024, 63, 1027, 257]) {
-        let [x, y, out] = [(); 3].map(|()| arg(dtype, &[length]));
-        cases.add("map/arithmetic", map("0.1 - x * y / (2 + x) - -y", [x, y], out));
+        let x = arg(dtype, &[length]);
+        cases.add("map/arithmetic", map("0.1 - x * y / (2 + x) - -y", [x.clone(), x.clone()], x));
     }
     let smooth = [
         ["sqrt(abs(x))", "rsqrt(abs(x) + 0.5)", "exp(x / 4)", "log(abs(x) + 0.1)", "sin(x)"],
@@ -48,7 +54,7 @@ fn arithmetic(cases: &mut Drafts) {
         let x = arg(dtype, &[129]).range(-4.0, 4.0);
         cases.add("map/functions", table(smooth.as_flattened(), [x], dtype, 129));
     }
-    // Each overflows on the way, if it is computed as it is defined.
+    // Each function is bounded here, but its textbook formula overflows for inputs so far from 0.
     let bounded = ["tanh(x)", "sigmoid(x)", "erf(x)", "gelu_tanh(x) / x", "silu(x) / x", "sin(x)"];
     let far = arg(F32, &[6]).values(&[-1e4, -200.0, -50.0, 50.0, 200.0, 1e4]);
     cases.add("map/functions-far-from-0", table(&bounded, [far], F32, 6));
@@ -67,8 +73,8 @@ fn arithmetic(cases: &mut Drafts) {
         let (inputs, length) = pairs(dtype, &[-INFINITY, -3.0, 0.0, 1.0, 200.0, INFINITY]);
         cases.add("map/integers-wrap", table(&whole.concat(), inputs, dtype, length));
     }
-    let [x, y, z] = [arg(F16, &[70]), arg(U8, &[70]), arg(F64, &[70])];
-    cases.add("map/mixed-types", map("x * y / 3 + z", [x, y, z], arg(F64, &[70])));
+    let inputs = [arg(F16, &[70]), arg(U8, &[70]), arg(F64, &[70])];
+    cases.add("map/mixed-types", map("x * y / 3 + z", inputs, arg(F64, &[70])));
     // The sum needs more bits than `f16` has, and the product more range.
     let halves =
         map("(x + 2048) * 64 / 64 - 2048", [arg(F16, &[64]).range(1.0, 9.0)], arg(F16, &[64]));
@@ -85,7 +91,7 @@ fn casts(cases: &mut Drafts) {
         let x = arg(from, &[hard.len()]).values(&hard);
         cases.add(&format!("map/saturate-to-{to}"), cast(x, to, hard.len()));
     }
-    // Ties, overflow, and what is subnormal in `f16`.
+    // These values are ties in `f16` or `bf16`, overflow `f16`, or are subnormal in it.
     let special = [(0, 2049.0), (1, 2051.0), (2, 257.0), (3, 259.0), (4, 7e4), (5, 1e-6), (6, NAN)];
     for (from, to) in [(F32, F16), (F32, Bf16), (F64, F32)] {
         let x = arg(from, &[131]).except(&special);
@@ -104,10 +110,10 @@ fn views(cases: &mut Drafts) {
     cases.add("map/transpose", copy(matrix.clone().transposed(), matrix.clone()));
     let bytes = arg(U8, &[5, 37]);
     cases.add("map/padded-out", copy(bytes.clone(), bytes.padded(3).misaligned()));
-    let [x, y, out] = [(); 3].map(|()| arg(F16, &[4, 64]).misaligned());
-    cases.add("map/misaligned", map("x + y", [x, y], out));
-    let [x, y, z] = [arg(F32, &[4, 1, 5]), arg(F32, &[3, 1]).constant(), arg(F32, &[])];
-    cases.add("map/broadcast", map("x * y + z", [x, y, z], arg(F32, &[4, 3, 5])));
+    let x = arg(F16, &[4, 64]).misaligned();
+    cases.add("map/misaligned", map("x + y", [x.clone(), x.clone()], x));
+    let inputs = [arg(F32, &[4, 1, 5]), arg(F32, &[3, 1]).constant(), arg(F32, &[])];
+    cases.add("map/broadcast", map("x * y + z", inputs, arg(F32, &[4, 3, 5])));
     let frames = arg(F32, &[7, 16]);
     cases.add("map/overlapping-frames", copy(frames.clone().strides(&[5, 1]), frames));
     let deep = arg(I64, &[2, 3, 2, 1, 2, 3, 2, 2]);

@@ -13,7 +13,7 @@ fn norm(mode: &str, dtype: DType, shape: &[usize]) -> Draft {
     Draft::of("norm").set("mode", mode).read("x", x).write("out", arg(dtype, shape))
 }
 
-/// With every optional operand.
+/// A `norm` with every optional operand.
 fn full_norm(mode: &str, dtype: DType, shape: &[usize]) -> Draft {
     let norm = norm(mode, dtype, shape).per_column("scale").per_column("bias");
     norm.like_out("residual").write("sum", arg(dtype, shape))
@@ -32,7 +32,7 @@ pub(super) fn add(cases: &mut Drafts) {
     cases.add("norm/rms-epsilon", rms.set("epsilon", 0.5));
     let tiny = norm("layer", F32, &[3, 33]).vary("x", |x| x.range(-0.004, 0.004));
     cases.add("norm/default-epsilon", tiny.per_column("bias"));
-    // The mean of squares less the squared mean loses most of such a variance.
+    // A kernel that computes the variance as E[x²] - E[x]² loses most of its digits here.
     cases.add("norm/far-from-0", norm("layer", F32, &[4, 64]).vary("x", |x| x.range(31.0, 33.0)));
     let squares = norm("rms", F16, &[2, 128]).vary("x", |x| x.range(-1000.0, 1000.0));
     cases.add("norm/squares-past-f16", squares);
@@ -63,7 +63,8 @@ pub(super) fn add(cases: &mut Drafts) {
     let views = softmax(F32, &[9, 20]).vary("x", Arg::transposed);
     cases.add("softmax/views", views.vary("out", |out| out.padded(1).misaligned()));
     cases.add("softmax/long-rows", softmax(F32, &[2, 50_257]));
-    // More than a GPU's block holds. The rows rise, fall, and start with a long mask.
+    // These rows are longer than a GPU's block holds. The first rises, the second falls, and the
+    // third starts with a long mask.
     let slopes = |x: Arg| {
         x.fill(|at, random| match (at / 60_001, (at % 60_001) as f64) {
             (0, column) => random + column / 2000.0,

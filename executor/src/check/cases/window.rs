@@ -26,8 +26,11 @@ fn windows(x: &[usize], window: &[usize]) -> Geometry {
 }
 
 impl Geometry {
+    /// Calls `set` for the window of each axis, with `values` repeated as needed.
     fn each<T: Copy>(mut self, values: &[T], set: fn(&mut Window, T)) -> Self {
-        self.windows.iter_mut().zip(values.iter().cycle()).for_each(|(w, &value)| set(w, value));
+        for (window, &value) in self.windows.iter_mut().zip(values.iter().cycle()) {
+            set(window, value);
+        }
         self
     }
 
@@ -40,50 +43,65 @@ impl Geometry {
     }
 
     pub fn padding(self, pairs: &[(usize, usize)]) -> Self {
-        self.each(pairs, |window, pair| (window.before, window.after) = pair)
+        self.each(pairs, |window, (before, after)| {
+            window.before = before;
+            window.after = after;
+        })
     }
 
     fn list(&self, field: fn(&Window) -> usize) -> Vec<usize> {
         self.windows.iter().map(field).collect()
     }
 
-    /// A thunk with the fields that all these ops share, and its `x`, `w` and `y`.
-    fn draft(&self, op: &str, dtype: DType) -> (Draft, [Arg; 3]) {
-        let padding: Vec<_> = self.windows.iter().map(|w| [w.before, w.after]).collect();
-        let draft = Draft::of(op).set("stride", self.list(|w| w.stride));
-        let y = Window::shape(self.x[0], &self.windows, self.w[0]);
-        (draft.set("padding", json!(padding)), [&self.x, &self.w, &y].map(|s| arg(dtype, s)))
+    fn x(&self, dtype: DType) -> Arg {
+        arg(dtype, &self.x)
     }
 
-    fn convolution(&self, op: &str, dtype: DType) -> (Draft, [Arg; 3]) {
-        let ((draft, args), last) = (self.draft(op, dtype), self.x.len() - 1);
+    fn w(&self, dtype: DType) -> Arg {
+        arg(dtype, &self.w)
+    }
+
+    fn y(&self, dtype: DType) -> Arg {
+        arg(dtype, &Window::shape(self.x[0], &self.windows, self.w[0]))
+    }
+
+    /// A thunk with the attributes that convolutions and `pool` share.
+    fn draft(&self, op: &str) -> Draft {
+        let padding: Vec<_> = self.windows.iter().map(|w| [w.before, w.after]).collect();
+        Draft::of(op).set("stride", self.list(|w| w.stride)).set("padding", json!(padding))
+    }
+
+    /// A thunk with the attributes that the three passes of a convolution share.
+    fn convolution(&self, op: &str) -> Draft {
+        let last = self.x.len() - 1;
         let groups = self.x[last].checked_div(self.w[last]).unwrap_or(1);
-        (draft.set("dilation", self.list(|w| w.dilation)).set("groups", groups), args)
+        self.draft(op).set("dilation", self.list(|w| w.dilation)).set("groups", groups)
     }
 
     pub fn conv(&self, dtype: DType) -> Draft {
-        let (draft, [x, w, y]) = self.convolution("conv", dtype);
-        draft.read("x", x).read("w", w).write("out", y)
+        let draft = self.convolution("conv");
+        draft.read("x", self.x(dtype)).read("w", self.w(dtype)).write("out", self.y(dtype))
     }
 
     fn grad_input(&self, dtype: DType) -> Draft {
-        let (draft, [x, w, y]) = self.convolution("conv_grad_input", dtype);
-        draft.read("dy", y).read("w", w).write("out", x)
+        let draft = self.convolution("conv_grad_input");
+        draft.read("dy", self.y(dtype)).read("w", self.w(dtype)).write("out", self.x(dtype))
     }
 
     fn grad_filter(&self, dtype: DType) -> Draft {
-        let (draft, [x, w, y]) = self.convolution("conv_grad_filter", dtype);
-        draft.read("x", x).read("dy", y).write("out", w)
+        let draft = self.convolution("conv_grad_filter");
+        draft.read("x", self.x(dtype)).read("dy", self.y(dtype)).write("out", self.w(dtype))
     }
 
     fn pool(&self, mode: &str, dtype: DType) -> Draft {
-        let (draft, [x, _, y]) = self.draft("pool", dtype);
-        let draft = draft.read("x", x).write("out", y).set("window", self.list(|w| w.size));
-        if mode == "max" { draft.exact() } else { draft }.set("mode", mode)
+        let draft = self.draft("pool").read("x", self.x(dtype)).write("out", self.y(dtype));
+        let draft = draft.set("window", self.list(|w| w.size)).set("mode", mode);
+        if mode == "max" { draft.exact() } else { draft }
     }
 }
 
-fn block(conv: Draft, activation: &str) -> Draft {
+/// Adds a bias, a residual and an activation to a convolution.
+fn with_epilogue(conv: Draft, activation: &str) -> Draft {
     conv.per_column("bias").like_out("residual").set("activation", activation)
 }
 
@@ -94,7 +112,7 @@ pub(super) fn add(cases: &mut Drafts) {
 }
 
 fn every_pass(cases: &mut Drafts) {
-    // Channels in multiples of 8 invite tensor cores, and with them TF32.
+    // With channels in multiples of 8, vendors choose tensor cores, and may round `f32` to TF32.
     let tiles = filters(&[2, 6, 6, 16], &[32, 3, 3, 16]).padding(&[(1, 1)]);
     let uneven = filters(&[2, 7, 8, 3], &[5, 3, 2, 3]).padding(&[(2, 0), (0, 1)]).stride(&[2, 1]);
     let grouped = filters(&[2, 19, 6], &[4, 3, 3]).dilation(&[2]).padding(&[(2, 2)]);
@@ -141,13 +159,13 @@ fn every_pass(cases: &mut Drafts) {
 fn forward(cases: &mut Drafts) {
     let wide = filters(&[1, 5, 5, 64], &[64, 3, 3, 64]).padding(&[(1, 1)]);
     for dtype in [F16, Bf16, F32] {
-        let fused = block(wide.conv(dtype), "relu").vary("w", Arg::constant);
+        let fused = with_epilogue(wide.conv(dtype), "relu").vary("w", Arg::constant);
         cases.add("conv/bias-residual-relu", fused.vary("bias", Arg::constant));
     }
     let narrow = filters(&[2, 8, 8, 8], &[8, 3, 3, 8]).padding(&[(1, 1)]);
-    let in_place = block(narrow.conv(F16), "silu").in_place("residual", "out");
+    let in_place = with_epilogue(narrow.conv(F16), "silu").in_place("residual", "out");
     cases.add("conv/residual-in-place-silu", in_place);
-    cases.add("conv/misaligned", block(narrow.conv(F16), "relu").vary_all(Arg::misaligned));
+    cases.add("conv/misaligned", with_epilogue(narrow.conv(F16), "relu").vary_all(Arg::misaligned));
     let photograph = filters(&[2, 20, 18, 3], &[24, 7, 7, 3]).stride(&[2]).padding(&[(3, 3)]);
     let photograph = photograph.conv(F16).vary("w", Arg::constant).per_column("bias");
     cases.add("conv/three-channels", photograph);
@@ -157,26 +175,29 @@ fn forward(cases: &mut Drafts) {
     cases.add("conv/bias-before-rounding", large.vary("bias", |bias| bias.values(&[-60_000.0])));
     cases.add("conv/fast", narrow.conv(F32).fast());
     let pointwise = filters(&[1, 9, 7, 17], &[33, 1, 1, 17]).conv(F32);
-    cases.add("conv/pointwise-padded-gelu", block(pointwise, "gelu").vary_all(|a| a.padded(3)));
+    cases.add(
+        "conv/pointwise-padded-gelu",
+        with_epilogue(pointwise, "gelu").vary_all(|a| a.padded(3)),
+    );
     let depthwise = filters(&[2, 9, 9, 8], &[16, 3, 3, 1]).stride(&[2]).padding(&[(0, 1)]);
     let depthwise = depthwise.conv(F32).vary("w", Arg::constant).per_column("bias");
     cases.add("conv/depthwise-gelu_tanh", depthwise.set("activation", "gelu_tanh"));
     let per_channel = filters(&[2, 9, 7, 16], &[16, 3, 5, 1]).stride(&[2, 1]).padding(&[(1, 2)]);
-    let fused = block(per_channel.conv(F16), "silu").vary("w", Arg::constant);
+    let fused = with_epilogue(per_channel.conv(F16), "silu").vary("w", Arg::constant);
     cases.add("conv/depthwise-residual-in-place", fused.in_place("residual", "out"));
-    let views = block(per_channel.conv(F32), "relu").vary("x", Arg::channels_first);
+    let views = with_epilogue(per_channel.conv(F32), "relu").vary("x", Arg::channels_first);
     cases.add("conv/depthwise-views", views.vary("w", Arg::spaced).vary("bias", Arg::misaligned));
     let frames = filters(&[3, 12, 2], &[4, 5, 2]).conv(F32).vary("x", |x| x.strides(&[8, 2, 1]));
     cases.add("conv/overlapping-frames", frames.vary("w", |w| w.channels_first().constant()));
     cases.add("conv/batch-past-grid", filters(&[PAST_GRID, 2, 1], &[1, 2, 1]).conv(F32));
     cases.add("conv/no-images", filters(&[0, 5, 2], &[3, 3, 2]).conv(F32));
-    cases.add("conv/no-channels", block(filters(&[2, 5, 0], &[3, 3, 0]).conv(F32), "relu"));
+    cases.add("conv/no-channels", with_epilogue(filters(&[2, 5, 0], &[3, 3, 0]).conv(F32), "relu"));
 }
 
 fn pool(cases: &mut Drafts) {
     let image = windows(&[2, 9, 8, 8], &[3, 3]).stride(&[2]).padding(&[(1, 1)]);
     for dtype in FLOATS {
-        // Padding with zeros would win over these.
+        // The inputs are negative, so a kernel that pads with zeros gives a wrong maximum.
         cases.add("pool/max", image.pool("max", dtype).vary("x", |x| x.range(-2.0, -1.0)));
     }
     let lowest = image.pool("max", F32).vary("x", |x| x.values(&[-INFINITY]));

@@ -44,7 +44,8 @@ fn gemm_scales_adds_and_then_activates() {
 fn convolutions_correlate_with_uneven_padding() {
     // The windows are (padding, 1) and (2, 3).
     let op = |op| Draft::of(op).set("stride", json!([2])).set("padding", json!([[1, 0]]));
-    let (x, w) = (given(&[1, 3, 1], &[1.0, 2.0, 3.0]), given(&[1, 2, 1], &[10.0, 1.0]));
+    let x = given(&[1, 3, 1], &[1.0, 2.0, 3.0]);
+    let w = given(&[1, 2, 1], &[10.0, 1.0]);
     let dy = given(&[1, 2, 1], &[5.0, 7.0]);
     let forward = op("conv").read("x", x.clone()).read("w", w.clone());
     assert_gives(forward, (F64, &[1, 2, 1]), &[1.0, 23.0]);
@@ -117,7 +118,8 @@ fn argmax_takes_the_first_nan_or_the_first_best() {
 
 #[test]
 fn gather_clamps_and_scatter_drops() {
-    let (rows, indices) = (given(&[3], &[1.0, 2.0, 3.0]), arg(I32, &[3]).values(&[7.0, -1.0, 1.0]));
+    let rows = given(&[3], &[1.0, 2.0, 3.0]);
+    let indices = arg(I32, &[3]).values(&[7.0, -1.0, 1.0]);
     let gather = Draft::of("gather").read("table", rows.clone()).read("indices", indices.clone());
     assert_gives(gather, (F64, &[3]), &[3.0, 1.0, 2.0]);
     let scatter = Draft::of("scatter").read("updates", rows).read("indices", indices);
