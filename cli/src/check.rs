@@ -12,8 +12,8 @@ use crate::options::{Plugins, Target};
 use crate::{Report, progress};
 
 /// One fault tends to fail many cases, and a few of their programs are enough to read.
-const PROGRAMS_SHOWN: usize = 3;
-const UNSUPPORTED_SHOWN: usize = 5;
+const MAX_PROGRAMS_SHOWN: usize = 3;
+const MAX_UNSUPPORTED_SHOWN: usize = 5;
 
 #[derive(Args)]
 pub struct Check {
@@ -113,7 +113,10 @@ impl Check {
         for file in &plugins.files {
             command += &format!(" --plugin {}", shell_word(&file.to_string_lossy()));
         }
-        command + if plugins.no_builtin { " --no-builtin" } else { "" }
+        if plugins.no_builtin {
+            command += " --no-builtin";
+        }
+        command
     }
 }
 
@@ -121,9 +124,9 @@ impl Check {
 struct Case<'a> {
     name: &'a str,
     outcome: &'a Outcome,
-    /// Its JSON, if it failed and is a program.
+    /// The JSON of the case's program, if the case failed and has a program.
     program: Option<String>,
-    /// What runs that program, if it was saved.
+    /// The command line that runs the program, if the program was saved.
     command: Option<String>,
 }
 
@@ -148,7 +151,9 @@ impl Case<'_> {
 
 /// The cases that did not pass, for people.
 fn details(cases: &[Case<'_>]) -> String {
-    let (mut text, mut unsaved, mut unsupported) = (String::new(), 0, 0);
+    let mut text = String::new();
+    let mut unsaved = 0;
+    let mut unsupported = 0;
     for Case { name, outcome, program, command } in cases {
         match outcome {
             Outcome::Passed => {}
@@ -156,7 +161,7 @@ fn details(cases: &[Case<'_>]) -> String {
             Outcome::Skipped(reason) => text += &format!("skipped {name}: {reason}\n"),
             Outcome::Unsupported(reason) => {
                 unsupported += 1;
-                if unsupported <= UNSUPPORTED_SHOWN {
+                if unsupported <= MAX_UNSUPPORTED_SHOWN {
                     text += &format!("unsupported {name}: {reason}\n");
                 }
             }
@@ -165,12 +170,12 @@ fn details(cases: &[Case<'_>]) -> String {
             text += &format!("  {command}\n");
         } else if let Some(program) = program {
             unsaved += 1;
-            if unsaved <= PROGRAMS_SHOWN {
+            if unsaved <= MAX_PROGRAMS_SHOWN {
                 text += program;
             }
         }
     }
-    if unsupported > UNSUPPORTED_SHOWN {
+    if unsupported > MAX_UNSUPPORTED_SHOWN {
         text += "--json lists every unsupported case\n";
     }
     if unsaved > 0 {

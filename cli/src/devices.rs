@@ -1,5 +1,7 @@
 //! `stream-executor devices`.
 
+use std::collections::BTreeSet;
+
 use serde_json::{Value, json};
 use stream_executor::{DeviceInfo, Error, Provider, Registry, Result};
 
@@ -12,7 +14,9 @@ struct Platform {
 }
 
 pub fn list(registry: &Registry) -> Result<Report> {
-    let platforms: Vec<_> = (registry.platforms().into_iter())
+    let platforms: Vec<_> = registry
+        .platforms()
+        .into_iter()
         .map(|name| Platform {
             devices: registry.devices(&name),
             providers: registry.providers(&name),
@@ -47,18 +51,17 @@ impl Platform {
             Err(error) => return vec![format!("{}: unavailable: {}", self.name, reason(error))],
         };
         let mut lines = vec![format!("{}: available", self.name)];
-        for (ordinal, DeviceInfo { name, target, memory_bytes, integrated, problem, .. }) in
-            devices.iter().enumerate()
-        {
-            let (memory, kind) = (
-                *memory_bytes as f64 / f64::from(1 << 30),
-                if *integrated { ", integrated" } else { "" },
-            );
+        for (ordinal, info) in devices.iter().enumerate() {
+            let DeviceInfo { name, target, memory_bytes, integrated, problem, .. } = info;
+            let gibibytes = *memory_bytes as f64 / f64::from(1 << 30);
+            let suffix = if *integrated { ", integrated" } else { "" };
+            let platform = &self.name;
             lines.push(format!(
-                "  {}:{ordinal}  {name} ({target}), {memory:.1} GiB{kind}",
-                self.name
+                "  {platform}:{ordinal}  {name} ({target}), {gibibytes:.1} GiB{suffix}"
             ));
-            lines.extend(problem.iter().map(|problem| format!("    unusable: {problem}")));
+            if let Some(problem) = problem {
+                lines.push(format!("    unusable: {problem}"));
+            }
         }
         for Provider { kind, name, problem, .. } in &self.providers {
             let problem = problem.as_ref().map(|error| format!(": unavailable: {}", reason(error)));
@@ -83,8 +86,8 @@ impl Platform {
             let reason = problem.as_ref().map(reason);
             json!({"kind": kind.name(), "name": name, "available": reason.is_none(), "reason": reason})
         });
-        let kinds: std::collections::BTreeSet<_> =
-            self.providers.iter().map(|p| p.kind.name()).collect();
+        let kinds: BTreeSet<_> =
+            self.providers.iter().map(|provider| provider.kind.name()).collect();
         json!({
             "name": self.name,
             "available": self.devices.is_ok(),

@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use clap::Args;
 use serde_json::{Value, json};
-use stream_executor::doctor::{Diagnosis, Finding, GpuReport, Probe, Severity};
+use stream_executor::doctor::{
+    self, Diagnosis, Finding, GpuReport, LibraryReport, Probe, Severity,
+};
 use stream_executor::{Registry, Result};
 
 use crate::Report;
@@ -39,76 +41,107 @@ impl Doctor {
         }
 
         let findings = report.findings();
-        let mut lines: Vec<_> =
-            report.platforms().flat_map(|(name, found)| platform_lines(name, found)).collect();
-        for Finding { code, severity, message, fix, .. } in &findings {
-            lines.push(format!("\n{}[{code}]: {message}\n  fix: {fix}", severity.name()));
-        }
-        if findings.iter().all(|finding| finding.severity == Severity::Info) {
-            lines.push("\nFound nothing wrong. Checked:".to_owned());
-            let checked = report.platforms().filter(|(_, found)| !found.checked.is_empty());
-            lines.extend(
-                checked.map(|(name, found)| format!("  {name}: {}", found.checked.join("; "))),
-            );
-        }
-
-        let each = |describe: fn(&str, &Diagnosis) -> Vec<Value>| -> Vec<_> {
-            report.platforms().flat_map(|(name, found)| describe(name, found)).collect()
-        };
-        let described = findings.iter().map(|Finding { code, severity, message, fix, .. }| {
-            json!({"code": code, "severity": severity.name(), "message": message, "fix": fix})
-        });
         Ok(Report {
-            text: lines.join("\n").trim_start().to_owned() + "\n",
-            json: json!({
-                "gpus": each(|name, found| found.gpus.iter().map(|gpu| gpu_json(name, gpu)).collect()),
-                "libraries": each(|name, found| {
-                    let libraries = found.libraries.iter();
-                    libraries.map(|l| json!({"platform": name, "name": l.name, "path": l.path.to_string_lossy(), "version": l.version})).collect()
-                }),
-                "findings": described.collect::<Vec<_>>(),
-                "checked": each(|name, found| found.checked.iter().map(|what| json!(format!("{name}: {what}"))).collect()),
-            }),
+            text: text(&report, &findings),
+            json: json(&report, &findings),
             failed: findings.iter().any(|finding| finding.severity == Severity::Error),
         })
     }
 }
 
-fn gpu_json(platform: &str, gpu: &GpuReport) -> Value {
-    let device = gpu.ordinal.map(|ordinal| format!("{platform}:{ordinal}"));
-    json!({"platform": platform, "device": device, "target": gpu.target, "effective_target": gpu.effective_target, "usable": gpu.usable})
+fn text(report: &doctor::Report, findings: &[Finding]) -> String {
+    let mut lines = Vec::new();
+    for (platform, diagnosis) in report.platforms() {
+        lines.extend(platform_lines(platform, diagnosis));
+    }
+    for Finding { code, severity, message, fix, .. } in findings {
+        lines.push(format!("\n{}[{code}]: {message}\n  fix: {fix}", severity.name()));
+    }
+    if findings.iter().all(|finding| finding.severity == Severity::Info) {
+        lines.push("\nFound nothing wrong. Checked:".to_owned());
+        for (platform, diagnosis) in report.platforms() {
+            if !diagnosis.checked.is_empty() {
+                lines.push(format!("  {platform}: {}", diagnosis.checked.join("; ")));
+            }
+        }
+    }
+    lines.join("\n").trim_start().to_owned() + "\n"
 }
 
-fn platform_lines(platform: &str, found: &Diagnosis) -> Vec<String> {
-    if found.gpus.is_empty() && found.libraries.is_empty() {
+fn platform_lines(platform: &str, diagnosis: &Diagnosis) -> Vec<String> {
+    if diagnosis.gpus.is_empty() && diagnosis.libraries.is_empty() {
         return Vec::new();
     }
-    // A machine may have 64 partitions, which are one line here.
-    let follows = |a: &GpuReport, b: &GpuReport| {
-        (&a.target, &a.effective_target, a.usable, a.ordinal.map(|ordinal| ordinal + 1))
-            == (&b.target, &b.effective_target, b.usable, b.ordinal)
+    let mut lines = vec![platform.to_owned()];
+    // A machine may have 64 partitions, so GPUs that are alike share a line.
+    for gpus in diagnosis.gpus.chunk_by(are_alike_and_consecutive) {
+        lines.push(gpu_line(platform, &gpus[0], gpus.len()));
+    }
+    for LibraryReport { name, version, path, .. } in &diagnosis.libraries {
+        lines.push(format!("  {name:11} {version:12} {}", path.display()));
+    }
+    lines
+}
+
+fn are_alike_and_consecutive(first: &GpuReport, second: &GpuReport) -> bool {
+    first.target == second.target
+        && first.effective_target == second.effective_target
+        && first.usable == second.usable
+        && first.ordinal.map(|ordinal| ordinal + 1) == second.ordinal
+}
+
+/// The line for `count` GPUs that are alike, of which `gpu` is the first.
+fn gpu_line(platform: &str, gpu: &GpuReport, count: usize) -> String {
+    let devices = match gpu.ordinal {
+        None => "not listed".to_owned(),
+        Some(first) if count == 1 => format!("{platform}:{first}"),
+        Some(first) => format!("{platform}:{first}-{}", first + count - 1),
     };
-    let gpus = found.gpus.chunk_by(follows).map(|run| {
-        let GpuReport { target, effective_target, ordinal, usable, .. } = &run[0];
-        let devices = match (ordinal, run.len()) {
-            (None, _) => "not listed".to_owned(),
-            (Some(first), 1) => format!("{platform}:{first}"),
-            (Some(first), count) => format!("{platform}:{first}-{}", first + count - 1),
-        };
-        let posing = if target == effective_target {
-            String::new()
-        } else {
-            format!(" as {effective_target}")
-        };
-        let (target, state) = (
-            if target.is_empty() { "GPU" } else { target },
-            if *usable { "usable" } else { "not usable" },
-        );
-        format!("  {devices:11} {} x {target}{posing}, {state}", run.len())
-    });
-    let libraries = found
-        .libraries
-        .iter()
-        .map(|l| format!("  {:11} {:12} {}", l.name, l.version, l.path.display()));
-    [platform.to_owned()].into_iter().chain(gpus).chain(libraries).collect()
+    let mut target = if gpu.target.is_empty() { "GPU".to_owned() } else { gpu.target.clone() };
+    if gpu.effective_target != gpu.target {
+        target += &format!(" as {}", gpu.effective_target);
+    }
+    let state = if gpu.usable { "usable" } else { "not usable" };
+    format!("  {devices:11} {count} x {target}, {state}")
+}
+
+fn json(report: &doctor::Report, findings: &[Finding]) -> Value {
+    let mut gpus = Vec::new();
+    let mut libraries = Vec::new();
+    let mut checked = Vec::new();
+    for (platform, diagnosis) in report.platforms() {
+        gpus.extend(diagnosis.gpus.iter().map(|gpu| gpu_json(platform, gpu)));
+        libraries.extend(diagnosis.libraries.iter().map(|library| library_json(platform, library)));
+        checked.extend(diagnosis.checked.iter().map(|what| format!("{platform}: {what}")));
+    }
+    let findings: Vec<_> = findings.iter().map(finding_json).collect();
+    json!({"gpus": gpus, "libraries": libraries, "findings": findings, "checked": checked})
+}
+
+fn gpu_json(platform: &str, gpu: &GpuReport) -> Value {
+    json!({
+        "platform": platform,
+        "device": gpu.ordinal.map(|ordinal| format!("{platform}:{ordinal}")),
+        "target": gpu.target,
+        "effective_target": gpu.effective_target,
+        "usable": gpu.usable,
+    })
+}
+
+fn library_json(platform: &str, library: &LibraryReport) -> Value {
+    json!({
+        "platform": platform,
+        "name": library.name,
+        "path": library.path.to_string_lossy(),
+        "version": library.version,
+    })
+}
+
+fn finding_json(finding: &Finding) -> Value {
+    json!({
+        "code": finding.code,
+        "severity": finding.severity.name(),
+        "message": finding.message,
+        "fix": finding.fix,
+    })
 }

@@ -54,27 +54,27 @@ pub fn save_trace<'a>(
     path: &Path,
     replicas: impl Iterator<Item = (&'a Executable, &'a [Range<Duration>])>,
 ) -> Result<()> {
-    let (mut events, microseconds) = (Vec::new(), |time: Duration| time.as_nanos() as f64 / 1e3);
-    for (track, (executable, spans)) in replicas.enumerate() {
+    let microseconds = |time: Duration| time.as_nanos() as f64 / 1e3;
+    let mut events = Vec::new();
+    for ((executable, spans), track) in replicas.zip(1..) {
         let name = json!({"name": executable.device().to_string()});
-        events.push(
-            json!({"ph": "M", "name": "thread_name", "pid": 1, "tid": track + 1, "args": name}),
-        );
-        let thunks = executable.thunks().iter().zip(spans).enumerate();
-        events.extend(thunks.filter(|(_, (thunk, _))| thunk.fused_into.is_none()).map(
-            |(position, (thunk, span))| {
-                json!({
-                    "ph": "X",
-                    "name": thunk.name.as_ref().unwrap_or(&thunk.op),
-                    "cat": thunk.op,
-                    "pid": 1,
-                    "tid": track + 1,
-                    "ts": microseconds(span.start),
-                    "dur": microseconds(span.end.saturating_sub(span.start)),
-                    "args": fields(position, thunk),
-                })
-            },
-        ));
+        events
+            .push(json!({"ph": "M", "name": "thread_name", "pid": 1, "tid": track, "args": name}));
+        for (position, (thunk, span)) in executable.thunks().iter().zip(spans).enumerate() {
+            if thunk.fused_into.is_some() {
+                continue;
+            }
+            events.push(json!({
+                "ph": "X",
+                "name": thunk.name.as_ref().unwrap_or(&thunk.op),
+                "cat": thunk.op,
+                "pid": 1,
+                "tid": track,
+                "ts": microseconds(span.start),
+                "dur": microseconds(span.end.saturating_sub(span.start)),
+                "args": fields(position, thunk),
+            }));
+        }
     }
     let text = json!({"traceEvents": events}).to_string();
     replace_file(path, |mut file| file.write_all(text.as_bytes()))

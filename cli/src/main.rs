@@ -76,8 +76,12 @@ fn main() -> ExitCode {
         Command::Bench(arguments) => &arguments.common,
         Command::Doctor(arguments) => &arguments.common,
     };
-    let level = [Level::WARN, Level::INFO, Level::DEBUG].get(usize::from(common.verbose));
-    let level = level.copied().unwrap_or(Level::TRACE);
+    let level = match common.verbose {
+        0 => Level::WARN,
+        1 => Level::INFO,
+        2 => Level::DEBUG,
+        3.. => Level::TRACE,
+    };
     tracing_subscriber::fmt()
         .with_writer(io::stderr)
         .with_max_level(level)

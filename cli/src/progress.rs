@@ -2,7 +2,7 @@
 
 use std::io::{self, IsTerminal, Write};
 
-/// Replaces the line. If a plugin hangs or crashes, it stays and says where.
+/// Replaces the line. If a plugin hangs or crashes, the last line stays and says where.
 pub fn show(line: &str) {
     if io::stderr().is_terminal() {
         _ = write!(io::stderr(), "\r\x1b[K{line}");

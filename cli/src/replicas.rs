@@ -10,8 +10,8 @@ use stream_executor::{Job, Kind, Progress, Registry, Replicas, Result, Tensor, T
 use crate::options::{Target, seconds};
 use crate::progress;
 
-/// An initialize that is over sooner shows no progress.
-const QUIET: Duration = Duration::from_millis(500);
+/// An initialize that ends within this time shows no progress.
+const PROGRESS_DELAY: Duration = Duration::from_millis(500);
 
 #[derive(Args)]
 pub struct Spread {
@@ -36,7 +36,7 @@ impl Spread {
         let start = Instant::now();
         let options =
             target.options().on_progress(move |Progress { stage, done, total, .. }| {
-                if start.elapsed() > QUIET {
+                if start.elapsed() > PROGRESS_DELAY {
                     progress::show(&format!("{stage}: {done} of {total}"));
                 }
             });
@@ -57,9 +57,13 @@ pub fn own_path(path: &Path, job: Option<&Job>) -> PathBuf {
     path.to_str().map_or_else(|| path.to_owned(), |text| text.replace("{rank}", &rank).into())
 }
 
-/// A lone replica's tensors have no axis for it.
+/// The shape of a buffer's tensor, which has a first axis for the replicas if there are several.
 fn stacked_shape(spec: &BufferSpec, replicas: usize) -> Vec<usize> {
-    (replicas > 1).then_some(replicas).into_iter().chain(spec.shape.iter().copied()).collect()
+    let mut shape = spec.shape.clone();
+    if replicas > 1 {
+        shape.insert(0, replicas);
+    }
+    shape
 }
 
 /// Each replica's part of the tensor for `spec`.
@@ -68,7 +72,8 @@ pub fn split(data: &Tensors, spec: &BufferSpec, replicas: usize) -> Result<Vec<T
     if replicas == 1 {
         return Ok(vec![whole]);
     }
-    let (bytes, size) = (whole.bytes()?, spec.elements() * spec.dtype.size());
+    let bytes = whole.bytes()?;
+    let size = spec.elements() * spec.dtype.size();
     let part = |rank: usize| bytes[rank * size..][..size].to_vec();
     (0..replicas).map(|rank| Tensor::from_bytes(spec.dtype, &*spec.shape, part(rank))).collect()
 }

@@ -13,10 +13,10 @@ use super::execute::execute_once;
 
 /// Inputs lie within this of 0, which is wide enough for attention to prefer some keys.
 const FIRST_RADIUS: f32 = 2.0;
-/// That of the last execution's inputs. A model that averages over an image gives nearly the same
-/// answer for any noise of the same size.
+/// The last execution's inputs lie within this of 0. It differs from `FIRST_RADIUS`, because a model
+/// that averages over an image gives nearly the same answer for any noise of the same size.
 const LAST_RADIUS: f32 = 1.0;
-/// A model rounds after each of its layers.
+/// The tolerance of a whole model, which rounds after each of its layers.
 const MODEL_TOLERANCE: f32 = 2e-2;
 
 /// The CPU of a registry of its own, which no `--plugin` or `--provider` changes.
@@ -25,18 +25,18 @@ pub struct Reference(Device);
 /// A case's constants, and two sets of inputs with different answers.
 pub struct Answers {
     pub constants: Tensors,
-    /// For the first execution, and the timed ones.
+    /// The inputs and the answer of the first execution and of the timed ones.
     pub first: Answer,
-    /// For one more execution after those.
+    /// The inputs and the answer of one more execution, after the timed ones.
     pub last: Answer,
 }
 
 pub struct Answer {
-    /// Those of the whole case.
+    /// The inputs for the whole batch.
     pub inputs: Tensors,
     /// The output for the distinct items, which the whole output repeats.
     pub expected: Vec<f32>,
-    /// As a share of the largest expected magnitude.
+    /// The largest error, as a share of the largest expected magnitude.
     pub tolerance: f32,
 }
 

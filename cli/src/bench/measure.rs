@@ -23,10 +23,10 @@ const MAX_TIME: Duration = Duration::from_secs(1);
 const MAIN_OPS: [&str; 3] = ["gemm", "conv", "attention"];
 
 pub struct Measurement {
-    /// The most used first.
+    /// The algorithms of the main ops, with the most used first.
     pub algorithms: Vec<AlgorithmUse>,
     pub initialize: Duration,
-    /// Of one execution.
+    /// The median time of one execution.
     pub time: Duration,
     /// How the answer is wrong, if it is.
     pub difference: Option<String>,

@@ -58,7 +58,7 @@ pub struct Attention {
 #[derive(Clone, Copy)]
 pub struct Work {
     pub amount: f64,
-    /// Of the amount for each second.
+    /// The unit of `amount` divided by a time in seconds.
     pub rate_unit: &'static str,
 }
 
@@ -80,7 +80,8 @@ impl Workload {
         }
     }
 
-    /// The items that differ, and then repeat. A prime, so that no two tiles of a kernel are alike.
+    /// The number of items that differ, after which they repeat. The period is prime, so that no
+    /// two tiles of a kernel are alike.
     pub fn distinct_items(self) -> usize {
         let period = if matches!(self, Self::Product(_)) { 13 } else { 3 };
         self.items().min(period)
