@@ -1,5 +1,6 @@
-//! Holds the executor's modules to their layers.
+//! Holds the executor's modules to their layers, and keeps import cycles out of the GPU plugins.
 
+mod cycles;
 mod imports;
 mod order;
 
