@@ -64,7 +64,7 @@ impl Replicas {
         }
     }
 
-    /// Adds those of a job's other processes. Each process has as many devices as this one.
+    /// Adds the replicas of a job's other processes. Each process has as many devices as this one.
     #[must_use]
     pub fn in_job(self, job: Job) -> Self {
         Self { job: Some(job), ..self }
@@ -73,7 +73,7 @@ impl Replicas {
     /// The longest that any replica waits for another, at initialize and in each collective.
     #[must_use]
     pub fn timeout(self, timeout: Duration) -> Self {
-        // Any longer, and a deadline could overflow the clock.
+        // The timeout is capped, so that adding it to an `Instant` cannot overflow.
         Self { timeout: timeout.min(Duration::from_secs(u32::MAX.into())), ..self }
     }
 
@@ -106,10 +106,12 @@ impl Replicas {
         if devices.is_empty() {
             return Err(Error::argument("the list of devices", "is empty; name at least one"));
         }
-        match devices.iter().enumerate().find(|&(i, device)| devices[..i].contains(device)) {
-            Some((_, twice)) => Err(Error::argument(twice.name(), "is listed twice; list it once")),
-            None => Ok(()),
+        for (index, device) in devices.iter().enumerate() {
+            if devices[..index].contains(device) {
+                return Err(Error::argument(device.name(), "is listed twice; list it once"));
+            }
         }
+        Ok(())
     }
 
     fn join(&self, group: &Arc<Group>) -> Result<Vec<Device>> {
@@ -136,15 +138,16 @@ impl Replicas {
         if let Some(job) = self.job.as_ref().filter(|job| job.size() > 1) {
             id = job.share(id, self.timeout)?;
         }
-        let (size, timeout, shared) = (self.size(), self.timeout, group.clone());
-        let places = self.ranks().map(|rank| Membership::new(id, rank, size, timeout));
+        let shared = group.clone();
+        let places = self.ranks().map(|rank| Membership::new(id, rank, self.size(), self.timeout));
         self.phase("joining the group", group).run(
             libraries.into_iter().zip(places).collect(),
             move |(library, place)| {
                 let joined = library.raw.join(&place);
                 let joined = joined.map_err(|error| library.device.open.error(error))?;
                 let device = library.device.in_group(Member::new(&shared, joined, &place)?);
-                // The first plan waits for the others, and by then an abort can reach this replica.
+                // Building the first plan waits for the other replicas. It comes after this replica
+                // has become a member, so that aborting the group ends that wait.
                 RollCall::plan(&device).map(|_| device)
             },
         )
@@ -171,9 +174,10 @@ impl Program {
             return Ok(vec![self.initialize(&replicas.devices[0], data)?]);
         }
         let group = Arc::default();
-        let devices = match self.kinds().contains(&Kind::COLLECTIVES) {
-            true => replicas.join(&group)?,
-            false => replicas.devices.clone(),
+        let devices = if self.kinds().contains(&Kind::COLLECTIVES) {
+            replicas.join(&group)?
+        } else {
+            replicas.devices.clone()
         };
         let (program, data, fingerprint) = (self.clone(), data.clone(), self.fingerprint());
         let built = replicas.phase("building its plans", &group).run(devices, move |device| {

@@ -13,7 +13,7 @@ pub(super) struct RollCall {
 }
 
 impl RollCall {
-    /// Its collective, with no warm-up.
+    /// Plans the barrier's `all_gather`, without the warm-up launch that a plan usually gets.
     pub fn plan(device: &Device) -> Result<Plan> {
         let library = device.collectives()?;
         let gather = Descriptor::new("all_gather")
@@ -22,7 +22,7 @@ impl RollCall {
         Plan::new(&library, Recipe::new(&library, &gather)?, gather, &[])
     }
 
-    /// Runs no collective.
+    /// Prepares the barrier for a program with this `fingerprint`. No collective runs yet.
     pub fn new(device: &Device, fingerprint: u64) -> Result<Self> {
         let replicas = device.replica_count();
         Ok(Self {
@@ -34,13 +34,16 @@ impl RollCall {
         })
     }
 
-    /// Waits for every replica.
+    /// Waits for every replica, and fails if one of them has another fingerprint.
     pub fn take(&mut self) -> Result<()> {
         self.stream.launch(&self.plan, &[("x", &self.own)], &mut [("out", &mut self.all)])?;
         self.stream.copy_to_host(&mut self.answers, &self.all)?;
         self.stream.synchronize()?;
-        let (answers, rank) = (self.answers.as_slice()?, self.own.device().rank());
-        let other = answers.iter().position(|answer| *answer != answers[rank]);
-        other.map_or(Ok(()), |other| Err(Error::ReplicaMismatch { rank, other }))
+        let answers = self.answers.as_slice()?;
+        let rank = self.own.device().rank();
+        match answers.iter().position(|answer| *answer != answers[rank]) {
+            Some(other) => Err(Error::ReplicaMismatch { rank, other }),
+            None => Ok(()),
+        }
     }
 }
