@@ -24,7 +24,7 @@ fn replace(path: &Path, write: impl FnOnce(&File) -> io::Result<()>) -> io::Resu
     let folder = path.parent().unwrap_or(&path);
     let permissions = fs::Permissions::from_mode(0o666);
     let file = tempfile::Builder::new().permissions(permissions).tempfile_in(folder);
-    // Only the error's kind is kept. Its text names the temporary file, which the user never asked for.
+    // Only the error's kind is kept. Its text names a temporary file that the user never asked for.
     let file = file.map_err(|error| io::Error::from(error.kind()))?;
     if let Some(old) = old {
         file.as_file().set_permissions(old.permissions())?;

@@ -32,7 +32,8 @@ impl Sizes {
             .write("out", arg(dtype, &[batch, queries, heads, width]))
     }
 
-    /// One sequence for each length. The keys and values past it are about as large as can be.
+    /// Attention with one sequence for each length. The keys and values past a sequence's length
+    /// are near the type's largest value, so that reading one of them shows in the result.
     fn with_lengths(self, dtype: DType, lengths: &'static [f64]) -> Draft {
         let huge = if dtype == F16 { 6e4 } else { 3e38 };
         let stale = |last_axis: usize| {

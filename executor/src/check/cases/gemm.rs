@@ -10,6 +10,7 @@ pub(super) fn gemm(dtype: DType, [m, n, k]: [usize; 3]) -> Draft {
     product([dtype; 2], &[m, k], &[k, n])
 }
 
+/// A product of factors of the first type, with a result of the second.
 fn product([dtype, out]: [DType; 2], a: &[usize], b: &[usize]) -> Draft {
     let out = arg(out, &Gemm::shape(a, b).unwrap_or_default());
     Draft::of("gemm").read("a", arg(dtype, a)).read("b", arg(dtype, b)).write("out", out)

@@ -4,6 +4,7 @@ use super::{Drafts, FLOATS, INFINITY, NAN, PAST_GRID};
 use crate::DType::{self, Bf16, F16, F32, F64, I32, I64, U8};
 use crate::check::draft::{Arg, Draft, arg};
 
+/// A reduction from the first of the two types to the second.
 fn reduce(mode: &str, [dtype, out]: [DType; 2], shape: &[usize], axes: &[usize]) -> Draft {
     let kept = (0..shape.len()).filter(|axis| !axes.contains(axis)).map(|axis| shape[axis]);
     let out = arg(out, &kept.collect::<Vec<_>>());

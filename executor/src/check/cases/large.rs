@@ -104,7 +104,7 @@ fn fill_and_run(operands: &[Matrix<'_>], thunk: Value, result: Matrix<'_>, size:
 
 pub(super) fn cases(size: Size) -> Vec<Case> {
     let mut cases = Vec::new();
-    // The result may be off by its type's tolerance times `scale`, so a scale of 0 asks for equality.
+    // The result may be off by its type's tolerance times `scale`, so 0 asks for equality.
     let mut add =
         |name: &str, operands: &[Matrix<'_>], thunk: Value, result: Matrix<'_>, scale: f64| {
             // A case belongs to the kind of its op, and not to those that fill and compare.

@@ -15,7 +15,7 @@ pub(super) fn add(cases: &mut Drafts) {
     cases.add("program/spectrum", spectrum());
 }
 
-/// Temporaries die one after another, so later ones and workspaces take their memory.
+/// A chain of layers. Each temporary is soon dead, so later ones and workspaces reuse its memory.
 pub(super) fn layers(dtype: DType) -> Draft {
     let rows = || arg(dtype, &[16, 32]);
     let half = |buffer, offset| json!({"buffer": buffer, "offset": offset, "shape": [8, 32]});
