@@ -12,9 +12,9 @@ impl ProgramBuilder {
     pub fn map<'p>(&'p self, expr: &str, inputs: &[(&str, Value<'_>)]) -> Call<'p, op::Map> {
         let shapes: Vec<_> = inputs.iter().map(|(_, value)| value.shape()).collect();
         let shape = Map::shape(shapes.iter().map(Vec::as_slice)).or(shapes.first().cloned());
-        let types = inputs.iter().map(|(_, value)| value.dtype());
-        let dtype = match types.clone().next() {
-            Some(first) if types.clone().all(|dtype| dtype == first) => first,
+        let types: Vec<_> = inputs.iter().map(|(_, value)| value.dtype()).collect();
+        let dtype = match types.first() {
+            Some(&first) if types.iter().all(|&dtype| dtype == first) => first,
             Some(_) => Map::arithmetic(types),
             None => DType::F32,
         };
@@ -78,12 +78,14 @@ impl Value<'_> {
     }
 }
 
-/// An expression has no word for an infinity or a NaN.
+/// The text of a number in an expression, which can spell an infinity or a NaN only as a division.
 fn literal(number: f64) -> String {
-    match number {
-        _ if number.is_finite() => format!("({number:?})"),
-        _ if number.is_nan() => "(0 / 0)".to_owned(),
-        _ => format!("({} / 0)", number.signum()),
+    if number.is_finite() {
+        format!("({number:?})")
+    } else if number.is_nan() {
+        "(0 / 0)".to_owned()
+    } else {
+        format!("({} / 0)", number.signum())
     }
 }
 

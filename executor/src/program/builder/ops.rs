@@ -149,28 +149,33 @@ options! {
     }
 }
 
-/// The shape after sliding a window of `sizes` over `x`, with the geometry that `of` has.
-fn windowed(of: &Descriptor, x: &[usize], sizes: &[usize], channels: Option<&usize>) -> Vec<usize> {
-    let entry = |name, index: usize, default| match of.attribute(name) {
-        Some(Attribute::Integers(values)) => {
-            values.get(index).map_or(default, |&value| value as usize)
-        }
-        _ => default,
+/// The shape after sliding a window of `sizes` over `x`, with the geometry in `descriptor`.
+fn windowed(
+    descriptor: &Descriptor,
+    x: &[usize],
+    sizes: &[usize],
+    channels: Option<&usize>,
+) -> Vec<usize> {
+    let entry = |name, index: usize| {
+        let Some(Attribute::Integers(values)) = descriptor.attribute(name) else { return None };
+        values.get(index).map(|&value| value as usize)
     };
-    let windows: Vec<_> = (x.iter().skip(1).zip(sizes).enumerate())
-        .map(|(axis, (&input, &size))| Window {
+    let mut windows = Vec::new();
+    for (axis, (&input, &size)) in x.iter().skip(1).zip(sizes).enumerate() {
+        windows.push(Window {
             input,
             size,
-            stride: entry("stride", axis, 1),
-            dilation: entry("dilation", axis, 1),
-            before: entry("padding", 2 * axis, 0),
-            after: entry("padding", 2 * axis + 1, 0),
-        })
-        .collect();
+            stride: entry("stride", axis).unwrap_or(1),
+            dilation: entry("dilation", axis).unwrap_or(1),
+            before: entry("padding", 2 * axis).unwrap_or(0),
+            after: entry("padding", 2 * axis + 1).unwrap_or(0),
+        });
+    }
     Window::shape(x.first().copied().unwrap_or(0), &windows, channels.copied().unwrap_or(0))
 }
 
 impl<'p> Value<'p> {
+    /// Starts a call of `op` with this value as its operand `field`, and a result of `shape`.
     #[track_caller]
     fn call<O>(self, op: &str, field: &str, shape: Vec<usize>) -> Call<'p, O> {
         Call::new(self.builder, op, self.dtype(), |_| shape).operand(field, self)
@@ -186,9 +191,11 @@ impl<'p> Value<'p> {
     /// The convolution of channels-last data with `filters`, `[K, *R, C / groups]`.
     #[track_caller]
     pub fn conv(self, filters: Value<'_>) -> Call<'p, op::Conv> {
-        let (x, w) = (self.shape(), filters.shape());
-        let shape = move |of: &Descriptor| {
-            windowed(of, &x, w.get(1..w.len().saturating_sub(1)).unwrap_or_default(), w.first())
+        let x = self.shape();
+        let w = filters.shape();
+        let shape = move |descriptor: &Descriptor| {
+            let taps = w.get(1..w.len().saturating_sub(1)).unwrap_or_default();
+            windowed(descriptor, &x, taps, w.first())
         };
         Call::new(self.builder, "conv", self.dtype(), shape)
             .operand("x", self)
@@ -230,8 +237,10 @@ impl<'p> Value<'p> {
 
     #[track_caller]
     fn pool(self, mode: PoolMode, window: &[usize]) -> Call<'p, op::Pool> {
-        let (x, sizes) = (self.shape(), window.to_vec());
-        Call::new(self.builder, "pool", self.dtype(), move |of| windowed(of, &x, &sizes, x.last()))
+        let x = self.shape();
+        let sizes = window.to_vec();
+        let shape = move |descriptor: &Descriptor| windowed(descriptor, &x, &sizes, x.last());
+        Call::new(self.builder, "pool", self.dtype(), shape)
             .operand("x", self)
             .attribute("mode", mode)
             .attribute("window", window)
@@ -288,6 +297,7 @@ impl<'p> Value<'p> {
     #[track_caller]
     #[must_use]
     pub fn rfft(self, rank: usize) -> Self {
+        // Any type but `f32` and `f64` is refused when the thunk is checked.
         let dtype = if self.dtype() == DType::F64 { DType::C128 } else { DType::C64 };
         self.transform(FftMode::Rfft, rank, dtype, with_last(self.shape(), |length| length / 2 + 1))
     }

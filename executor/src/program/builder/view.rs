@@ -17,6 +17,7 @@ impl Value<'_> {
         self.builder.value(View { layout, ..self.builder.resolve(self) })
     }
 
+    /// The view that `change` gives. If it gives none, the mistake is that one cannot do `what`.
     #[track_caller]
     fn try_view(
         self,
@@ -66,8 +67,10 @@ impl Value<'_> {
     #[must_use]
     pub fn slice(self, axis: usize, range: Range<usize>) -> Self {
         self.try_view(format_args!("take {range:?} along axis {axis}"), |mut layout| {
-            let size = layout.shape.get_mut(axis).filter(|size| range.end <= **size)?;
-            *size = range.end.checked_sub(range.start)?;
+            if range.start > range.end || range.end > *layout.shape.get(axis)? {
+                return None;
+            }
+            layout.shape[axis] = range.len();
             layout.offset += range.start * layout.strides[axis];
             Some(layout)
         })
@@ -78,7 +81,9 @@ impl Value<'_> {
     #[must_use]
     pub fn at(self, axis: usize, index: usize) -> Self {
         self.try_view(format_args!("take position {index} along axis {axis}"), |mut layout| {
-            layout.shape.get(axis).filter(|&&size| index < size)?;
+            if index >= *layout.shape.get(axis)? {
+                return None;
+            }
             layout.shape.remove(axis);
             layout.offset += index * layout.strides.remove(axis);
             Some(layout)
@@ -120,12 +125,13 @@ impl Value<'_> {
     #[track_caller]
     #[must_use]
     pub fn reshape(self, shape: impl Into<Vec<usize>>) -> Self {
-        let (old, new) = (self.layout(), Layout::dense(self.dtype(), shape));
+        let old = self.layout();
+        let new = Layout::dense(old.dtype, shape);
         if old.len() != new.len() {
-            return self
-                .try_view(format_args!("give the shape {:?} to the elements", new.shape), |_| {
-                    None
-                });
+            let shape = new.shape;
+            self.builder
+                .mistake(format!("cannot give the shape {shape:?} to the elements of {old}"));
+            return self;
         }
         match regrouped_strides(&old, &new.shape) {
             Some(strides) => self.view(Layout { strides, ..new.at(old.offset) }),
@@ -141,17 +147,22 @@ fn regrouped_strides(old: &Layout, shape: &[usize]) -> Option<Vec<usize>> {
     }
     // Each new axis has to fit within one evenly spaced run of the old ones.
     let mut runs = stream_executor_sdk::coalesce(&old.shape, &[&old.strides]);
-    let (mut left, mut stride, mut strides) = (1, 1, vec![0; shape.len()]);
+    let mut strides = vec![0; shape.len()];
+    // What is left of the current run, and the stride of the next axis that is cut from it.
+    let mut left = 1;
+    let mut stride = 1;
     for (axis, &size) in shape.iter().enumerate().rev() {
         if left == 1 && size != 1 {
             let run = runs.pop()?;
-            (left, stride) = (run.size, run.strides[0]);
+            left = run.size;
+            stride = run.strides[0];
         }
         if left % size != 0 {
             return None;
         }
         strides[axis] = stride;
-        (left, stride) = (left / size, stride * size);
+        left /= size;
+        stride *= size;
     }
     Some(strides)
 }
