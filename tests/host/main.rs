@@ -22,6 +22,7 @@ mod stress;
 mod support;
 mod tensors;
 mod tuning;
+mod unwritten;
 mod views;
 #[path = "../walk.rs"]
 mod walk;

@@ -22,6 +22,7 @@ mod builder;
 mod custom_call;
 mod json;
 pub(crate) mod thunk;
+mod unwritten;
 pub(crate) mod validate;
 
 use std::fmt;
@@ -156,8 +157,11 @@ struct Place<'a> {
 
 impl fmt::Display for Place<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let name = self.name.map(|name| format!(" named {}", quoted(name))).unwrap_or_default();
-        write!(f, "thunk {} ({}{name})", self.position, quoted(self.op).trim_matches('`'))
+        write!(f, "thunk {} ({}", self.position, quoted(self.op).trim_matches('`'))?;
+        if let Some(name) = self.name {
+            write!(f, " named {}", quoted(name))?;
+        }
+        f.write_str(")")
     }
 }
 

@@ -7,7 +7,7 @@ use std::panic::Location;
 use stream_executor_sdk::ops::{Invalid, Op, Schema};
 use stream_executor_sdk::{Operand, quoted};
 
-use super::{BufferSpec, Node, Program, Role, custom_call};
+use super::{BufferSpec, Node, Program, Role, custom_call, unwritten};
 use crate::planning::library::normalize;
 use crate::{Error, Result};
 
@@ -64,7 +64,13 @@ impl Program {
                 return Err(lines.buffer_error(index, buffer, "no thunk writes this output"));
             }
         }
-        Ok(Self { buffers, thunks })
+
+        let program = Self { buffers, thunks };
+        if let Some(read) = unwritten::find(&program) {
+            let node = &program.thunks[read.position];
+            return Err(lines.thunk_error(read.position, node, read.invalid));
+        }
+        Ok(program)
     }
 }
 
