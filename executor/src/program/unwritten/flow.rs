@@ -69,7 +69,7 @@ impl Flow {
         Self::new(from, to, rules)
     }
 
-    /// The position along the first axis of `from` spoils that position of every row, as a bias does.
+    /// A position along the first axis of `from` spoils that position of every row, as in a bias.
     pub fn to_every_row(from: &Operand, to: &Operand) -> Self {
         let mut rules = vec![Rule::All; to.rank() - 1];
         rules.push(Rule::Same(0));

@@ -122,7 +122,7 @@ impl Trace<'_> {
         Some(true)
     }
 
-    /// Queues what the thunk at `position` spoils when `flow` reads an undefined value at `address`.
+    /// Queues what the thunk at `position` spoils when `flow` reads the undefined `address`.
     fn spread(
         &mut self,
         position: usize,
