@@ -13,8 +13,9 @@ use std::{env, fmt};
 use xxhash_rust::xxh3::Xxh3Default;
 
 const MAGIC: &[u8] = b"stream-executor cache 1\n";
-/// The share of each of the 256 folders, so all hold 2 GiB. A write drops the oldest past it.
-const FOLDER_BYTES: u64 = 8 << 20;
+/// The most that each of the 256 folders holds, which makes 2 GiB in all. A write that would exceed
+/// it first removes the oldest entries.
+const MAX_FOLDER_BYTES: u64 = 8 << 20;
 
 /// Starts the name of an entry that is being written, or whose writer was killed.
 const PARTIAL: &str = ".partial-entry-";
@@ -59,17 +60,17 @@ impl Entry {
         hasher.digest128().to_le_bytes()
     }
 
-    /// Its contents, if they are there and whole.
+    /// The entry's contents, if they are there and whole.
     pub fn read(&self) -> Option<Vec<u8>> {
         // Opening a pipe would wait for a writer.
         let path = self.path.as_ref().filter(|path| path.is_file())?;
         let mut bytes = Vec::new();
-        File::open(path).ok()?.take(FOLDER_BYTES).read_to_end(&mut bytes).ok()?;
+        File::open(path).ok()?.take(MAX_FOLDER_BYTES).read_to_end(&mut bytes).ok()?;
         let (checksum, contents) = bytes.strip_prefix(MAGIC)?.split_first_chunk()?;
         (*checksum == self.checksum(contents)).then(|| contents.to_vec())
     }
 
-    /// Stores it, if that can be done.
+    /// Stores the entry's contents. A failure is only logged.
     pub fn write(&self, contents: &[u8]) {
         let Some(path) = &self.path else { return };
         if let Err(error) = replace(path, &[MAGIC, &self.checksum(contents), contents].concat()) {
@@ -80,7 +81,8 @@ impl Entry {
 
 fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
     let folder = path.parent().unwrap_or(path);
-    let room = FOLDER_BYTES.checked_sub(bytes.len() as u64).ok_or(io::ErrorKind::FileTooLarge)?;
+    let room =
+        MAX_FOLDER_BYTES.checked_sub(bytes.len() as u64).ok_or(io::ErrorKind::FileTooLarge)?;
     // Entries hold code that will be run, so nobody else may write them.
     DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
     trim(folder, room)?;
@@ -130,7 +132,8 @@ mod tests {
     #[test]
     fn an_entry_with_any_damage_is_absent() {
         let root = tempfile::tempdir().unwrap();
-        let (own, other) = (entry(root.path(), "key"), entry(root.path(), "other"));
+        let own = entry(root.path(), "key");
+        let other = entry(root.path(), "other");
         own.write(b"contents");
         other.write(b"contents");
         let path = own.path.as_ref().unwrap();
@@ -179,8 +182,8 @@ mod tests {
         let root = tempfile::tempdir().unwrap();
         let entries =
             [1, 2, 3].map(|key| Entry { key, path: Some(root.path().join(format!("{key:030x}"))) });
-        fs::write(root.path().join("notes"), vec![0; FOLDER_BYTES as usize]).unwrap();
-        entries.iter().for_each(|entry| entry.write(&vec![0; FOLDER_BYTES as usize * 2 / 5]));
+        fs::write(root.path().join("notes"), vec![0; MAX_FOLDER_BYTES as usize]).unwrap();
+        entries.iter().for_each(|entry| entry.write(&vec![0; MAX_FOLDER_BYTES as usize * 2 / 5]));
         assert_eq!(entries.map(|entry| entry.read().is_some()), [false, true, true]);
         assert!(root.path().join("notes").exists());
     }

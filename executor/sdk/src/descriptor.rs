@@ -26,11 +26,11 @@ pub enum Access {
 pub struct Operand {
     /// The field that it fills, as in `bias`.
     pub name: String,
-    /// Its place among the arguments of a launch.
+    /// The operand's place among the arguments of a launch.
     pub index: usize,
-    /// Its type, shape and strides.
+    /// The operand's type, shape and strides.
     pub layout: Layout,
-    /// Whether it is read or written.
+    /// Whether the operand is read or written.
     pub access: Access,
     /// The alignment in bytes of its first element.
     pub alignment: usize,
@@ -64,6 +64,7 @@ impl Operand {
     }
 }
 
+/// The alignment in bytes of a view's first element, in a buffer that is aligned to [`ALIGNMENT`].
 fn alignment_of(layout: &Layout) -> usize {
     1 << (layout.byte_range().start | ALIGNMENT).trailing_zeros()
 }

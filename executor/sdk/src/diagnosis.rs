@@ -9,9 +9,9 @@ use stream_executor_abi as abi;
 #[repr(i32)]
 #[non_exhaustive]
 pub enum Severity {
-    /// It costs a GPU that the user would want.
+    /// The problem costs a GPU that the user would want.
     Error = abi::SEVERITY_ERROR,
-    /// It costs something less.
+    /// The problem costs less than a GPU, such as one kind of op.
     Warning = abi::SEVERITY_WARNING,
     /// Nothing is wrong.
     Info = abi::SEVERITY_INFO,
@@ -58,11 +58,11 @@ impl Finding {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct GpuReport {
-    /// What it really is, as in `gfx1031`. It is empty if the files do not say.
+    /// What the GPU really is, as in `gfx1031`. It is empty if the files do not say.
     pub target: String,
     /// What the runtime takes it for, after any override.
     pub effective_target: String,
-    /// Its number among the platform's devices, if the runtime will list it.
+    /// The GPU's number among the platform's devices, if the runtime will list it.
     pub ordinal: Option<usize>,
     /// Whether the runtime will list it, and the platform's BLAS can run on it.
     pub usable: bool,
@@ -95,9 +95,9 @@ impl LibraryReport {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Diagnosis {
-    /// In the driver's order.
+    /// The GPUs, in the driver's order.
     pub gpus: Vec<GpuReport>,
-    /// Those that were found.
+    /// The vendor's libraries that were found.
     pub libraries: Vec<LibraryReport>,
     /// What is wrong, or worth knowing.
     pub findings: Vec<Finding>,

@@ -84,7 +84,8 @@ impl DType {
         matches!(self.category(), Category::Float)
     }
 
-    /// Whether this is `f16` or `bf16`. A size of two bytes does not tell, as an integer may have it.
+    /// Whether this is `f16` or `bf16`. A size of two bytes does not tell, as an integer may have
+    /// it.
     pub const fn is_16_bit_float(self) -> bool {
         self.is_float() && self.size() == 2
     }

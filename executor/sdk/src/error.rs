@@ -33,9 +33,9 @@ pub enum Error {
         library: String,
         /// The function.
         call: String,
-        /// What it returned.
+        /// The status that the function returned.
         status: i64,
-        /// What that means.
+        /// What the status means.
         message: String,
     },
     /// The device failed.

@@ -20,7 +20,7 @@ pub unsafe fn string(text: abi::Text) -> String {
     if text.is_null() {
         return String::new();
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: `text` is not null here, so it ends in a NUL.
     unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned()
 }
 
@@ -29,7 +29,7 @@ pub unsafe fn string(text: abi::Text) -> String {
 /// # Safety
 /// Unless `count` is 0, `items` points to that many for `'a`.
 pub unsafe fn slice<'a, T>(items: *const T, count: usize) -> &'a [T] {
-    // SAFETY: the caller's promise.
+    // SAFETY: `count` is not 0 there, so `items` points to that many items for `'a`.
     if count == 0 { &[] } else { unsafe { std::slice::from_raw_parts(items, count) } }
 }
 
@@ -50,7 +50,7 @@ pub fn sink<F: FnMut(*const c_void)>(receive: &mut F) -> abi::Sink {
 /// The sink is valid, and takes items of this type.
 pub unsafe fn put<T>(sink: abi::Sink, item: *const T) {
     if let Some(put) = sink.put {
-        // SAFETY: the caller's promise.
+        // SAFETY: the sink is valid and takes a `T`.
         unsafe { put(sink.context, item.cast()) }
     }
 }
@@ -63,16 +63,31 @@ pub fn checked(call: impl FnOnce(abi::Sink) -> abi::Status) -> Result<()> {
         // SAFETY: the header has only an `se_error` put into this sink.
         details = Some(unsafe {
             let error = abi::Error::read(item.cast());
-            let texts = [error.message, error.operand, error.library, error.call];
-            (texts.map(|text| string(text)), error.vendor_status)
+            ErrorDetails {
+                message: string(error.message),
+                operand: string(error.operand),
+                library: string(error.library),
+                call: string(error.call),
+                vendor_status: error.vendor_status,
+            }
         });
     }));
     if status == abi::OK { Ok(()) } else { Err(decode_error(status, details.unwrap_or_default())) }
 }
 
+/// The fields of an `se_error`. A text that does not apply is empty.
+#[derive(Default)]
+struct ErrorDetails {
+    message: String,
+    operand: String,
+    library: String,
+    call: String,
+    vendor_status: i64,
+}
+
 #[cold]
-fn decode_error(status: abi::Status, (texts, vendor_status): ([String; 4], i64)) -> Error {
-    let [mut message, operand, library, call] = texts;
+fn decode_error(status: abi::Status, details: ErrorDetails) -> Error {
+    let ErrorDetails { mut message, operand, library, call, vendor_status } = details;
     if message.is_empty() {
         message = format!("the plugin gave status {status} and no reason");
     }
@@ -97,32 +112,43 @@ fn decode_error(status: abi::Status, (texts, vendor_status): ([String; 4], i64))
 pub(crate) unsafe fn answer(errors: abi::Sink, body: impl FnOnce() -> Result<()>) -> abi::Status {
     match Error::catch(body) {
         Ok(()) => abi::OK,
-        // SAFETY: the caller's promise.
-        Err(error) => unsafe { report(errors, &error) },
+        // SAFETY: `errors` is a valid sink of errors.
+        Err(error) => unsafe { report(errors, error) },
     }
 }
 
-#[cold]
-unsafe fn report(errors: abi::Sink, error: &Error) -> abi::Status {
-    let plain = |status, message| (status, [message, "", "", ""], 0);
-    let (status, texts, vendor_status) = match error {
-        Error::Unsupported(message) => plain(abi::UNSUPPORTED, message.as_str()),
-        Error::Absent(message) => plain(abi::ABSENT, message),
-        Error::Unavailable(message) => plain(abi::UNAVAILABLE, message),
-        Error::OutOfMemory(message) => plain(abi::OUT_OF_MEMORY, message),
-        Error::Failed(message) => plain(abi::FAILED, message),
-        Error::Panicked(message) => plain(abi::PANICKED, message),
-        Error::Timeout(message) => plain(abi::TIMEOUT, message),
-        Error::UnsupportedLayout { operand } => (abi::UNSUPPORTED_LAYOUT, ["", operand, "", ""], 0),
-        Error::Vendor { library, call, status, message } => {
-            (abi::FAILED, [message, "", library, call], *status)
+fn encode_error(error: Error) -> (abi::Status, ErrorDetails) {
+    let none = ErrorDetails::default();
+    match error {
+        Error::Unsupported(message) => (abi::UNSUPPORTED, ErrorDetails { message, ..none }),
+        Error::Absent(message) => (abi::ABSENT, ErrorDetails { message, ..none }),
+        Error::Unavailable(message) => (abi::UNAVAILABLE, ErrorDetails { message, ..none }),
+        Error::OutOfMemory(message) => (abi::OUT_OF_MEMORY, ErrorDetails { message, ..none }),
+        Error::Failed(message) => (abi::FAILED, ErrorDetails { message, ..none }),
+        Error::Panicked(message) => (abi::PANICKED, ErrorDetails { message, ..none }),
+        Error::Timeout(message) => (abi::TIMEOUT, ErrorDetails { message, ..none }),
+        Error::UnsupportedLayout { operand } => {
+            (abi::UNSUPPORTED_LAYOUT, ErrorDetails { operand, ..none })
         }
-    };
-    let texts = texts.map(c_string);
+        Error::Vendor { library, call, status, message } => {
+            (abi::FAILED, ErrorDetails { message, library, call, vendor_status: status, ..none })
+        }
+    }
+}
+
+/// Puts `error` into the sink, and gives its status.
+///
+/// # Safety
+/// `errors` is a valid sink of errors.
+#[cold]
+unsafe fn report(errors: abi::Sink, error: Error) -> abi::Status {
+    let (status, details) = encode_error(error);
+    let ErrorDetails { message, operand, library, call, vendor_status } = details;
+    let texts = [message, operand, library, call].map(|text| c_string(&text));
     let [message, operand, library, call] = texts.each_ref().map(|text| text.as_ptr());
     let struct_size = abi::Error::SIZE;
     let error = abi::Error { struct_size, message, operand, library, call, vendor_status };
-    // SAFETY: `answer`'s caller promised a sink of errors.
+    // SAFETY: `errors` is a valid sink of errors, and the strings outlive the call.
     unsafe { put(errors, &error) };
     status
 }
@@ -153,21 +179,30 @@ pub fn with_descriptor<T>(
         .collect();
     let attributes: Vec<_> = (descriptor.attributes.iter())
         .map(|(name, value)| {
-            let (r#type, integer, real, string, integers): (_, _, _, _, &[i64]) = match value {
-                Attribute::Integer(value) => (abi::INTEGER, *value, *value as f64, "", &[]),
-                Attribute::Real(value) => (abi::REAL, 0, *value, "", &[]),
-                Attribute::Text(value) => (abi::TEXT, 0, 0.0, value.as_str(), &[]),
-                Attribute::Integers(values) => (abi::INTEGERS, 0, 0.0, "", values),
-            };
-            abi::Attribute {
+            let empty = abi::Attribute {
                 struct_size: abi::Attribute::SIZE,
                 name: text(name),
-                r#type,
-                integer,
-                real,
-                text: text(string),
-                integers: integers.as_ptr(),
-                count: integers.len(),
+                r#type: abi::INTEGER,
+                integer: 0,
+                real: 0.0,
+                text: c"".as_ptr(),
+                integers: [].as_ptr(),
+                count: 0,
+            };
+            match *value {
+                Attribute::Integer(integer) => {
+                    abi::Attribute { r#type: abi::INTEGER, integer, real: integer as f64, ..empty }
+                }
+                Attribute::Real(real) => abi::Attribute { r#type: abi::REAL, real, ..empty },
+                Attribute::Text(ref value) => {
+                    abi::Attribute { r#type: abi::TEXT, text: text(value), ..empty }
+                }
+                Attribute::Integers(ref values) => abi::Attribute {
+                    r#type: abi::INTEGERS,
+                    integers: values.as_ptr(),
+                    count: values.len(),
+                    ..empty
+                },
             }
         })
         .collect();
@@ -231,7 +266,8 @@ pub(crate) unsafe fn descriptor(raw: *const abi::Descriptor) -> Result<Descripto
 /// # Safety
 /// The sink is valid, and takes device information.
 pub(crate) unsafe fn put_device_info(sink: abi::Sink, info: &DeviceInfo) {
-    let (name, target) = (c_string(&info.name), c_string(&info.target));
+    let name = c_string(&info.name);
+    let target = c_string(&info.target);
     let problem = info.problem.as_deref().map(c_string);
     let raw = abi::DeviceInfo {
         struct_size: abi::DeviceInfo::SIZE,
@@ -242,7 +278,7 @@ pub(crate) unsafe fn put_device_info(sink: abi::Sink, info: &DeviceInfo) {
         integrated: info.integrated.into(),
         dlpack_type: info.dlpack_type,
     };
-    // SAFETY: the caller's promise.
+    // SAFETY: the sink takes device information, and the strings outlive the call.
     unsafe { put(sink, &raw) }
 }
 
@@ -251,7 +287,7 @@ pub(crate) unsafe fn put_device_info(sink: abi::Sink, info: &DeviceInfo) {
 /// # Safety
 /// `raw` is device information as the header describes it.
 pub unsafe fn device_info(raw: *const abi::DeviceInfo) -> DeviceInfo {
-    // SAFETY: the caller's promise covers the struct and its strings.
+    // SAFETY: `raw` is a valid struct, whose strings are each null or end in a NUL.
     unsafe {
         let raw = abi::DeviceInfo::read(raw);
         DeviceInfo {

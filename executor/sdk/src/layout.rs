@@ -84,29 +84,41 @@ impl Layout {
 
     /// Whether the elements lie in row-major order with no gaps.
     pub fn is_dense(&self) -> bool {
-        let mut next = 1;
-        self.is_empty()
-            || self.axes().rev().filter(|&(size, _)| size > 1).all(|(size, stride)| {
-                stride == std::mem::replace(&mut next, stride.saturating_mul(size))
-            })
+        if self.is_empty() {
+            return true;
+        }
+        let mut dense_stride = 1;
+        for (size, stride) in self.axes().rev().filter(|&(size, _)| size > 1) {
+            if stride != dense_stride {
+                return false;
+            }
+            dense_stride = stride.saturating_mul(size);
+        }
+        true
     }
 
     /// Whether each axis steps past all those of smaller stride, so that no element is named twice.
     pub fn is_writable(&self) -> bool {
+        if self.is_empty() {
+            return true;
+        }
         let mut axes: Vec<_> = self.axes().filter(|&(size, _)| size > 1).collect();
         axes.sort_unstable_by_key(|&(_, stride)| stride);
-        let mut reach = 0usize;
-        self.is_empty()
-            || axes.into_iter().all(|(size, stride)| {
-                let clears = stride > reach;
-                reach = reach.saturating_add((size - 1).saturating_mul(stride));
-                clears
-            })
+        let mut last_offset = 0usize;
+        for (size, stride) in axes {
+            if stride <= last_offset {
+                return false;
+            }
+            last_offset = last_offset.saturating_add((size - 1).saturating_mul(stride));
+        }
+        true
     }
 
     /// Whether both name the same element at every position.
     pub fn is_same_view(&self, other: &Self) -> bool {
-        (self.dtype, &self.shape, self.offset) == (other.dtype, &other.shape, other.offset)
+        self.dtype == other.dtype
+            && self.shape == other.shape
+            && self.offset == other.offset
             && self.axes().zip(&other.strides).all(|((size, a), &b)| size == 1 || a == b)
     }
 
@@ -115,7 +127,13 @@ impl Layout {
         let added = shape.len().checked_sub(self.rank())?;
         let mut strides = vec![0; added];
         for ((size, stride), &wanted) in self.axes().zip(&shape[added..]) {
-            strides.push(if size == wanted { stride } else { (size == 1).then_some(0)? });
+            if size == wanted {
+                strides.push(stride);
+            } else if size == 1 {
+                strides.push(0);
+            } else {
+                return None;
+            }
         }
         Some(Self::strided(self.dtype, shape, strides).at(self.offset))
     }
@@ -137,7 +155,7 @@ impl Layout {
     /// Checks the limits that all index arithmetic relies on.
     pub fn validate(&self) -> Result<(), String> {
         // Leaves room to count in bytes, and to add two offsets, in a signed word.
-        const LIMIT: usize = isize::MAX as usize / 64;
+        const MAX_ELEMENTS: usize = isize::MAX as usize / 64;
         if self.rank() > Self::MAX_RANK {
             return Err(format!("has {} axes; the limit is {}", self.rank(), Self::MAX_RANK));
         }
@@ -148,7 +166,7 @@ impl Layout {
         let reach = self.axes().fold(self.offset, |reach, (size, stride)| {
             reach.saturating_add(size.saturating_sub(1).max(1).saturating_mul(stride))
         });
-        if count.max(reach) > LIMIT {
+        if count.max(reach) > MAX_ELEMENTS {
             return Err(format!("is too large: the size of {self} overflows"));
         }
         Ok(())

@@ -41,8 +41,8 @@ pub use stream_executor_abi::ALIGNMENT;
 /// Quotes text from a program for a message: escaped, and cut if it is long.
 #[doc(hidden)]
 pub fn quoted(text: &str) -> String {
-    const LONGEST: usize = 60;
-    let shown: String = text.chars().take(LONGEST).flat_map(char::escape_debug).collect();
-    let cut = if text.chars().nth(LONGEST).is_some() { "..." } else { "" };
+    const MAX_CHARS: usize = 60;
+    let shown: String = text.chars().take(MAX_CHARS).flat_map(char::escape_debug).collect();
+    let cut = if text.chars().nth(MAX_CHARS).is_some() { "..." } else { "" };
     format!("`{shown}{cut}`")
 }

@@ -35,7 +35,7 @@ impl Kind {
         Self(Cow::Owned(name.into()))
     }
 
-    /// Its name.
+    /// The kind's name.
     pub fn name(&self) -> &str {
         &self.0
     }
@@ -64,12 +64,12 @@ pub trait Factory: Send + Sync + 'static {
 pub struct Algorithm {
     /// What [`Library::plan`] is given.
     pub name: String,
-    /// Whether it is only for when no other works, and so not worth timing.
+    /// Whether the algorithm is only for when no other works, and so not worth timing.
     pub is_last_resort: bool,
 }
 
 impl Algorithm {
-    /// One that is only for when no other works.
+    /// An algorithm that is only for when no other works.
     pub fn last_resort(name: impl Into<String>) -> Self {
         Self { name: name.into(), is_last_resort: true }
     }

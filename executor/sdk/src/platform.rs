@@ -21,20 +21,21 @@ pub struct DeviceInfo {
     pub name: String,
     /// What code is compiled for, as in `gfx90a` or `sm_90`.
     pub target: String,
-    /// All of its memory.
+    /// All of the device's memory.
     pub memory_bytes: u64,
-    /// Whether it is a GPU that shares the host's memory.
+    /// Whether the device is a GPU that shares the host's memory.
     pub integrated: bool,
-    /// Why it cannot be used, and the fix.
+    /// Why the device cannot be used, and the fix.
     pub problem: Option<String>,
-    /// Its `DLDeviceType` in DLPack, or 0 if it has none.
+    /// The device's `DLDeviceType` in DLPack, or 0 if it has none.
     pub dlpack_type: i32,
 }
 
 impl DeviceInfo {
     /// A usable, discrete device.
     pub fn new(name: impl Into<String>, target: impl Into<String>, memory_bytes: u64) -> Self {
-        let (name, target) = (name.into(), target.into());
+        let name = name.into();
+        let target = target.into();
         Self { name, target, memory_bytes, integrated: false, problem: None, dlpack_type: 0 }
     }
 }
@@ -91,7 +92,7 @@ pub enum Direction {
 
 /// An open device.
 pub trait Device: Send + Sync + 'static {
-    /// Its streams.
+    /// The type of the device's streams.
     type Stream: Stream;
 
     /// Allocates `bytes`, which is never 0.
@@ -103,7 +104,7 @@ pub trait Device: Send + Sync + 'static {
     /// Wraps one of the vendor's own streams, and does not destroy it when dropped.
     ///
     /// # Safety
-    /// It is a stream of this device, which outlives the result.
+    /// `native` is a stream of this device, which outlives the result.
     unsafe fn adopt_stream(&self, _native: NativeStream) -> Result<Self::Stream> {
         Err(no_native_streams())
     }
@@ -139,13 +140,13 @@ pub trait Stream: Send + Sync + 'static {
     /// Runs `launch` at once with the vendor's stream, or in stream order if the host computes.
     ///
     /// # Safety
-    /// Its plan and arguments stay valid until the work is done.
+    /// The launch's plan and arguments stay valid until the work is done.
     unsafe fn launch(&self, launch: &Launch) -> Result<()>;
 
     /// Has `call` run on the host in stream order.
     ///
     /// # Safety
-    /// Its data stays valid until it has run.
+    /// The call's data stays valid until it has run.
     unsafe fn call_host(&self, call: HostCall) -> Result<()>;
 
     /// Makes `event` stand for the work enqueued so far.
@@ -163,14 +164,14 @@ pub trait Stream: Send + Sync + 'static {
     }
 
     /// Starts to note, and not to run, the work that this thread enqueues: launches of
-    /// [capturable](Plan::is_capturable) plans, and copies on the device. Other streams take part by
-    /// waiting for an event of this one, and it waits for theirs before the end.
+    /// [capturable](Plan::is_capturable) plans, and copies on the device. Other streams take part
+    /// by waiting for an event of this one, and it waits for theirs before the end.
     fn begin_capture(&self) -> Result<()> {
         Err(no_graphs())
     }
 
-    /// Ends the capture, whatever became of it, and gives a plan that takes no arguments and replays
-    /// the work.
+    /// Ends the capture, whatever became of it, and gives a plan that takes no arguments and
+    /// replays the work.
     fn end_capture(&self) -> Result<Box<dyn Plan>> {
         Err(no_graphs())
     }
@@ -205,7 +206,7 @@ pub struct Memory {
 
 // SAFETY: `Memory` never reads or writes through its address.
 unsafe impl Send for Memory {}
-// SAFETY: as above.
+// SAFETY: no method of `Memory` reads or writes through its address.
 unsafe impl Sync for Memory {}
 
 impl Memory {
@@ -227,11 +228,11 @@ impl Memory {
         struct Block(*mut u8, alloc::Layout);
         // SAFETY: the pointer is only ever freed.
         unsafe impl Send for Block {}
-        // SAFETY: as above.
+        // SAFETY: a shared `Block` gives no access to its pointer.
         unsafe impl Sync for Block {}
         impl Drop for Block {
             fn drop(&mut self) {
-                // SAFETY: it came from the global allocator with this layout.
+                // SAFETY: the block came from the global allocator with this layout.
                 unsafe { alloc::dealloc(self.0, self.1) }
             }
         }

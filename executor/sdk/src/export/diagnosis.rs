@@ -18,19 +18,22 @@ pub fn c_path(path: &Path) -> CString {
 /// # Safety
 /// `text` is null, or a C string that outlives `'a`.
 pub(super) unsafe fn path<'a>(text: abi::Text) -> Option<&'a Path> {
-    // SAFETY: the caller's promise.
-    (!text.is_null())
-        .then(|| Path::new(OsStr::from_bytes(unsafe { CStr::from_ptr(text) }.to_bytes())))
+    if text.is_null() {
+        return None;
+    }
+    // SAFETY: `text` is not null here, so it is a C string that outlives `'a`.
+    let bytes = unsafe { CStr::from_ptr(text) }.to_bytes();
+    Some(Path::new(OsStr::from_bytes(bytes)))
 }
 
 /// # Safety
 /// The sinks of `to` are valid.
 pub(super) unsafe fn send(diagnosis: &Diagnosis, to: &abi::Examination) {
-    // SAFETY: the caller's promise, and each sink is given the items that the header names.
+    // SAFETY: the sinks are valid, and each is given the items that the C header names for it.
     unsafe {
         for gpu in &diagnosis.gpus {
-            let (target, effective_target) =
-                (c_string(&gpu.target), c_string(&gpu.effective_target));
+            let target = c_string(&gpu.target);
+            let effective_target = c_string(&gpu.effective_target);
             put(
                 to.gpus,
                 &abi::GpuReport {
@@ -53,8 +56,8 @@ pub(super) unsafe fn send(diagnosis: &Diagnosis, to: &abi::Examination) {
         }
         for finding in &diagnosis.findings {
             let texts = [&finding.code, &finding.message, &finding.fix].map(|text| c_string(text));
-            let ([code, message, fix], severity) =
-                (texts.each_ref().map(|text| text.as_ptr()), finding.severity as i32);
+            let [code, message, fix] = texts.each_ref().map(|text| text.as_ptr());
+            let severity = finding.severity as i32;
             put(
                 to.findings,
                 &abi::Finding { struct_size: abi::Finding::SIZE, code, message, fix, severity },
@@ -69,14 +72,16 @@ pub(super) unsafe fn send(diagnosis: &Diagnosis, to: &abi::Examination) {
 /// Collects what `call` puts into an examination's sinks.
 ///
 /// # Safety
-/// It puts the items that the header names.
+/// `call` puts only the items that the header names.
 pub unsafe fn receive(
     root: Option<&Path>,
     call: impl FnOnce(&abi::Examination) -> Result<()>,
 ) -> Result<Diagnosis> {
-    let (mut diagnosis, root) = (Diagnosis::default(), root.map(c_path));
+    let mut diagnosis = Diagnosis::default();
+    let root = root.map(c_path);
     let Diagnosis { gpus, libraries, findings, checked } = &mut diagnosis;
-    // SAFETY: the caller's promise covers each item and its strings.
+    // SAFETY: `call` puts into each sink only the items that the C header names, with valid
+    // strings.
     unsafe {
         call(&abi::Examination {
             struct_size: abi::Examination::SIZE,
@@ -84,7 +89,8 @@ pub unsafe fn receive(
             gpus: sink(&mut |item: *const c_void| {
                 let abi::GpuReport { target, effective_target, ordinal, usable, .. } =
                     Growable::read(item.cast());
-                let (target, effective_target) = (string(target), string(effective_target));
+                let target = string(target);
+                let effective_target = string(effective_target);
                 gpus.push(GpuReport {
                     target,
                     effective_target,

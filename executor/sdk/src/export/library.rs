@@ -25,7 +25,7 @@ pub(crate) unsafe fn put_factory<F: Factory>(sink: Sink, names: [&str; 3], facto
         probe: Some(probe::<F>),
         open: Some(open::<F>),
     };
-    // SAFETY: the caller's promise.
+    // SAFETY: the sink takes factories, and the table's strings outlive the call.
     unsafe { ffi::put(sink, &table) }
 }
 
@@ -45,7 +45,7 @@ unsafe fn put_library<L: Deref<Target = dyn Library>>(sink: Sink, library: L) {
         check_group: Some(check_group::<L>),
         abort_group: Some(abort_group::<L>),
     };
-    // SAFETY: the caller's promise.
+    // SAFETY: the sink takes libraries, and the table's string outlives the call.
     unsafe { ffi::put(sink, &table) }
 }
 
@@ -62,7 +62,8 @@ entries! {
         library, descriptor: *const abi::Descriptor, algorithms: Sink
     ) {
         for algorithm in library.algorithms(&ffi::descriptor(descriptor)?)? {
-            let (name, last_resort) = (c_string(&algorithm.name), algorithm.is_last_resort.into());
+            let name = c_string(&algorithm.name);
+            let last_resort = algorithm.is_last_resort.into();
             let struct_size = abi::Algorithm::SIZE;
             ffi::put(algorithms, &abi::Algorithm { struct_size, name: name.as_ptr(), last_resort });
         }
@@ -148,7 +149,8 @@ unsafe extern "C" fn execute(
     count: usize,
     errors: Sink,
 ) -> Status {
-    // SAFETY: see the parent module. The header asks of the arguments what `execute` does.
+    // SAFETY: the host passes the `ExportedPlan` that it has not released, `count` arguments that
+    // meet the conditions of `Plan::execute`, and a sink of errors.
     unsafe {
         let arguments = ffi::slice(arguments.cast(), count);
         answer(errors, || borrow::<ExportedPlan>(this).plan.execute(stream, arguments))
@@ -162,7 +164,8 @@ unsafe extern "C" fn pack(
     count: usize,
     errors: Sink,
 ) -> Status {
-    // SAFETY: see the parent module. The arguments are the operand and the packed memory.
+    // SAFETY: the host passes a `Packer` of a plan that it has not released, the operand and the
+    // packed memory as arguments, and a sink of errors.
     unsafe {
         let Packer { plan, operand } = borrow(this);
         let arguments = ffi::slice(arguments.cast::<*mut u8>(), count);

@@ -18,10 +18,11 @@ pub(super) fn note_loaded() {
 }
 
 pub(super) fn forward_to(host: &abi::Host) {
-    if let (true, Some(enabled), Some(log)) =
-        (LOADED.load(Ordering::Relaxed), host.log_enabled, host.log)
+    if LOADED.load(Ordering::Relaxed)
+        && let Some(enabled) = host.log_enabled
+        && let Some(log) = host.log
     {
-        // It fails only when an earlier registry has set up the same forwarding.
+        // This fails only when an earlier registry has set up the same forwarding.
         _ = tracing::subscriber::set_global_default(Forwarder { enabled, log });
     }
 }
@@ -60,7 +61,7 @@ impl Subscriber for Forwarder {
                 name => write!(line, " {name}={value:?}"),
             };
         });
-        // SAFETY: as above, and the string outlives the call.
+        // SAFETY: the C header lets a plugin keep this function, and the string outlives the call.
         unsafe { (self.log)(level(event.metadata()), ffi::c_string(&line).as_ptr()) }
     }
 

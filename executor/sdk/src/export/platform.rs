@@ -27,7 +27,7 @@ pub(crate) unsafe fn put_platform<P: Platform>(sink: Sink, name: &str, priority:
         diagnose: Some(diagnose::<P>),
         capture: Some(capture::<P>),
     };
-    // SAFETY: the caller's promise.
+    // SAFETY: the sink takes platforms, and the table's name outlives the call.
     unsafe { ffi::put(sink, &table) }
 }
 

@@ -31,14 +31,18 @@ pub struct Attention {
 
 impl Attention {
     pub(super) fn parse(fields: &mut Fields<'_>) -> Checked<Self> {
-        let (q, k, v) = (fields.operand("q")?, fields.operand("k")?, fields.operand("v")?);
+        let q = fields.operand("q")?;
+        let k = fields.operand("k")?;
+        let v = fields.operand("v")?;
         q.expect_type(&[DType::F16, DType::Bf16, DType::F32])?;
         for operand in [&q, &k, &v] {
             operand.expect_type(&[q.dtype])?;
             operand.expect_rank(4..=4)?;
         }
         let [batch, queries, heads, depth] = [0, 1, 2, 3].map(|axis| q.shape[axis]);
-        let (keys, groups, width) = (k.shape[1], k.shape[2], v.shape[3]);
+        let keys = k.shape[1];
+        let groups = k.shape[2];
+        let width = v.shape[3];
         q.expect(depth > 0, || "have a last axis longer than 0".to_owned())?;
         k.expect_shape(&[batch, keys, groups, depth])?;
         k.expect(heads.is_multiple_of(groups), || {

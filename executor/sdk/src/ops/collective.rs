@@ -9,7 +9,7 @@ named! {
     Combine { Sum "sum", Mean "mean", Max "max" }
 }
 
-/// Who gets what.
+/// Which replica gets which data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pattern {
     /// Each replica gets the reduction of every `x`.
@@ -54,10 +54,12 @@ impl Collective {
         })
     }
 
-    /// Refuses it unless it is for this many replicas, and has the host stage what is not dense.
+    /// Refuses the op unless it fits this many replicas, and has the host stage any operand that is
+    /// not dense.
     pub fn require_dense(&self, replicas: usize) -> crate::Result<()> {
         self.check_replicas(replicas)?;
-        [&self.x, &self.out].iter().try_for_each(|operand| operand.require(operand.is_dense()))
+        self.x.require(self.x.is_dense())?;
+        self.out.require(self.out.is_dense())
     }
 
     pub(super) fn all_reduce(fields: &mut Fields<'_>) -> Checked<Self> {
@@ -68,7 +70,8 @@ impl Collective {
     }
 
     pub(super) fn all_gather(fields: &mut Fields<'_>) -> Checked<Self> {
-        let (x, out) = (fields.operand("x")?, fields.operand("out")?);
+        let x = fields.operand("x")?;
+        let out = fields.operand("out")?;
         x.expect_real()?;
         out.expect_type(&[x.dtype])?;
         out.expect(out.shape.get(1..) == Some(&x.shape), || {

@@ -37,8 +37,10 @@ impl Fft {
     }
 
     pub(super) fn parse(fields: &mut Fields<'_>) -> Checked<Self> {
-        let (x, out) = (fields.operand("x")?, fields.operand("out")?);
-        let (mode, rank) = (fields.mode()?, fields.whole("rank", 1)?);
+        let x = fields.operand("x")?;
+        let out = fields.operand("out")?;
+        let mode = fields.mode()?;
+        let rank = fields.whole("rank", 1)?;
         if rank > 3 {
             return Err(Invalid::new("rank", format!("is {rank}, but must be 1, 2 or 3")));
         }

@@ -21,7 +21,8 @@ impl Invalid {
     }
 }
 
-/// The host has validated whatever reaches a plugin, so there it only means a newer format.
+/// The host validates each descriptor before a plugin sees it. So in a plugin, an invalid field
+/// means that the host has a newer format.
 impl From<Invalid> for Error {
     fn from(invalid: Invalid) -> Self {
         Self::Unsupported(invalid.to_string())
@@ -36,8 +37,9 @@ pub(crate) trait Named: Copy + 'static {
 pub(super) type Checked<T = ()> = Result<T, Invalid>;
 
 /// The largest size, stride or padding that an attribute may give.
-const LARGEST: i64 = i32::MAX as i64;
+const MAX_VALUE: i64 = i32::MAX as i64;
 
+/// A descriptor that is being parsed as one op.
 pub(super) struct Fields<'a> {
     pub descriptor: &'a Descriptor,
     schema: &'static Schema,
@@ -65,6 +67,7 @@ impl<'a> Fields<'a> {
         Ok(Self { descriptor, schema, asked: Vec::new() })
     }
 
+    /// Refuses any attribute that the op's parser has not asked for.
     pub fn finish(self) -> Checked {
         let mut names = self.descriptor.attributes.iter().map(|(name, _)| name.as_str());
         let Some(unknown) = names.find(|name| !self.asked.contains(name)) else { return Ok(()) };
@@ -129,27 +132,28 @@ impl<'a> Fields<'a> {
         Ok(self.attribute(name, || "true or false".to_owned(), convert)?.unwrap_or(false))
     }
 
-    /// A whole number from `least` up, which is also its default.
-    pub fn whole(&mut self, name: &'static str, least: usize) -> Checked<usize> {
+    /// A whole number from `min` up, which is also its default.
+    pub fn whole(&mut self, name: &'static str, min: usize) -> Checked<usize> {
         let convert = |value: &Attribute| match *value {
-            Attribute::Integer(value @ 0..=LARGEST) => Some(value as usize).filter(|&n| n >= least),
+            Attribute::Integer(value @ 0..=MAX_VALUE) => Some(value as usize).filter(|&n| n >= min),
             _ => None,
         };
-        let expected = || format!("a whole number from {least} to {LARGEST}");
-        Ok(self.attribute(name, expected, convert)?.unwrap_or(least))
+        let expected = || format!("a whole number from {min} to {MAX_VALUE}");
+        Ok(self.attribute(name, expected, convert)?.unwrap_or(min))
     }
 
-    /// A list of whole numbers from `least` up.
-    pub fn list(&mut self, name: &'static str, least: i64) -> Checked<Option<Vec<usize>>> {
+    /// A list of whole numbers from `min` up.
+    pub fn list(&mut self, name: &'static str, min: i64) -> Checked<Option<Vec<usize>>> {
+        let in_range = |value: &i64| (min..=MAX_VALUE).contains(value);
         let convert = |value: &Attribute| match value {
-            Attribute::Integers(values) => (values.iter())
-                .map(|&value| (least..=LARGEST).contains(&value).then_some(value as usize))
-                .collect(),
+            Attribute::Integers(values) if values.iter().all(in_range) => {
+                Some(values.iter().map(|&value| value as usize).collect())
+            }
             _ => None,
         };
         self.attribute(
             name,
-            || format!("a list of whole numbers from {least} to {LARGEST}"),
+            || format!("a list of whole numbers from {min} to {MAX_VALUE}"),
             convert,
         )
     }
@@ -164,10 +168,12 @@ impl<'a> Fields<'a> {
 
     fn choice<T: Named>(&mut self, name: &'static str) -> Checked<Option<T>> {
         let convert = |value: &Attribute| match value {
-            Attribute::Text(text) => T::NAMES.iter().find(|(name, _)| name == text).map(|c| c.1),
+            Attribute::Text(text) => {
+                T::NAMES.iter().find(|(name, _)| name == text).map(|&(_, value)| value)
+            }
             _ => None,
         };
-        let names = || T::NAMES.iter().map(|choice| choice.0).collect::<Vec<_>>().join(", ");
+        let names = || T::NAMES.iter().map(|&(name, _)| name).collect::<Vec<_>>().join(", ");
         self.attribute(name, || format!("one of {}", names()), convert)
     }
 
@@ -196,8 +202,12 @@ impl Operand {
         if holds {
             return Ok(());
         }
-        let reason = format!("is {}{:?}, but must {}", self.dtype, self.shape, wanted());
-        Err(Invalid::new(&self.name, reason))
+        Err(self.mismatch(&wanted()))
+    }
+
+    /// The error that says what this operand is, and that it must `wanted`.
+    pub(super) fn mismatch(&self, wanted: &str) -> Invalid {
+        Invalid::new(&self.name, format!("is {}{:?}, but must {wanted}", self.dtype, self.shape))
     }
 
     pub(super) fn expect_type(&self, types: &[DType]) -> Checked {
@@ -213,8 +223,8 @@ impl Operand {
 
     pub(super) fn expect_rank(&self, ranks: std::ops::RangeInclusive<usize>) -> Checked {
         self.expect(ranks.contains(&self.rank()), || match ranks.clone().into_inner() {
-            (least, most) if least == most => format!("have {least} axes"),
-            (least, most) => format!("have {least} to {most} axes"),
+            (min, max) if min == max => format!("have {min} axes"),
+            (min, max) => format!("have {min} to {max} axes"),
         })
     }
 

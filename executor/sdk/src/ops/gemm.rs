@@ -40,7 +40,8 @@ impl Gemm {
     }
 
     pub(super) fn parse(fields: &mut Fields<'_>) -> Checked<Self> {
-        let (mut a, mut b) = (fields.operand("a")?, fields.operand("b")?);
+        let mut a = fields.operand("a")?;
+        let mut b = fields.operand("b")?;
         a.expect_type(&[FLOATS, &[DType::C64, DType::C128]].concat())?;
         b.expect_type(&[a.dtype])?;
         a.expect_rank(2..=Layout::MAX_RANK)?;
@@ -49,8 +50,10 @@ impl Gemm {
         b.expect(!shape.is_empty(), || {
             format!("be [.., K, N] with batch axes that broadcast, for `a` {:?}", a.shape)
         })?;
-        let (batch, k) = (&shape[..shape.len() - 2], a.shape[a.rank() - 1]);
-        let (m, n) = (shape[batch.len()], shape[batch.len() + 1]);
+        let batch = &shape[..shape.len() - 2];
+        let k = a.shape[a.rank() - 1];
+        let m = shape[batch.len()];
+        let n = shape[batch.len() + 1];
 
         let out = fields.operand("out")?;
         if out.dtype != a.dtype.accumulator() {
@@ -68,8 +71,9 @@ impl Gemm {
         if activation.is_some() && a.dtype.is_complex() {
             return Err(Invalid::new("activation", "cannot be applied to complex numbers"));
         }
+        let c = fields.optional_exactly("c", out.dtype, &shape)?;
         Ok(Self {
-            c: fields.optional_exactly("c", out.dtype, &shape)?.filter(|_| beta != 0.0),
+            c: if beta == 0.0 { None } else { c },
             bias: fields.optional_exactly("bias", out.dtype, &[n])?,
             alpha: fields.real("alpha")?.unwrap_or(1.0),
             precision: fields.precision()?,

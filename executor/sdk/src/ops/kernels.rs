@@ -57,7 +57,8 @@ impl Map {
     pub(super) fn parse(fields: &mut Fields<'_>) -> Checked<Self> {
         let out = fields.operand("out")?;
         out.expect_real()?;
-        let (mut inputs, mut names) = (Vec::new(), Vec::new());
+        let mut inputs = Vec::new();
+        let mut names = Vec::new();
         for operand in &fields.descriptor.operands {
             let Some(name) = operand.name.strip_prefix(Self::INPUT_PREFIX) else { continue };
             if !is_identifier(name) {
@@ -65,9 +66,10 @@ impl Map {
                 return Err(Invalid::new(&operand.name, reason));
             }
             operand.expect_real()?;
-            let layout = operand.broadcast(&out.shape);
-            operand.expect(layout.is_some(), || format!("broadcast to `out`, {:?}", out.shape))?;
-            inputs.extend(layout.map(|layout| Operand { layout, ..operand.clone() }));
+            let Some(layout) = operand.broadcast(&out.shape) else {
+                return Err(operand.mismatch(&format!("broadcast to `out`, {:?}", out.shape)));
+            };
+            inputs.push(Operand { layout, ..operand.clone() });
             names.push(name);
         }
         if inputs.len() > Expr::MAX_INPUTS {
@@ -101,7 +103,9 @@ pub struct Reduce {
 
 impl Reduce {
     pub(super) fn parse(fields: &mut Fields<'_>) -> Checked<Self> {
-        let (x, out, mode) = (fields.operand("x")?, fields.operand("out")?, fields.mode()?);
+        let x = fields.operand("x")?;
+        let out = fields.operand("out")?;
+        let mode = fields.mode()?;
         let axes = required("axes", fields.list("axes", 0)?)?;
         x.expect_type(FLOATS)?;
         let part = |reduced: bool| {
@@ -109,7 +113,8 @@ impl Reduce {
             let (shape, strides): (Vec<_>, Vec<_>) = chosen.map(|(_, axis)| axis).unzip();
             Layout::strided(x.dtype, shape, strides)
         };
-        let (kept, reduced) = (part(false), part(true));
+        let kept = part(false);
+        let reduced = part(true);
         let wrong = |rule: String| Err(Invalid::new("axes", format!("is {axes:?}, but {rule}")));
         if reduced.rank() != axes.len() {
             return wrong(format!("must name different axes below {}", x.rank()));
@@ -143,7 +148,8 @@ pub struct Gather {
 
 impl Gather {
     pub(super) fn parse(fields: &mut Fields<'_>) -> Checked<Self> {
-        let (table, indices) = (fields.operand("table")?, fields.operand("indices")?);
+        let table = fields.operand("table")?;
+        let indices = fields.operand("indices")?;
         table.expect_real()?;
         table.expect_rank(1..=Layout::MAX_RANK)?;
         indices.expect_type(INDICES)?;
@@ -165,7 +171,8 @@ pub struct Scatter {
 
 impl Scatter {
     pub(super) fn parse(fields: &mut Fields<'_>) -> Checked<Self> {
-        let (indices, out) = (fields.operand("indices")?, fields.operand("out")?);
+        let indices = fields.operand("indices")?;
+        let out = fields.operand("out")?;
         out.expect_real()?;
         out.expect_rank(1..=Layout::MAX_RANK)?;
         indices.expect_type(INDICES)?;

@@ -96,10 +96,10 @@ pub struct Schema {
     pub kind: Kind,
     /// The operands that are only read.
     reads: &'static [&'static str],
-    /// Those that are read, and may be the very same view as a written one.
+    /// The operands that are read, and may be the very same view as a written one.
     in_place: &'static [&'static str],
     writes: &'static [&'static str],
-    /// Whether the op writes every element of those, or only updates some.
+    /// Whether the op writes every element of its written operands, or only updates some.
     write_access: Access,
     parse: fn(&mut Fields<'_>) -> Result<Op, Invalid>,
 }

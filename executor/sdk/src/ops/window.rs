@@ -16,7 +16,7 @@ pub struct Window {
     pub dilation: usize,
     /// The padding ahead of the input.
     pub before: usize,
-    /// The padding behind it.
+    /// The padding behind the input.
     pub after: usize,
 }
 
@@ -56,11 +56,11 @@ impl Window {
         let rank = sizes.len();
         let per_axis = |name: &str, given: Option<Vec<usize>>, default, each: usize| {
             let values = given.unwrap_or_else(|| vec![default; rank * each]);
+            if values.len() == rank * each {
+                return Ok(values);
+            }
             let entry = if each == 2 { "a [before, after] pair" } else { "one number" };
-            let wrong = || format!("needs {entry} for each of the {rank} spatial axes");
-            (values.len() == rank * each)
-                .then_some(values)
-                .ok_or_else(|| Invalid::new(name, wrong()))
+            Err(Invalid::new(name, format!("needs {entry} for each of the {rank} spatial axes")))
         };
         let stride = per_axis("stride", fields.list("stride", 1)?, 1, 1)?;
         let dilation = per_axis("dilation", dilation, 1, 1)?;
@@ -75,7 +75,7 @@ impl Window {
                 after: padding[2 * axis + 1],
             })
             .collect();
-        // One step short, the formula still gives a length: 0.
+        // A window may be up to one stride longer than the padded input. The output is then empty.
         let fits = |window: &Self| window.reach() <= window.padded() + window.stride;
         x.expect(windows.iter().all(fits), || {
             let reach: Vec<_> = windows.iter().map(Self::reach).collect();
@@ -162,14 +162,17 @@ impl Conv {
     }
 
     fn parse(fields: &mut Fields<'_>, pass: ConvPass, [x, w, y]: [&str; 3]) -> Checked<Self> {
-        let (x, w, y) = (fields.operand(x)?, fields.operand(w)?, fields.operand(y)?);
+        let x = fields.operand(x)?;
+        let w = fields.operand(w)?;
+        let y = fields.operand(y)?;
         x.expect_type(FLOATS)?;
         x.expect_rank(3..=5)?;
         w.expect_type(&[x.dtype])?;
         w.expect_rank(x.rank()..=x.rank())?;
         let last = x.rank() - 1;
-        let (groups, channels, sizes) =
-            (fields.whole("groups", 1)?, x.shape[last], &w.shape[1..last]);
+        let groups = fields.whole("groups", 1)?;
+        let channels = x.shape[last];
+        let sizes = &w.shape[1..last];
         if channels % groups != 0 || w.shape[0] % groups != 0 {
             let counts = format!("{channels} channels and {} filters", w.shape[0]);
             return Err(Invalid::new("groups", format!("is {groups}, but must divide {counts}")));
@@ -180,8 +183,19 @@ impl Conv {
         w.expect(!sizes.contains(&0), || "have a tap along each spatial axis".to_owned())?;
         let dilation = fields.list("dilation", 1)?;
         let windows = Window::parse(fields, [&x, &y], sizes, dilation, w.shape[0])?;
-        let (bias, residual, activation, precision) = (None, None, None, fields.precision()?);
-        Ok(Self { pass, x, w, y, bias, residual, windows, groups, activation, precision })
+        let precision = fields.precision()?;
+        Ok(Self {
+            pass,
+            x,
+            w,
+            y,
+            bias: None,
+            residual: None,
+            windows,
+            groups,
+            activation: None,
+            precision,
+        })
     }
 }
 
@@ -203,10 +217,12 @@ pub struct Pool {
 
 impl Pool {
     pub(super) fn parse(fields: &mut Fields<'_>) -> Checked<Self> {
-        let (x, out) = (fields.operand("x")?, fields.operand("out")?);
+        let x = fields.operand("x")?;
+        let out = fields.operand("out")?;
         x.expect_type(FLOATS)?;
         x.expect_rank(3..=5)?;
-        let (sizes, rank) = (required("window", fields.list("window", 1)?)?, x.rank() - 2);
+        let sizes = required("window", fields.list("window", 1)?)?;
+        let rank = x.rank() - 2;
         if sizes.len() != rank {
             let reason = format!("needs one number for each of the {rank} spatial axes");
             return Err(Invalid::new("window", reason));
@@ -219,7 +235,8 @@ impl Pool {
             ));
         }
         x.expect(out.is_empty() || !x.is_empty(), || "have an element in each window".to_owned())?;
-        let (mode, count_padding) = (fields.mode()?, fields.flag("count_padding")?);
+        let mode = fields.mode()?;
+        let count_padding = fields.flag("count_padding")?;
         Ok(Self { x, out, mode, windows, count_padding })
     }
 }
