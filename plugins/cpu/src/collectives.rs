@@ -11,18 +11,21 @@ use stream_executor_sdk::{
 
 use crate::machine::Machine;
 use crate::memory::Address;
-use crate::number::{Arithmetic, Real, unsupported_type};
+use crate::number::{Arithmetic, Real, each, each_with, unsupported_type};
 use crate::view::{BLOCK, Line};
 
 pub(crate) struct Collectives;
 
 impl Factory for Collectives {
     fn open(&self, _ordinal: usize) -> Result<Box<dyn Library>> {
-        Ok(Box::new(Member(Arc::new(HostGroup::alone()))))
+        Ok(Box::new(Member { group: Arc::new(HostGroup::alone()) }))
     }
 }
 
-struct Member(Arc<HostGroup>);
+/// The library of one replica.
+struct Member {
+    group: Arc<HostGroup>,
+}
 
 impl Library for Member {
     fn algorithms(&self, _: &Descriptor) -> Result<Vec<Algorithm>> {
@@ -33,7 +36,7 @@ impl Library for Member {
         let Op::Collective(op) = Op::parse(descriptor)? else {
             return Err(Error::Unsupported(format!("`{}` is no collective", descriptor.op)));
         };
-        op.require_dense(self.0.size())?;
+        op.require_dense(self.group.size())?;
         let reducer = match op.pattern {
             Pattern::AllGather | Pattern::Broadcast { .. } => None,
             Pattern::AllReduce(_) | Pattern::ReduceScatter(_) => {
@@ -44,7 +47,7 @@ impl Library for Member {
                 }
             }
         };
-        Ok(Box::new(Exchange { op, reducer, group: self.0.clone(), machine: Machine::get()? }))
+        Ok(Box::new(Exchange { op, reducer, group: self.group.clone(), machine: Machine::get()? }))
     }
 
     fn create_group(&self) -> Result<GroupId> {
@@ -52,15 +55,15 @@ impl Library for Member {
     }
 
     fn join(&self, membership: &Membership) -> Result<Box<dyn Library>> {
-        Ok(Box::new(Self(Arc::new(HostGroup::join(membership)?))))
+        Ok(Box::new(Self { group: Arc::new(HostGroup::join(membership)?) }))
     }
 
     fn check_group(&self) -> Result<()> {
-        self.0.check()
+        self.group.check()
     }
 
     fn abort_group(&self) {
-        self.0.abort();
+        self.group.abort();
     }
 }
 
@@ -84,7 +87,8 @@ impl Plan for Exchange {
                 reducer(self, combine, all, part)
             });
         };
-        // SAFETY: the caller's promise, and `plan` has checked the op.
+        // SAFETY: `plan` has checked the op against the group, and the arguments are host memory
+        // that fits it.
         unsafe { self.group.run(&self.op, arguments, reduce) }
     }
 }
@@ -95,36 +99,38 @@ impl Exchange {
     /// # Safety
     /// `all` are the operands of each replica, and nothing else uses this part of any share.
     unsafe fn reduce<T: Real>(&self, combine: Combine, all: &[Operands], part: Range<usize>) {
-        let (isa, dtype) = (self.machine.isa, self.op.x.dtype);
+        let isa = self.machine.isa;
+        let dtype = self.op.x.dtype;
         let line =
             |start, first| Line { start: Address::new(start).add(first, dtype), dtype, step: 1 };
         // The replicas that get each share of `x`.
         let is_scattered = matches!(self.op.pattern, Pattern::ReduceScatter(_));
         let shares = all.chunks(if is_scattered { 1 } else { all.len() });
-        let (mut totals, mut buffer) = ([T::ZERO; BLOCK], [T::ZERO; BLOCK]);
+        let mut totals = [T::ZERO; BLOCK];
+        let mut buffer = [T::ZERO; BLOCK];
         for (share, receivers) in shares.enumerate() {
             for first in part.clone().step_by(BLOCK) {
                 let count = BLOCK.min(part.end - first);
                 let totals = &mut totals[..count];
                 let x = |of: &Operands| line(of.x.cast_mut(), share * self.op.count() + first);
-                // SAFETY: the caller's promise. A block is read from all before any is written.
+                // SAFETY: each operand is dense and holds this block, which no other task uses. A
+                // block is read from all replicas before any is written.
                 unsafe {
                     x(&all[0]).read(isa, totals);
                     for other in &all[1..] {
-                        let pairs =
-                            totals.iter_mut().zip(x(other).borrow(isa, &mut buffer[..count]));
+                        let values = x(other).borrow(isa, &mut buffer[..count]);
                         match combine {
-                            Combine::Max => pairs.for_each(|(total, &x)| *total = total.larger(x)),
-                            Combine::Sum | Combine::Mean => {
-                                pairs.for_each(|(total, &x)| *total = *total + x)
-                            }
+                            Combine::Max => each_with(totals, values, T::larger),
+                            Combine::Sum | Combine::Mean => each_with(totals, values, T::add),
                         }
                     }
                     if combine == Combine::Mean {
                         let replicas = T::from_i64(all.len() as i64);
-                        totals.iter_mut().for_each(|total| *total = *total / replicas);
+                        each(totals, |total| total / replicas);
                     }
-                    receivers.iter().for_each(|to| line(to.out, first).write(isa, totals));
+                    for receiver in receivers {
+                        line(receiver.out, first).write(isa, totals);
+                    }
                 }
             }
         }

@@ -18,7 +18,7 @@ pub(crate) enum Isa {
 }
 
 impl Isa {
-    /// Those that this processor has, the widest first.
+    /// The instruction sets that this processor has, the widest first.
     pub fn available() -> Vec<Self> {
         let mut available = Vec::new();
         #[cfg(target_arch = "x86_64")]
@@ -64,10 +64,10 @@ impl Isa {
             body()
         }
         match self {
-            // SAFETY: `available` found these features.
+            // SAFETY: an `Isa::Avx512` exists only if `available` found these features.
             #[cfg(target_arch = "x86_64")]
             Self::Avx512 => unsafe { avx512(body) },
-            // SAFETY: as above.
+            // SAFETY: an `Isa::Avx2` exists only if `available` found AVX2 and FMA.
             #[cfg(target_arch = "x86_64")]
             Self::Avx2 => unsafe { avx2(body) },
             Self::Portable => body(),
@@ -75,7 +75,8 @@ impl Isa {
     }
 }
 
-/// All CPU devices share one, as they share the cores.
+/// The instruction set and the threads. All CPU devices share one `Machine`, as they share the
+/// cores.
 pub(crate) struct Machine {
     pub isa: Isa,
     pub threads: Threads,

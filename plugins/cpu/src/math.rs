@@ -25,16 +25,17 @@ fn polynomial<const FMA: bool, const N: usize>(x: f32, mut terms: [f32; N]) -> f
     terms[0]
 }
 
-/// Results too small to be normal are 0: computing with the others is very slow.
+/// `e^x`. A result too small to be a normal number is 0, because computing with subnormals is very
+/// slow.
 #[inline(always)]
 pub(crate) fn exp<const FMA: bool>(x: f32) -> f32 {
     // Adding this leaves a number's nearest integer in the low bits.
     const ROUNDER: f32 = 12_582_912.0;
     // ln 2 in two parts, the first so short that its multiples are exact.
     const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
-    const SMALLEST: f32 = -87.3;
+    const MIN_ARGUMENT: f32 = -87.3;
 
-    let clamped = x.clamp(SMALLEST, 89.0);
+    let clamped = x.clamp(MIN_ARGUMENT, 89.0);
     let shifted = mul_add::<FMA>(clamped, LOG2_E, ROUNDER);
     let whole = shifted - ROUNDER;
     let rest = mul_add::<FMA>(whole, -LN_2[1], mul_add::<FMA>(whole, -LN_2[0], clamped));
@@ -46,7 +47,7 @@ pub(crate) fn exp<const FMA: bool>(x: f32) -> f32 {
     let exponent = shifted.to_bits().wrapping_sub(ROUNDER.to_bits()) as i32;
     let power = |exponent: i32| f32::from_bits((exponent.wrapping_add(127) as u32) << 23);
     let result = series * power(exponent >> 1) * power(exponent - (exponent >> 1));
-    if x < SMALLEST { 0.0 } else { result }
+    if x < MIN_ARGUMENT { 0.0 } else { result }
 }
 
 #[inline(always)]
@@ -99,7 +100,8 @@ mod tests {
         let tiny = (1..30).map(|power| 0.3f32.powi(power));
         for x in (-87_000..88_700).map(|step| step as f32 / 1000.0).chain(tiny) {
             for (index, (ours, exact)) in pairs.iter().enumerate() {
-                let (got, want) = (f64::from(ours(x)), exact(x.into()));
+                let got = f64::from(ours(x));
+                let want = exact(x.into());
                 assert!(
                     (got - want).abs() <= 8e-7 * want.abs(),
                     "function {index} at {x}: {got}, {want}"

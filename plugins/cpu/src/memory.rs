@@ -10,9 +10,9 @@ use crate::machine::Machine;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Address(*mut u8);
 
-// SAFETY: every use is an unsafe access that answers for itself.
+// SAFETY: an `Address` is only a number, and every access through it is unsafe.
 unsafe impl Send for Address {}
-// SAFETY: as above.
+// SAFETY: sharing the address reads no memory.
 unsafe impl Sync for Address {}
 
 impl Address {
@@ -34,7 +34,7 @@ impl Address {
         self.0.cast()
     }
 
-    /// `elements` of `dtype` further on.
+    /// The address that is `elements` of `dtype` further on.
     #[inline(always)]
     pub fn add(self, elements: usize, dtype: DType) -> Self {
         Self(self.0.wrapping_add(elements * dtype.size()))
@@ -48,7 +48,7 @@ pub(crate) struct Workspace {
 }
 
 impl Workspace {
-    /// A region that all workers share, as that of worker 0.
+    /// A region that all workers share. Each reaches it as worker 0.
     pub fn shared<T>(&mut self, len: usize) -> Region<T> {
         self.take(len, 1)
     }
@@ -85,7 +85,8 @@ impl<T> Region<T> {
     /// `workspace` is the one that this region is part of, and nothing else uses this worker's part.
     #[inline(always)]
     pub unsafe fn slice<'a>(&self, workspace: Address, worker: usize) -> &'a mut [T] {
-        // SAFETY: the caller's promise. The platform's memory is always initialized.
+        // SAFETY: the region lies inside `workspace`, and only this worker uses this part of it.
+        // The platform's memory is always initialized.
         unsafe { std::slice::from_raw_parts_mut(self.address(workspace, worker).get(), self.len) }
     }
 }

@@ -1,6 +1,7 @@
 //! The types that arithmetic is done in, and the element-wise operations on each.
 //!
-//! What takes no [`Isa`] is inlined into a caller that [`Isa::vectorize`]s.
+//! A function here that takes no [`Isa`] is inlined into its caller, which calls
+//! [`Isa::vectorize`].
 
 use std::hint::black_box;
 use std::iter::Sum;
@@ -119,7 +120,8 @@ pub(crate) fn fold<T: Copy>(
             }
         }
         for width in [16, 8, 4, 2, 1] {
-            // Left to see the narrow steps, the compiler would make the wide ones as narrow.
+            // If the compiler could see through to the narrow steps, it would make the wide steps
+            // as narrow.
             if width >= 4 {
                 black_box(&mut lanes);
             }
@@ -168,13 +170,13 @@ fn unsupported_operator(name: &str, dtype: DType) -> Error {
 /// Applies `operation` to each value. Gives false, and changes nothing, if `T` lacks it.
 #[inline(never)]
 pub(crate) fn unary<T: Number>(isa: Isa, operation: Unary, values: &mut [T]) -> bool {
-    match isa.has_fma() {
-        true => isa.vectorize(
-            #[inline(always)]
-            || T::unary::<true>(operation, values),
-        ),
-        false => T::unary::<false>(operation, values),
+    if !isa.has_fma() {
+        return T::unary::<false>(operation, values);
     }
+    isa.vectorize(
+        #[inline(always)]
+        || T::unary::<true>(operation, values),
+    )
 }
 
 /// Replaces each value with `exp(value - shift)`, and gives their sum.
@@ -185,7 +187,8 @@ pub(crate) fn exponentiate<T: Real>(isa: Isa, values: &mut [T], shift: T) -> T {
     sum(values)
 }
 
-/// Applies `operation` to each pair, into `left`. Gives false, and changes nothing, if `T` lacks it.
+/// Applies `operation` to each pair, into `left`. Gives false, and changes nothing, if `T` lacks
+/// it.
 #[inline(always)]
 pub(crate) fn binary<T: Number>(operation: Binary, left: &mut [T], right: &[T]) -> bool {
     let truth = |holds: bool| if holds { T::from_i64(1) } else { T::default() };
@@ -228,7 +231,8 @@ macro_rules! real {
 
             casts!();
 
-            // A choice here would become a masked store, which is very slow on some processors.
+            // This is bit arithmetic because an `if` would become a masked store, which is very
+            // slow on some processors.
             #[inline(always)]
             fn or_nan(self, other: Self) -> Self {
                 Self::from_bits(self.to_bits() | if other.is_nan() { !0 } else { 0 })
@@ -237,7 +241,8 @@ macro_rules! real {
             #[inline(always)]
             fn unary<const FMA: bool>(operation: Unary, values: &mut [Self]) -> bool {
                 use std::$type::consts::{FRAC_2_SQRT_PI, SQRT_2};
-                // A loop, where a closure this long would not be inlined.
+                // This is a macro because a closure around one of the long functions would not be
+                // inlined.
                 macro_rules! apply {
                     ($x:ident => $result:expr) => {
                         for value in values {

@@ -40,17 +40,26 @@ struct Queue {
 #[derive(Default)]
 struct State {
     items: VecDeque<Work>,
+    /// The number of items that have been run or skipped.
     done: u64,
-    /// The least `done` that some thread waits for. Waking it any sooner would cost a core.
+    /// The smallest `done` that some thread waits for. Waking that thread any sooner would take a
+    /// core from the work.
     awaited: Option<u64>,
-    /// The first failure and the number of its item. Later items are skipped.
-    failure: Option<(u64, Error)>,
+    /// The first failure. Later items are skipped.
+    failure: Option<Failure>,
+}
+
+struct Failure {
+    /// The number of the item that failed, from 1.
+    item: u64,
+    error: Error,
 }
 
 impl State {
+    /// Fails if one of the first `count` items did.
     fn outcome(&self, count: u64) -> Result<()> {
         match &self.failure {
-            Some((failed, error)) if *failed <= count => Err(error.clone()),
+            Some(Failure { item, error }) if *item <= count => Err(error.clone()),
             _ => Ok(()),
         }
     }
@@ -70,7 +79,7 @@ impl Queue {
 
     fn wait_for(&self, state: &mut MutexGuard<'_, State>, count: u64) {
         while state.done < count {
-            state.awaited = Some(state.awaited.map_or(count, |least| least.min(count)));
+            state.awaited = Some(state.awaited.map_or(count, |awaited| awaited.min(count)));
             self.progressed.wait(state);
         }
     }
@@ -92,13 +101,13 @@ impl Queue {
                     // SAFETY: each item is run once, in order, and whoever enqueued it keeps what
                     // it names valid until then.
                     if let Err(error) = MutexGuard::unlocked(&mut state, || unsafe { run(work) }) {
-                        state.failure.get_or_insert((number, error));
+                        state.failure.get_or_insert(Failure { item: number, error });
                     }
                 }
                 Some(_) => {}
             }
             state.done = number;
-            if state.awaited.take_if(|least| *least <= number).is_some() {
+            if state.awaited.take_if(|awaited| *awaited <= number).is_some() {
                 self.progressed.notify_all();
             }
         }
@@ -108,7 +117,8 @@ impl Queue {
 /// # Safety
 /// The promises made when the work was enqueued still hold.
 unsafe fn run(work: Work) -> Result<()> {
-    // SAFETY: the caller's promise.
+    // SAFETY: whoever enqueued the work keeps its memory, plan or data valid until now, and the
+    // ranges of a copy do not overlap.
     unsafe {
         match work {
             Work::Launch(launch) => launch.run(ptr::null_mut())?,
@@ -117,7 +127,7 @@ unsafe fn run(work: Work) -> Result<()> {
             }
             Work::Zero { to, bytes } => to.get::<u8>().write_bytes(0, bytes),
             Work::Host(call) => call.run(),
-            Work::Wait(point) => point.reach()?,
+            Work::Wait(point) => point.wait()?,
             Work::Stamp(time) => *time.lock() = Some(Instant::now()),
             Work::Stop => {}
         }
@@ -125,7 +135,7 @@ unsafe fn run(work: Work) -> Result<()> {
     Ok(())
 }
 
-/// The first `count` items of a queue.
+/// A point in a stream: the end of the first `count` items of its queue.
 #[derive(Clone)]
 struct Point {
     queue: Arc<Queue>,
@@ -133,7 +143,7 @@ struct Point {
 }
 
 impl Point {
-    fn reach(&self) -> Result<()> {
+    fn wait(&self) -> Result<()> {
         let mut state = self.queue.state.lock();
         self.queue.wait_for(&mut state, self.count);
         state.outcome(self.count)
@@ -195,7 +205,7 @@ impl Stream for CpuStream {
     }
 
     fn synchronize(&self) -> Result<()> {
-        self.now().reach()
+        self.now().wait()
     }
 }
 
@@ -230,7 +240,7 @@ impl Event for CpuEvent {
     }
 
     fn synchronize(&self) -> Result<()> {
-        self.point().map_or(Ok(()), |point| point.reach())
+        self.point().map_or(Ok(()), |point| point.wait())
     }
 
     fn elapsed_since(&self, start: &Self) -> Result<Duration> {

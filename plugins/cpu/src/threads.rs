@@ -17,7 +17,8 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use stream_executor_sdk::{Error, Result};
 
-/// Spins until `ready`, or until sleeping is the cheaper way to wait. Says which.
+/// Spins until `ready`, or until sleeping becomes the cheaper way to wait. Gives whether it is
+/// ready.
 pub(crate) fn spin_until(ready: impl Fn() -> bool) -> bool {
     let start = Instant::now();
     while start.elapsed() < Duration::from_micros(200) {
@@ -42,35 +43,39 @@ pub(crate) fn spawn(
     })
 }
 
-/// The tasks that one thread starts on. Neighbouring tasks use neighbouring memory, so a run of them
-/// finds more in the thread's own caches than every other one would.
+/// The tasks that one thread starts on. Neighbouring tasks use neighbouring memory, so a run of
+/// them finds more in the thread's own caches than every other one would.
 #[derive(Default)]
 #[repr(align(128))]
-struct Share {
+struct TaskRange {
     next: AtomicUsize,
     end: usize,
 }
 
-impl Share {
+impl TaskRange {
     fn take(&self) -> Option<usize> {
-        // Only reading a share that is used up leaves its cache line to everyone.
-        let is_left = self.next.load(Relaxed) < self.end;
-        is_left.then(|| self.next.fetch_add(1, Relaxed)).filter(|&task| task < self.end)
+        // A range that is used up is only read, so that its cache line stays shared between the
+        // cores.
+        if self.next.load(Relaxed) >= self.end {
+            return None;
+        }
+        let task = self.next.fetch_add(1, Relaxed);
+        if task < self.end { Some(task) } else { None }
     }
 }
 
 struct Job<'a> {
     task: &'a (dyn Fn(usize, usize) + Sync),
-    /// One for each thread that was woken for it.
-    shares: &'a [Share],
+    /// A range of tasks for each thread that was woken for this job.
+    ranges: &'a [TaskRange],
     panic: Mutex<Option<Box<dyn Any + Send>>>,
 }
 
 impl Job<'_> {
     fn work(&self, worker: usize) {
-        // Its own share, then what is left of the others'.
-        let (before, own) = self.shares.split_at(worker % self.shares.len());
-        let tasks = own.iter().chain(before).flat_map(|share| std::iter::from_fn(|| share.take()));
+        // A worker takes its own range first, and then steals what is left of the others'.
+        let (before, own) = self.ranges.split_at(worker % self.ranges.len());
+        let tasks = own.iter().chain(before).flat_map(|range| std::iter::from_fn(|| range.take()));
         let work = AssertUnwindSafe(|| tasks.for_each(|task| (self.task)(task, worker)));
         if let Err(payload) = panic::catch_unwind(work) {
             *self.panic.lock() = Some(payload);
@@ -78,9 +83,10 @@ impl Job<'_> {
     }
 }
 
+/// What the caller of a job shares with the workers.
 #[derive(Default)]
-struct Board {
-    /// Goes up with each job.
+struct Shared {
+    /// The number of jobs that have been started.
     round: AtomicUsize,
     /// The current job, or null.
     job: AtomicPtr<Job<'static>>,
@@ -89,24 +95,24 @@ struct Board {
 }
 
 pub(crate) struct Threads {
-    board: Arc<Board>,
+    shared: Arc<Shared>,
     workers: Vec<Thread>,
-    /// Streams take turns, since each job uses every core. Waiting for a `parking_lot` lock can
-    /// allocate.
-    turn: std::sync::Mutex<Vec<Share>>,
+    /// The current job's ranges. The lock makes streams take turns, since each job uses every core.
+    /// It is not from `parking_lot`, because waiting for one of those can allocate.
+    ranges: std::sync::Mutex<Vec<TaskRange>>,
 }
 
 impl Threads {
     /// The workers live as long as the process.
     pub fn start(count: usize) -> Result<Self> {
-        let board = Arc::<Board>::default();
+        let shared = Arc::<Shared>::default();
         let workers = (1..count).map(|worker| {
-            let board = board.clone();
-            Ok(spawn("se-cpu-worker", move || serve(&board, worker))?.thread().clone())
+            let shared = shared.clone();
+            Ok(spawn("se-cpu-worker", move || serve(&shared, worker))?.thread().clone())
         });
-        let turn =
-            std::sync::Mutex::new(std::iter::repeat_with(Share::default).take(count).collect());
-        Ok(Self { workers: workers.collect::<Result<_>>()?, board, turn })
+        let ranges =
+            std::sync::Mutex::new(std::iter::repeat_with(TaskRange::default).take(count).collect());
+        Ok(Self { workers: workers.collect::<Result<_>>()?, shared, ranges })
     }
 
     /// The number of threads that work on a job, its caller included.
@@ -118,22 +124,27 @@ impl Threads {
     /// the same `worker`, which is below [`Self::count`].
     pub fn run(&self, count: usize, task: &(dyn Fn(usize, usize) + Sync)) {
         if count <= 1 || self.workers.is_empty() {
-            return (0..count).for_each(|index| task(index, 0));
+            for index in 0..count {
+                task(index, 0);
+            }
+            return;
         }
-        // Each job sets its shares anew, so one that panicked leaves nothing wrong.
-        let mut turn = self.turn.lock().unwrap_or_else(PoisonError::into_inner);
+        // Each job sets its ranges anew, so one that panicked leaves nothing wrong.
+        let mut ranges = self.ranges.lock().unwrap_or_else(PoisonError::into_inner);
         let threads = self.count().min(count);
         let start = |index: usize| index * (count / threads) + index.min(count % threads);
-        for (index, share) in turn[..threads].iter_mut().enumerate() {
-            *share = Share { next: start(index).into(), end: start(index + 1) };
+        for (index, range) in ranges[..threads].iter_mut().enumerate() {
+            *range = TaskRange { next: start(index).into(), end: start(index + 1) };
         }
-        let job = Job { task, shares: &turn[..threads], panic: Mutex::new(None) };
-        self.board.job.store(ptr::from_ref(&job).cast_mut().cast(), SeqCst);
-        self.board.round.fetch_add(1, SeqCst);
-        self.workers.iter().take(count - 1).for_each(Thread::unpark);
+        let job = Job { task, ranges: &ranges[..threads], panic: Mutex::new(None) };
+        self.shared.job.store(ptr::from_ref(&job).cast_mut().cast(), SeqCst);
+        self.shared.round.fetch_add(1, SeqCst);
+        for worker in self.workers.iter().take(count - 1) {
+            worker.unpark();
+        }
         job.work(0);
-        self.board.job.store(ptr::null_mut(), SeqCst);
-        while !spin_until(|| self.board.busy.load(SeqCst) == 0) {}
+        self.shared.job.store(ptr::null_mut(), SeqCst);
+        while !spin_until(|| self.shared.busy.load(SeqCst) == 0) {}
         if let Some(payload) = job.panic.into_inner() {
             panic::resume_unwind(payload);
         }
@@ -143,28 +154,28 @@ impl Threads {
     /// much as moving `cost` elements.
     pub fn split(&self, items: usize, cost: usize, task: &(dyn Fn(Range<usize>, usize) + Sync)) {
         /// Less work than this is not worth sharing.
-        const LEAST: usize = 8192;
-        let size = items.div_ceil(4 * self.count()).max(LEAST.div_ceil(cost.max(1)));
+        const MIN_COST: usize = 8192;
+        let size = items.div_ceil(4 * self.count()).max(MIN_COST.div_ceil(cost.max(1)));
         self.run(items.div_ceil(size), &|index, worker| {
             task(index * size..items.min((index + 1) * size), worker);
         });
     }
 }
 
-fn serve(board: &Board, worker: usize) {
+fn serve(shared: &Shared, worker: usize) {
     let mut seen = 0;
     loop {
-        while !spin_until(|| board.round.load(SeqCst) != seen) {
+        while !spin_until(|| shared.round.load(SeqCst) != seen) {
             thread::park();
         }
-        seen = board.round.load(SeqCst);
-        board.busy.fetch_add(1, SeqCst);
+        seen = shared.round.load(SeqCst);
+        shared.busy.fetch_add(1, SeqCst);
         // SAFETY: `run` clears the pointer and then waits for `busy` to be 0, so a job that is seen
         // after the increment lives until the decrement.
-        if let Some(job) = unsafe { board.job.load(SeqCst).as_ref() } {
+        if let Some(job) = unsafe { shared.job.load(SeqCst).as_ref() } {
             job.work(worker);
         }
-        board.busy.fetch_sub(1, SeqCst);
+        shared.busy.fetch_sub(1, SeqCst);
     }
 }
 

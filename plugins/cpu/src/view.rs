@@ -49,16 +49,20 @@ impl<const N: usize> Walk<N> {
     /// The offsets of `position` and of those after it, with a division only where a line ends.
     #[inline(always)]
     pub fn offsets_from(&self, mut position: usize) -> impl Iterator<Item = [usize; N]> {
-        let ((size, steps), mut left, mut offsets) = (self.inner(), 0, [0; N]);
+        let (size, steps) = self.inner();
+        let mut left = 0;
+        let mut offsets = [0; N];
         std::iter::repeat_with(
             #[inline(always)]
             move || {
                 if left == 0 {
-                    (offsets, left) = (self.offsets(position), size - position % size);
+                    offsets = self.offsets(position);
+                    left = size - position % size;
                 } else {
                     offsets = std::array::from_fn(|view| offsets[view] + steps[view]);
                 }
-                (position, left) = (position + 1, left - 1);
+                position += 1;
+                left -= 1;
                 offsets
             },
         )
@@ -78,12 +82,14 @@ pub(crate) struct Line {
     pub step: usize,
 }
 
-/// For each unsafe method: the line has as many valid elements as the slice, and does not overlap it.
+/// For each unsafe method: the line has as many valid elements as the slice, and does not overlap
+/// it.
 impl Line {
     /// The elements where they are if they can be used there, else a converted copy in `buffer`.
     #[inline(always)]
     pub unsafe fn borrow<T: Number>(self, isa: Isa, buffer: &mut [T]) -> &[T] {
-        // SAFETY: the caller's promise.
+        // SAFETY: the line has as many valid elements as the slice. It is borrowed only if it is a
+        // dense run of `T`.
         unsafe {
             if self.dtype == T::DTYPE && self.step == 1 {
                 return slice::from_raw_parts(self.start.get(), buffer.len());
@@ -94,7 +100,8 @@ impl Line {
     }
 
     pub unsafe fn read<T: Number>(self, isa: Isa, to: &mut [T]) {
-        // SAFETY: the caller's promise. Each arm reads the line as its own type.
+        // SAFETY: the line has as many valid elements as the slice, and each arm reads them as
+        // their own type.
         isa.vectorize(
             #[inline(always)]
             || unsafe {
@@ -120,7 +127,8 @@ impl Line {
     }
 
     pub unsafe fn write<T: Number>(self, isa: Isa, from: &[T]) {
-        // SAFETY: the caller's promise. Each arm writes the line as its own type.
+        // SAFETY: the line has as many valid elements as the slice, and each arm writes them as
+        // their own type.
         isa.vectorize(
             #[inline(always)]
             || unsafe {
@@ -146,7 +154,7 @@ impl Line {
     #[inline(always)]
     unsafe fn read_as<S: Copy, T: Copy>(self, to: &mut [T], convert: impl Fn(S) -> T) {
         let start = self.start.get::<S>();
-        // SAFETY: the caller's promise.
+        // SAFETY: the line is made of `S`, and each offset below is that of one of its elements.
         let element = |offset| convert(unsafe { start.add(offset).read() });
         // A constant step is what lets the loop vectorize.
         match self.step {
@@ -159,7 +167,7 @@ impl Line {
     #[inline(always)]
     unsafe fn write_as<T: Copy, S>(self, from: &[T], convert: impl Fn(T) -> S) {
         let start = self.start.get::<S>();
-        // SAFETY: the caller's promise.
+        // SAFETY: the line is made of `S`, and each offset below is that of one of its elements.
         let store = |offset, &value| unsafe { start.add(offset).write(convert(value)) };
         match self.step {
             1 => from.iter().enumerate().for_each(|(i, value)| store(i, value)),
@@ -168,7 +176,8 @@ impl Line {
     }
 }
 
-/// A plan is made only for the types that [`Arithmetic::of`](crate::number::Arithmetic::of) accepts.
+/// A plan is made only for the types that [`Arithmetic::of`](crate::number::Arithmetic::of)
+/// accepts.
 #[cold]
 fn refused_at_planning(dtype: DType) -> ! {
     unreachable!("a plan was made for {dtype}, which `Line` cannot read or write")
@@ -202,12 +211,14 @@ impl View {
     }
 
     pub unsafe fn read<T: Number>(&self, isa: Isa, base: Address, first: usize, to: &mut [T]) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the view lies at `base` and has these positions, and each line is as long as its
+        // part.
         self.lines(base, first, to.len(), |line, part| unsafe { line.read(isa, &mut to[part]) });
     }
 
     pub unsafe fn write<T: Number>(&self, isa: Isa, base: Address, first: usize, from: &[T]) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the view lies at `base` and has these positions, and each line is as long as its
+        // part.
         self.lines(base, first, from.len(), |line, part| unsafe { line.write(isa, &from[part]) });
     }
 
@@ -219,11 +230,13 @@ impl View {
         mut visit: impl FnMut(Line, std::ops::Range<usize>),
     ) {
         let (size, [step]) = self.walk.inner();
-        let (mut done, mut room) = (0, size - first % size.max(1));
+        let mut done = 0;
+        let mut room = size - first % size.max(1);
         while done < count {
             let end = count.min(done + room);
             visit(Line { start: self.at(base, first + done), dtype: self.dtype, step }, done..end);
-            (done, room) = (end, size);
+            done = end;
+            room = size;
         }
     }
 }
@@ -247,7 +260,7 @@ impl Transfer {
         let mut buffer = [T::default(); BLOCK];
         for first in part.clone().step_by(BLOCK) {
             let buffer = &mut buffer[..BLOCK.min(part.end - first)];
-            // SAFETY: the caller's promise.
+            // SAFETY: both views have the positions in `part`, and do not overlap.
             unsafe {
                 self.from.read(isa, from, first, buffer);
                 self.to.write(isa, to, first, buffer);

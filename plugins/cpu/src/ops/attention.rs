@@ -10,24 +10,28 @@ use crate::machine::Machine;
 use crate::math;
 use crate::memory::{Address, Region, Workspace};
 use crate::number::{Arithmetic, Number, Real, each, exponentiate, largest, unsupported_type};
-use crate::product::{Kernels, prefetch_run};
+use crate::product::{Kernels, Strided, prefetch_run};
 use crate::view::Line;
 
+/// The queries that one task takes.
 const QUERIES: usize = 132;
+/// The keys of one block.
 const KEYS: usize = 128;
-/// Rows that are not a power of two apart do not evict each other.
+/// The distance between rows of scores. Rows that are not a power of two apart do not evict each
+/// other from the cache.
 const KEYS_STRIDE: usize = KEYS + 16;
-/// So few queries, as in decoding, do not repay transposing the keys.
+/// With at most this many queries, as in decoding, transposing the keys is not worth its cost.
 const FEW_QUERIES: usize = 2;
+/// How many rows ahead the keys and the values are prefetched.
 const ROWS_AHEAD: usize = 12;
 
-struct Blocked {
+struct AttentionPlan {
     machine: &'static Machine,
     kernels: Kernels<f32>,
     op: Attention,
     /// The width of a value, in whole vectors.
     width: usize,
-    /// Queries, transposed keys and a spare one, values, scores and results.
+    /// Each worker's queries, transposed keys with one spare key, values, scores and results.
     regions: [Region<f32>; 5],
     workspace: Workspace,
 }
@@ -36,8 +40,10 @@ pub(super) fn plan(machine: &'static Machine, op: Attention) -> Result<Box<dyn P
     if Arithmetic::of(op.q.dtype)? != Arithmetic::F32 {
         return Err(unsupported_type(op.q.dtype));
     }
-    let (kernels, mut workspace) = (Kernels::new(machine.isa), Workspace::default());
-    let (width, queries) = (op.width.next_multiple_of(kernels.lanes), op.queries.min(QUERIES));
+    let kernels = Kernels::new(machine.isa);
+    let mut workspace = Workspace::default();
+    let width = op.width.next_multiple_of(kernels.lanes);
+    let queries = op.queries.min(QUERIES);
     let shapes = [
         (queries, op.depth),
         (op.depth, KEYS_STRIDE + 1),
@@ -47,7 +53,7 @@ pub(super) fn plan(machine: &'static Machine, op: Attention) -> Result<Box<dyn P
     ];
     let regions =
         shapes.map(|(rows, columns)| workspace.per_worker(machine, rows.saturating_mul(columns)));
-    Ok(Box::new(Blocked { machine, kernels, op, width, regions, workspace }))
+    Ok(Box::new(AttentionPlan { machine, kernels, op, width, regions, workspace }))
 }
 
 /// The features at position `at` of a tensor at `base`.
@@ -56,15 +62,15 @@ fn line(operand: &Operand, base: Address, at: [usize; 3]) -> Line {
     Line { start: base.add(offset, operand.dtype), dtype: operand.dtype, step: operand.strides[3] }
 }
 
-/// Some keys or values.
+/// Consecutive keys or values.
 #[derive(Clone, Copy)]
-struct Block {
+struct KeyBlock {
     first: Line,
     stride: usize,
     count: usize,
 }
 
-impl Block {
+impl KeyBlock {
     /// Row `index`, of `len` elements. Rows are too far apart for the processor to fetch the next.
     #[inline(always)]
     fn row(&self, index: usize, len: usize) -> Line {
@@ -77,18 +83,20 @@ impl Block {
     }
 }
 
-impl Blocked {
+impl AttentionPlan {
     /// `scores = queries · keys`, by way of `copy`.
     ///
     /// # Safety
     /// The keys lie where they are said to.
     #[inline(always)]
-    unsafe fn score(&self, queries: &[f32], keys: Block, copy: &mut [f32], scores: &mut [f32]) {
-        let (isa, depth, count) = (self.machine.isa, self.op.depth, keys.count);
+    unsafe fn score(&self, queries: &[f32], keys: KeyBlock, copy: &mut [f32], scores: &mut [f32]) {
+        let isa = self.machine.isa;
+        let depth = self.op.depth;
+        let count = keys.count;
         let (copy, spare) = copy.split_at_mut(depth * KEYS_STRIDE);
         let is_few = queries.len() <= FEW_QUERIES * depth;
         for index in 0..count {
-            // SAFETY: the caller's promise.
+            // SAFETY: the block has `count` keys of `depth` elements.
             let key = unsafe { keys.row(index, depth).borrow(isa, &mut spare[..depth]) };
             if is_few {
                 for (i, query) in queries.chunks_exact(depth).enumerate() {
@@ -101,16 +109,17 @@ impl Blocked {
             }
         }
         if !is_few {
-            // What an earlier thunk left here could be numbers that are slow to multiply.
+            // The padding is zeroed, since what an earlier thunk left in it could be subnormal and
+            // slow to multiply.
             for row in copy.chunks_mut(KEYS_STRIDE) {
                 row[count..count.next_multiple_of(self.kernels.lanes)].fill(0.0);
             }
             let shape = [queries.len() / depth, count, depth];
             self.kernels.multiply(
                 shape,
-                (queries, depth),
-                (copy, KEYS_STRIDE),
-                (scores, KEYS_STRIDE),
+                Strided { data: queries, stride: depth },
+                Strided { data: copy, stride: KEYS_STRIDE },
+                Strided { data: scores, stride: KEYS_STRIDE },
                 false,
             );
         }
@@ -121,15 +130,22 @@ impl Blocked {
     /// # Safety
     /// The values lie where they are said to.
     #[inline(always)]
-    unsafe fn mix(&self, scores: &[f32], values: Block, copy: &mut [f32], results: &mut [f32]) {
-        let (len, width) = (self.op.width, self.width);
+    unsafe fn mix(&self, scores: &[f32], values: KeyBlock, copy: &mut [f32], results: &mut [f32]) {
+        let len = self.op.width;
+        let width = self.width;
         for (index, row) in copy.chunks_mut(width).take(values.count).enumerate() {
-            // SAFETY: the caller's promise.
+            // SAFETY: the block has `values.count` rows of `len` elements.
             unsafe { values.row(index, len).read(self.machine.isa, &mut row[..len]) };
             row[len..].fill(0.0);
         }
         let shape = [results.len() / width, len, values.count];
-        self.kernels.multiply(shape, (scores, KEYS_STRIDE), (copy, width), (results, width), true);
+        self.kernels.multiply(
+            shape,
+            Strided { data: scores, stride: KEYS_STRIDE },
+            Strided { data: copy, stride: width },
+            Strided { data: results, stride: width },
+            true,
+        );
     }
 
     /// # Safety
@@ -142,13 +158,16 @@ impl Blocked {
         rows: Range<usize>,
         worker: usize,
     ) {
-        let (op, isa, width) = (&self.op, self.machine.isa, self.width);
+        let op = &self.op;
+        let isa = self.machine.isa;
+        let width = self.width;
         let group = head / (op.heads / op.groups);
-        // SAFETY: the caller's promise. Only keys below `op.keys` are read.
+        // SAFETY: the addresses are those of the op's views, and only keys below `op.keys` are
+        // read. This worker alone uses its regions and these queries' results.
         unsafe {
             let length = op.lengths.as_ref().map_or(op.keys, |operand| {
-                (lengths.get::<i32>().add(b * operand.strides[0]).read().max(0) as usize)
-                    .min(op.keys)
+                let length = lengths.get::<i32>().add(b * operand.strides[0]).read();
+                (length.max(0) as usize).min(op.keys)
             });
             let visible = |query: usize| {
                 if op.causal { (query + 1 + length).saturating_sub(op.queries) } else { length }
@@ -160,11 +179,12 @@ impl Blocked {
                 each(row, |x| x * op.scale as f32);
             }
             results.fill(0.0);
-            let (mut peaks, mut totals) = ([f32::LOWEST; QUERIES], [0.0f32; QUERIES]);
+            let mut peaks = [f32::LOWEST; QUERIES];
+            let mut totals = [0.0f32; QUERIES];
 
             for first in (0..visible(rows.end - 1)).step_by(KEYS) {
                 let count = KEYS.min(visible(rows.end - 1) - first);
-                let [k, v] = [(&op.k, k), (&op.v, v)].map(|(operand, base)| Block {
+                let [k, v] = [(&op.k, k), (&op.v, v)].map(|(operand, base)| KeyBlock {
                     first: line(operand, base, [b, first, group]),
                     stride: operand.strides[1],
                     count,
@@ -184,7 +204,8 @@ impl Blocked {
                         each(&mut results[i * width..][..width], |x| x * decay);
                         totals[i] *= decay;
                     }
-                    (peaks[i], totals[i]) = (peak, totals[i] + exponentiate(isa, seen, shift));
+                    peaks[i] = peak;
+                    totals[i] += exponentiate(isa, seen, shift);
                 }
                 self.mix(scores, v, values, &mut results[..rows.len() * width]);
             }
@@ -201,22 +222,24 @@ impl Blocked {
     }
 }
 
-impl Plan for Blocked {
+impl Plan for AttentionPlan {
     fn workspace_bytes(&self) -> usize {
         self.workspace.bytes
     }
 
     unsafe fn execute(&self, _: NativeStream, arguments: &[*mut u8]) -> Result<()> {
-        let (op, Machine { isa, threads }) = (&self.op, self.machine);
+        let op = &self.op;
+        let Machine { isa, threads } = self.machine;
         let [q, k, v, out, lengths] =
             [&op.q, &op.k, &op.v, &op.out, op.lengths.as_ref().unwrap_or(&op.q)]
                 .map(|operand| Address::of(operand, arguments));
-        let (addresses, blocks) =
-            ([q, k, v, out, lengths, Address::workspace(arguments)], op.queries.div_ceil(QUERIES));
+        let addresses = [q, k, v, out, lengths, Address::workspace(arguments)];
+        let blocks = op.queries.div_ceil(QUERIES);
         threads.run(op.batch * op.heads * blocks, &|task, worker| {
-            let (first, at) =
-                (task % blocks * QUERIES, [task / blocks / op.heads, task / blocks % op.heads]);
-            // SAFETY: see the parent module.
+            let first = task % blocks * QUERIES;
+            let at = [task / blocks / op.heads, task / blocks % op.heads];
+            // SAFETY: the host passes views that fit the descriptor, and the workspace that was
+            // asked for. Each task has its own queries, and each worker its own regions.
             isa.vectorize(
                 #[inline(always)]
                 || unsafe {

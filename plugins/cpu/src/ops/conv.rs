@@ -17,12 +17,12 @@ pub(super) fn plan<T: Tiled>(machine: &'static Machine, op: &Conv) -> Result<Box
     Ok(Box::new(Product::new(machine, problem?)))
 }
 
-fn last(layout: &Layout) -> usize {
+fn last_stride(layout: &Layout) -> usize {
     layout.strides[layout.rank() - 1]
 }
 
 fn columns(operand: &Operand) -> Columns {
-    Columns { operand: operand.index, step: last(operand) }
+    Columns { operand: operand.index, step: last_stride(operand) }
 }
 
 pub(super) fn epilogue(op: &Conv) -> Epilogue {
@@ -37,19 +37,19 @@ pub(super) fn epilogue(op: &Conv) -> Epilogue {
     }
 }
 
-/// One spatial axis of an image laid on zeros: `size` long, with the image's pixels `step` apart
-/// from `start` on.
-struct Canvas {
+/// One spatial axis of a zero-padded image: `size` long, with the image's pixels `step` apart from
+/// `start` on.
+struct PaddedAxis {
     size: usize,
     start: usize,
     step: usize,
 }
 
-/// Lays `image` on zeros. Gives the left matrix that holds the result, and its layout.
-fn on_zeros<T: Tiled>(
+/// Pads `image` with zeros. Gives the left matrix that holds the result, and its layout.
+fn pad_image<T: Tiled>(
     workspace: &mut Workspace,
     image: &Operand,
-    axes: &[Canvas],
+    axes: &[PaddedAxis],
 ) -> Result<(Left<T>, Layout)> {
     let sizes: Vec<_> = axes.iter().map(|axis| axis.size).collect();
     let whole = Layout::dense(
@@ -58,7 +58,7 @@ fn on_zeros<T: Tiled>(
     );
     if whole.shape == image.shape
         && image.dtype == T::DTYPE
-        && (last(image) == 1 || image.is_dense())
+        && (last_stride(image) == 1 || image.is_dense())
     {
         return Ok((Left::direct(image.index), image.layout.clone()));
     }
@@ -72,9 +72,12 @@ fn on_zeros<T: Tiled>(
 }
 
 fn padded<T: Tiled>(workspace: &mut Workspace, op: &Conv) -> Result<(Left<T>, Layout)> {
-    let axis =
-        |w: &Window| Canvas { size: w.before + w.input + w.after_used(), start: w.before, step: 1 };
-    on_zeros(workspace, &op.x, &op.windows.iter().map(axis).collect::<Vec<_>>())
+    let axis = |w: &Window| PaddedAxis {
+        size: w.before + w.input + w.after_used(),
+        start: w.before,
+        step: 1,
+    };
+    pad_image(workspace, &op.x, &op.windows.iter().map(axis).collect::<Vec<_>>())
 }
 
 /// The strides of the batch and pixel axes of `image`, for windows that move by `step`.
@@ -83,7 +86,7 @@ fn pixel_strides(
     windows: &[Window],
     step: impl Fn(&Window) -> usize,
 ) -> Vec<usize> {
-    // A step that is never taken may be huge.
+    // A step that is never taken may be huge, so each is cut to the length of its axis.
     let spatial = windows
         .iter()
         .zip(image.axes().skip(1))
@@ -115,22 +118,24 @@ pub(super) fn filter_columns(Conv { w, .. }: &Conv) -> Right {
 
 /// Rows are output pixels, the depth is the taps and channels, and columns are filters.
 fn forward<T: Tiled>(op: &Conv) -> Result<Problem<T>> {
-    let (Conv { w, y, .. }, mut workspace) = (op, Workspace::default());
+    let Conv { w, y, .. } = op;
+    let mut workspace = Workspace::default();
     let (left, x) = padded(&mut workspace, op)?;
-    let (channels, filters) = (op.group_channels(), op.group_filters());
+    let channels = op.group_channels();
+    let filters = op.group_filters();
     let c = op.residual.as_ref().unwrap_or(y);
     let [out_step, c_step, bias_step] =
-        [y, c, op.bias.as_ref().unwrap_or(y)].map(|o| filters * last(o));
+        [y, c, op.bias.as_ref().unwrap_or(y)].map(|o| filters * last_stride(o));
     let pixels = pixel_strides(&x, &op.windows, |window| window.stride).into_iter().enumerate();
     Ok(Problem {
         batch: vec![(
             op.groups,
-            [channels * last(&x), filters * w.strides[0], out_step, c_step, bias_step],
+            [channels * last_stride(&x), filters * w.strides[0], out_step, c_step, bias_step],
         )],
         rows: pixels
             .map(|(axis, step)| (y.shape[axis], [step, y.strides[axis], c.strides[axis]]))
             .collect(),
-        depth: [taps(&x, &op.windows), vec![(channels, [last(&x)])]].concat(),
+        depth: [taps(&x, &op.windows), vec![(channels, [last_stride(&x)])]].concat(),
         columns: filters,
         left,
         right: filter_columns(op),
@@ -142,22 +147,26 @@ fn forward<T: Tiled>(op: &Conv) -> Result<Problem<T>> {
 
 /// A forward pass of the mirrored filters over `dy`, spread out by the stride.
 fn grad_input<T: Tiled>(op: &Conv) -> Result<Problem<T>> {
-    let (Conv { x, w, .. }, mut workspace) = (op, Workspace::default());
-    // Position `p` of the padded input meets the canvas from `p` to `p + reach`.
-    let axis = |w: &Window| Canvas {
+    let Conv { x, w, .. } = op;
+    let mut workspace = Workspace::default();
+    // Position `p` of the padded input gets its gradient from the padded `dy` between `p` and `p +
+    // reach`.
+    let axis = |w: &Window| PaddedAxis {
         size: w.padded() + w.reach() - 1,
         start: w.reach() - 1,
         step: w.stride,
     };
     let (left, dy) =
-        on_zeros(&mut workspace, &op.y, &op.windows.iter().map(axis).collect::<Vec<_>>())?;
+        pad_image(&mut workspace, &op.y, &op.windows.iter().map(axis).collect::<Vec<_>>())?;
     let skipped = op
         .windows
         .iter()
         .zip(&dy.strides[1..])
         .map(|(window, stride)| window.before * stride)
         .sum();
-    let (channels, filters, spatial) = (op.group_channels(), op.group_filters(), 1..w.rank() - 1);
+    let channels = op.group_channels();
+    let filters = op.group_filters();
+    let spatial = 1..w.rank() - 1;
     let tap_walk = Walk::new(
         &[&w.shape[spatial.clone()], &[filters]].concat(),
         [&[&w.strides[spatial], &w.strides[..1]].concat()],
@@ -165,15 +174,15 @@ fn grad_input<T: Tiled>(op: &Conv) -> Result<Problem<T>> {
     Ok(Problem {
         batch: vec![(
             op.groups,
-            [filters * last(&dy), filters * w.strides[0], channels * last(x), 0, 0],
+            [filters * last_stride(&dy), filters * w.strides[0], channels * last_stride(x), 0, 0],
         )],
         rows: (0..x.rank() - 1)
             .map(|axis| (x.shape[axis], [dy.strides[axis], x.strides[axis], 0]))
             .collect(),
-        depth: [taps(&dy, &op.windows), vec![(filters, [last(&dy)])]].concat(),
+        depth: [taps(&dy, &op.windows), vec![(filters, [last_stride(&dy)])]].concat(),
         columns: channels,
         left: left.skipping(skipped),
-        right: Right { mirrored: Some(filters), ..right(w, tap_walk, last(w)) },
+        right: Right { mirrored: Some(filters), ..right(w, tap_walk, last_stride(w)) },
         right_is_constant: w.constant,
         epilogue: epilogue(op),
         workspace,
@@ -182,22 +191,27 @@ fn grad_input<T: Tiled>(op: &Conv) -> Result<Problem<T>> {
 
 /// Rows are the taps and channels, the depth is the output pixels, and columns are filters.
 fn grad_filter<T: Tiled>(op: &Conv) -> Result<Problem<T>> {
-    let (Conv { w, y, .. }, mut workspace) = (op, Workspace::default());
+    let Conv { w, y, .. } = op;
+    let mut workspace = Workspace::default();
     let (left, x) = padded(&mut workspace, op)?;
-    let (channels, filters, pixels) = (op.group_channels(), op.group_filters(), y.rank() - 1);
-    let rows =
-        taps(&x, &op.windows).into_iter().chain([(channels, [last(&x)])]).zip(&w.strides[1..]);
+    let channels = op.group_channels();
+    let filters = op.group_filters();
+    let pixels = y.rank() - 1;
+    let rows = taps(&x, &op.windows)
+        .into_iter()
+        .chain([(channels, [last_stride(&x)])])
+        .zip(&w.strides[1..]);
     let depth = y.shape.iter().zip(pixel_strides(&x, &op.windows, |window| window.stride));
     Ok(Problem {
         batch: vec![(
             op.groups,
-            [channels * last(&x), filters * last(y), filters * w.strides[0], 0, 0],
+            [channels * last_stride(&x), filters * last_stride(y), filters * w.strides[0], 0, 0],
         )],
         rows: rows.map(|((size, [in_x]), &in_w)| (size, [in_x, in_w, 0])).collect(),
         depth: depth.map(|(&size, stride)| (size, [stride])).collect(),
         columns: filters,
         left,
-        right: right(y, Walk::new(&y.shape[..pixels], [&y.strides[..pixels]]), last(y)),
+        right: right(y, Walk::new(&y.shape[..pixels], [&y.strides[..pixels]]), last_stride(y)),
         right_is_constant: y.constant,
         epilogue: Epilogue {
             out: Columns { operand: w.index, step: w.strides[0] },

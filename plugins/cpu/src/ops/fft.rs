@@ -20,7 +20,7 @@ enum Transform<T> {
     ToReal(Arc<dyn ComplexToReal<T>>),
 }
 
-/// One side of a pass.
+/// The lines that a pass reads or writes.
 struct Lines {
     /// The operand, or `None` for the spectrum in the workspace.
     operand: Option<usize>,
@@ -44,7 +44,7 @@ struct Passes<T> {
     machine: &'static Machine,
     passes: Vec<Pass<T>>,
     spectrum: Region<Complex<T>>,
-    /// A line in, a line out, and the library's scratch.
+    /// Each worker's input line, output line, and scratch memory for the library.
     buffers: [Region<Complex<T>>; 3],
     workspace: Workspace,
 }
@@ -52,13 +52,14 @@ struct Passes<T> {
 impl Lines {
     fn new((operand, layout): (Option<usize>, &Layout), axis: usize) -> Self {
         let mut others = layout.clone();
-        let (size, step) = (others.shape.remove(axis), others.strides.remove(axis));
-        let (starts, complex) =
-            (Walk::new(&others.shape, [&others.strides]), layout.dtype.is_complex());
+        let size = others.shape.remove(axis);
+        let step = others.strides.remove(axis);
+        let starts = Walk::new(&others.shape, [&others.strides]);
+        let complex = layout.dtype.is_complex();
         Self { operand, starts, step, complex, len: if complex { 2 * size } else { size } }
     }
 
-    /// Copies line `index` into `dense`, or out of it.
+    /// Copies line `index` into `dense`, or with `store` from `dense` into the line.
     ///
     /// # Safety
     /// The view lies at `base`, and is made of `T`.
@@ -73,13 +74,14 @@ impl Lines {
             }
         }
         let [start] = self.starts.offsets(index);
-        // SAFETY: the caller's promise.
+        // SAFETY: the view at `base` is made of `T`, and its line at `start` has as many elements
+        // as `dense`.
         unsafe {
-            match self.complex {
-                true => {
-                    copy(base.get::<[T; 2]>().add(start), self.step, dense.as_chunks_mut().0, store)
-                }
-                false => copy(base.get::<T>().add(start), self.step, dense, store),
+            if self.complex {
+                let (pairs, _) = dense.as_chunks_mut();
+                copy(base.get::<[T; 2]>().add(start), self.step, pairs, store)
+            } else {
+                copy(base.get::<T>().add(start), self.step, dense, store)
             }
         }
     }
@@ -91,8 +93,10 @@ pub(super) fn plan<T: Real + FftNum>(machine: &'static Machine, op: &Fft) -> Res
         return Err(unsupported_type(op.x.dtype));
     }
     check_room_for_tables(op)?;
-    let (x, out) = ((Some(op.x.index), &op.x.layout), (Some(op.out.index), &op.out.layout));
-    let (first, last) = (op.batch().len(), op.x.rank() - 1);
+    let x = (Some(op.x.index), &op.x.layout);
+    let out = (Some(op.out.index), &op.out.layout);
+    let first = op.batch().len();
+    let last = op.x.rank() - 1;
     // The spectrum of a real inverse does not fit in its result, and must not overwrite its input.
     let spectrum = Layout::dense(op.x.dtype, op.x.shape.clone());
     let needs_spectrum = op.mode == FftMode::Irfft && first < last;
@@ -102,7 +106,8 @@ pub(super) fn plan<T: Real + FftNum>(machine: &'static Machine, op: &Fft) -> Res
         axes.reverse();
     }
 
-    let (mut complex, mut real) = (FftPlanner::new(), RealFftPlanner::new());
+    let mut complex = FftPlanner::new();
+    let mut real = RealFftPlanner::new();
     let direction =
         if op.mode.is_inverse() { FftDirection::Inverse } else { FftDirection::Forward };
     let passes: Vec<_> = (axes.iter().enumerate())
@@ -132,8 +137,8 @@ pub(super) fn plan<T: Real + FftNum>(machine: &'static Machine, op: &Fft) -> Res
         Transform::FromReal(fft) => fft.get_scratch_len(),
         Transform::ToReal(fft) => fft.get_scratch_len(),
     });
-    let (longest, mut workspace) =
-        (op.lengths.iter().copied().max().unwrap_or(0), Workspace::default());
+    let longest = op.lengths.iter().copied().max().unwrap_or(0);
+    let mut workspace = Workspace::default();
     let buffers = [longest, longest, scratch.max().unwrap_or(0)]
         .map(|len| workspace.per_worker(machine, len));
     let spectrum = workspace.shared(if needs_spectrum { spectrum.len() } else { 0 });
@@ -178,7 +183,8 @@ impl<T: Real + FftNum> Pass<T> {
         &self,
         [input, output, scratch]: [&'a mut [Complex<T>]; 3],
     ) -> Result<&'a mut [T]> {
-        let (from, to) = (self.from.len, self.to.len);
+        let from = self.from.len;
+        let to = self.to.len;
         let (outcome, result) = match &self.transform {
             Transform::Complex(fft) => {
                 fft.process_with_scratch(&mut input[..from / 2], scratch);
@@ -216,7 +222,8 @@ impl<T: Real + FftNum> Plan for Passes<T> {
     }
 
     unsafe fn execute(&self, _: NativeStream, arguments: &[*mut u8]) -> Result<()> {
-        let (threads, workspace) = (&self.machine.threads, Address::workspace(arguments));
+        let threads = &self.machine.threads;
+        let workspace = Address::workspace(arguments);
         let failure = std::sync::OnceLock::new();
         for pass in &self.passes {
             let [from, to] = [&pass.from, &pass.to].map(|lines| match lines.operand {
@@ -225,7 +232,9 @@ impl<T: Real + FftNum> Plan for Passes<T> {
             });
             threads.split(pass.to.starts.len, 4 * pass.to.len, &|lines, worker| {
                 for line in lines {
-                    // SAFETY: see the parent module.
+                    // SAFETY: the host passes views that fit the descriptor, and the workspace that
+                    // was asked for. Each task has its own lines, and reads a line whole before it
+                    // writes it.
                     unsafe {
                         let buffers =
                             self.buffers.each_ref().map(|region| region.slice(workspace, worker));

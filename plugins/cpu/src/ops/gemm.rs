@@ -9,7 +9,8 @@ use crate::product::{Axes, Columns, Epilogue, Left, Problem, Product, Right, Til
 use crate::view::Walk;
 
 pub(super) fn plan<T: Tiled>(machine: &'static Machine, op: &Gemm) -> Result<Box<dyn Plan>> {
-    let (rank, complex) = (op.batch().len(), op.a.dtype.is_complex());
+    let rank = op.batch().len();
+    let complex = op.a.dtype.is_complex();
     let columns = |operand: &Operand| -> Result<Columns> {
         let step = operand.strides[operand.rank() - 1];
         // The parts of a complex row only make one evenly spaced line if it has no gaps.
@@ -31,7 +32,8 @@ pub(super) fn plan<T: Tiled>(machine: &'static Machine, op: &Gemm) -> Result<Box
     let [b, out, c] =
         [&op.b, &op.out, op.c.as_ref().unwrap_or(&op.out)].map(|operand| operand.as_real());
     // Batch axes that share their right matrix are just more rows.
-    let (mut batch, mut rows) = (Axes::new(), Axes::new());
+    let mut batch = Axes::new();
+    let mut rows = Axes::new();
     for (axis, &size) in out.shape[..=rank].iter().enumerate() {
         let [a, b, out, c] = [&a, &b, &out, &c].map(|layout| layout.strides[axis]);
         if axis == rank || b == 0 {

@@ -11,14 +11,14 @@ use crate::number::Number;
 use crate::view::{Transfer, View};
 
 /// Moves rows between a table, where an index chooses them, and a list with one for each index.
-struct Rows<T> {
+struct IndexingPlan<T> {
     machine: &'static Machine,
     gathers: bool,
     indices: View,
     table: View,
     list: View,
     row: Transfer,
-    /// Those of the indices, the table and the list.
+    /// The places among a launch's arguments of the indices, the table and the list.
     operands: [usize; 3],
     arithmetic: PhantomData<T>,
 }
@@ -27,10 +27,10 @@ fn plan<T: Number>(
     machine: &'static Machine,
     [indices, table, list]: [&Operand; 3],
 ) -> Box<dyn Plan> {
-    let (in_table, in_list) =
-        (View::of_axes(table, 1..table.rank()), View::of_axes(list, indices.rank()..list.rank()));
+    let in_table = View::of_axes(table, 1..table.rank());
+    let in_list = View::of_axes(list, indices.rank()..list.rank());
     let gathers = list.is_written();
-    Box::new(Rows::<T> {
+    Box::new(IndexingPlan::<T> {
         machine,
         gathers,
         indices: View::new(indices),
@@ -54,20 +54,22 @@ pub(super) fn scatter<T: Number>(machine: &'static Machine, op: &Scatter) -> Box
     plan::<T>(machine, [&op.indices, &op.out, &op.updates])
 }
 
-impl<T: Number> Plan for Rows<T> {
+impl<T: Number> Plan for IndexingPlan<T> {
     unsafe fn execute(&self, _: NativeStream, arguments: &[*mut u8]) -> Result<()> {
         let Machine { isa, threads } = self.machine;
         let [indices, table, list] = self.operands.map(|operand| Address::new(arguments[operand]));
-        let (count, width, last) =
-            (self.indices.walk.len, self.row.to.walk.len, self.table.walk.len as i64 - 1);
+        let count = self.indices.walk.len;
+        let width = self.row.to.walk.len;
+        let last = self.table.walk.len as i64 - 1;
         let copy = |position: usize, columns| {
             let mut index = [0i64];
-            // SAFETY: see the parent module. The row is within the table.
+            // SAFETY: the host passes views that fit the descriptor, and `row` is clamped into the
+            // table. No two tasks write the same element.
             unsafe {
                 self.indices.read(*isa, indices, position, &mut index);
                 let row = index[0].clamp(0, last);
-                let (in_table, in_list) =
-                    (self.table.at(table, row as usize), self.list.at(list, position));
+                let in_table = self.table.at(table, row as usize);
+                let in_list = self.list.at(list, position);
                 if self.gathers {
                     self.row.run_part::<T>(*isa, in_table, in_list, columns);
                 } else if row == index[0] {
@@ -77,12 +79,16 @@ impl<T: Number> Plan for Rows<T> {
         };
         if self.gathers {
             threads.split(count, width, &|positions, _| {
-                positions.for_each(|position| copy(position, 0..width))
+                for position in positions {
+                    copy(position, 0..width);
+                }
             });
         } else {
             // Indices may repeat, so workers share out the columns: no two write one element.
             threads.split(width, count.min(32), &|columns, _| {
-                (0..count).for_each(|position| copy(position, columns.clone()))
+                for position in 0..count {
+                    copy(position, columns.clone());
+                }
             });
         }
         Ok(())

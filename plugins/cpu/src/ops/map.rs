@@ -9,7 +9,7 @@ use crate::memory::{Address, Region, Workspace};
 use crate::number::{Number, binary, require_binary, require_unary, unary};
 use crate::view::{BLOCK, View};
 
-struct Mapping<T> {
+struct MapPlan<T> {
     machine: &'static Machine,
     op: Map,
     inputs: Vec<View>,
@@ -29,7 +29,7 @@ pub(super) fn plan<T: Number>(machine: &'static Machine, op: Map) -> Result<Box<
         }
     }
     let mut workspace = Workspace::default();
-    Ok(Box::new(Mapping::<T> {
+    Ok(Box::new(MapPlan::<T> {
         machine,
         inputs: op.inputs.iter().map(|input| View::new(input)).collect(),
         out: View::new(&op.out),
@@ -40,7 +40,7 @@ pub(super) fn plan<T: Number>(machine: &'static Machine, op: Map) -> Result<Box<
     }))
 }
 
-impl<T: Number> Mapping<T> {
+impl<T: Number> MapPlan<T> {
     /// Leaves the values of the `len` elements from `first` on at the bottom of `stack`.
     ///
     /// # Safety
@@ -61,7 +61,8 @@ impl<T: Number> Mapping<T> {
             match step {
                 Step::Real(value) => top.fill(T::from_f64(value)),
                 Step::Integer(value) => top.fill(T::from_i64(value)),
-                // SAFETY: the caller's promise.
+                // SAFETY: this input lies at `inputs[input]`, and is broadcast to the shape of
+                // `out`.
                 Step::Input(input) => unsafe {
                     self.inputs[input].read(self.machine.isa, inputs[input], first, top)
                 },
@@ -87,13 +88,14 @@ impl<T: Number> Mapping<T> {
     }
 }
 
-impl<T: Number> Plan for Mapping<T> {
+impl<T: Number> Plan for MapPlan<T> {
     fn workspace_bytes(&self) -> usize {
         self.workspace.bytes
     }
 
     unsafe fn execute(&self, _: NativeStream, arguments: &[*mut u8]) -> Result<()> {
-        let (Machine { isa, threads }, workspace) = (self.machine, Address::workspace(arguments));
+        let Machine { isa, threads } = self.machine;
+        let workspace = Address::workspace(arguments);
         let out = Address::of(&self.op.out, arguments);
         let mut inputs = [out; Expr::MAX_INPUTS];
         for (address, input) in inputs.iter_mut().zip(&self.op.inputs) {
@@ -104,7 +106,8 @@ impl<T: Number> Plan for Mapping<T> {
             count.div_ceil(BLOCK),
             BLOCK * self.op.expr.steps().len(),
             &|blocks, worker| {
-                // SAFETY: see the parent module.
+                // SAFETY: the host passes views that fit the descriptor, and the workspace that was
+                // asked for. Each task has its own blocks, and reads a block before it writes it.
                 isa.vectorize(
                     #[inline(always)]
                     || unsafe {

@@ -30,8 +30,8 @@ impl Factory for Ops {
     }
 }
 
-/// Calls a planner with the type that arithmetic on `dtype` is done in. The result is an error for an
-/// unknown type, and after `real` also for an integer type.
+/// Calls a planner with the type that arithmetic on `dtype` is done in. The result is an error for
+/// an unknown type, and after `real` also for an integer type.
 macro_rules! typed {
     (real $dtype:expr, $module:ident::$plan:ident $arguments:tt) => {
         match $crate::number::Arithmetic::of($dtype) {

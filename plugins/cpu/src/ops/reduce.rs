@@ -10,6 +10,11 @@ use crate::memory::{Address, Region, Workspace};
 use crate::number::{Number, each_with, fold, largest, sum, unsupported_type};
 use crate::view::{BLOCK, View};
 
+/// A reduction with fewer tasks than this is split into parts.
+const ENOUGH_TASKS: usize = 64;
+/// The fewest elements that are worth a part.
+const MIN_PART_LEN: usize = 32_768;
+
 /// The results so far for up to a block of outputs.
 struct Partials<'a> {
     values: &'a mut [f64],
@@ -38,23 +43,26 @@ pub(super) fn plan(machine: &'static Machine, op: &Reduce) -> Result<Box<dyn Pla
     if !op.x.dtype.is_float() {
         return Err(unsupported_type(op.x.dtype));
     }
-    let (kept, reduced) = (View::new(&op.kept), View::new(&op.reduced));
-    let ((outputs_in_line, [between_outputs]), (inputs_in_line, [between_inputs])) =
-        (kept.walk.inner(), reduced.walk.inner());
+    let kept = View::new(&op.kept);
+    let reduced = View::new(&op.reduced);
+    let (outputs_in_line, [between_outputs]) = kept.walk.inner();
+    let (inputs_in_line, [between_inputs]) = reduced.walk.inner();
     let across_outputs =
         outputs_in_line >= 8 && (between_outputs < between_inputs || inputs_in_line < 16);
     let tasks = if across_outputs { kept.walk.len.div_ceil(BLOCK) } else { kept.walk.len };
-    let parts = (64 / tasks).min(op.x.len() / tasks / 32_768).clamp(1, reduced.walk.len.max(1));
-    let (mut workspace, held) =
-        (Workspace::default(), if parts > 1 { parts * kept.walk.len } else { 0 });
-    let (values, positions) = (workspace.shared(held), workspace.shared(held));
-    let (op, out) = (op.clone(), View::new(&op.out));
+    let parts = (ENOUGH_TASKS / tasks)
+        .min(op.x.len() / tasks / MIN_PART_LEN)
+        .clamp(1, reduced.walk.len.max(1));
+    let mut workspace = Workspace::default();
+    let held = if parts > 1 { parts * kept.walk.len } else { 0 };
+    let values = workspace.shared(held);
+    let positions = workspace.shared(held);
     Ok(Box::new(Reduction {
         machine,
-        op,
+        op: op.clone(),
         kept,
         reduced,
-        out,
+        out: View::new(&op.out),
         across_outputs,
         parts,
         values,
@@ -82,7 +90,8 @@ impl Reduction {
             ReduceMode::Argmax => {
                 for (i, (best, &value)) in into.values.iter_mut().zip(values).enumerate() {
                     if value > *best || (value.is_nan() && !best.is_nan()) {
-                        (*best, into.positions[i]) = (value, position(i));
+                        *best = value;
+                        into.positions[i] = position(i);
                     }
                 }
             }
@@ -95,13 +104,15 @@ impl Reduction {
     /// The input lies at `x`.
     #[inline(always)]
     unsafe fn reduce(&self, x: Address, first: usize, span: Range<usize>, into: &mut Partials<'_>) {
-        let (isa, mut buffer) = (self.machine.isa, [0.0; BLOCK]);
+        let isa = self.machine.isa;
+        let mut buffer = [0.0; BLOCK];
         into.values.fill(self.identity());
         into.positions.fill(span.start as i64);
         if self.across_outputs {
             let buffer = &mut buffer[..into.values.len()];
             for position in span {
-                // SAFETY: the caller's promise.
+                // SAFETY: the input lies at `x`, and has this reduced position for each of the
+                // outputs.
                 unsafe { self.kept.read(isa, self.reduced.at(x, position), first, buffer) };
                 self.merge(into, buffer, |_| position as i64);
             }
@@ -114,7 +125,7 @@ impl Reduction {
             };
             for start in span.clone().step_by(BLOCK) {
                 let block = &mut buffer[..BLOCK.min(span.end - start)];
-                // SAFETY: the caller's promise.
+                // SAFETY: the input lies at `x`, and has this block of positions for this output.
                 unsafe { self.reduced.read(isa, self.kept.at(x, first + output), start, block) };
                 let value = match self.op.mode {
                     ReduceMode::Sum | ReduceMode::Mean => sum(block),
@@ -131,9 +142,12 @@ impl Reduction {
     /// The result lies at `out`.
     unsafe fn store(&self, out: Address, first: usize, results: Partials<'_>) {
         if self.op.mode == ReduceMode::Mean {
-            results.values.iter_mut().for_each(|sum| *sum /= self.reduced.walk.len as f64);
+            for sum in results.values.iter_mut() {
+                *sum /= self.reduced.walk.len as f64;
+            }
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the result lies at `out`, and has an element for each of `results` from `first`
+        // on.
         unsafe {
             match self.op.mode {
                 ReduceMode::Argmax => {
@@ -153,13 +167,17 @@ impl Plan for Reduction {
     }
 
     unsafe fn execute(&self, _: NativeStream, arguments: &[*mut u8]) -> Result<()> {
-        let (Machine { isa, threads }, workspace) = (self.machine, Address::workspace(arguments));
+        let Machine { isa, threads } = self.machine;
+        let workspace = Address::workspace(arguments);
         let [x, out] = [&self.op.x, &self.op.out].map(|operand| Address::of(operand, arguments));
-        let (outputs, inputs) = (self.kept.walk.len, self.reduced.walk.len);
+        let outputs = self.kept.walk.len;
+        let inputs = self.reduced.walk.len;
         let group =
             if self.across_outputs { BLOCK } else { (4096 / inputs.max(1)).clamp(1, BLOCK) };
-        let (groups, part_len) = (outputs.div_ceil(group), inputs.div_ceil(self.parts));
-        // SAFETY: see the parent module. Each part of each output has its own place in the workspace.
+        let groups = outputs.div_ceil(group);
+        let part_len = inputs.div_ceil(self.parts);
+        // SAFETY: the host passes views that fit the descriptor, and the workspace that was asked
+        // for. Each part of each output has its own place in the workspace.
         unsafe {
             let held = |part: usize, first: usize, len| Partials {
                 values: std::slice::from_raw_parts_mut(
@@ -175,13 +193,13 @@ impl Plan for Reduction {
                 groups * self.parts,
                 group.min(outputs).saturating_mul(part_len),
                 &|tasks, _| {
-                    let (mut values, mut positions) = ([0.0; BLOCK], [0; BLOCK]);
+                    let mut values = [0.0; BLOCK];
+                    let mut positions = [0; BLOCK];
                     for task in tasks {
-                        let (first, part) = (task % groups * group, task / groups);
-                        let (len, span) = (
-                            group.min(outputs - first),
-                            inputs.min(part * part_len)..inputs.min((part + 1) * part_len),
-                        );
+                        let first = task % groups * group;
+                        let part = task / groups;
+                        let len = group.min(outputs - first);
+                        let span = inputs.min(part * part_len)..inputs.min((part + 1) * part_len);
                         let mut results = match self.parts {
                             1 => Partials {
                                 values: &mut values[..len],

@@ -35,19 +35,22 @@ impl Rows {
     }
 }
 
-/// Those of a launch. `norm` has up to six operands.
+/// The address of each operand in a launch. `norm` has up to six operands.
 type Addresses = [Address; 6];
 
+struct NormParameters {
+    mode: NormMode,
+    epsilon: f64,
+    residual: Option<Rows>,
+    /// Receives `x + residual`.
+    sum: Option<Rows>,
+    scale: Option<Rows>,
+    bias: Option<Rows>,
+}
+
 enum Function {
-    /// With the residual, the sum, the scale and the bias.
-    Norm {
-        mode: NormMode,
-        epsilon: f64,
-        others: Box<[Option<Rows>; 4]>,
-    },
-    Softmax {
-        log: bool,
-    },
+    Norm(Box<NormParameters>),
+    Softmax { log: bool },
 }
 
 struct RowWise<T> {
@@ -55,7 +58,7 @@ struct RowWise<T> {
     x: Rows,
     out: Rows,
     function: Function,
-    /// The row, and a spare one.
+    /// Each worker's copy of the row, followed by a spare row.
     buffers: Region<T>,
     workspace: Workspace,
 }
@@ -79,13 +82,15 @@ fn plan<T: Real>(
 }
 
 pub(super) fn norm<T: Real>(machine: &'static Machine, op: Norm) -> Box<dyn Plan> {
-    let others = [&op.residual, &op.sum, &op.scale, &op.bias].map(|o| o.as_ref().map(Rows::new));
-    plan::<T>(
-        machine,
-        &op.x,
-        &op.out,
-        Function::Norm { mode: op.mode, epsilon: op.epsilon, others: Box::new(others) },
-    )
+    let parameters = NormParameters {
+        mode: op.mode,
+        epsilon: op.epsilon,
+        residual: op.residual.as_ref().map(Rows::new),
+        sum: op.sum.as_ref().map(Rows::new),
+        scale: op.scale.as_ref().map(Rows::new),
+        bias: op.bias.as_ref().map(Rows::new),
+    };
+    plan::<T>(machine, &op.x, &op.out, Function::Norm(Box::new(parameters)))
 }
 
 pub(super) fn softmax<T: Real>(machine: &'static Machine, op: Softmax) -> Box<dyn Plan> {
@@ -97,13 +102,15 @@ impl<T: Real> RowWise<T> {
     /// The operands lie at `addresses`.
     #[inline(always)]
     unsafe fn run(&self, addresses: &Addresses, row: usize, values: &mut [T], spare: &mut [T]) {
-        let (isa, len) = (self.machine.isa, T::from_f64(values.len() as f64));
-        // SAFETY: the caller's promise.
+        let isa = self.machine.isa;
+        let len = T::from_f64(values.len() as f64);
+        // SAFETY: each operand lies at its address, and its rows are as long as `values`.
         unsafe {
             self.x.line(addresses, row).read(isa, values);
             match &self.function {
-                Function::Norm { mode, epsilon, others } => {
-                    let [residual, total, scale, bias] = &**others;
+                Function::Norm(parameters) => {
+                    let NormParameters { mode, epsilon, residual, sum: total, scale, bias } =
+                        &**parameters;
                     if let Some(residual) = residual {
                         each_with(values, residual.line(addresses, row).borrow(isa, spare), T::add);
                     }
@@ -146,11 +153,13 @@ impl<T: Real> Plan for RowWise<T> {
     }
 
     unsafe fn execute(&self, _: NativeStream, arguments: &[*mut u8]) -> Result<()> {
-        let (Machine { isa, threads }, workspace) = (self.machine, Address::workspace(arguments));
+        let Machine { isa, threads } = self.machine;
+        let workspace = Address::workspace(arguments);
         let addresses =
             std::array::from_fn(|i| arguments.get(i).map_or(workspace, |&p| Address::new(p)));
         threads.split(self.x.starts.walk.len, self.buffers.len, &|rows, worker| {
-            // SAFETY: see the parent module.
+            // SAFETY: the host passes views that fit the descriptor, and the workspace that was
+            // asked for. Each task has its own rows, and reads a row before it writes it.
             isa.vectorize(
                 #[inline(always)]
                 || unsafe {

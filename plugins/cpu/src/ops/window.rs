@@ -14,28 +14,29 @@ use crate::product::{Epilogue, Left};
 use crate::view::{BLOCK, Line, Walk};
 
 /// Windows over an image, as if it had three spatial axes.
-struct Slide {
+struct SlidingWindows {
     x: Operand,
-    /// Each with the image's stride along it.
-    axes: [(Window, usize); 3],
+    windows: [Window; 3],
+    /// The image's stride along each window's axis.
+    strides: [usize; 3],
     outputs: [usize; 3],
     channels: usize,
     taps: usize,
 }
 
-impl Slide {
+impl SlidingWindows {
     fn new(x: &Operand, windows: &[Window]) -> Self {
-        let mut axes = [(Window::UNIT, 0); 3];
-        for (axis, (&window, &stride)) in
-            axes[3 - windows.len()..].iter_mut().zip(windows.iter().zip(&x.strides[1..]))
-        {
-            *axis = (window, stride);
-        }
+        let added = 3 - windows.len();
+        let mut all_windows = [Window::UNIT; 3];
+        all_windows[added..].copy_from_slice(windows);
+        let mut strides = [0; 3];
+        strides[added..].copy_from_slice(&x.strides[1..=windows.len()]);
         let taps = windows.iter().fold(1, |taps: usize, window| taps.saturating_mul(window.size));
         Self {
             x: x.clone(),
-            axes,
-            outputs: axes.map(|axis| axis.0.output()),
+            windows: all_windows,
+            strides,
+            outputs: all_windows.map(|window| window.output()),
             channels: x.shape[x.rank() - 1],
             taps,
         }
@@ -50,11 +51,15 @@ impl Slide {
         channel: usize,
         mut visit: impl FnMut(usize, Line),
     ) {
-        let ([depth, height, width], step) = (self.outputs, self.x.strides[self.x.rank() - 1]);
+        let [depth, height, width] = self.outputs;
+        let step = self.x.strides[self.x.rank() - 1];
         let at = [pixel / width / height % depth, pixel / width % height, pixel % width];
         let base = pixel / width / height / depth * self.x.strides[0] + channel * step;
         let taps = |axis: usize| {
-            let ((window, stride), start) = (self.axes[axis], at[axis] * self.axes[axis].0.stride);
+            let window = self.windows[axis];
+            let stride = self.strides[axis];
+            let start = at[axis] * window.stride;
+            // The first tap that lies at `edge` of the padded image, or past it.
             let reaching =
                 |edge: usize| edge.saturating_sub(start).div_ceil(window.dilation).min(window.size);
             (reaching(window.before)..reaching(window.before + window.input))
@@ -64,7 +69,7 @@ impl Slide {
         for (i, a) in outer {
             for (j, b) in middle.clone() {
                 for (k, c) in inner.clone() {
-                    let tap = (i * self.axes[1].0.size + j) * self.axes[2].0.size + k;
+                    let tap = (i * self.windows[1].size + j) * self.windows[2].size + k;
                     visit(
                         tap,
                         Line {
@@ -90,7 +95,8 @@ impl Slide {
             pixels,
             self.channels.saturating_mul(self.taps),
             &|pixels: Range<usize>, _| {
-                let (mut values, mut spare) = ([T::ZERO; BLOCK], [T::ZERO; BLOCK]);
+                let mut values = [T::ZERO; BLOCK];
+                let mut spare = [T::ZERO; BLOCK];
                 machine.isa.vectorize(
                     #[inline(always)]
                     || {
@@ -114,24 +120,27 @@ fn pixel_walk<const N: usize>(images: [&Layout; N]) -> Walk<N> {
 
 struct Pooling<T> {
     machine: &'static Machine,
-    slide: Slide,
+    sliding: SlidingWindows,
     pixels: Walk<1>,
     op: Pool,
     arithmetic: PhantomData<T>,
 }
 
 pub(super) fn pool<T: Real>(machine: &'static Machine, op: Pool) -> Box<dyn Plan> {
-    let (slide, pixels) = (Slide::new(&op.x, &op.windows), pixel_walk([&op.out]));
-    Box::new(Pooling::<T> { machine, slide, pixels, op, arithmetic: PhantomData })
+    let sliding = SlidingWindows::new(&op.x, &op.windows);
+    let pixels = pixel_walk([&op.out]);
+    Box::new(Pooling::<T> { machine, sliding, pixels, op, arithmetic: PhantomData })
 }
 
 impl<T: Real> Plan for Pooling<T> {
     unsafe fn execute(&self, _: NativeStream, arguments: &[*mut u8]) -> Result<()> {
-        let (op, isa) = (&self.op, self.machine.isa);
+        let op = &self.op;
+        let isa = self.machine.isa;
         let [x, out] = [&op.x, &op.out].map(|operand| Address::of(operand, arguments));
         let whole_window = op.windows.iter().map(|window| window.size as f64).product();
-        let (dtype, step) = (op.out.dtype, op.out.strides[op.out.rank() - 1]);
-        self.slide.run(
+        let dtype = op.out.dtype;
+        let step = op.out.strides[op.out.rank() - 1];
+        self.sliding.run(
             self.machine,
             #[inline(always)]
             |pixel, channel, values: &mut [T], spare| {
@@ -140,13 +149,14 @@ impl<T: Real> Plan for Pooling<T> {
                     PoolMode::Avg => T::ZERO,
                 });
                 let mut seen = 0;
-                self.slide.for_each_tap(
+                self.sliding.for_each_tap(
                     x,
                     pixel,
                     channel,
                     #[inline(always)]
                     |_, line| {
-                        // SAFETY: see the parent module.
+                        // SAFETY: `for_each_tap` gives only lines inside the image, which the host
+                        // passed.
                         let tap = unsafe { line.borrow(isa, spare) };
                         match op.mode {
                             PoolMode::Max => each_with(values, tap, T::larger),
@@ -161,7 +171,8 @@ impl<T: Real> Plan for Pooling<T> {
                     each(values, |sum| sum / count);
                 }
                 let start = out.add(self.pixels.offsets(pixel)[0] + channel * step, dtype);
-                // SAFETY: see the parent module.
+                // SAFETY: the host passed `out`, and only this task has these channels of this
+                // pixel.
                 unsafe { Line { start, dtype, step }.write(isa, values) };
             },
         );
@@ -178,7 +189,7 @@ pub(super) fn is_depthwise(op: &Conv) -> bool {
 
 struct Depthwise<T> {
     machine: &'static Machine,
-    slide: Slide,
+    sliding: SlidingWindows,
     /// The offset of each pixel in `out` and in the residual.
     pixels: Walk<2>,
     /// The filters as `[tap][channel]`.
@@ -191,11 +202,11 @@ pub(super) fn depthwise<T: Real>(machine: &'static Machine, op: &Conv) -> Box<dy
     let mut by_tap = op.w.layout.clone();
     by_tap.shape.rotate_left(1);
     by_tap.strides.rotate_left(1);
-    let (dense, mut workspace) =
-        (Layout::dense(T::DTYPE, by_tap.shape.clone()), Workspace::default());
+    let dense = Layout::dense(T::DTYPE, by_tap.shape.clone());
+    let mut workspace = Workspace::default();
     Box::new(Depthwise::<T> {
         machine,
-        slide: Slide::new(&op.x, &op.windows),
+        sliding: SlidingWindows::new(&op.x, &op.windows),
         pixels: pixel_walk([&op.y, op.residual.as_ref().unwrap_or(&op.y)]),
         filters: Left::staged(&mut workspace, op.w.index, &by_tap, &dense, dense.len()),
         epilogue: super::conv::epilogue(op),
@@ -209,24 +220,26 @@ impl<T: Real> Plan for Depthwise<T> {
     }
 
     unsafe fn execute(&self, _: NativeStream, arguments: &[*mut u8]) -> Result<()> {
-        let (isa, x) = (self.machine.isa, Address::of(&self.slide.x, arguments));
+        let isa = self.machine.isa;
+        let x = Address::of(&self.sliding.x, arguments);
         let targets = self.epilogue.targets(arguments);
-        // SAFETY: see the parent module.
+        // SAFETY: the host passes views that fit the descriptor, and the workspace that was asked
+        // for. Each task has its own pixels, and the filters' copy has every tap of every channel.
         unsafe {
             let filters = self.filters.prepare(self.machine, arguments);
-            self.slide.run(
+            self.sliding.run(
                 self.machine,
                 #[inline(always)]
                 |pixel, channel, sums: &mut [T], spare| {
                     sums.fill(T::ZERO);
-                    self.slide.for_each_tap(
+                    self.sliding.for_each_tap(
                         x,
                         pixel,
                         channel,
                         #[inline(always)]
                         |tap, line| {
                             let weights =
-                                filters.get::<T>().add(tap * self.slide.channels + channel);
+                                filters.get::<T>().add(tap * self.sliding.channels + channel);
                             let weights = std::slice::from_raw_parts(weights, sums.len());
                             for ((sum, &value), &weight) in
                                 sums.iter_mut().zip(line.borrow(isa, spare)).zip(weights)

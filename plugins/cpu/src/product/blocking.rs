@@ -5,8 +5,8 @@ use std::ops::Range;
 use super::tile::{ROWS, STREAMS};
 
 /// Fewer multiplications than this are not worth a task.
-const LEAST_WORK: usize = 1 << 18;
-/// Enough that the last one leaves no thread idle for long.
+const MIN_WORK: usize = 1 << 18;
+/// Each thread gets enough tasks that the last one leaves no other idle for long.
 const TASKS_PER_THREAD: usize = 8;
 
 /// The sizes of a batch of products.
@@ -30,35 +30,35 @@ pub(crate) struct Blocking {
     extent: Extent,
     /// The columns of a panel.
     pub width: usize,
-    /// The rows and the panels of a block.
-    size: [usize; 2],
+    block_rows: usize,
+    block_panels: usize,
 }
 
 impl Blocking {
-    /// Blocks of no more than about `most` rows and panels, for `threads` to share.
-    pub fn new(threads: usize, extent: Extent, width: usize, most: [usize; 2]) -> Self {
+    /// Blocks of no more than about `max_block` rows and panels, for `threads` to share.
+    pub fn new(threads: usize, extent: Extent, width: usize, max_block: [usize; 2]) -> Self {
         let Extent { batch, rows, depth, columns } = extent;
-        // Fewer rows than a tile's take as long, waiting for the right matrix.
+        // A product with fewer rows than a tile takes as long as a whole tile, because it waits for
+        // the right matrix.
         let work =
             [batch, rows.max(ROWS), depth, columns].into_iter().fold(1, usize::saturating_mul);
         let wanted =
-            if threads == 1 { 1 } else { (TASKS_PER_THREAD * threads).min(work / LEAST_WORK) };
-        let even = |total: usize, most: usize| total.div_ceil(total.div_ceil(most).max(1)).max(1);
+            if threads == 1 { 1 } else { (TASKS_PER_THREAD * threads).min(work / MIN_WORK) };
+        // The size of the fewest equal parts of `total` that are no larger than `max`.
+        let even = |total: usize, max: usize| total.div_ceil(total.div_ceil(max).max(1)).max(1);
         let has_streams = rows == 1 && columns / width >= 2 * STREAMS * threads;
-        let least_panels = if has_streams { STREAMS } else { 1 };
-        let sized = |[most_rows, most_panels]: [usize; 2]| Self {
+        let min_panels = if has_streams { STREAMS } else { 1 };
+        let sized = |[max_rows, max_panels]: [usize; 2]| Self {
             extent,
             width,
-            size: [
-                even(rows, most_rows).next_multiple_of(ROWS).min(rows),
-                even(columns / width, most_panels).next_multiple_of(least_panels),
-            ],
+            block_rows: even(rows, max_rows).next_multiple_of(ROWS).min(rows),
+            block_panels: even(columns / width, max_panels).next_multiple_of(min_panels),
         };
-        let mut blocking = sized(most);
+        let mut blocking = sized(max_block);
         while blocking.count() < wanted {
             // The squarest block reads the least for its work.
-            let [rows, panels] = blocking.size;
-            blocking = match (rows > 4 * ROWS, panels > least_panels) {
+            let Self { block_rows: rows, block_panels: panels, .. } = blocking;
+            blocking = match (rows > 4 * ROWS, panels > min_panels) {
                 (true, true) if rows > 2 * panels * width => sized([rows / 2, panels]),
                 (_, true) => sized([rows, panels / 2]),
                 (true, false) => sized([rows / 2, panels]),
@@ -68,12 +68,12 @@ impl Blocking {
         blocking
     }
 
-    pub fn most_rows(&self) -> usize {
-        self.size[0]
+    pub fn max_rows(&self) -> usize {
+        self.block_rows
     }
 
-    pub fn most_columns(&self) -> usize {
-        self.size[1] * self.width
+    pub fn max_columns(&self) -> usize {
+        self.block_panels * self.width
     }
 
     /// The panels of the whole matrix.
@@ -89,8 +89,8 @@ impl Blocking {
     pub fn grid(&self) -> [usize; 2] {
         let whole = self.extent.columns / self.width;
         [
-            self.extent.rows.div_ceil(self.size[0]),
-            whole.div_ceil(self.size[1]) + self.panels() - whole,
+            self.extent.rows.div_ceil(self.block_rows),
+            whole.div_ceil(self.block_panels) + self.panels() - whole,
         ]
     }
 
@@ -99,19 +99,22 @@ impl Blocking {
         self.extent.batch.saturating_mul(down).saturating_mul(across)
     }
 
-    /// Blocks go across first, so that the next has the same rows and the panels that follow.
+    /// The block of a task. Blocks go across first, so that the next one has the same rows and the
+    /// panels that follow.
     pub fn block(&self, index: usize) -> Block {
-        let ([down, across], [rows, panels]) = (self.grid(), self.size);
-        let (row, panel) = (index / across % down * rows, index % across * panels);
+        let [down, across] = self.grid();
+        let row = index / across % down * self.block_rows;
+        let panel = index % across * self.block_panels;
         let whole = self.extent.columns / self.width;
+        let panels = if panel < whole {
+            panel..whole.min(panel + self.block_panels)
+        } else {
+            whole..whole + 1
+        };
         Block {
             product: index / across / down,
-            rows: row..self.extent.rows.min(row + rows),
-            columns: self.columns_of(if panel < whole {
-                panel..whole.min(panel + panels)
-            } else {
-                whole..whole + 1
-            }),
+            rows: row..self.extent.rows.min(row + self.block_rows),
+            columns: self.columns_of(panels),
         }
     }
 }

@@ -51,12 +51,15 @@ impl Epilogue {
     pub fn fused<T: Real>(&self) -> Option<Fused<T>> {
         let is_plain = self.dtype == T::DTYPE && self.operands().iter().all(|o| o.step == 1);
         let is_relu = self.activation == Some(Activation::Relu);
-        is_plain.then(|| Fused {
+        if !is_plain {
+            return None;
+        }
+        Some(Fused {
             alpha: (self.alpha != 1.0).then(|| T::from_f64(self.alpha)),
             beta: self.c.map(|_| T::from_f64(self.beta)),
             has_bias: self.bias.is_some(),
             is_relu,
-            later: self.activation.filter(|_| !is_relu),
+            later: if is_relu { None } else { self.activation },
         })
     }
 
@@ -73,9 +76,11 @@ impl Epilogue {
         spare: &mut [T],
     ) {
         let line = |start, columns: Columns| Line { start, dtype: self.dtype, step: columns.step };
-        let (alpha, beta, spare) =
-            (T::from_f64(self.alpha), T::from_f64(self.beta), &mut spare[..sums.len()]);
-        // SAFETY: the caller's promise. `c` may be `out`, and is no longer borrowed when that is written.
+        let alpha = T::from_f64(self.alpha);
+        let beta = T::from_f64(self.beta);
+        let spare = &mut spare[..sums.len()];
+        // SAFETY: each target has as many columns as `sums`. `c` may be `out`, and is no longer
+        // borrowed when that is written.
         unsafe {
             if let Some(columns) = self.c {
                 each_with(sums, line(c, columns).borrow(isa, spare), |sum, c| {
@@ -99,11 +104,12 @@ impl Epilogue {
     }
 }
 
-/// An [`Epilogue`] on whole vectors: [`Self::finish`] for each, then [`Self::activate`] for the row.
+/// An [`Epilogue`] on whole vectors: [`Self::finish`] for each, then [`Self::activate`] for the
+/// row.
 #[derive(Clone, Copy)]
 pub(crate) struct Fused<T> {
     alpha: Option<T>,
-    /// Set if there is a `c`.
+    /// The factor of `c`, if there is a `c`.
     beta: Option<T>,
     has_bias: bool,
     is_relu: bool,
@@ -137,14 +143,16 @@ impl<T: Real> Fused<T> {
                 for i in 0..M {
                     let row = targets[i];
                     for j in 0..N {
-                        let ($sum, offset) = (&mut sums[i][j], column + j * V::LANES);
+                        let $sum = &mut sums[i][j];
+                        let offset = column + j * V::LANES;
                         let $at = |operand: usize| row[operand].get::<T>().wrapping_add(offset);
                         $body;
                     }
                 }
             };
         }
-        // SAFETY: the caller's promise. `c` may be `out`, and all of it is read first.
+        // SAFETY: each target has these columns, and the processor has `V`. `c` may be `out`, and
+        // all of it is read first.
         unsafe {
             if let Some(alpha) = self.alpha {
                 each_sum!(|sum, _| *sum = sum.times(V::splat(alpha)));
@@ -167,7 +175,8 @@ impl<T: Real> Fused<T> {
     #[inline(always)]
     pub unsafe fn activate(&self, isa: Isa, [out, ..]: Targets, len: usize) {
         if let Some(activation) = self.later {
-            // SAFETY: the caller's promise.
+            // SAFETY: `finish` has written `len` elements of `T` at `out`, and nothing else uses
+            // them.
             unary::<T>(isa, activation.into(), unsafe {
                 std::slice::from_raw_parts_mut(out.get(), len)
             });

@@ -2,18 +2,25 @@
 
 use std::ops::Range;
 
-use super::tile::{Ahead, Panels, ROWS, Tile, dot, kernel, tiles};
+use super::tile::{Panels, Prefetch, ROWS, Tile, dot, kernel, tiles};
 use super::vector::{Tiled, Vector, WithVector};
 use crate::machine::Isa;
 use crate::number::Real;
 
 type Kernel<T> = unsafe fn(&Tile<'_, T>);
 
+/// A row-major matrix as a slice or a pointer, with the distance between its rows.
+#[derive(Clone, Copy)]
+pub(crate) struct Strided<D> {
+    pub data: D,
+    pub stride: usize,
+}
+
 /// The tile kernels of one instruction set.
 #[derive(Clone, Copy)]
 pub(crate) struct Kernels<T: 'static> {
     pub lanes: usize,
-    /// By the number of vectors, then of rows.
+    /// The kernel for each number of vectors in a row, and then for each number of rows.
     table: &'static [[Kernel<T>; ROWS]],
     dot: unsafe fn(&[T], &[T]) -> T,
 }
@@ -43,7 +50,8 @@ impl<T: Tiled> Kernels<T> {
     /// The pointers hold all that the tile names, with its columns rounded up to whole vectors.
     #[inline(always)]
     pub unsafe fn run(&self, tile: &Tile<'_, T>) {
-        // SAFETY: the caller's promise. The table is that of an `Isa`, which the processor has.
+        // SAFETY: the tile's pointers hold all that it names. The table is that of an `Isa`, which
+        // the processor has.
         unsafe { self.table[tile.b.columns.div_ceil(self.lanes) - 1][tile.a.len() - 1](tile) }
     }
 
@@ -51,30 +59,34 @@ impl<T: Tiled> Kernels<T> {
     /// spaced. The panels that lie `next` bytes on are fetched meanwhile.
     ///
     /// # Safety
-    /// As for [`Self::run`].
+    /// `a` and `sums` hold `rows` rows, and `b` has `depth` rows. The columns of `b` and `sums` are
+    /// rounded up to whole vectors.
     #[inline(always)]
     pub unsafe fn run_rows(
         &self,
         [rows, depth]: [usize; 2],
-        (a, a_stride): (*const T, usize),
-        (b, next): (Panels<T>, Option<usize>),
-        (sums, sums_stride): (*mut T, usize),
+        a: Strided<*const T>,
+        b: Panels<T>,
+        next: Option<usize>,
+        sums: Strided<*mut T>,
         accumulate: bool,
     ) {
-        let (count, piece) = (tiles(rows).len(), [depth, b.row_stride * size_of::<T>()]);
+        let count = tiles(rows).len();
+        let piece = [depth, b.row_stride * size_of::<T>()];
         for (index, rows) in tiles(rows).enumerate() {
-            let a: [_; ROWS] = std::array::from_fn(|i| a.wrapping_add((rows.start + i) * a_stride));
+            let a: [_; ROWS] =
+                std::array::from_fn(|i| a.data.wrapping_add((rows.start + i) * a.stride));
             let tile = Tile {
                 a: &a[..rows.len()],
                 runs: &[Range { start: 0, end: depth }],
                 b,
-                sums: sums.wrapping_add(rows.start * sums_stride),
-                sums_stride,
+                sums: sums.data.wrapping_add(rows.start * sums.stride),
+                sums_stride: sums.stride,
                 accumulate,
-                ahead: Ahead::share(next, piece, [index, count]),
+                prefetch: Prefetch::share(next, piece, [index, count]),
                 finish: None,
             };
-            // SAFETY: the caller's promise.
+            // SAFETY: the tile names only rows below `rows`, which `a` and `sums` hold.
             unsafe { self.run(&tile) }
         }
     }
@@ -82,37 +94,40 @@ impl<T: Tiled> Kernels<T> {
     /// The sum of the products of two slices of one length.
     #[inline(always)]
     pub fn dot(&self, a: &[T], b: &[T]) -> T {
-        // SAFETY: it is that of an `Isa`, which the processor has.
+        // SAFETY: the function is that of an `Isa`, which the processor has.
         unsafe { (self.dot)(a, b) }
     }
 
-    /// `c (+)= a · b` for small row-major matrices, each given with the distance between its rows.
+    /// `c (+)= a · b` for small row-major matrices.
     ///
     /// The rows of `b` and `c` have room for `n` rounded up to whole vectors.
     pub fn multiply(
         &self,
         [m, n, k]: [usize; 3],
-        a: (&[T], usize),
-        b: (&[T], usize),
-        c: (&mut [T], usize),
+        a: Strided<&[T]>,
+        b: Strided<&[T]>,
+        c: Strided<&mut [T]>,
         accumulate: bool,
     ) {
         let holds =
             |len, rows: usize, stride, columns| rows == 0 || (rows - 1) * stride + columns <= len;
-        let (padded, width) = (n.next_multiple_of(self.lanes), self.width(n).max(1));
+        let padded = n.next_multiple_of(self.lanes);
+        let width = self.width(n).max(1);
         assert!(
-            holds(a.0.len(), m, a.1, k)
-                && holds(b.0.len(), k, b.1, padded)
-                && holds(c.0.len(), m, c.1, padded)
+            holds(a.data.len(), m, a.stride, k)
+                && holds(b.data.len(), k, b.stride, padded)
+                && holds(c.data.len(), m, c.stride, padded)
         );
-        let (whole, rest) = (padded / width, padded % width);
+        let whole = padded / width;
+        let rest = padded % width;
         for (first, count, columns) in [(0, whole, width), (whole * width, 1, rest)] {
             if count * columns > 0 {
-                let start = b.0.as_ptr().wrapping_add(first);
-                let b = Panels { start, count, columns, row_stride: b.1, panel_stride: width };
-                let c = (c.0.as_mut_ptr().wrapping_add(first), c.1);
+                let start = b.data.as_ptr().wrapping_add(first);
+                let b = Panels { start, count, columns, row_stride: b.stride, panel_stride: width };
+                let a = Strided { data: a.data.as_ptr(), stride: a.stride };
+                let c = Strided { data: c.data.as_mut_ptr().wrapping_add(first), stride: c.stride };
                 // SAFETY: the assertion above covers every tile.
-                unsafe { self.run_rows([m, k], (a.0.as_ptr(), a.1), (b, None), c, accumulate) }
+                unsafe { self.run_rows([m, k], a, b, None, c, accumulate) }
             }
         }
     }

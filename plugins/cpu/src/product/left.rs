@@ -21,7 +21,7 @@ pub(crate) struct Left<T> {
 struct Staging<T> {
     region: Region<T>,
     from: View,
-    /// Where each element goes, in rising order.
+    /// The offset in the copy of each element, in rising order.
     to: Walk<1>,
     /// Where in the region the copy starts.
     offset: usize,
@@ -41,7 +41,9 @@ impl<T: Real> Left<T> {
         to: &Layout,
         len: usize,
     ) -> Self {
-        let (from, offset, to) = (View::new(from), to.offset, View::new(to).walk);
+        let from = View::new(from);
+        let offset = to.offset;
+        let to = View::new(to).walk;
         Self {
             operand,
             copy: Some(Staging { region: workspace.shared(len), from, to, offset }),
@@ -62,7 +64,7 @@ impl<T: Real> Left<T> {
         let operand = Address::new(arguments[self.operand]);
         let Some(staging) = &self.copy else { return operand.add(self.skipped, T::DTYPE) };
         let copy = staging.region.address(Address::workspace(arguments), 0);
-        // SAFETY: the caller's promise.
+        // SAFETY: the arguments hold the operand, and a workspace that has this region.
         unsafe { staging.fill(machine, operand, copy) };
         copy.add(self.skipped, T::DTYPE)
     }
@@ -85,11 +87,13 @@ impl<T: Real> Staging<T> {
         machine.threads.split(self.to.len, 1, &|Range { mut start, end }, _| {
             let mut filled = end_of(start);
             while start < end {
-                let (first, len) = (place(start), (run - start % run).min(end - start));
+                let first = place(start);
+                let len = (run - start % run).min(end - start);
                 part(filled..first).fill(T::ZERO);
-                // SAFETY: the caller's promise.
+                // SAFETY: the operand has these positions, since `from` has the shape of `to`.
                 unsafe { self.from.read(machine.isa, operand, start, part(first..first + len)) };
-                (start, filled) = (start + len, first + len);
+                start += len;
+                filled = first + len;
             }
         });
         part(end_of(self.to.len)..self.region.len).fill(T::ZERO);

@@ -4,8 +4,8 @@
 //! covers a strided matrix and the windows of a padded image alike, so a convolution builds no
 //! matrix of patches. A constant right matrix is packed at initialize; any other block by block.
 //!
-//! A task has a block of rows and of panels. The panels stay in L2, and each tile of rows goes across
-//! all of them, so that it is read once and its results are written in order.
+//! A task has a block of rows and of panels. The panels stay in L2, and each tile of rows goes
+//! across all of them, so that it is read once and its results are written in order.
 
 mod blocking;
 mod epilogue;
@@ -20,13 +20,13 @@ use std::ops::Range;
 
 pub(crate) use blocking::{Block, Blocking, Extent};
 pub(crate) use epilogue::{Columns, Epilogue, Fused, Targets};
-pub(crate) use kernels::Kernels;
+pub(crate) use kernels::{Kernels, Strided};
 pub(crate) use left::Left;
 use packed::Packed;
 pub(crate) use right::Right;
 use stream_executor_sdk::{NativeStream, Packing, Plan, Result};
-use tile::{Ahead, Tile, tiles};
-pub(crate) use tile::{MOST_WIDTH, Panels, ROWS};
+pub(crate) use tile::{MAX_WIDTH, Panels, ROWS};
+use tile::{Prefetch, Tile, tiles};
 pub(crate) use vector::{Tiled, Vector, WithVector, prefetch_run};
 
 use crate::machine::Machine;
@@ -34,12 +34,13 @@ use crate::memory::{Address, Region, Workspace};
 use crate::view::Walk;
 
 /// The most runs of neighbouring elements that a piece of the depth is made of.
-const MOST_RUNS: usize = 128;
+const MAX_RUNS: usize = 128;
 /// The most rows of a task, which stay in L2 for the next one.
-const MOST_ROWS: usize = 40 * ROWS;
+const MAX_ROWS: usize = 40 * ROWS;
 /// The most columns of a task.
-const MOST_COLUMNS: usize = 1024;
-/// The size of a piece of a row. A tile's stay in L1 while the panels pass.
+const MAX_COLUMNS: usize = 1024;
+/// The bytes of a row of the left matrix that one piece of the depth takes. A tile's rows stay in
+/// L1 while the panels pass.
 const ROW_BYTES: usize = 2 << 10;
 /// The size of a piece of a task's panels. It stays in L2 beside the next, which is being fetched.
 const PIECE_BYTES: usize = 128 << 10;
@@ -48,25 +49,26 @@ const PIECE_BYTES: usize = 128 << 10;
 pub(crate) type Axes<const N: usize> = Vec<(usize, [usize; N])>;
 
 fn walk<const N: usize>(axes: &[(usize, [usize; N])]) -> Walk<N> {
-    let shape: Vec<_> = axes.iter().map(|axis| axis.0).collect();
-    let strides: [Vec<_>; N] = std::array::from_fn(|i| axes.iter().map(|axis| axis.1[i]).collect());
+    let shape: Vec<_> = axes.iter().map(|&(size, _)| size).collect();
+    let strides: [Vec<_>; N] =
+        std::array::from_fn(|i| axes.iter().map(|(_, strides)| strides[i]).collect());
     Walk::new(&shape, strides.each_ref().map(Vec::as_slice))
 }
 
 /// A batch of products. All strides count real elements.
 pub(crate) struct Problem<T> {
-    /// With strides in the left matrix, the right one, `out`, `c` and `bias`.
+    /// The batch axes, with their strides in the left matrix, the right one, `out`, `c` and `bias`.
     pub batch: Axes<5>,
-    /// With strides in the left matrix, `out` and `c`.
+    /// The axes of the rows, with their strides in the left matrix, `out` and `c`.
     pub rows: Axes<3>,
-    /// With strides in the left matrix.
+    /// The axes that are summed over, with their strides in the left matrix.
     pub depth: Axes<1>,
     pub columns: usize,
     pub left: Left<T>,
     pub right: Right,
     pub right_is_constant: bool,
     pub epilogue: Epilogue,
-    /// Already holds what `left` needs.
+    /// The workspace so far, which already holds what `left` needs.
     pub workspace: Workspace,
 }
 
@@ -84,7 +86,7 @@ pub(crate) struct Product<T: 'static> {
     is_streamed: bool,
     fused: Option<Fused<T>>,
     blocking: Blocking,
-    /// A spare row, then the sums.
+    /// Each worker's spare row, followed by its sums.
     sums: Region<T>,
     /// A piece of a task's panels, unless they are packed ahead.
     panels: Region<T>,
@@ -93,8 +95,9 @@ pub(crate) struct Product<T: 'static> {
 impl<T: Tiled> Product<T> {
     pub fn new(machine: &'static Machine, mut problem: Problem<T>) -> Self {
         let kernels = Kernels::new(machine.isa);
-        let (batch, rows, depth) =
-            (walk(&problem.batch), walk(&problem.rows), walk(&problem.depth));
+        let batch = walk(&problem.batch);
+        let rows = walk(&problem.rows);
+        let depth = walk(&problem.depth);
         let width = kernels.width(problem.columns);
         // Packing a very narrow matrix would be mostly padding.
         let is_packed = problem.right_is_constant && problem.columns * 4 >= width;
@@ -111,11 +114,11 @@ impl<T: Tiled> Product<T> {
         } else {
             PIECE_BYTES / (piece * size_of::<T>())
         };
-        let most = [MOST_ROWS, MOST_COLUMNS.min(in_cache).div_ceil(width)];
-        let blocking = Blocking::new(machine.threads.count(), extent, width, most);
-        // With a single piece nothing is kept, so every tile reuses the same lines.
-        let kept = if piece < depth.len { blocking.most_rows() } else { ROWS };
-        let columns = blocking.most_columns();
+        let max_block = [MAX_ROWS, MAX_COLUMNS.min(in_cache).div_ceil(width)];
+        let blocking = Blocking::new(machine.threads.count(), extent, width, max_block);
+        // With a single piece no sum is kept for a later one, so every tile reuses the same memory.
+        let kept = if piece < depth.len { blocking.max_rows() } else { ROWS };
+        let columns = blocking.max_columns();
         Self {
             packed: is_packed.then(|| Packed::new(&problem, &blocking, depth.len)),
             is_streamed,
@@ -138,7 +141,7 @@ impl<T: Tiled> Product<T> {
     /// The part `depth` of a task's panels, and how many bytes on lies what is needed after it.
     ///
     /// # Safety
-    /// As for [`Self::run_task`].
+    /// The addresses are those of a launch, and no other thread is `worker`.
     #[inline(always)]
     unsafe fn panels(
         &self,
@@ -147,7 +150,8 @@ impl<T: Tiled> Product<T> {
         depth: Range<usize>,
         worker: usize,
     ) -> (Panels<T>, Option<usize>) {
-        let (right, width) = (&self.problem.right, self.blocking.width);
+        let right = &self.problem.right;
+        let width = self.blocking.width;
         let count = columns.len().div_ceil(width);
         let panels = |start: *mut T, row_stride, panel_stride| Panels {
             start,
@@ -173,7 +177,8 @@ impl<T: Tiled> Product<T> {
             let start = source.get::<T>().wrapping_add(depth.start * stride + columns.start);
             return (panels(start, stride, width), Some(depth.len() * stride * size_of::<T>()));
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: only this worker uses its region of panels, and the right matrix at `source` has
+        // the block's rows and columns.
         unsafe {
             let copy = self.panels.slice(launch.workspace, worker);
             right.pack(self.machine.isa, source, depth.clone(), columns.clone(), copy, width);
@@ -185,25 +190,28 @@ impl<T: Tiled> Product<T> {
     /// The addresses are those of a launch, and no other thread is `worker` or has this block.
     #[inline(always)]
     unsafe fn run_task(&self, launch: &Launch, block: &Block, worker: usize) {
-        let (epilogue, columns) = (&self.problem.epilogue, block.columns.len());
+        let epilogue = &self.problem.epilogue;
+        let columns = block.columns.len();
         let [left, _, out, c, bias] = self.batch.offsets(block.product);
         let left = launch.left.get::<T>().wrapping_add(left).cast_const();
         let origin = epilogue.advance(launch.targets, [out, c, bias], block.columns.start);
-        let fused = self.fused.filter(|_| columns.is_multiple_of(self.kernels.lanes));
-        let (stride, count) = (self.blocking.most_columns(), tiles(block.rows.len()).len());
-        let mut runs = [const { 0..0 }; MOST_RUNS];
-        let (mut a, mut targets) = ([left; ROWS], [origin; ROWS]);
+        let fused = if columns.is_multiple_of(self.kernels.lanes) { self.fused } else { None };
+        let stride = self.blocking.max_columns();
+        let count = tiles(block.rows.len()).len();
+        let mut runs = [const { 0..0 }; MAX_RUNS];
+        let mut a = [left; ROWS];
+        let mut targets = [origin; ROWS];
 
         // SAFETY: the walks name only elements of the operands, and panels are padded to vectors.
         unsafe {
             let (spare, sums) = self.sums.slice(launch.workspace, worker).split_at_mut(stride);
-            // Even no depth is one piece, whose sums are 0.
+            // A depth of 0 still takes one piece, whose sums are 0.
             for first in (0..self.depth.len.max(1)).step_by(self.piece) {
                 let depth = first..self.depth.len.min(first + self.piece);
                 let runs = runs_of(&self.depth, depth.clone(), &mut runs);
                 let (b, next) = self.panels(launch, block, depth.clone(), worker);
-                let (is_last, piece) =
-                    (depth.end == self.depth.len, [depth.len(), b.row_stride * size_of::<T>()]);
+                let is_last = depth.end == self.depth.len;
+                let piece = [depth.len(), b.row_stride * size_of::<T>()];
                 let mut offsets = self.rows.offsets_from(block.rows.start);
                 for (index, rows) in tiles(block.rows.len()).enumerate() {
                     for (i, [in_left, in_out, in_c]) in (0..rows.len()).zip(&mut offsets) {
@@ -211,8 +219,9 @@ impl<T: Tiled> Product<T> {
                         targets[i] = epilogue.advance(origin, [in_out, in_c, 0], 0);
                     }
                     let targets = &targets[..rows.len()];
-                    let sums = &mut sums
-                        [if self.piece < self.depth.len { rows.start * stride } else { 0 }..];
+                    let keeps_sums = self.piece < self.depth.len;
+                    let first_sum = if keeps_sums { rows.start * stride } else { 0 };
+                    let sums = &mut sums[first_sum..];
                     self.kernels.run(&Tile {
                         a: &a[..rows.len()],
                         runs,
@@ -220,10 +229,13 @@ impl<T: Tiled> Product<T> {
                         sums: sums.as_mut_ptr(),
                         sums_stride: stride,
                         accumulate: depth.start > 0,
-                        ahead: Ahead::share(next, piece, [index, count]),
-                        finish: fused.filter(|_| is_last).map(|fused| (fused, targets)),
+                        prefetch: Prefetch::share(next, piece, [index, count]),
+                        finish: if is_last { fused.map(|fused| (fused, targets)) } else { None },
                     });
-                    for (i, &targets) in targets.iter().enumerate().filter(|_| is_last) {
+                    if !is_last {
+                        continue;
+                    }
+                    for (i, &targets) in targets.iter().enumerate() {
                         match fused {
                             Some(fused) => fused.activate(self.machine.isa, targets, columns),
                             None => epilogue.finish(
@@ -240,13 +252,13 @@ impl<T: Tiled> Product<T> {
     }
 }
 
-/// The depth that a tile goes through at once: equal pieces of no more than `most`.
-fn piece(depth: &Walk<1>, most: usize) -> usize {
+/// The depth that a tile goes through at once: equal pieces of no more than `max_len`.
+fn piece(depth: &Walk<1>, max_len: usize) -> usize {
     let (run, [step]) = depth.inner();
     // A piece may start and end within a run.
-    let in_runs = (MOST_RUNS - 2).saturating_mul(if step == 1 { run.max(1) } else { 1 });
-    let most = most.min(in_runs) / 16 * 16;
-    depth.len.div_ceil(depth.len.div_ceil(most).max(1)).next_multiple_of(16).max(16)
+    let in_runs = (MAX_RUNS - 2).saturating_mul(if step == 1 { run.max(1) } else { 1 });
+    let max_len = max_len.min(in_runs) / 16 * 16;
+    depth.len.div_ceil(depth.len.div_ceil(max_len).max(1)).next_multiple_of(16).max(16)
 }
 
 /// Fills `runs` with the offsets in a row of the left matrix that `piece` of the depth stands for.
@@ -257,16 +269,19 @@ fn runs_of<'a>(
     runs: &'a mut [Range<usize>],
 ) -> &'a [Range<usize>] {
     let (size, [step]) = depth.inner();
-    let (mut k, mut count) = (piece.start, 0);
+    let mut k = piece.start;
+    let mut count = 0;
     while k < piece.end {
-        let ([start], len) =
-            (depth.offsets(k), if step == 1 { (size - k % size).min(piece.end - k) } else { 1 });
+        let [start] = depth.offsets(k);
+        let len = if step == 1 { (size - k % size).min(piece.end - k) } else { 1 };
         runs[count] = start..start + len;
-        (k, count) = (k + len, count + 1);
+        k += len;
+        count += 1;
     }
     &runs[..count]
 }
 
+/// The addresses of one launch.
 struct Launch {
     left: Address,
     right: Address,
@@ -285,7 +300,8 @@ impl<T: Tiled> Plan for Product<T> {
 
     unsafe fn pack(&self, _: NativeStream, _: usize, from: *const u8, to: *mut u8) -> Result<()> {
         if let Some(packed) = &self.packed {
-            let (from, to) = (Address::new(from.cast_mut()), Address::new(to));
+            let from = Address::new(from.cast_mut());
+            let to = Address::new(to);
             // SAFETY: `from` is the operand, and `to` the packing.
             unsafe { packed.fill::<T>(self.machine, &self.problem.right, &self.blocking, from, to) }
         }
@@ -294,7 +310,8 @@ impl<T: Tiled> Plan for Product<T> {
 
     unsafe fn execute(&self, _: NativeStream, arguments: &[*mut u8]) -> Result<()> {
         let launch = Launch {
-            // SAFETY: these are the arguments of a launch.
+            // SAFETY: the host passes views that fit the descriptor, and the workspace that was
+            // asked for.
             left: unsafe { self.problem.left.prepare(self.machine, arguments) },
             right: Address::new(arguments[self.problem.right.operand]),
             targets: self.problem.epilogue.targets(arguments),

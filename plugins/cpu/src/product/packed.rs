@@ -9,11 +9,11 @@ use crate::number::Real;
 use crate::view::Walk;
 
 pub(super) struct Packed {
-    /// The offset of each in the operand.
+    /// The offset of each distinct matrix in the operand.
     sources: Walk<1>,
-    /// Which of them each product of the batch uses.
+    /// Which distinct matrix each product of the batch uses.
     choice: Walk<1>,
-    /// Those of each.
+    /// The number of panels in one matrix.
     panels: usize,
     panel_len: usize,
     pub packing: Packing,
@@ -21,19 +21,22 @@ pub(super) struct Packed {
 
 impl Packed {
     pub fn new<T: Real>(problem: &Problem<T>, blocking: &Blocking, depth: usize) -> Self {
-        let (panels, width) = (blocking.panels(), blocking.width);
-        let differing: Axes<1> = problem
-            .batch
-            .iter()
-            .map(|&(size, s)| (if s[1] == 0 { 1 } else { size }, [s[1]]))
-            .collect();
-        let shape: Vec<_> = differing.iter().map(|axis| axis.0).collect();
-        let numbers = Layout::dense(T::DTYPE, shape.clone());
-        let choice: Axes<1> = (problem.batch.iter().zip(numbers.axes()))
-            .map(|(axis, (size, stride))| (axis.0, [if size == 1 { 0 } else { stride }]))
-            .collect();
+        let panels = blocking.panels();
+        let width = blocking.width;
+        // A batch axis along which the right matrix is broadcast has only one distinct matrix.
+        let mut differing = Axes::<1>::new();
+        for &(size, [_, stride, ..]) in &problem.batch {
+            differing.push((if stride == 0 { 1 } else { size }, [stride]));
+        }
+        let shape: Vec<_> = differing.iter().map(|&(size, _)| size).collect();
+        let numbering = Layout::dense(T::DTYPE, shape);
+        let mut choice = Axes::<1>::new();
+        for (&(size, _), (distinct, stride)) in problem.batch.iter().zip(numbering.axes()) {
+            choice.push((size, [if distinct == 1 { 0 } else { stride }]));
+        }
         let Right { rows, mirrored, step, .. } = &problem.right;
-        // Besides the view, these fix how it is read, and so what the panels hold.
+        // Besides the operand's view, these values decide how the matrix is read, and so what the
+        // panels hold.
         let sources = walk(&differing);
         let key = format!(
             "{sources:?} {rows:?} {mirrored:?} {} by {step}, {width} of {}",
@@ -64,7 +67,9 @@ impl Packed {
         from: Address,
         to: Address,
     ) {
-        let (panels, len, width) = (self.panels, self.panel_len, blocking.width);
+        let panels = self.panels;
+        let len = self.panel_len;
+        let width = blocking.width;
         machine.threads.run(self.sources.len * panels, &|index, _| {
             let source = from.add(self.sources.offsets(index / panels)[0], right.dtype);
             let columns = blocking.columns_of(index % panels..index % panels + 1);

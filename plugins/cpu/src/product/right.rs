@@ -13,7 +13,7 @@ use crate::view::{Line, Walk};
 
 pub(crate) struct Right {
     pub operand: usize,
-    /// The real type of its elements.
+    /// The real type of the matrix's elements.
     pub dtype: DType,
     /// The offset of each row. A complex row stands for two.
     pub rows: Walk<1>,
@@ -21,12 +21,13 @@ pub(crate) struct Right {
     pub mirrored: Option<usize>,
     /// The distance between columns.
     pub step: usize,
-    /// Whether it is complex. Each element `x + iy` then becomes the real block `[x y; -y x]`, which
-    /// multiplies an interleaved complex row as the number would.
+    /// Whether the matrix is complex. Each element `x + iy` then becomes the real block
+    /// `[x y; -y x]`, which multiplies an interleaved complex row as the number would.
     pub complex: bool,
 }
 
-/// Rows are far apart, so the processor does not fetch the next ones by itself.
+/// How many rows ahead `pack` prefetches. Rows are far apart, so the processor does not do it by
+/// itself.
 const ROWS_AHEAD: usize = 8;
 
 impl Right {
@@ -60,17 +61,20 @@ impl Right {
                 let row = base.get::<T>().wrapping_add(k * stride + columns.start);
                 prefetch_run(row.wrapping_add(ROWS_AHEAD * stride), count * width);
                 for panel in 0..count {
-                    // SAFETY: the caller's promise.
+                    // SAFETY: the matrix is made of `T`, and row `k` has `count` whole panels from
+                    // `row` on.
                     let source = unsafe { slice::from_raw_parts(row.add(panel * width), width) };
                     copy_short(&mut panels[panel * len + i * width..][..width], source);
                 }
             }
-            (columns.start, panels) = (columns.start + count * width, &mut panels[count * len..]);
+            columns.start += count * width;
+            panels = &mut panels[count * len..];
         }
         for (panel, first) in columns.clone().step_by(width).enumerate() {
-            let (columns, panel) =
-                (first..columns.end.min(first + width), &mut panels[panel * len..]);
-            // SAFETY: the caller's promise.
+            let columns = first..columns.end.min(first + width);
+            let panel = &mut panels[panel * len..];
+            // SAFETY: the matrix at `base` has these rows, and this panel's columns are among those
+            // that were asked for.
             unsafe { self.gather(isa, base, rows.clone(), columns, panel, width) };
         }
     }
@@ -78,7 +82,7 @@ impl Right {
     /// [`Self::pack`] for one panel of any matrix.
     ///
     /// # Safety
-    /// As there.
+    /// The matrix lies at `base`, and has these rows and columns.
     pub unsafe fn gather<T: Real>(
         &self,
         isa: Isa,
@@ -94,18 +98,19 @@ impl Right {
             if !padding.is_empty() {
                 padding.fill(T::ZERO);
             }
-            let row = self
-                .mirrored
-                .map_or(k / width, |group| self.rows.len - (k / group + 1) * group + k % group);
+            let row = match self.mirrored {
+                Some(group) => self.rows.len - (k / group + 1) * group + k % group,
+                None => k / width,
+            };
             let start =
                 base.add(self.rows.offsets(row)[0] + columns.start / width * self.step, self.dtype);
             if !self.complex {
-                // SAFETY: the caller's promise.
+                // SAFETY: this row of the matrix has a column for each element of `target`.
                 unsafe { Line { start, dtype: self.dtype, step: self.step }.read(isa, target) };
                 continue;
             }
             for (column, pair) in target.as_chunks_mut().0.iter_mut().enumerate() {
-                // SAFETY: the caller's promise. A complex matrix is made of `T`.
+                // SAFETY: a complex matrix is made of pairs of `T`, and this row has this column.
                 let [x, y] =
                     unsafe { start.get::<T>().add(column * self.step).cast::<[T; 2]>().read() };
                 *pair = if k % 2 == 0 { [x, y] } else { [-y, x] };

@@ -9,7 +9,7 @@ use crate::number::Real;
 /// The most rows of a tile. Six rows of the widest tile use nearly every register.
 pub(crate) const ROWS: usize = 6;
 /// The most columns of a tile, with any instruction set.
-pub(crate) const MOST_WIDTH: usize = 64;
+pub(crate) const MAX_WIDTH: usize = 64;
 /// The panels that a tile of one row goes through at once.
 pub(crate) const STREAMS: usize = 4;
 /// The steps of `k` in one turn of the innermost loop.
@@ -19,7 +19,8 @@ const UNROLL: usize = 4;
 #[inline(always)]
 pub(crate) fn tiles(rows: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
     let count = rows.div_ceil(ROWS);
-    let (short, longer) = (rows / count.max(1), rows % count.max(1));
+    let short = rows / count.max(1);
+    let longer = rows % count.max(1);
     let start = move |index: usize| index * short + index.min(longer);
     (0..count).map(move |index| start(index)..start(index + 1))
 }
@@ -29,7 +30,7 @@ pub(crate) fn tiles(rows: usize) -> impl ExactSizeIterator<Item = Range<usize>> 
 pub(crate) struct Panels<T> {
     pub start: *const T,
     pub count: usize,
-    /// Those of each. Rows hold as many, rounded up to whole vectors.
+    /// The columns of each panel. A row has room for as many, rounded up to whole vectors.
     pub columns: usize,
     pub row_stride: usize,
     pub panel_stride: usize,
@@ -37,14 +38,14 @@ pub(crate) struct Panels<T> {
 
 /// What a tile fetches while it computes. It may name any address.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Ahead {
+pub(crate) struct Prefetch {
     /// The bytes from the start of each panel to the first fetch.
     distance: usize,
-    /// The bytes by which it moves on with each `k`.
+    /// The bytes by which the fetch moves on with each `k`.
     pace: usize,
 }
 
-impl Ahead {
+impl Prefetch {
     /// The share of tile `index` of `count` in fetching `depth` rows of `row_bytes`, which lie
     /// `distance` bytes on. An even pace keeps memory busy, and the tiles from waiting for it.
     #[inline(always)]
@@ -68,7 +69,7 @@ pub(crate) struct Tile<'a, T> {
     pub sums: *mut T,
     pub sums_stride: usize,
     pub accumulate: bool,
-    pub ahead: Ahead,
+    pub prefetch: Prefetch,
     /// If set, each row is finished into its targets, and `sums` is not written.
     pub finish: Option<(Fused<T>, &'a [Targets])>,
 }
@@ -78,10 +79,11 @@ pub(crate) struct Tile<'a, T> {
 /// # Safety
 /// The processor has `V`.
 pub(super) unsafe fn dot<V: Vector>(a: &[V::Real], b: &[V::Real]) -> V::Real {
-    let (a, b) = (a.chunks_exact(V::LANES), b.chunks_exact(V::LANES));
+    let a = a.chunks_exact(V::LANES);
+    let b = b.chunks_exact(V::LANES);
     let rest = a.remainder().iter().zip(b.remainder()).map(|(&a, &b)| a * b);
     let mut lanes = [V::Real::ZERO; 16];
-    // SAFETY: the caller's promise. Each chunk is a vector, and `lanes` holds the widest.
+    // SAFETY: the processor has `V`. Each chunk is one vector, and `lanes` holds the widest.
     unsafe {
         V::enable(
             #[inline(always)]
@@ -102,14 +104,15 @@ pub(super) unsafe fn dot<V: Vector>(a: &[V::Real], b: &[V::Real]) -> V::Real {
 /// # Safety
 /// The pointers hold all that the tile names, and the processor has `V`.
 pub(super) unsafe fn kernel<V: Vector, const M: usize, const N: usize>(tile: &Tile<'_, V::Real>) {
-    // Wider ones are never called, so they need no code.
+    // A kernel wider than `PER_TILE` is never called, so it needs no code.
     if const { N <= V::PER_TILE } {
-        // SAFETY: the caller's promise.
+        // SAFETY: the processor has `V`, and the tile's pointers hold each of its panels.
         unsafe {
             V::enable(
                 #[inline(always)]
                 || {
-                    // One row waits for memory alone, which is faster when read at several places.
+                    // A tile of one row is limited by memory, which is faster when several panels
+                    // are read at once.
                     let together = if M == 1 { tile.b.count / STREAMS * STREAMS } else { 0 };
                     for panel in (0..together).step_by(STREAMS) {
                         multiply::<V, 1, N, STREAMS>(tile, panel);
@@ -124,6 +127,9 @@ pub(super) unsafe fn kernel<V: Vector, const M: usize, const N: usize>(tile: &Ti
 }
 
 /// `M` rows times `P` panels of `N` vectors, from panel `first` on.
+///
+/// # Safety
+/// The pointers hold all that the tile names, and the processor has `V`.
 #[inline(always)]
 #[allow(
     clippy::needless_range_loop,
@@ -138,7 +144,8 @@ unsafe fn multiply<V: Vector, const M: usize, const N: usize, const P: usize>(
     let slot = |panel, i: usize| {
         tile.sums.wrapping_add(i * tile.sums_stride + column(panel)).cast::<[V; N]>()
     };
-    // SAFETY: as in `kernel`.
+    // SAFETY: the processor has `V`, and the tile's pointers hold its `M` rows and these `P`
+    // panels. A prefetch may name any address.
     unsafe {
         let mut sums = [[[V::splat(V::Real::ZERO); N]; M]; P];
         if tile.accumulate {
@@ -156,7 +163,7 @@ unsafe fn multiply<V: Vector, const M: usize, const N: usize, const P: usize>(
 
         let a: [_; M] = std::array::from_fn(|i| tile.a[i]);
         let mut b = start.wrapping_add(first * panel_stride);
-        let mut ahead = b.wrapping_byte_add(tile.ahead.distance);
+        let mut ahead = b.wrapping_byte_add(tile.prefetch.distance);
         macro_rules! step {
             ($k:expr) => {
                 for panel in 0..P {
@@ -173,12 +180,13 @@ unsafe fn multiply<V: Vector, const M: usize, const N: usize, const P: usize>(
         }
         for run in tile.runs {
             let mut k = run.start;
-            // The compiler would lose track of the portable vectors, which are only arrays.
+            // The portable vectors are only arrays of 16 bytes, which the compiler would not keep
+            // in registers in an unrolled loop.
             while size_of::<V>() > 16 && k + UNROLL <= run.end {
-                // Enough for two tiles to fetch all of the next panel between them.
+                // This prefetches enough that two tiles fetch all of the next panel between them.
                 if P == 1 {
                     prefetch_run(ahead, UNROLL / 2 * N * V::LANES);
-                    ahead = ahead.wrapping_byte_add(UNROLL * tile.ahead.pace);
+                    ahead = ahead.wrapping_byte_add(UNROLL * tile.prefetch.pace);
                 }
                 step!(k);
                 step!(k + 1);

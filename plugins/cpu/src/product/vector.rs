@@ -10,7 +10,7 @@ use crate::number::Real;
 pub(crate) trait Vector: Copy + Send + Sync + 'static {
     type Real: Real;
     const LANES: usize = size_of::<Self>() / size_of::<Self::Real>();
-    /// How many of them wide a tile can be, with all its sums in registers.
+    /// How many vectors wide a tile can be, with all its sums in registers.
     const PER_TILE: usize;
 
     /// Calls `body`, compiled for these instructions as far as inlining reaches.
@@ -21,20 +21,20 @@ pub(crate) trait Vector: Copy + Send + Sync + 'static {
     unsafe fn times(self, other: Self) -> Self;
     /// `self + a * b`.
     unsafe fn add_product(self, a: Self, b: Self) -> Self;
-    /// 0 where it is negative. NaN stays.
+    /// The vector with 0 in each negative lane. NaN stays.
     unsafe fn relu(self) -> Self;
 
-    /// `from` also holds a whole vector.
+    /// Reads a vector. The caller also vouches that `from` holds a whole one.
     #[inline(always)]
     unsafe fn load(from: *const Self::Real) -> Self {
-        // SAFETY: the caller's promise.
+        // SAFETY: `from` holds a whole vector, and the read needs no alignment.
         unsafe { from.cast::<Self>().read_unaligned() }
     }
 
-    /// `to` also has room for a whole vector.
+    /// Writes the vector. The caller also vouches that `to` has room for a whole one.
     #[inline(always)]
     unsafe fn store(self, to: *mut Self::Real) {
-        // SAFETY: the caller's promise.
+        // SAFETY: `to` has room for a whole vector, and the write needs no alignment.
         unsafe { to.cast::<Self>().write_unaligned(self) }
     }
 }
@@ -115,7 +115,7 @@ macro_rules! methods {
     ($($name:ident($($parameter:tt)*) = $body:expr;)*) => {$(
         #[inline(always)]
         unsafe fn $name($($parameter)*) -> Self {
-            // SAFETY: the trait's condition.
+            // SAFETY: these methods are called only on a processor that has the instructions.
             unsafe { $body }
         }
     )*};

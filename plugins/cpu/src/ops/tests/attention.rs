@@ -8,7 +8,9 @@ use crate::ops::attention;
 
 #[test]
 fn few_queries_and_many_are_right_over_several_blocks_of_keys() {
-    let (keys, depth, width) = (141, 37, 21);
+    let keys = 141;
+    let depth = 37;
+    let width = 21;
     for (dtype, order) in [(F32, Padded), (F32, Reversed), (F16, Dense)] {
         for queries in [1, 2, 3] {
             let layout = |rows, features| order.layout(dtype, &[1, rows, 1, features]);

@@ -33,10 +33,13 @@ fn parse(case: &Case) -> Conv {
 fn reference(case: &Case) -> Vec<f64> {
     let op = parse(case);
     let [x, w, bias, residual] = ["x", "w", "bias", "residual"].map(|name| case.operand(name));
-    let (down, across, channels, filters) =
-        (op.windows[0], op.windows[1], op.x.shape[3], op.w.shape[0]);
+    let down = op.windows[0];
+    let across = op.windows[1];
+    let channels = op.x.shape[3];
+    let filters = op.w.shape[0];
     let element = |at: usize| {
-        let (line, filter) = (at / filters / across.output(), at % filters);
+        let line = at / filters / across.output();
+        let filter = at % filters;
         let mut sum = bias(filter) + residual(at);
         for tap in 0..9 {
             let row = (line % down.output() + tap / 3).wrapping_sub(down.before);
@@ -115,7 +118,8 @@ fn a_pixel_that_is_not_finite_leaves_no_wrong_number_and_spreads_no_further_than
         for pixel in (0..SIDE).flat_map(|i| [i * SIDE + i, i * SIDE + 3]) {
             let mut case = Case::new(descriptor.clone().set("activation", "relu"), Some("w"));
             case.values[0][pixel * 8] = poison;
-            let (op, sums) = (parse(&case), reference(&case));
+            let op = parse(&case);
+            let sums = reference(&case);
             for (machine, (size, reach)) in
                 MACHINES.iter().flat_map(|m| [(m, (Two, 1)), (m, (Four, 3))])
             {

@@ -81,7 +81,7 @@ impl Order {
 /// An operation, and values for its operands.
 struct Case {
     descriptor: Descriptor,
-    /// Those of each operand, in row-major order.
+    /// The values of each operand, in row-major order.
     values: Vec<Vec<f64>>,
 }
 
@@ -129,11 +129,12 @@ impl Case {
             unsafe { plan.pack(null_mut(), packing.operand, from, packed.start()).unwrap() };
             memory[packing.operand] = packed;
         }
-        let (before, mut workspace) = (memory.clone(), Memory::new(plan.workspace_bytes()));
+        let before = memory.clone();
+        let mut workspace = Memory::new(plan.workspace_bytes());
         let starts: Vec<_> = memory.iter_mut().map(Memory::start).collect();
         let arguments = operands.iter().map(|o| starts[o.same_as.unwrap_or(o.index)]);
         let arguments: Vec<_> = arguments.chain([workspace.start()]).collect();
-        // SAFETY: as above.
+        // SAFETY: each operand and the workspace are as large as the plan expects.
         let allocations =
             allocations::during(|| unsafe { plan.execute(null_mut(), &arguments).unwrap() });
         assert_eq!(allocations, 0, "{}", self.descriptor);
@@ -149,7 +150,8 @@ impl Case {
         found
     }
 
-    /// Holds the plan of each machine to `expected`, within the conformance suite's tolerance or less.
+    /// Holds the plan of each machine to `expected`, within the conformance suite's tolerance or
+    /// less.
     fn check(&self, expected: &[f64], plan: impl Fn(&'static Machine) -> Box<dyn Plan>) {
         let share = match self.descriptor.operands[0].dtype {
             DType::F16 => 1e-3,

@@ -10,17 +10,17 @@ use crate::machine::Isa;
 use crate::number::Arithmetic;
 use crate::product::Kernels;
 
-// Costs of one vector, where one multiply-add in a tile costs 1.
-/// Transforming an input or an output.
+// Each cost is in units of one multiply-add of vectors in a tile.
+
+/// The cost of transforming one vector of inputs or of outputs.
 const TRANSFORM: f64 = 12.0;
-/// Starting and storing a sum.
+/// The cost of starting and storing one vector of sums.
 const SUM: f64 = 4.0;
-// Costs of one weight.
-/// Fetching a byte of it from memory, as far as that does not overlap with arithmetic.
+/// The cost of fetching one byte of a weight from memory, as far as arithmetic does not hide it.
 const FETCH_BYTE: f64 = 0.2;
-/// Gathering it at each launch, if it is no constant.
+/// The cost of gathering one weight at each launch, if the weights are not constant.
 const GATHER: f64 = 6.0;
-/// Transforming and storing it, likewise.
+/// The cost of transforming and storing one weight at each launch, if the weights are not constant.
 const PREPARE: f64 = 6.0;
 
 /// The outputs along each side of a tile.
@@ -50,11 +50,13 @@ pub(in crate::ops) fn tile_size(isa: Isa, op: &Conv) -> Option<TileSize> {
         Arithmetic::F64 => (Kernels::<f64>::new(isa).lanes, 8.0),
         Arithmetic::I64 => return None,
     };
-    let (channels, filters) = (op.group_channels(), op.group_filters());
+    let channels = op.group_channels();
+    let filters = op.group_filters();
     // The channels that fill no vector are transformed one by one.
-    let (inputs, outputs) =
-        ((channels / lanes + channels % lanes) as f64, filters.div_ceil(lanes) as f64);
-    let (channels, weights) = (channels as f64, channels as f64 * outputs * lanes as f64);
+    let inputs = (channels / lanes + channels % lanes) as f64;
+    let outputs = filters.div_ceil(lanes) as f64;
+    let channels = channels as f64;
+    let weights = channels * outputs * lanes as f64;
     let tiles = |side: usize| {
         op.y.shape[0] as f64
             * down.output().div_ceil(side) as f64

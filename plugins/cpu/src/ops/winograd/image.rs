@@ -19,7 +19,8 @@ pub(super) struct Tiling<V: Vector, F, const N: usize> {
     /// The tiles of the batch, down an image and across it.
     grid: [usize; 3],
     channels: usize,
-    /// Those of the batch, the rows and the pixels: in the input, `out` and the residual.
+    /// The strides of the batch, the rows and the pixels, in each of the input, `out` and the
+    /// residual.
     strides: [[usize; 3]; 3],
     pub epilogue: Epilogue,
     fused: Option<Fused<V::Real>>,
@@ -29,7 +30,8 @@ pub(super) struct Tiling<V: Vector, F, const N: usize> {
 impl<V: Vector, F: Transforms<N>, const N: usize> Tiling<V, F, N> {
     /// `x` is the input as it is read, with no gaps between its channels.
     pub fn new(op: &Conv, x: &Layout) -> Self {
-        let (windows, epilogue) = ([op.windows[0], op.windows[1]], epilogue(op));
+        let windows = [op.windows[0], op.windows[1]];
+        let epilogue = epilogue(op);
         let [down, across] = windows.map(|window| window.output().div_ceil(N - 2));
         let images: [&Layout; 3] = [x, &op.y, op.residual.as_ref().unwrap_or(&op.y)];
         Self {
@@ -60,13 +62,14 @@ impl<V: Vector, F: Transforms<N>, const N: usize> Tiling<V, F, N> {
     /// The input lies at `x`, `to` has those rows, and the processor has `V`.
     #[inline(always)]
     pub unsafe fn read(&self, x: *const V::Real, tiles: Range<usize>, to: Matrices<V::Real>) {
-        let ([down, across], strides) = (self.windows, self.strides[0]);
+        let [down, across] = self.windows;
+        let strides = self.strides[0];
         let inside = |window: Window, at: usize| {
             at.checked_sub(window.before).filter(|&at| at < window.input)
         };
         for (row, tile) in tiles.enumerate() {
             let [image, top, left] = self.corner(tile);
-            // The padding is null, so that no padded copy is needed.
+            // A pixel on the padding is a null pointer, so that no padded copy is needed.
             let mut pixels = [[std::ptr::null(); N]; N];
             for (i, pixels) in pixels.iter_mut().enumerate() {
                 for (j, pixel) in pixels.iter_mut().enumerate() {
@@ -77,7 +80,8 @@ impl<V: Vector, F: Transforms<N>, const N: usize> Tiling<V, F, N> {
                 }
             }
             let whole = self.channels / V::LANES * V::LANES;
-            // SAFETY: the caller's promise. No vector reaches past the last channel.
+            // SAFETY: each pixel that is not null lies in the input, `to` has this row, and the
+            // processor has `V`. No vector reaches past the last channel.
             unsafe {
                 for channel in (0..whole).step_by(V::LANES) {
                     Self::read_patch::<V>(&pixels, channel, to, row);
@@ -96,14 +100,18 @@ impl<V: Vector, F: Transforms<N>, const N: usize> Tiling<V, F, N> {
         to: Matrices<V::Real>,
         row: usize,
     ) {
-        // SAFETY: as in `read`.
+        // SAFETY: the processor has `W`. Each pixel that is not null has a whole `W` at `channel`,
+        // and so has this row of `to`.
         unsafe {
             both_axes(
                 [N, N],
                 #[inline(always)]
-                |i, j| match pixels[i][j].is_null() {
-                    true => W::splat(V::Real::ZERO),
-                    false => W::load(pixels[i][j].add(channel)),
+                |i, j| {
+                    if pixels[i][j].is_null() {
+                        W::splat(V::Real::ZERO)
+                    } else {
+                        W::load(pixels[i][j].add(channel))
+                    }
                 },
                 #[inline(always)]
                 |line| F::input(line),
@@ -122,11 +130,13 @@ impl<V: Vector, F: Transforms<N>, const N: usize> Tiling<V, F, N> {
     pub unsafe fn write(
         &self,
         isa: Isa,
-        (sums, spare): (Matrices<V::Real>, &mut [V::Real]),
+        sums: Matrices<V::Real>,
+        spare: &mut [V::Real],
         tiles: Range<usize>,
-        (origin, columns): (Targets, usize),
+        origin: Targets,
+        columns: usize,
     ) {
-        let fused = self.fused.filter(|_| columns.is_multiple_of(V::LANES));
+        let fused = if columns.is_multiple_of(V::LANES) { self.fused } else { None };
         for (row, tile) in tiles.enumerate() {
             let [image, top, left] = self.corner(tile);
             let height = (N - 2).min(self.windows[0].output() - top);
@@ -143,7 +153,8 @@ impl<V: Vector, F: Transforms<N>, const N: usize> Tiling<V, F, N> {
                     );
                 }
             }
-            // SAFETY: the caller's promise. Only pixels of the output are written.
+            // SAFETY: the processor has `V`, and `sums` is this thread's own and padded to whole
+            // vectors. Only pixels inside the output are written.
             unsafe {
                 for column in (0..columns).step_by(V::LANES) {
                     both_axes(

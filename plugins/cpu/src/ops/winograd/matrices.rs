@@ -30,7 +30,7 @@ impl<T> Matrices<T> {
         column: usize,
     ) {
         for (j, value) in line.iter().enumerate() {
-            // SAFETY: the caller's promise.
+            // SAFETY: each point's matrix has a whole vector there, and the processor has `V`.
             unsafe { value.store(self.at(i * N + j, row, column)) }
         }
     }

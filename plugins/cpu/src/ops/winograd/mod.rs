@@ -22,13 +22,14 @@ use super::conv::filter_columns;
 use crate::machine::Machine;
 use crate::memory::{Address, Region, Workspace};
 use crate::product::{
-    Block, Blocking, Extent, Kernels, Left, MOST_WIDTH, Panels, ROWS, Right, Targets, Tiled,
-    Vector, WithVector,
+    Block, Blocking, Extent, Kernels, Left, MAX_WIDTH, Panels, ROWS, Right, Strided, Targets,
+    Tiled, Vector, WithVector,
 };
 
-/// The tiles of a block. Fewer would wait for the filters, and more would push their sums out of L2.
-const LEAST_TILES: usize = 4 * ROWS;
-const MOST_TILES: usize = 10 * ROWS;
+/// The tiles of a block. Fewer would wait for the filters, and more would push their sums out of
+/// L2.
+const MIN_TILES: usize = 4 * ROWS;
+const MAX_TILES: usize = 10 * ROWS;
 const TASKS_PER_THREAD: usize = 4;
 
 pub(super) fn plan<T: Tiled>(
@@ -36,18 +37,23 @@ pub(super) fn plan<T: Tiled>(
     op: &Conv,
     size: TileSize,
 ) -> Box<dyn Plan> {
-    struct Planner<'a>(&'static Machine, &'a Conv, TileSize);
+    struct Planner<'a> {
+        machine: &'static Machine,
+        op: &'a Conv,
+        size: TileSize,
+    }
     impl<T: Tiled> WithVector<T> for Planner<'_> {
         type Output = Box<dyn Plan>;
 
         fn call<V: Vector<Real = T>>(self) -> Box<dyn Plan> {
-            match self.2 {
-                TileSize::Two => Box::new(Winograd::<T, V, TwoOutputs, 4>::new(self.0, self.1)),
-                TileSize::Four => Box::new(Winograd::<T, V, FourOutputs, 6>::new(self.0, self.1)),
+            let Self { machine, op, size } = self;
+            match size {
+                TileSize::Two => Box::new(Winograd::<T, V, TwoOutputs, 4>::new(machine, op)),
+                TileSize::Four => Box::new(Winograd::<T, V, FourOutputs, 6>::new(machine, op)),
             }
         }
     }
-    T::with_vector(machine.isa, Planner(machine, op, size))
+    T::with_vector(machine.isa, Planner { machine, op, size })
 }
 
 /// `V` is the vector of the machine's `Isa`, so the processor has it.
@@ -69,6 +75,7 @@ struct Winograd<T: 'static, V: Vector, F, const N: usize> {
     workspace: Workspace,
 }
 
+/// The addresses of one launch.
 struct Launch {
     x: Address,
     filters: Address,
@@ -78,37 +85,41 @@ struct Launch {
 
 impl<T: Tiled, V: Vector<Real = T>, F: Transforms<N>, const N: usize> Winograd<T, V, F, N> {
     fn new(machine: &'static Machine, op: &Conv) -> Self {
-        let (kernels, mut workspace) = (Kernels::new(machine.isa), Workspace::default());
+        let kernels = Kernels::new(machine.isa);
+        let mut workspace = Workspace::default();
         let (x, layout) = if op.x.dtype == T::DTYPE && op.x.strides[3] == 1 {
             (Left::direct(op.x.index), op.x.layout.clone())
         } else {
             let dense = Layout::dense(T::DTYPE, op.x.shape.clone());
             (Left::staged(&mut workspace, op.x.index, &op.x, &dense, dense.len()), dense)
         };
-        let (tiling, channels, columns) =
-            (Tiling::new(op, &layout), op.group_channels(), op.group_filters());
-        let (rows, width) = (tiling.count(), kernels.width(columns));
+        let tiling = Tiling::new(op, &layout);
+        let channels = op.group_channels();
+        let columns = op.group_filters();
+        let rows = tiling.count();
+        let width = kernels.width(columns);
         let extent = Extent { batch: 1, rows, depth: channels.saturating_mul(N * N), columns };
         // Given enough tiles, a task takes all the filters, and its patches never leave its core.
         let per_task = rows / (TASKS_PER_THREAD * machine.threads.count());
-        let shares_patches = per_task < LEAST_TILES && machine.threads.count() > 1;
-        let most = [per_task.clamp(LEAST_TILES, MOST_TILES), MOST_WIDTH / width];
-        let blocking = match shares_patches {
-            true => Blocking::new(machine.threads.count(), extent, width, [MOST_TILES, most[1]]),
-            false => Blocking::new(1, extent, width, most),
+        let shares_patches = per_task < MIN_TILES && machine.threads.count() > 1;
+        let max_panels = MAX_WIDTH / width;
+        let blocking = if shares_patches {
+            Blocking::new(machine.threads.count(), extent, width, [MAX_TILES, max_panels])
+        } else {
+            Blocking::new(1, extent, width, [per_task.clamp(MIN_TILES, MAX_TILES), max_panels])
         };
-        let patches = match shares_patches {
-            true => Buffer::new([N * N, rows, channels], |len| workspace.shared(len)),
-            false => Buffer::new([N * N, blocking.most_rows(), channels], |len| {
-                workspace.per_worker(machine, len)
-            }),
+        let patches = if shares_patches {
+            Buffer::new([N * N, rows, channels], |len| workspace.shared(len))
+        } else {
+            let shape = [N * N, blocking.max_rows(), channels];
+            Buffer::new(shape, |len| workspace.per_worker(machine, len))
         };
-        let sums = [N * N, blocking.most_rows(), blocking.most_columns()];
+        let sums = [N * N, blocking.max_rows(), blocking.max_columns()];
         Self {
             filters: (!op.w.constant)
                 .then(|| workspace.shared(Self::filters_len(&blocking, channels))),
             sums: Buffer::new(sums, |len| workspace.per_worker(machine, len)),
-            spare: workspace.per_worker(machine, blocking.most_columns()),
+            spare: workspace.per_worker(machine, blocking.max_columns()),
             w: filter_columns(op),
             machine,
             kernels,
@@ -131,20 +142,20 @@ impl<T: Tiled, V: Vector<Real = T>, F: Transforms<N>, const N: usize> Winograd<T
     /// # Safety
     /// The filters lie at `from`, and `to` has room for their transform.
     unsafe fn transform_filters(&self, from: Address, to: Address) {
-        let (channels, width) = (self.channels, self.blocking.width);
+        let channels = self.channels;
+        let width = self.blocking.width;
         self.machine.threads.split(self.blocking.panels() * channels, N * N * width, &|rows, _| {
-            let mut taps = [[T::ZERO; MOST_WIDTH]; 9];
-            // SAFETY: the caller's promise. Each task writes its own channels of its own panels.
+            let mut taps = [[T::ZERO; MAX_WIDTH]; 9];
+            // SAFETY: the filters lie at `from`, `to` has room for every panel, and the processor
+            // has `V`. Each task writes its own channels of its own panels.
             unsafe {
                 V::enable(
                     #[inline(always)]
                     || {
                         for (panel, channel) in rows.map(|row| (row / channels, row % channels)) {
                             for (tap, row) in taps.iter_mut().enumerate() {
-                                let (k, columns) = (
-                                    tap * channels + channel,
-                                    self.blocking.columns_of(panel..panel + 1),
-                                );
+                                let k = tap * channels + channel;
+                                let columns = self.blocking.columns_of(panel..panel + 1);
                                 self.w.gather(
                                     self.machine.isa,
                                     from,
@@ -187,7 +198,8 @@ impl<T: Tiled, V: Vector<Real = T>, F: Transforms<N>, const N: usize> Winograd<T
         let tiles = self.blocking.block(blocks.start).rows;
         let (first, owner) = if self.shares_patches { (tiles.start, 0) } else { (0, worker) };
         let patches = self.patches.rows_from(first, launch.workspace, owner);
-        // SAFETY: the caller's promise.
+        // SAFETY: the addresses are those of a launch, and no other thread has these blocks or this
+        // worker's patches.
         unsafe {
             if !self.shares_patches {
                 self.tiling.read(launch.x.get(), tiles, patches);
@@ -206,10 +218,14 @@ impl<T: Tiled, V: Vector<Real = T>, F: Transforms<N>, const N: usize> Winograd<T
         Block { rows, columns, .. }: Block,
         worker: usize,
     ) {
-        let (workspace, width) = (launch.workspace, self.blocking.width);
-        let (sums, piece) = (self.sums.rows_from(0, workspace, worker), self.channels * width);
-        let (count, panel_stride) = (columns.len().div_ceil(width), N * N * piece);
-        // SAFETY: as in `run_task`. Panels and sums are padded to whole vectors.
+        let workspace = launch.workspace;
+        let width = self.blocking.width;
+        let sums = self.sums.rows_from(0, workspace, worker);
+        let piece = self.channels * width;
+        let count = columns.len().div_ceil(width);
+        let panel_stride = N * N * piece;
+        // SAFETY: the addresses are those of a launch, and no other thread has this block or this
+        // worker's sums. Panels and sums are padded to whole vectors.
         unsafe {
             for point in 0..N * N {
                 let start = launch
@@ -227,15 +243,16 @@ impl<T: Tiled, V: Vector<Real = T>, F: Transforms<N>, const N: usize> Winograd<T
                     if point + 1 < N * N { piece } else { count * panel_stride - point * piece };
                 self.kernels.run_rows(
                     [rows.len(), self.channels],
-                    (patches.at(point, 0, 0), patches.row_stride),
-                    (b, Some(next * size_of::<T>())),
-                    (sums.at(point, 0, 0), sums.row_stride),
+                    Strided { data: patches.at(point, 0, 0), stride: patches.row_stride },
+                    b,
+                    Some(next * size_of::<T>()),
+                    Strided { data: sums.at(point, 0, 0), stride: sums.row_stride },
                     false,
                 );
             }
             let origin = self.tiling.epilogue.advance(launch.targets, [0; 3], columns.start);
             let spare = self.spare.slice(workspace, worker);
-            self.tiling.write(self.machine.isa, (sums, spare), rows, (origin, columns.len()));
+            self.tiling.write(self.machine.isa, sums, spare, rows, origin, columns.len());
         }
     }
 }
@@ -253,7 +270,7 @@ impl<T: Tiled, V: Vector<Real = T>, F: Transforms<N>, const N: usize> Plan
             Self::filters_len(&self.blocking, self.channels).saturating_mul(size_of::<T>()),
             format!("winograd at {N} points, {} of {}", self.blocking.width, T::DTYPE),
         );
-        self.filters.is_none().then_some(packing).into_iter().collect()
+        if self.filters.is_none() { vec![packing] } else { Vec::new() }
     }
 
     unsafe fn pack(&self, _: NativeStream, _: usize, from: *const u8, to: *mut u8) -> Result<()> {
@@ -263,9 +280,11 @@ impl<T: Tiled, V: Vector<Real = T>, F: Transforms<N>, const N: usize> Plan
     }
 
     unsafe fn execute(&self, _: NativeStream, arguments: &[*mut u8]) -> Result<()> {
-        let (threads, workspace) = (&self.machine.threads, Address::workspace(arguments));
+        let threads = &self.machine.threads;
+        let workspace = Address::workspace(arguments);
         let w = Address::new(arguments[self.w.operand]);
-        // SAFETY: see the parent module.
+        // SAFETY: the host passes views that fit the descriptor, and the workspace that was asked
+        // for. Each task has its own tiles or blocks, and `V` is the vector of the machine's `Isa`.
         unsafe {
             let launch = Launch {
                 x: self.x.prepare(self.machine, arguments),

@@ -7,10 +7,10 @@ use crate::product::Vector;
 ///
 /// Each method needs the instructions that `V` belongs to.
 pub(super) trait Transforms<const N: usize>: Send + Sync + 'static {
-    /// Of the first three, which are the taps.
+    /// Transforms a filter, whose taps are the first three values.
     unsafe fn filter<V: Vector>(taps: [V; N]) -> [V; N];
     unsafe fn input<V: Vector>(patch: [V; N]) -> [V; N];
-    /// All but the last two are the outputs.
+    /// Transforms the products. All but the last two results are the outputs.
     unsafe fn output<V: Vector>(products: [V; N]) -> [V; N];
 }
 
@@ -20,28 +20,29 @@ pub(super) struct TwoOutputs;
 /// Evaluates at 0, ±[`A`], ±[`B`] and infinity.
 pub(super) struct FourOutputs;
 
-// These lose several times less to rounding than the usual 1 and 2, and their powers are exact.
+// These two points lose several times less to rounding than the usual 1 and 2, and their powers are
+// exact.
 const A: f64 = 0.625;
 const B: f64 = 1.5;
 
 /// `x · factor`.
 #[inline(always)]
 unsafe fn scaled<V: Vector>(factor: f64, x: V) -> V {
-    // SAFETY: the trait's condition.
+    // SAFETY: the caller runs on a processor that has `V`.
     unsafe { x.times(V::splat(V::Real::from_f64(factor))) }
 }
 
 /// `sum + factor · x`.
 #[inline(always)]
 unsafe fn add<V: Vector>(sum: V, factor: f64, x: V) -> V {
-    // SAFETY: the trait's condition.
+    // SAFETY: the caller runs on a processor that has `V`.
     unsafe { sum.add_product(V::splat(V::Real::from_f64(factor)), x) }
 }
 
 /// The taps as a polynomial, at `point` and at `-point`, over `divisor`.
 #[inline(always)]
 unsafe fn evaluate<V: Vector>([g0, g1, g2]: [V; 3], point: f64, divisor: f64) -> [V; 2] {
-    // SAFETY: the trait's condition.
+    // SAFETY: the caller runs on a processor that has `V`.
     unsafe {
         let even = scaled(1.0 / divisor, add(g0, point * point, g2));
         [add(even, point / divisor, g1), add(even, -point / divisor, g1)]
@@ -51,20 +52,20 @@ unsafe fn evaluate<V: Vector>([g0, g1, g2]: [V; 3], point: f64, divisor: f64) ->
 impl Transforms<4> for TwoOutputs {
     #[inline(always)]
     unsafe fn filter<V: Vector>([g0, g1, g2, _]: [V; 4]) -> [V; 4] {
-        // SAFETY: the trait's condition.
+        // SAFETY: the caller runs on a processor that has `V`.
         let [at_one, at_minus_one] = unsafe { evaluate([g0, g1, g2], 1.0, 2.0) };
         [g0, at_one, at_minus_one, g2]
     }
 
     #[inline(always)]
     unsafe fn input<V: Vector>([d0, d1, d2, d3]: [V; 4]) -> [V; 4] {
-        // SAFETY: the trait's condition.
+        // SAFETY: the caller runs on a processor that has `V`.
         unsafe { [d0.minus(d2), d2.plus(d1), d2.minus(d1), d3.minus(d1)] }
     }
 
     #[inline(always)]
     unsafe fn output<V: Vector>([m0, m1, m2, m3]: [V; 4]) -> [V; 4] {
-        // SAFETY: the trait's condition.
+        // SAFETY: the caller runs on a processor that has `V`.
         unsafe { [m1.plus(m2).plus(m0), m1.minus(m2).plus(m3), m2, m3] }
     }
 }
@@ -72,7 +73,7 @@ impl Transforms<4> for TwoOutputs {
 impl Transforms<6> for FourOutputs {
     #[inline(always)]
     unsafe fn filter<V: Vector>([g0, g1, g2, ..]: [V; 6]) -> [V; 6] {
-        // SAFETY: the trait's condition.
+        // SAFETY: the caller runs on a processor that has `V`.
         unsafe {
             let [u1, u2] = evaluate([g0, g1, g2], A, 2.0 * A * A * (A * A - B * B));
             let [u3, u4] = evaluate([g0, g1, g2], B, 2.0 * B * B * (B * B - A * A));
@@ -82,11 +83,14 @@ impl Transforms<6> for FourOutputs {
 
     #[inline(always)]
     unsafe fn input<V: Vector>([d0, d1, d2, d3, d4, d5]: [V; 6]) -> [V; 6] {
-        let (product, sum) = (A * A * B * B, A * A + B * B);
-        // SAFETY: the trait's condition.
+        let product = A * A * B * B;
+        let sum = A * A + B * B;
+        // SAFETY: the caller runs on a processor that has `V`.
         unsafe {
-            let (even_a, odd_a) = (add(d4, -B * B, d2), add(d3, -B * B, d1));
-            let (even_b, odd_b) = (add(d4, -A * A, d2), add(d3, -A * A, d1));
+            let even_a = add(d4, -B * B, d2);
+            let odd_a = add(d3, -B * B, d1);
+            let even_b = add(d4, -A * A, d2);
+            let odd_b = add(d3, -A * A, d1);
             [
                 add(add(d4, -sum, d2), product, d0),
                 add(even_a, A, odd_a),
@@ -100,10 +104,12 @@ impl Transforms<6> for FourOutputs {
 
     #[inline(always)]
     unsafe fn output<V: Vector>([m0, m1, m2, m3, m4, m5]: [V; 6]) -> [V; 6] {
-        // SAFETY: the trait's condition.
+        // SAFETY: the caller runs on a processor that has `V`.
         unsafe {
-            let (even_a, odd_a, even_b, odd_b) =
-                (m1.plus(m2), m1.minus(m2), m3.plus(m4), m3.minus(m4));
+            let even_a = m1.plus(m2);
+            let odd_a = m1.minus(m2);
+            let even_b = m3.plus(m4);
+            let odd_b = m3.minus(m4);
             [
                 even_a.plus(even_b).plus(m0),
                 add(scaled(A, odd_a), B, odd_b),
@@ -116,8 +122,8 @@ impl Transforms<6> for FourOutputs {
     }
 }
 
-/// Applies `transform` down the first `from` columns of a square, and then along the first `to` rows
-/// of the result. `load` and `store` take a row, and `load` a column too.
+/// Applies `transform` down the first `from` columns of a square, and then along the first `to`
+/// rows of the result. `load` and `store` take a row, and `load` a column too.
 #[inline(always)]
 #[allow(clippy::needless_range_loop, reason = "constant indices keep a line in registers")]
 pub(super) fn both_axes<V: Copy, const N: usize>(
