@@ -3,7 +3,9 @@
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
-use stream_executor_gpu::{Blas, Call, Context, Epilogue, GemmCall, variant_of, variants};
+use stream_executor_gpu::{
+    Blas, Call, Context, Epilogue, GemmCall, RankedName, variant_of, variants,
+};
 use stream_executor_sdk::{DType, Error, Result};
 
 use crate::hipblaslt::{self, HipblasLt};
@@ -23,7 +25,7 @@ struct Libraries {
 pub(crate) struct Products(Arc<Libraries>);
 
 impl Products {
-    /// rocBLAS has kernels for the GPU: otherwise it would abort.
+    /// The caller has checked that rocBLAS has kernels for the GPU. Without them it would abort.
     pub fn open(context: Context) -> Result<Self> {
         static OPEN: Mutex<Vec<Weak<Libraries>>> = Mutex::new(Vec::new());
         let mut open = OPEN.lock();
@@ -41,7 +43,7 @@ impl Products {
 }
 
 fn open_hipblaslt(context: Context) -> Result<Option<HipblasLt>> {
-    // It keeps one table of kernels for a process.
+    // hipBLASLt keeps one table of kernels for a process.
     if tensile::claim_kernel_tables(context.gpu()).is_err() {
         tracing::info!("products go without hipBLASLt, which serves one architecture in a process");
         return Ok(None);
@@ -72,9 +74,10 @@ impl Blas for Products {
     }
 
     fn gemm(&self, call: &GemmCall, algorithm: &str) -> Result<Box<dyn Call>> {
-        match (variant_of(algorithm), &self.0.hipblaslt) {
-            ((HIPBLASLT, variant), Some(hipblaslt)) => hipblaslt.gemm(call, variant),
-            ((ROCBLAS, variant), _) => self.0.rocblas.gemm(call, variant),
+        let RankedName { name, index } = variant_of(algorithm);
+        match (name, &self.0.hipblaslt) {
+            (HIPBLASLT, Some(hipblaslt)) => hipblaslt.gemm(call, index),
+            (ROCBLAS, _) => self.0.rocblas.gemm(call, index),
             _ => Err(Error::Unsupported(format!("there is no product named {algorithm}"))),
         }
     }

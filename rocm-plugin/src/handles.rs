@@ -1,8 +1,8 @@
 //! Creates the handles of rocBLAS, hipBLASLt and MIOpen without letting them end the process.
 //!
 //! In AMD's builds each of them holds a handle of hipBLASLt. That allocates memory and clears it
-//! with a synchronous fill, and calls `exit` if either fails. HIP fails such a fill while any stream
-//! of the process is capturing.
+//! with a synchronous fill, and calls `exit` if either fails. HIP fails such a fill while any
+//! stream of the process is capturing.
 
 use std::ffi::c_int;
 use std::ptr;
@@ -43,7 +43,7 @@ fn api() -> Result<&'static ProbeApi> {
 fn has_room(api: &ProbeApi, bytes: usize) -> Result<bool> {
     let mut free = 0;
     let mut total = 0;
-    // SAFETY: it only writes the two numbers.
+    // SAFETY: the call only writes the two numbers.
     unsafe { api.hipMemGetInfo(&mut free, &mut total) }?;
     if free >= bytes {
         return Ok(true);
@@ -70,7 +70,7 @@ fn probe(workspace_bytes: usize) -> Result<()> {
             needed >> 20
         )));
     }
-    // SAFETY: it writes no byte.
+    // SAFETY: the call writes no byte.
     match unsafe { api.hipMemset(ptr::null_mut(), 0, 0) } {
         Err(Error::Vendor { status, .. }) if CAPTURE_STATUSES.contains(&status) => {
             Err(Error::Failed(format!(

@@ -81,16 +81,13 @@ pub(crate) fn api() -> Result<&'static HipApi> {
 }
 
 fn explain(status: c_int) -> (Meaning, String) {
-    // SAFETY: both take any state, and the name is static.
+    // SAFETY: both functions may be called in any state, and the name is static.
     let name = api().map(|api| unsafe {
         // HIP keeps a failure until it is read, and AMD's libraries would take it for their own.
         api.hipGetLastError();
         text(api.hipGetErrorName(status))
     });
-    (
-        if status == hipErrorOutOfMemory { Meaning::OutOfMemory } else { Meaning::Failure },
-        name.unwrap_or_default(),
-    )
+    (Meaning::of(status, &[], &[hipErrorOutOfMemory]), name.unwrap_or_default())
 }
 
 /// The major and minor version of the runtime that is loaded.

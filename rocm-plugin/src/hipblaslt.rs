@@ -93,7 +93,7 @@ const DIALECT: LtDialect = LtDialect {
 
 /// The first ROCm whose hipBLASLt is known to have the constants above.
 const MIN_RELEASE: [u64; 2] = [6, 3];
-/// How many of the kernels in its ranking are offered.
+/// How many of the kernels in hipBLASLt's ranking are offered to the tuner.
 pub(crate) const MAX_CHOICES: usize = 8;
 
 struct Apis {
@@ -145,8 +145,8 @@ fn datatype(dtype: DType) -> Result<c_int> {
     }
 }
 
-/// The number of an epilogue that gives our answer. Its ReLU turns NaN into 0, and its GELU is the
-/// tanh form, too coarse for more than 16 bits.
+/// hipBLASLt's number for an epilogue, if it computes that as the format asks. Its ReLU turns NaN
+/// into 0, and its GELU is the tanh form, too coarse for more than 16 bits.
 fn epilogue_number(output: DType, epilogue: Epilogue) -> Option<u32> {
     match (epilogue.activation, epilogue.bias) {
         (None, false) => Some(HIPBLASLT_EPILOGUE_DEFAULT),
@@ -165,7 +165,7 @@ fn epilogue_number(output: DType, epilogue: Epilogue) -> Option<u32> {
 
 fn create_handle(context: Context) -> Result<Owned> {
     let api = &apis()?.handles;
-    // SAFETY: the first only writes the handle, and its owner calls the second once.
+    // SAFETY: the first call only writes the handle, and its owner makes the second once.
     unsafe {
         handles::create(context, 0, |out| api.hipblasLtCreate(out), |it| api.hipblasLtDestroy(it))
     }
@@ -192,7 +192,7 @@ impl HipblasLt {
         Ok(Self { context, handles: StreamHandles::new(context, create_handle)? })
     }
 
-    /// Whether it may have kernels for such a product.
+    /// Whether hipBLASLt may have kernels for such a product.
     pub fn takes(input: DType, output: DType, epilogue: Epilogue) -> bool {
         datatype(input).is_ok() && epilogue_number(output, epilogue).is_some()
     }
@@ -240,14 +240,15 @@ impl Call for Gemm {
         self.choice.workspace_bytes
     }
 
-    /// It has no mode that forbids atomic sums, and does not say which kernels use them.
+    /// hipBLASLt has no mode that forbids atomic sums, and does not say which kernels use them.
     fn is_reproducible(&self) -> bool {
         false
     }
 
     unsafe fn enqueue(&self, stream: Handle, pointers: &[Handle], workspace: Handle) -> Result<()> {
         let handle = self.handles.for_launch(stream)?;
-        // SAFETY: the caller's promise, and the choice was found for this product.
+        // SAFETY: the GPU is current, and the stream and the pointers are on it and fit the
+        // product. The handle is this stream's, and the choice was found for this product.
         unsafe { self.product.enqueue(handle, &self.choice, stream, pointers, workspace) }
     }
 }

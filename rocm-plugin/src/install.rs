@@ -30,13 +30,13 @@ const AMD_WHEELS: [&str; 2] = [RUNTIME_WHEEL, LIBRARIES_WHEEL];
 /// A library besides the runtime.
 pub(crate) struct Component {
     pub name: &'static str,
-    /// In ROCm 6, and in ROCm 7.
+    /// The library's soname in ROCm 6, and in ROCm 7.
     pub sonames: [&'static str; 2],
-    /// In earlier releases, where they differ.
+    /// The library's sonames in earlier releases, where they differ.
     pub older: &'static [&'static str],
-    /// The kind that needs it.
+    /// The kind of library that needs this component.
     pub serves: &'static str,
-    /// Whether that kind also works without it.
+    /// Whether that kind also works without this component.
     pub is_optional: bool,
     package: &'static str,
 }
@@ -94,7 +94,8 @@ pub(crate) const COMPONENTS: &[Component] = &[HIPRTC, ROCBLAS, HIPBLASLT, MIOPEN
 
 impl Component {
     pub fn soname(&self, major: u64) -> &'static str {
-        self.sonames[usize::from(major >= 7)]
+        let [rocm_6, rocm_7] = self.sonames;
+        if major >= 7 { rocm_7 } else { rocm_6 }
     }
 
     pub fn is_vital(&self) -> bool {
@@ -149,7 +150,7 @@ pub(crate) fn search_beside(system: &System<'_>, hip: &Located) -> Search {
     let folder = hip.path.parent().unwrap_or(&hip.path);
     search.first.splice(0..0, installation(folder));
     // Libraries without versions ask for the runtime without one, and would load a second.
-    search.unversioned = Vec::from_iter(is_unversioned(hip).then(|| folder.to_owned()));
+    search.unversioned = if is_unversioned(hip) { vec![folder.to_owned()] } else { Vec::new() };
     search
 }
 

@@ -82,23 +82,22 @@ pub(crate) fn api() -> Result<&'static RocblasApi> {
 fn explain(status: c_int) -> (Meaning, String) {
     let meaning =
         Meaning::of(status, &[rocblas_status_not_implemented], &[rocblas_status_memory_error]);
-    // SAFETY: it takes any status, and gives a static string.
-    (
-        meaning,
-        api().map(|api| unsafe { text(api.rocblas_status_to_string(status)) }).unwrap_or_default(),
-    )
+    // SAFETY: the function takes any status, and gives a static string.
+    let message = api().map(|api| unsafe { text(api.rocblas_status_to_string(status)) });
+    (meaning, message.unwrap_or_default())
 }
 
-/// Why the installed rocBLAS cannot run on `target`. That none is installed is not the GPU's fault.
+/// Why the installed rocBLAS cannot run on `target`. It is `None` if no rocBLAS is installed, since
+/// that is no problem of the GPU.
 pub(crate) fn problem(target: &str) -> Option<String> {
     let file = library().ok()?.path("rocblas_create_handle")?;
     tensile::problem(&System::LIVE, &file, target, "HSA_OVERRIDE_GFX_VERSION")
-        .map(|parts| parts.join("; "))
+        .map(|advice| format!("{}; {}", advice.message, advice.fix))
 }
 
 pub(crate) fn has_a_table_for_each_processor() -> Result<bool> {
     let mut version = [0u8; 256];
-    // SAFETY: it writes no more bytes than it is told of.
+    // SAFETY: the call writes no more bytes than it is told of.
     unsafe { api()?.rocblas_get_version_string(version.as_mut_ptr().cast(), version.len()) }?;
     let numbers: Vec<u64> = text_in(&version).split('.').map_while(|it| it.parse().ok()).collect();
     Ok(numbers[..] >= MIN_VERSION_FOR_MIXED_GPUS[..])
@@ -146,12 +145,13 @@ pub(crate) struct Rocblas {
 }
 
 impl Rocblas {
-    /// The GPU has kernels: otherwise the first product would abort. None is loaded here, since a
-    /// plan's warm-up launch loads the few that it needs.
+    /// The caller has checked that rocBLAS has kernels for the GPU, without which the first product
+    /// would abort. No kernel is loaded here, since a plan's warm-up launch loads the few that it
+    /// needs.
     pub fn open(context: Context) -> Result<Self> {
         let api = api()?;
         let gpu = context.gpu();
-        // SAFETY: the first only writes the handle, and its owner calls the second once.
+        // SAFETY: the first call only writes the handle, and its owner makes the second once.
         let handle = unsafe {
             handles::create(
                 context,
@@ -160,14 +160,15 @@ impl Rocblas {
                 |handle| api.rocblas_destroy_handle(handle),
             )
         }?;
-        // SAFETY: the handle is live. This is ROCm 7's default, and makes every product reproducible.
+        // SAFETY: the handle is live. This is ROCm 7's default, and makes every product
+        // reproducible.
         unsafe { api.rocblas_set_atomics_mode(handle.get(), rocblas_atomics_not_allowed) }?;
         // A library's symbols include those of the libraries that it needs.
         let is_built_with_hipblaslt = library()?.path("hipblasLtCreate").is_some();
         Ok(Self { api, gpu, handle: Arc::new(Mutex::new(handle)), is_built_with_hipblaslt })
     }
 
-    /// Whether it computes products of `input` with kernels of its own.
+    /// Whether rocBLAS computes products of `input` with kernels of its own.
     pub fn takes(&self, input: DType) -> bool {
         let is_delegated = self.is_built_with_hipblaslt && delegates(self.gpu, input);
         datatype(input).is_ok() && !is_delegated
@@ -200,7 +201,8 @@ impl Rocblas {
             solution: None,
         };
         if let Some(place) = variant.checked_sub(1) {
-            // The list is not ranked, and may have hundreds. Neighbours differ least.
+            // The list is not ranked, and may have hundreds of solutions. Neighbours differ least,
+            // so evenly spaced ones are taken.
             let solutions = gemm.solutions()?;
             let step = solutions.len().div_ceil(MAX_OTHER_SOLUTIONS).max(1);
             let missing = || Error::Unsupported("rocBLAS has no more solutions".to_owned());
@@ -220,7 +222,7 @@ struct Gemm {
     compute_type: c_int,
     allows_xf32: bool,
     workspace_bytes: usize,
-    /// rocBLAS's own choice if there is none.
+    /// The index of the solution, or `None` for rocBLAS's own choice.
     solution: Option<i32>,
 }
 
@@ -264,7 +266,7 @@ impl Gemm {
         body(handle.get())
     }
 
-    /// The indices of the solutions that can compute it, in order.
+    /// The indices of the solutions that can compute this product, in order.
     fn solutions(&self) -> Result<Vec<i32>> {
         // rocBLAS only compares these addresses, with null and with each other.
         let [workspace, pointers @ ..]: [Handle; 5] =
@@ -309,7 +311,8 @@ impl Call for Gemm {
             None => rocblas_gemm_algo_standard,
         };
         let solution = self.solution.unwrap_or(0);
-        // SAFETY: the caller's promise. The sizes were seen to fit, and the scalars are read at once.
+        // SAFETY: the GPU is current, and the stream and the pointers are on it and fit the
+        // product. The sizes were seen to fit in 32 bits, and the scalars are read at once.
         self.with_handle(workspace, |handle| unsafe {
             api.rocblas_set_stream(handle, stream)?;
             let enqueued = call_on_product!(
@@ -321,7 +324,8 @@ impl Call for Gemm {
                 solution,
                 0
             );
-            // The next change of stream asks HIP about this one, which may be destroyed by then.
+            // The handle goes back to the null stream. Otherwise the next change of stream would
+            // ask HIP about this one, which may be destroyed by then.
             enqueued.and(api.rocblas_set_stream(handle, ptr::null_mut()))
         })
     }

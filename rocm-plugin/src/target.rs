@@ -29,16 +29,23 @@ pub(crate) fn for_compiler(target: &str) -> String {
         .join(":")
 }
 
-/// The `HSA_OVERRIDE_GFX_VERSION` that runs the kernels of a relative, with that relative.
-/// Processors of another family are never offered: they start, and then crash.
-pub(crate) fn relative(processor: &str) -> Option<(&'static str, &'static str)> {
+/// A processor whose kernels another of its family can run.
+pub(crate) struct Relative {
+    pub processor: &'static str,
+    /// The value of `HSA_OVERRIDE_GFX_VERSION` that names it.
+    pub version: &'static str,
+}
+
+/// The relative whose kernels `processor` can run. A processor of another family is never offered:
+/// its kernels start, and then crash.
+pub(crate) fn relative(processor: &str) -> Option<Relative> {
     match processor {
         "gfx1031" | "gfx1032" | "gfx1033" | "gfx1034" | "gfx1035" | "gfx1036" => {
-            Some(("10.3.0", "gfx1030"))
+            Some(Relative { processor: "gfx1030", version: "10.3.0" })
         }
-        "gfx1101" | "gfx1151" => Some(("11.0.0", "gfx1100")),
-        "gfx1103" => Some(("11.0.2", "gfx1102")),
-        "gfx90c" => Some(("9.0.0", "gfx900")),
+        "gfx1101" | "gfx1151" => Some(Relative { processor: "gfx1100", version: "11.0.0" }),
+        "gfx1103" => Some(Relative { processor: "gfx1102", version: "11.0.2" }),
+        "gfx90c" => Some(Relative { processor: "gfx900", version: "9.0.0" }),
         _ => None,
     }
 }
@@ -100,7 +107,8 @@ pub(crate) fn first_release(processor: &str) -> [u64; 2] {
     }
 }
 
-/// The processor of a PCI id, for the GPUs of kernels that are too old to name it. Empty if unknown.
+/// The processor of a PCI id, for the GPUs of kernels that are too old to name it. Empty if
+/// unknown.
 pub(crate) fn of_device(id: u64) -> &'static str {
     match id {
         0x67c0..=0x67ff => "gfx803",

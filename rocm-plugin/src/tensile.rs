@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use stream_executor_gpu::Gpu;
-use stream_executor_gpu::system::{System, entries, file_name, matching};
+use stream_executor_gpu::system::{Advice, System, entries, file_name, matching};
 
 use crate::target;
 
@@ -88,42 +88,43 @@ pub(crate) fn hipblaslt_has_kernels(system: &System<'_>, library: &Path, target:
     };
     let mut names = file_names([folder_for(&root, target)]);
     // An index may be compressed.
-    names.iter_mut().for_each(|name| name.truncate(name.trim_end_matches(".zlib").len()));
+    for name in &mut names {
+        name.truncate(name.trim_end_matches(".zlib").len());
+    }
     processors(&names).contains(target::processor(target))
 }
 
-/// Why the rocBLAS at `library` cannot run on `target`, and the fix. `variable` is the override that
-/// would apply to this GPU.
+/// Why the rocBLAS at `library` cannot run on `target`, and the fix. `variable` is the override
+/// that would apply to this GPU.
 pub(crate) fn problem(
     system: &System<'_>,
     library: &Path,
     target: &str,
     variable: &str,
-) -> Option<[String; 2]> {
-    let (folder, processor) =
-        (folder_for(&folder(system, library), target), target::processor(target));
+) -> Option<Advice> {
+    let folder = folder_for(&folder(system, library), target);
+    let processor = target::processor(target);
     if processors(&file_names([folder.clone()])).contains(processor) {
         return None;
     }
     let mut installed = installed(system, library);
     installed.retain(|other| other != processor);
     let mut fix = format!("install a rocBLAS that was built for {processor}");
-    if let Some((version, _)) = target::relative(processor)
-        .filter(|(_, relative)| installed.iter().any(|other| other == relative))
+    if let Some(relative) = target::relative(processor)
+        && installed.iter().any(|other| other == relative.processor)
     {
+        let version = relative.version;
         fix = format!("`export {variable}={version}` to run the kernels of its family, or {fix}");
     }
     if std::env::var_os(VARIABLE).is_some() {
         fix = format!("`unset {VARIABLE}`, which names that folder, or {fix}");
     }
-    let (folder, installed) = (system.shown(&folder), installed.join(", "));
-    Some([
-        format!(
-            "rocBLAS has no kernels for {processor} in {}, only for [{installed}]",
-            folder.display()
-        ),
-        fix,
-    ])
+    let message = format!(
+        "rocBLAS has no kernels for {processor} in {}, only for [{}]",
+        system.shown(&folder).display(),
+        installed.join(", ")
+    );
+    Some(Advice { message, fix })
 }
 
 #[cfg(test)]

@@ -18,12 +18,14 @@ const DLPACK_ROCM: i32 = 10;
 /// The shared memory that a block can have on every processor.
 const SHARED_BYTES: usize = 64 << 10;
 
-/// A fill would not do: for pinned memory, ROCm 6 waits for the stream and writes with the CPU.
+/// Enqueues a write to the word that the watchdog of a communicator reads. A memset would not do:
+/// for pinned memory, ROCm 6 waits for the stream and writes with the CPU.
 ///
 /// # Safety
 /// The stream's GPU is current, and the pinned word stays allocated until the write is done.
 unsafe fn write_marker(stream: Handle, word: Handle, value: u8) -> Result<()> {
-    // SAFETY: the caller's promise. The flags are reserved.
+    // SAFETY: the stream's GPU is current, and the word stays allocated until the write is done.
+    // The flags are reserved.
     unsafe { hip::api()?.hipStreamWriteValue32(stream, word, value.into(), 0) }
 }
 
@@ -103,7 +105,7 @@ impl Runtime for Rocm {
 
     fn current(&self) -> Result<usize> {
         let mut device = 0;
-        // SAFETY: it only writes the number.
+        // SAFETY: the call only writes the number.
         unsafe { self.api.hipGetDevice(&mut device) }.map(|()| device as usize)
     }
 
@@ -126,12 +128,12 @@ impl Runtime for Rocm {
             Direction::OnDevice | Direction::FromPeer => hip::hipMemcpyDeviceToDevice,
             other => return Err(Error::Unsupported(format!("there is no copy {other:?}"))),
         };
-        // SAFETY: the caller's promise.
+        // SAFETY: the stream's GPU is current, and both ranges stay valid until the copy is done.
         unsafe { self.api.hipMemcpyAsync(to, from, bytes, kind, stream) }
     }
 
     unsafe fn zero(&self, stream: Handle, to: Handle, bytes: usize) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the stream's GPU is current, and the range stays valid until the fill is done.
         unsafe { self.api.hipMemsetAsync(to, 0, bytes, stream) }
     }
 

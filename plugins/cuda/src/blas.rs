@@ -2,7 +2,9 @@
 
 use std::sync::OnceLock;
 
-use stream_executor_gpu::{Blas, Call, Context, Epilogue, GemmCall, variant_of, variants};
+use stream_executor_gpu::{
+    Blas, Call, Context, Epilogue, GemmCall, RankedName, variant_of, variants,
+};
 use stream_executor_sdk::ops::Activation;
 use stream_executor_sdk::{DType, Error, Result};
 
@@ -10,11 +12,14 @@ use crate::cublaslt::CublasLt;
 use crate::cudnn::{self, Cudnn};
 
 const CUBLASLT: &str = "cublaslt";
+/// How many of the kernels in each library's ranking are offered to the tuner.
+const CUBLASLT_CANDIDATES: usize = 12;
+const CUDNN_CANDIDATES: usize = 8;
 
 struct Products {
     context: Context,
     cublaslt: CublasLt,
-    /// Opened when it is first of use. Products work without it.
+    /// cuDNN is opened when a product first needs it. Other products work without it.
     cudnn: OnceLock<Result<Cudnn>>,
 }
 
@@ -29,16 +34,16 @@ impl Products {
 }
 
 impl Blas for Products {
-    /// The fused activations, other than ReLU, are too coarse for more than 16 bits.
+    /// Both libraries' fused activations, other than ReLU, are too coarse for more than 16 bits.
     fn algorithms(&self, input: DType, output: DType, epilogue: Epilogue) -> Vec<String> {
         match epilogue.activation {
-            None | Some(Activation::Relu) => variants(CUBLASLT, 12),
+            None | Some(Activation::Relu) => variants(CUBLASLT, CUBLASLT_CANDIDATES),
             Some(_) if !output.is_16_bit_float() => Vec::new(),
-            Some(Activation::GeluTanh) => variants(CUBLASLT, 12),
+            Some(Activation::GeluTanh) => variants(CUBLASLT, CUBLASLT_CANDIDATES),
             Some(Activation::Gelu | Activation::Silu)
                 if input == output && self.cudnn().is_ok() =>
             {
-                variants(cudnn::NAME, 8)
+                variants(cudnn::NAME, CUDNN_CANDIDATES)
             }
             Some(_) => Vec::new(),
         }
@@ -49,9 +54,10 @@ impl Blas for Products {
     }
 
     fn gemm(&self, call: &GemmCall, algorithm: &str) -> Result<Box<dyn Call>> {
-        match variant_of(algorithm) {
-            (CUBLASLT, variant) => self.cublaslt.gemm(call, variant),
-            (cudnn::NAME, variant) => self.cudnn()?.gemm(call, variant),
+        let RankedName { name, index } = variant_of(algorithm);
+        match name {
+            CUBLASLT => self.cublaslt.gemm(call, index),
+            cudnn::NAME => self.cudnn()?.gemm(call, index),
             _ => Err(Error::Unsupported(format!("there is no product named {algorithm}"))),
         }
     }

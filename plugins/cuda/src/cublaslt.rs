@@ -94,7 +94,8 @@ const STATUSES: Statuses = Statuses { library: "cuBLASLt", explain };
 const MAX_WORKSPACE_BYTES: usize = 32 << 20;
 const MAX_CHOICES: usize = 16;
 
-/// The kernels that NVIDIA's issue 5807900 says can be wrong while another kernel runs.
+/// The id of the algorithm that NVIDIA's issue 5807900 says can be wrong while another kernel runs,
+/// if this GPU and this version of cuBLASLt have that fault.
 fn racy_algorithm(capability: c_int, version: usize) -> Option<c_int> {
     ((100..120).contains(&capability) && (12_08_00..13_04_00).contains(&version)).then_some(66)
 }
@@ -116,17 +117,15 @@ fn products_api() -> Result<&'static LtApi> {
 fn explain(status: c_int) -> (Meaning, String) {
     let meaning =
         Meaning::of(status, &[CUBLAS_STATUS_NOT_SUPPORTED], &[CUBLAS_STATUS_ALLOC_FAILED]);
-    // SAFETY: it takes any status, and gives a static string.
-    (
-        meaning,
-        api().map(|api| unsafe { text(api.cublasLtGetStatusString(status)) }).unwrap_or_default(),
-    )
+    // SAFETY: the function takes any status, and gives a static string.
+    let message = api().map(|api| unsafe { text(api.cublasLtGetStatusString(status)) });
+    (meaning, message.unwrap_or_default())
 }
 
 #[derive(Clone)]
 pub(crate) struct CublasLt {
     api: &'static CublasLtApi,
-    /// Any number of threads may use it.
+    /// Any number of threads may use the handle at once.
     handle: Arc<Owned>,
     racy_algorithm: Option<c_int>,
 }
@@ -156,11 +155,12 @@ fn compute_type(input: DType, precision: Precision) -> Result<c_int> {
 impl CublasLt {
     pub fn open(context: Context) -> Result<Self> {
         let api = api()?;
-        // SAFETY: see the crate's header.
+        // SAFETY: the first call only writes the handle, and `Owned` makes the second once, with
+        // the GPU current.
         let handle = unsafe {
             Owned::new(context, |out| api.cublasLtCreate(out), |handle| api.cublasLtDestroy(handle))
         }?;
-        // SAFETY: it only gives a number.
+        // SAFETY: the call only gives a number.
         let version = unsafe { api.cublasLtGetVersion() };
         let racy_algorithm = racy_algorithm(capability(context.gpu()), version);
         if racy_algorithm.is_some() {
@@ -174,9 +174,12 @@ impl CublasLt {
 
     fn is_safe(&self, choice: &Choice) -> bool {
         self.racy_algorithm.is_none_or(|racy| {
-            let (mut id, mut written): (c_int, _) = (0, 0);
-            let (algorithm, value) = (&choice.algorithm, (&raw mut id).cast());
-            // SAFETY: see the crate's header. The attribute has 32 bits.
+            let mut id: c_int = 0;
+            let mut written = 0;
+            let algorithm = &choice.algorithm;
+            let value = (&raw mut id).cast();
+            // SAFETY: the algorithm is one that cuBLASLt found, and the attribute has the 32 bits
+            // of `id`.
             let asked = unsafe {
                 self.api.cublasLtMatmulAlgoConfigGetAttribute(
                     algorithm,
@@ -211,7 +214,7 @@ impl CublasLt {
             CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
             CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE,
         )?;
-        // Unless told, it takes every pointer to be aligned to 256 bytes.
+        // Unless told otherwise, cuBLASLt takes every pointer to be aligned to 256 bytes.
         for (attribute, matrix) in [
             (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, call.a),
             (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, call.b),
@@ -253,7 +256,8 @@ impl Call for Gemm {
 
     unsafe fn enqueue(&self, stream: Handle, pointers: &[Handle], workspace: Handle) -> Result<()> {
         let handle = self.handle.get();
-        // SAFETY: the caller's promise, and the choice was found for this product.
+        // SAFETY: the GPU is current, and the stream and the pointers are on it and fit the
+        // product. The choice was found for this product.
         unsafe { self.product.enqueue(handle, &self.choice, stream, pointers, workspace) }
     }
 }

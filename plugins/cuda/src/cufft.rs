@@ -47,7 +47,7 @@ pub(crate) fn api() -> Result<&'static CufftApi> {
     })
 }
 
-/// cuFFT has no function for this.
+/// cuFFT has no function that names a status.
 fn explain(status: c_int) -> (Meaning, String) {
     let text = match status {
         CUFFT_ALLOC_FAILED => "an allocation failed",
@@ -72,7 +72,7 @@ pub(crate) fn open(context: Context) -> Result<Box<dyn Fft>> {
     Ok(Box::new(Cufft { api: api()?, context }))
 }
 
-/// A plan is a number, which is kept where other libraries keep a pointer.
+/// The number of a cuFFT plan, which an [`Owned`] keeps as if it were a pointer.
 fn number(plan: Handle) -> c_int {
     plan.addr() as c_int
 }
@@ -99,9 +99,12 @@ impl Fft for Cufft {
             other => return Err(Error::Unsupported(format!("cuFFT has no {other} transform"))),
         };
         let mut lengths: Vec<_> = call.lengths.iter().map(|&length| length as c_longlong).collect();
-        let (rank, batch, dense, mut workspace_bytes) =
-            (lengths.len() as c_int, call.batch as c_longlong, ptr::null_mut(), 0);
-        // SAFETY: see the crate's header. With no embedding, the data is dense.
+        let rank = lengths.len() as c_int;
+        let batch = call.batch as c_longlong;
+        let dense = ptr::null_mut();
+        let mut workspace_bytes = 0;
+        // SAFETY: only its owner destroys the plan, and there are `rank` lengths. With no
+        // embedding, the data is dense.
         let plan = unsafe {
             let create = |out: *mut Handle| {
                 let mut plan = 0;
@@ -146,7 +149,8 @@ impl Call for Transform {
     unsafe fn enqueue(&self, stream: Handle, pointers: &[Handle], workspace: Handle) -> Result<()> {
         let guard = self.plan.lock();
         let plan = number(guard.get());
-        // SAFETY: the caller's promise.
+        // SAFETY: the GPU is current, and the stream and the pointers are on it and fit the
+        // transform. The plan is locked.
         unsafe {
             self.api.cufftSetStream(plan, stream)?;
             if self.workspace_bytes > 0 {

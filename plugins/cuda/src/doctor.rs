@@ -3,7 +3,7 @@
 use std::{env, io};
 
 use stream_executor_gpu::Doctor;
-use stream_executor_gpu::system::{Access, Capture, Located, System, entries, file_name};
+use stream_executor_gpu::system::{Access, Advice, Capture, Located, System, entries, file_name};
 use stream_executor_sdk::Severity::{Error, Warning};
 use stream_executor_sdk::{Diagnosis, GpuReport, Kind};
 
@@ -40,52 +40,51 @@ fn gpu_nodes(system: &System<'_>) -> Vec<String> {
 }
 
 fn diagnose(system: &System<'_>) -> Diagnosis {
-    let (mut found, module, control) =
-        (Diagnosis::default(), module_version(system), system.access(CONTROL));
-    found.checked.push("the PCI bus and the kernel module".to_owned());
+    let mut diagnosis = Diagnosis::default();
+    let module = module_version(system);
+    let control = system.access(CONTROL);
+    diagnosis.checked.push("the PCI bus and the kernel module".to_owned());
     let driver = driver::search(system).locate(system, &[driver::SONAME]);
     let is_wsl = system.is_wsl() && driver.is_some();
     if module.is_none() && control == Access::Absent && !is_wsl {
-        for card in system.cards(VENDOR).iter().filter(|_| !system.is_wsl()) {
+        let cards = if system.is_wsl() { Vec::new() } else { system.cards(VENDOR) };
+        for card in cards {
             let fix = "`sudo modprobe nvidia`; if that fails, install NVIDIA's driver and reboot";
-            found.report(
+            diagnosis.report(
                 Error,
                 "driver-not-loaded",
                 format!("{card} is an NVIDIA GPU, but the nvidia module is not loaded"),
                 fix,
             );
         }
-        return found;
+        return diagnosis;
     }
     let checked = [
         "access to the device nodes",
         "CUDA_VISIBLE_DEVICES",
         "the libraries, and their versions against the driver's",
     ];
-    found.checked.extend(checked.map(String::from));
+    diagnosis.checked.extend(checked.map(String::from));
 
     if control == Access::Absent && !is_wsl {
         let fix = "in a container, add `--gpus all`; else `nvidia-modprobe -c0 -u`";
-        found.report(
+        diagnosis.report(
             Error,
             "device-node-missing",
             format!("the driver is loaded, but {CONTROL} is missing or barred"),
             fix,
         );
     }
-    if let Some([message, fix]) = control.advice(CONTROL) {
-        found.report(Error, "device-node-permission", message, fix);
+    if let Some(Advice { message, fix }) = control.advice(CONTROL) {
+        diagnosis.report(Error, "device-node-permission", message, fix);
     }
     let count = gpu_nodes(system).len();
     if let Ok(list) = env::var("CUDA_VISIBLE_DEVICES") {
-        // Anything else may be a UUID, which only the driver can match.
+        // An entry that is not a number may be a UUID, which only the driver can match.
         let first = list.split(',').next().unwrap_or_default().trim();
-        if first.is_empty()
-            || first
-                .parse::<i64>()
-                .is_ok_and(|index| index < 0 || (count > 0 && index >= count as i64))
-        {
-            found.report(
+        let is_out_of_range = |index: i64| index < 0 || (count > 0 && index >= count as i64);
+        if first.is_empty() || first.parse().is_ok_and(is_out_of_range) {
+            diagnosis.report(
                 Error,
                 "devices-hidden",
                 format!("CUDA_VISIBLE_DEVICES={list:?} hides every GPU"),
@@ -97,7 +96,7 @@ fn diagnose(system: &System<'_>) -> Diagnosis {
     match &driver {
         None => {
             let miss = driver::search(system).describe_miss(system, &[driver::SONAME]);
-            found.report(
+            diagnosis.report(
                 Error,
                 "library-missing",
                 format!("the driver's library is missing: {miss}"),
@@ -106,7 +105,7 @@ fn diagnose(system: &System<'_>) -> Diagnosis {
         }
         Some(driver) if driver.path.parent().is_some_and(|folder| folder.ends_with("stubs")) => {
             let path = system.shown(&driver.path);
-            found.report(
+            diagnosis.report(
                 Error,
                 "stub-driver",
                 format!("{} is the toolkit's stub, which is only for linking", path.display()),
@@ -114,12 +113,14 @@ fn diagnose(system: &System<'_>) -> Diagnosis {
             );
         }
         Some(driver) => {
-            found.libraries.push(driver.report(system, "driver"));
+            diagnosis.libraries.push(driver.report(system, "driver"));
             // A bare soname tells no version.
             let release = driver.numbers().first().copied().filter(|&release| release > 1);
             let version = driver.version();
-            if let Some(module) = module.filter(|_| release.is_some()) {
-                check_module(system, driver, &module, &mut found);
+            if let Some(module) = module
+                && release.is_some()
+            {
+                check_module(system, driver, &module, &mut diagnosis);
             }
             let major = release.map_or(13, |release| {
                 11 + FIRST_DRIVERS.iter().filter(|&&first| release >= first).count() as i32
@@ -127,34 +128,36 @@ fn diagnose(system: &System<'_>) -> Diagnosis {
             if major < 12 {
                 let message =
                     format!("the driver is {version}, but CUDA 12 needs {}", FIRST_DRIVERS[0]);
-                found.report(
+                diagnosis.report(
                     Error,
                     "driver-mismatch",
                     message,
                     "install a newer driver from NVIDIA",
                 );
             }
-            COMPONENTS.iter().for_each(|component| {
-                check_component(system, component, major.max(12), &version, &mut found)
-            });
+            for component in COMPONENTS {
+                check_component(system, component, major.max(12), &version, &mut diagnosis);
+            }
         }
     }
 
-    // Only the driver knows their targets and its order, so a probe fills those in.
-    let usable = found.findings.iter().all(|finding| finding.severity != Error);
-    found.gpus.extend((0..count).map(|ordinal| {
+    // Only the driver knows the GPUs' targets and their order, so a probe fills those in.
+    let usable = diagnosis.findings.iter().all(|finding| finding.severity != Error);
+    for ordinal in 0..count {
         let mut gpu = GpuReport::default();
-        (gpu.ordinal, gpu.usable) = (usable.then_some(ordinal), usable);
-        gpu
-    }));
-    found
+        gpu.ordinal = usable.then_some(ordinal);
+        gpu.usable = usable;
+        diagnosis.gpus.push(gpu);
+    }
+    diagnosis
 }
 
 /// Holds the version of `libcuda` against that of the kernel module.
-fn check_module(system: &System<'_>, driver: &Located, module: &str, found: &mut Diagnosis) {
+fn check_module(system: &System<'_>, driver: &Located, module: &str, diagnosis: &mut Diagnosis) {
     let version = driver.version();
     if system.shown(&driver.path).to_string_lossy().contains("compat") {
-        // The compatibility package runs a newer `libcuda` on an older module, and never the reverse.
+        // The compatibility package runs a newer `libcuda` on an older module, and never the
+        // reverse.
         let module_release = module.split('.').next().and_then(|number| number.parse().ok());
         if driver.numbers().first().copied() < module_release {
             let path = system.shown(&driver.path);
@@ -162,13 +165,13 @@ fn check_module(system: &System<'_>, driver: &Located, module: &str, found: &mut
                 "{} is {version}, which is older than the kernel module, {module}",
                 path.display()
             );
-            found.report(Error, "driver-mismatch", message, LEAVE_FOLDER_OUT);
+            diagnosis.report(Error, "driver-mismatch", message, LEAVE_FOLDER_OUT);
         }
     } else if module != version {
         let message =
             format!("the kernel module is {module}, but libcuda is {version}, as after an update");
         let fix = "`sudo reboot`; in a container, remove its own copy of libcuda";
-        found.report(Error, "driver-mismatch", message, fix);
+        diagnosis.report(Error, "driver-mismatch", message, fix);
     }
 }
 
@@ -177,10 +180,11 @@ fn check_component(
     component: &Component,
     major: i32,
     driver: &str,
-    found: &mut Diagnosis,
+    diagnosis: &mut Diagnosis,
 ) {
-    let (Component { name, serves, .. }, search, sonames) =
-        (component, component.search(system), component.sonames_for(major));
+    let Component { name, serves, .. } = component;
+    let search = component.search(system);
+    let sonames = component.sonames_for(major);
     let is_vital = Kind::VITAL.contains(&Kind::new(*serves));
     let (severity, loss) = if is_vital {
         (Error, "the GPU is".to_owned())
@@ -188,14 +192,14 @@ fn check_component(
         (Warning, format!("only `{serves}` is"))
     };
     if let Some(library) = search.locate(system, sonames) {
-        found.libraries.push(library.report(system, name));
+        diagnosis.libraries.push(library.report(system, name));
     } else if let Some(newer) = search.locate(system, &component.sonames) {
         let message = format!(
             "{} is for CUDA 13, which needs driver {}, not {driver}; {loss} lost",
             system.shown(&newer.path).display(),
             FIRST_DRIVERS[1]
         );
-        found.report(
+        diagnosis.report(
             severity,
             "driver-mismatch",
             message,
@@ -204,23 +208,27 @@ fn check_component(
     } else {
         let message =
             format!("{name} is missing, so {loss} lost: {}", search.describe_miss(system, sonames));
-        found.report(severity, "library-missing", message, component.fix(major));
+        diagnosis.report(severity, "library-missing", message, component.fix(major));
     }
 }
 
 fn capture(to: &Capture<'_>) -> io::Result<()> {
     let system = &to.from;
     to.cards(VENDOR)?;
-    module_version(system).map_or(Ok(()), |version| to.write(MODULE, &version))?;
-    gpu_nodes(system)
-        .iter()
-        .map(String::as_str)
-        .chain([CONTROL])
-        .try_for_each(|node| to.node(node))?;
+    if let Some(version) = module_version(system) {
+        to.write(MODULE, &version)?;
+    }
+    for node in gpu_nodes(system) {
+        to.node(&node)?;
+    }
+    to.node(CONTROL)?;
     to.variables("cuda", |name| name == "CUDA_VISIBLE_DEVICES")?;
     let driver = driver::search(system).locate(system, &[driver::SONAME]);
     let toolkit = COMPONENTS
         .iter()
         .filter_map(|component| component.search(system).locate(system, &component.sonames));
-    driver.into_iter().chain(toolkit).try_for_each(|library| to.library(&library, "/usr/lib"))
+    for library in driver.into_iter().chain(toolkit) {
+        to.library(&library, "/usr/lib")?;
+    }
+    Ok(())
 }

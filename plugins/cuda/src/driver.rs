@@ -91,7 +91,7 @@ pub(crate) fn api() -> Result<&'static DriverApi> {
 
 fn explain(status: c_int) -> (Meaning, String) {
     let mut message = ptr::null();
-    // SAFETY: it takes any status, and gives a static string or null.
+    // SAFETY: the call takes any status, and gives a static string or null.
     let message = api().map(|api| unsafe {
         api.cuGetErrorString(status, &mut message);
         text(message)
@@ -102,7 +102,7 @@ fn explain(status: c_int) -> (Meaning, String) {
 /// The newest CUDA that the driver runs.
 pub(crate) fn major_version() -> Result<c_int> {
     let mut version = 0;
-    // SAFETY: it only writes the number.
+    // SAFETY: the call only writes the number.
     unsafe { api()?.cuDriverGetVersion(&mut version) }.map(|()| version / 1000)
 }
 

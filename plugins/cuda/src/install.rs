@@ -9,11 +9,11 @@ use crate::driver;
 /// A library of the toolkit.
 pub(crate) struct Component {
     pub name: &'static str,
-    /// In CUDA 13, and in CUDA 12.
+    /// The library's soname in CUDA 13, and in CUDA 12.
     pub sonames: [&'static str; 2],
-    /// The kind that needs it.
+    /// The kind of library that needs this component.
     pub serves: &'static str,
-    /// Its folder in the Python packages that do not share one.
+    /// The component's folder in the Python packages that do not share one.
     wheel: &'static str,
 }
 
@@ -43,9 +43,10 @@ pub(crate) const NCCL: Component =
 pub(crate) const COMPONENTS: &[Component] = &[NVRTC, CUBLASLT, CUDNN, CUFFT];
 
 impl Component {
-    /// Those that a driver for CUDA `major` runs, which are also those of older releases.
+    /// The sonames that a driver for CUDA `major` runs, the newest first.
     pub fn sonames_for(&self, major: i32) -> &[&'static str] {
-        &self.sonames[usize::from(major < 13 || self.sonames[0] == self.sonames[1])..]
+        let [cuda_13, cuda_12] = self.sonames;
+        if major < 13 || cuda_13 == cuda_12 { &self.sonames[1..] } else { &self.sonames }
     }
 
     pub fn search(&self, system: &System<'_>) -> Search {
@@ -81,7 +82,8 @@ impl Component {
 
     /// Names the build that [`Self::open`] would try first, if there is one.
     pub fn build(&self) -> Result<String> {
-        let (system, major) = (&System::LIVE, driver::major_version()?);
+        let system = &System::LIVE;
+        let major = driver::major_version()?;
         let located = self.search(system).locate(system, self.sonames_for(major));
         Ok(located.map(|library| library.build()).unwrap_or_default())
     }

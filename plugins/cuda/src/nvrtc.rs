@@ -33,8 +33,8 @@ macro_rules! names {
 pub(crate) const NATIVE_NAMES: Names = names!("nvrtcGetCUBIN");
 pub(crate) const PTX_NAMES: Names = names!("nvrtcGetPTX");
 
-/// Without this, it takes a generic lambda inside a kernel for host code.
-const LAMBDAS: &str = "-default-device";
+/// Without this option, NVRTC takes a generic lambda inside a kernel for host code.
+const DEFAULT_TO_DEVICE: &str = "-default-device";
 
 pub(crate) struct Nvrtc {
     native: CompilerApi,
@@ -51,9 +51,11 @@ impl Nvrtc {
 pub(crate) fn api() -> Result<&'static Nvrtc> {
     load_once!(Nvrtc, {
         let library = install::NVRTC.open()?;
-        // It opens this by its bare name, which fails when its own folder is off the loader's path.
+        // NVRTC opens its builtins by their bare name, which fails when its own folder is off the
+        // loader's path.
         library.preload_neighbours("nvrtcCreateProgram", "libnvrtc-builtins.so.");
-        let (statuses, mut count) = (Statuses { library: "NVRTC", explain }, 0);
+        let statuses = Statuses { library: "NVRTC", explain };
+        let mut count = 0;
         // SAFETY: the header test holds these declarations against NVIDIA's, and the list has the
         // length that was asked for.
         unsafe {
@@ -65,10 +67,8 @@ pub(crate) fn api() -> Result<&'static Nvrtc> {
             targets.nvrtcGetNumSupportedArchs(&mut count)?;
             let mut capabilities = vec![0; count as usize];
             targets.nvrtcGetSupportedArchs(capabilities.as_mut_ptr())?;
-            let (native, ptx) = (
-                CompilerApi::load(&library, NATIVE_NAMES, statuses)?,
-                CompilerApi::load(&library, PTX_NAMES, statuses)?,
-            );
+            let native = CompilerApi::load(&library, NATIVE_NAMES, statuses)?;
+            let ptx = CompilerApi::load(&library, PTX_NAMES, statuses)?;
             Ok(Nvrtc { native, ptx, capabilities })
         }
     })
@@ -82,11 +82,12 @@ pub(crate) fn compiler(capability: c_int) -> Result<Compiler> {
     let nvrtc = api()?;
     match nvrtc.capabilities.iter().filter(|&&known| known <= capability).max() {
         Some(&known) if known == capability => {
-            Ok(Compiler::new(&nvrtc.native, &[&format!("-arch=sm_{known}"), LAMBDAS]).concurrent())
+            Ok(Compiler::new(&nvrtc.native, &[&format!("-arch=sm_{known}"), DEFAULT_TO_DEVICE])
+                .concurrent())
         }
         // A GPU that is newer than the compiler gets PTX, which its driver finishes.
         Some(older) => {
-            Ok(Compiler::new(&nvrtc.ptx, &[&format!("-arch=compute_{older}"), LAMBDAS])
+            Ok(Compiler::new(&nvrtc.ptx, &[&format!("-arch=compute_{older}"), DEFAULT_TO_DEVICE])
                 .concurrent())
         }
         None => Err(Error::Unavailable(format!(

@@ -103,7 +103,8 @@ fn describe(api: &DriverApi, device: c_int) -> Result<Gpu> {
 /// # Safety
 /// The stream's GPU is current, and the pinned word stays allocated until the write is done.
 unsafe fn write_marker(stream: Handle, word: Handle, value: u8) -> Result<()> {
-    // SAFETY: the caller's promise. The low byte of a word is its first.
+    // SAFETY: the stream's GPU is current, and the word stays allocated until the write is done.
+    // The low byte of a word is its first.
     unsafe { driver::api()?.cuMemsetD8Async(word, value, 1, stream) }
 }
 
@@ -130,12 +131,12 @@ impl Runtime for Cuda {
 
     fn current(&self) -> Result<usize> {
         let mut context = ptr::null_mut();
-        // SAFETY: it only writes the handle.
+        // SAFETY: the call only writes the handle.
         unsafe { self.api.cuCtxGetCurrent(&mut context) }.map(|()| context.expose_provenance())
     }
 
     unsafe fn set_current(&self, token: usize) -> Result<()> {
-        // SAFETY: the caller's promise: it is a context, or null for none.
+        // SAFETY: a token is the address of a context, or null for none.
         unsafe { self.api.cuCtxSetCurrent(ptr::with_exposed_provenance_mut(token)) }
     }
 
@@ -147,12 +148,13 @@ impl Runtime for Cuda {
         from: Handle,
         bytes: usize,
     ) -> Result<()> {
-        // SAFETY: the caller's promise. The driver tells the direction from the addresses.
+        // SAFETY: the stream's GPU is current, and both ranges stay valid until the copy is done.
+        // The driver tells the direction from the addresses.
         unsafe { self.api.cuMemcpyAsync(to, from, bytes, stream) }
     }
 
     unsafe fn zero(&self, stream: Handle, to: Handle, bytes: usize) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the stream's GPU is current, and the range stays valid until the fill is done.
         unsafe { self.api.cuMemsetD8Async(to, 0, bytes, stream) }
     }
 
@@ -163,7 +165,7 @@ impl Runtime for Cuda {
     /// A kernel can declare only 48 KiB, so all of it is asked for at the launch.
     unsafe fn reserve_shared_memory(&self, function: Handle, bytes: usize) -> Result<usize> {
         let attribute = driver::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-        // SAFETY: the caller's promise.
+        // SAFETY: `function` is a kernel that is loaded on the current GPU.
         unsafe { self.api.cuFuncSetAttribute(function, attribute, bytes as c_int) }?;
         Ok(bytes)
     }

@@ -10,10 +10,13 @@ use stream_executor_sdk::{Error, Result};
 use crate::ffi::{Handle, text_in};
 use crate::vendor_api;
 
-/// Past this, compiles mostly wait for each other's locks, and each holds much memory.
+/// With more threads than this, compiles mostly wait for each other's locks, and each holds much
+/// memory.
 const MAX_THREADS: usize = 16;
 /// Compilers recurse deeply, and expect the stack of a main thread.
 const STACK_BYTES: usize = 8 << 20;
+/// How much of a failed compile's log goes into the error.
+const MAX_LOG_BYTES: usize = 4000;
 
 vendor_api! {
     /// The functions that hiprtc and NVRTC share, each under its own names.
@@ -35,7 +38,7 @@ vendor_api! {
 impl CompilerApi {
     /// The vendor's words for a status.
     pub fn describe(&self, status: c_int) -> String {
-        // SAFETY: it takes any status, and gives a static string.
+        // SAFETY: the call takes any status, and gives a static string.
         unsafe { crate::ffi::text(self.status_text(status)) }
     }
 }
@@ -47,17 +50,22 @@ pub struct Compiler {
     concurrency: usize,
 }
 
-struct Program(&'static CompilerApi, Handle);
+/// A compiler's program object, destroyed when dropped.
+struct Program {
+    api: &'static CompilerApi,
+    handle: Handle,
+}
 
 impl Drop for Program {
     fn drop(&mut self) {
-        // SAFETY: it was created, and is destroyed once. A failure leaves nothing to be done.
-        _ = unsafe { self.0.destroy(&mut self.1) };
+        // SAFETY: the program was created, and is destroyed once. A failure leaves nothing to be
+        // done.
+        _ = unsafe { self.api.destroy(&mut self.handle) };
     }
 }
 
 impl Compiler {
-    /// `options` name the target.
+    /// A compiler with these command-line `options`, which name the target.
     pub fn new(api: &'static CompilerApi, options: &[&str]) -> Self {
         Self {
             api,
@@ -66,7 +74,7 @@ impl Compiler {
         }
     }
 
-    /// Says that it compiles programs on several threads at once. hiprtc takes them in turn.
+    /// Marks a compiler that can work on several programs at once. hiprtc cannot.
     #[must_use]
     pub fn concurrent(self) -> Self {
         let cores = thread::available_parallelism().map_or(1, NonZeroUsize::get);
@@ -88,7 +96,7 @@ impl Compiler {
                     thread.stack_size(STACK_BYTES).spawn_scoped(scope, compile)
                 };
                 let threads: Vec<_> = sources.iter().map(|source| spawn(source)).collect();
-                // What no thread could be started for is compiled on this one.
+                // A source for which no thread could be started is compiled on this thread.
                 let images = threads.into_iter().zip(sources).map(|(thread, source)| {
                     let image = thread.ok().and_then(|thread| thread.join().ok());
                     image.unwrap_or_else(|| self.compile(source))
@@ -99,14 +107,16 @@ impl Compiler {
         sources.chunks(self.concurrency).flat_map(compile_at_once).collect()
     }
 
-    /// What it is told besides the source.
+    /// The command-line options of each compile.
     pub(crate) fn options(&self) -> &[CString] {
         &self.options
     }
 
-    /// The image of a module.
+    /// Compiles `source` to the image of a module.
     pub(crate) fn compile(&self, source: &str) -> Result<Vec<u8>> {
-        let (api, source, mut handle) = (self.api, c_string(source), ptr::null_mut());
+        let api = self.api;
+        let source = c_string(source);
+        let mut handle = ptr::null_mut();
         let options: Vec<_> = self.options.iter().map(|option| option.as_ptr()).collect();
         // SAFETY: the strings outlive the calls, and each buffer has the size that was asked for.
         unsafe {
@@ -118,7 +128,7 @@ impl Compiler {
                 ptr::null(),
                 ptr::null(),
             )?;
-            let _program = Program(api, handle);
+            let _program = Program { api, handle };
             type Get<T> = unsafe fn(&CompilerApi, Handle, *mut T) -> Result<()>;
             let read = |size_of: Get<usize>, get: Get<c_char>| -> Result<Vec<u8>> {
                 let mut size = 0;
@@ -135,7 +145,7 @@ impl Compiler {
                 *message += &format!(
                     ", with {:?}\n{}",
                     self.options,
-                    &log[..log.floor_char_boundary(4000)]
+                    &log[..log.floor_char_boundary(MAX_LOG_BYTES)]
                 );
             }
             compiled.and_then(|()| read(CompilerApi::code_size, CompilerApi::code))

@@ -12,6 +12,7 @@ use crate::{Gpu, Runtime, RuntimeApi};
 pub struct Context {
     pub(crate) runtime: &'static dyn Runtime,
     gpu: &'static Gpu,
+    /// What [`Runtime::set_current`] takes to make this GPU current.
     token: usize,
 }
 
@@ -29,9 +30,11 @@ impl Context {
         self.gpu
     }
 
-    /// Names this GPU, this plugin and the vendor's libraries for `kind`, for the keys of the cache.
+    /// Names this GPU, this plugin and the vendor's libraries for `kind`, for the keys of the
+    /// cache.
     pub fn version(&self, kind: &Kind) -> Result<String> {
-        let (info, own) = (&self.gpu.info, env!("CARGO_PKG_VERSION"));
+        let info = &self.gpu.info;
+        let own = env!("CARGO_PKG_VERSION");
         let libraries = self.runtime.probe(kind)?;
         Ok(format!(
             "{} {}, plugin {own}, {}, {libraries}",
@@ -51,10 +54,10 @@ impl Context {
         if previous == self.token {
             return body();
         }
-        // SAFETY: both tokens are the vendor's own.
+        // SAFETY: the token is one that the runtime gave for this GPU.
         unsafe { self.runtime.set_current(self.token) }?;
         let outcome = Error::catch(body);
-        // SAFETY: as above.
+        // SAFETY: `previous` is a token that the runtime has just given.
         let restored = unsafe { self.runtime.set_current(previous) };
         outcome.and_then(|value| restored.map(|()| value))
     }
@@ -87,7 +90,8 @@ pub struct Owned {
 // SAFETY: the vendors' handles are not tied to a thread. Whoever shares one that takes only one
 // call at a time puts it behind a lock.
 unsafe impl Send for Owned {}
-// SAFETY: as above.
+// SAFETY: a shared `Owned` only lends its handle. Whoever shares a handle that takes one call at a
+// time puts it behind a lock.
 unsafe impl Sync for Owned {}
 
 impl Owned {
@@ -123,7 +127,7 @@ impl Owned {
         self.handle
     }
 
-    /// Its GPU.
+    /// The GPU that the handle belongs to.
     pub fn context(&self) -> Context {
         self.context
     }

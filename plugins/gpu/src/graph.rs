@@ -20,12 +20,12 @@ struct Capture {
 }
 
 thread_local! {
-    /// A capture ends on the thread that began it.
+    /// This thread's capture, if it is capturing. A capture ends on the thread that began it.
     static CAPTURE: RefCell<Option<Capture>> = const { RefCell::new(None) };
 }
 
-/// Runs `body` while none of this plugin's streams is capturing. HIP fails a synchronous copy during
-/// any capture in the process, whatever its mode.
+/// Runs `body` while none of this plugin's streams is capturing. HIP fails a synchronous copy
+/// during any capture in the process, whatever its mode.
 ///
 /// It waits only for the captures of a vendor that builds graphs one at a time.
 pub fn between_captures<T>(body: impl FnOnce() -> T) -> T {
@@ -58,7 +58,9 @@ impl Graph {
         // SAFETY: the stream is live, and its GPU current.
         let begin =
             || unsafe { context.api().begin_capture(stream.get(), RuntimeApi::THREAD_LOCAL) };
-        context.enter(begin).map(|()| CAPTURE.set(Some(capture)))
+        context.enter(begin)?;
+        CAPTURE.set(Some(capture));
+        Ok(())
     }
 
     /// Ends the capture on `stream`, and has the stream put the graph on the GPU, which its first
@@ -85,7 +87,8 @@ impl Graph {
 impl Plan for Graph {
     unsafe fn execute(&self, stream: NativeStream, _: &[*mut u8]) -> Result<()> {
         let api = self.executable.context().api();
-        // SAFETY: the caller's promise, which for a graph covers all that was captured.
+        // SAFETY: the stream is on the graph's GPU, and the host keeps all the memory that was
+        // captured valid until the work is done.
         unsafe { api.launch_graph(self.executable.get(), stream) }
     }
 }

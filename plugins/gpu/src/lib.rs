@@ -30,7 +30,7 @@ pub use context::{Context, Owned};
 pub use graph::between_captures;
 pub use libraries::{
     AttentionCall, Blas, ConvCall, Dnn, Epilogue, Fft, FftCall, GemmCall, LtApi, LtChoice,
-    LtDialect, LtProduct, Matrix, Scalars, variant_of, variants,
+    LtDialect, LtProduct, Matrix, RankedName, Scalars, variant_of, variants,
 };
 pub use pipeline::Call;
 pub use runtime::{Gpu, MatrixUnit, Runtime, RuntimeApi};

@@ -7,11 +7,11 @@ use stream_executor_sdk::{ALIGNMENT, DType, Layout, NativeStream, Operand, Packi
 use crate::ffi::Handle;
 
 /// The most pointers that one call takes, its workspace among them.
-pub(crate) const MOST_POINTERS: usize = 24;
+pub(crate) const MAX_POINTERS: usize = 24;
 
 /// Work that has been prepared on one GPU, and only has to be enqueued.
 pub trait Call: Send + Sync {
-    /// The scratch memory that it needs.
+    /// The scratch memory that the call needs.
     fn workspace_bytes(&self) -> usize {
         0
     }
@@ -21,21 +21,23 @@ pub trait Call: Send + Sync {
         true
     }
 
-    /// Whether a graph replays it faithfully.
+    /// Whether a graph replays the call faithfully.
     fn is_capturable(&self) -> bool {
         true
     }
 
-    /// Enqueues it. `pointers` are in the order that the call's description gives; one for an
-    /// absent operand is null.
+    /// Enqueues the call. `pointers` are in the order that the call's description gives, with null
+    /// for an absent operand.
     ///
     /// # Safety
     /// The call's GPU is current, and the stream and the pointers are on it and fit the description.
     unsafe fn enqueue(&self, stream: Handle, pointers: &[Handle], workspace: Handle) -> Result<()>;
 }
 
+/// The memory that a tensor lies in.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Base {
+    /// The operand with this index.
     Operand(usize),
     /// This many bytes into the workspace.
     Scratch(usize),
@@ -63,7 +65,7 @@ impl Tensor {
         self.view(self.layout.as_real())
     }
 
-    /// Repeated to fill `shape`, which the op's validation has shown to be possible.
+    /// The tensor repeated to fill `shape`, which the op's validation has shown to be possible.
     pub fn broadcast(&self, shape: &[usize]) -> Self {
         self.view(self.layout.broadcast(shape).unwrap_or_else(|| self.layout.clone()))
     }
@@ -92,37 +94,54 @@ impl std::ops::Deref for Tensor {
     }
 }
 
-struct Step {
+/// Where a tensor's first element is.
+#[derive(Clone, Copy)]
+struct Location {
+    base: Base,
+    offset_bytes: usize,
+}
+
+/// A call with its arguments.
+struct BoundCall {
     call: Box<dyn Call>,
-    /// Each with an offset in bytes.
-    pointers: Vec<Option<(Base, usize)>>,
+    /// `None` for a tensor that is absent or empty.
+    locations: Vec<Option<Location>>,
+}
+
+/// How a constant operand is rearranged ahead of the launches.
+struct Packer {
+    packing: Packing,
+    /// Reads the operand. Its only scratch tensor is the packed form.
+    pipeline: Pipeline,
 }
 
 #[derive(Default)]
 pub(crate) struct Pipeline {
-    steps: Vec<Step>,
+    calls: Vec<BoundCall>,
     scratch_bytes: usize,
-    /// Each with what makes it: a pipeline whose only scratch tensor is the packed form.
-    packings: Vec<(Packing, Self)>,
-    /// Whether one of its portable kernels has a race whose winner shows.
+    packers: Vec<Packer>,
+    /// Whether the result depends on a race in one of the portable kernels, as in a scatter with
+    /// equal indices.
     pub has_race: bool,
 }
 
 impl Pipeline {
     /// A dense tensor in the workspace. A size that overflows saturates, and the host refuses it.
     pub fn scratch(&mut self, dtype: DType, shape: impl Into<Vec<usize>>) -> Tensor {
-        let (layout, start) = (Layout::dense(dtype, shape), self.scratch_bytes);
-        self.scratch_bytes = start.saturating_add(
-            layout.byte_range().end.saturating_add(ALIGNMENT - 1) & !(ALIGNMENT - 1),
-        );
+        let layout = Layout::dense(dtype, shape);
+        let start = self.scratch_bytes;
+        let aligned_bytes =
+            layout.byte_range().end.saturating_add(ALIGNMENT - 1) & !(ALIGNMENT - 1);
+        self.scratch_bytes = start.saturating_add(aligned_bytes);
         Tensor { base: Base::Scratch(start), base_alignment: ALIGNMENT, layout }
     }
 
-    /// Has a constant replaced by `form`, the only scratch tensor of `packer`, and gives that.
+    /// Has the host replace `constant` with `form`, which is the only scratch tensor of `packer`.
+    /// Gives the tensor that launches then read.
     pub fn packed(&mut self, constant: &Operand, packer: Self, form: &Tensor) -> Tensor {
-        let (operand, bytes, key) = (constant.index, packer.scratch_bytes, form.layout.to_string());
-        self.packings.push((Packing::new(operand, bytes, key), packer));
-        Tensor { base: Base::Operand(operand), ..form.clone() }
+        let packing = Packing::new(constant.index, packer.scratch_bytes, form.layout.to_string());
+        self.packers.push(Packer { packing, pipeline: packer });
+        Tensor { base: Base::Operand(constant.index), ..form.clone() }
     }
 
     pub fn push<'a>(
@@ -130,23 +149,24 @@ impl Pipeline {
         call: Box<dyn Call>,
         tensors: impl IntoIterator<Item = impl Into<Option<&'a Tensor>>>,
     ) {
-        // An empty tensor has no memory to point to.
-        let pointer = |tensor: &Tensor| {
-            (!tensor.is_empty()).then(|| (tensor.base, tensor.byte_range().start))
-        };
-        self.steps.push(Step {
-            call,
-            pointers: tensors.into_iter().map(|tensor| tensor.into().and_then(pointer)).collect(),
-        });
+        let mut locations = Vec::new();
+        for tensor in tensors {
+            locations.push(match tensor.into() {
+                Some(tensor) if !tensor.is_empty() => {
+                    Some(Location { base: tensor.base, offset_bytes: tensor.byte_range().start })
+                }
+                _ => None,
+            });
+        }
+        self.calls.push(BoundCall { call, locations });
     }
 }
 
 impl Plan for Pipeline {
     /// The calls run one after another, so they share what lies past the scratch tensors.
     fn workspace_bytes(&self) -> usize {
-        self.scratch_bytes.saturating_add(
-            self.steps.iter().map(|step| step.call.workspace_bytes()).max().unwrap_or(0),
-        )
+        let of_calls = self.calls.iter().map(|bound| bound.call.workspace_bytes());
+        self.scratch_bytes.saturating_add(of_calls.max().unwrap_or(0))
     }
 
     /// Both vendors load and compile lazily, whatever they were asked to prepare.
@@ -155,15 +175,15 @@ impl Plan for Pipeline {
     }
 
     fn is_capturable(&self) -> bool {
-        self.steps.iter().all(|step| step.call.is_capturable())
+        self.calls.iter().all(|bound| bound.call.is_capturable())
     }
 
     fn is_reproducible(&self) -> bool {
-        !self.has_race && self.steps.iter().all(|step| step.call.is_reproducible())
+        !self.has_race && self.calls.iter().all(|bound| bound.call.is_reproducible())
     }
 
     fn packings(&self) -> Vec<Packing> {
-        self.packings.iter().map(|(packing, _)| packing.clone()).collect()
+        self.packers.iter().map(|packer| packer.packing.clone()).collect()
     }
 
     unsafe fn pack(
@@ -173,27 +193,32 @@ impl Plan for Pipeline {
         from: *const u8,
         to: *mut u8,
     ) -> Result<()> {
-        let mut arguments = [from.cast_mut(); MOST_POINTERS];
-        arguments[MOST_POINTERS - 1] = to;
-        let mut packers = self.packings.iter().filter(|(packing, _)| packing.operand == operand);
-        // SAFETY: the caller's promise. A packer reads only its operand, and writes only its scratch.
-        packers.try_for_each(|(_, packer)| unsafe { packer.execute(stream, &arguments) })
+        let mut arguments = [from.cast_mut(); MAX_POINTERS];
+        arguments[MAX_POINTERS - 1] = to;
+        for packer in self.packers.iter().filter(|packer| packer.packing.operand == operand) {
+            // SAFETY: a packer reads only its operand, which is `from`, and writes only its scratch
+            // tensor, for which `to` has room.
+            unsafe { packer.pipeline.execute(stream, &arguments) }?;
+        }
+        Ok(())
     }
 
     unsafe fn execute(&self, stream: NativeStream, arguments: &[*mut u8]) -> Result<()> {
         let workspace = arguments[arguments.len() - 1];
-        let resolve = |(base, offset): (Base, usize)| match base {
-            Base::Operand(index) => arguments[index].wrapping_add(offset).cast(),
-            Base::Scratch(start) => workspace.wrapping_add(start + offset).cast(),
+        let resolve = |Location { base, offset_bytes }| match base {
+            Base::Operand(index) => arguments[index].wrapping_add(offset_bytes).cast(),
+            Base::Scratch(start) => workspace.wrapping_add(start + offset_bytes).cast(),
         };
-        self.steps.iter().try_for_each(|step| {
-            let mut pointers = [ptr::null_mut(); MOST_POINTERS];
-            for (resolved, pointer) in pointers.iter_mut().zip(&step.pointers) {
-                *resolved = pointer.map_or(ptr::null_mut(), resolve);
+        let call_workspace = workspace.wrapping_add(self.scratch_bytes).cast();
+        for BoundCall { call, locations } in &self.calls {
+            let mut pointers = [ptr::null_mut(); MAX_POINTERS];
+            for (pointer, location) in pointers.iter_mut().zip(locations) {
+                *pointer = location.map_or(ptr::null_mut(), resolve);
             }
-            let own_workspace = resolve((Base::Scratch(self.scratch_bytes), 0));
-            // SAFETY: the caller's promise, and each call was described from these very tensors.
-            unsafe { step.call.enqueue(stream, &pointers[..step.pointers.len()], own_workspace) }
-        })
+            // SAFETY: the arguments fit the plan's descriptor, and each call was described from
+            // these very tensors.
+            unsafe { call.enqueue(stream, &pointers[..locations.len()], call_workspace) }?;
+        }
+        Ok(())
     }
 }

@@ -56,13 +56,15 @@ impl Device for GpuDevice {
             .filter(|address| address.addr().get() % ALIGNMENT == 0);
         let address = address
             .ok_or_else(|| Error::Failed(format!("the runtime allocated at {:?}", owner.get())))?;
-        // SAFETY: it is fresh and aligned. Pinned pages come from the system, so they are initialized.
+        // SAFETY: the memory is fresh and aligned. Pinned pages come from the system, so they are
+        // initialized.
         Ok(unsafe { Memory::new(address, bytes, owner) })
     }
 
     fn create_stream(&self) -> Result<GpuStream> {
         let api = self.0.api();
-        // SAFETY: see the module's header.
+        // SAFETY: the first call only writes the handle, and `Owned` makes the second once, with
+        // the GPU current.
         let stream = unsafe {
             Owned::new(
                 self.0,
@@ -84,8 +86,10 @@ impl Device for GpuDevice {
     }
 
     fn create_event(&self, timed: bool) -> Result<GpuEvent> {
-        let (api, flags) = (self.0.api(), if timed { 0 } else { RuntimeApi::UNTIMED });
-        // SAFETY: see the module's header.
+        let api = self.0.api();
+        let flags = if timed { 0 } else { RuntimeApi::UNTIMED };
+        // SAFETY: the first call only writes the handle, and `Owned` makes the second once, with
+        // the GPU current.
         unsafe {
             Owned::new(self.0, |out| api.create_event(out, flags), |event| api.destroy_event(event))
         }
@@ -95,7 +99,8 @@ impl Device for GpuDevice {
 
 pub(crate) fn allocate(context: Context, space: Space, bytes: usize) -> Result<Owned> {
     let api = context.api();
-    // SAFETY: see the module's header.
+    // SAFETY: each allocation only writes the address, and `Owned` frees it once, with the GPU
+    // current.
     unsafe {
         match space {
             Space::Device => {
@@ -112,7 +117,7 @@ pub(crate) fn allocate(context: Context, space: Space, bytes: usize) -> Result<O
 }
 
 /// Makes a call on a handle, with its GPU current.
-fn on<T>(owned: &Owned, call: impl FnOnce(&RuntimeApi, Handle) -> Result<T>) -> Result<T> {
+fn with_handle<T>(owned: &Owned, call: impl FnOnce(&RuntimeApi, Handle) -> Result<T>) -> Result<T> {
     let context = owned.context();
     context.enter(|| call(context.api(), owned.get()))
 }
@@ -139,44 +144,48 @@ impl Stream for GpuStream {
         from: *const u8,
         bytes: usize,
     ) -> Result<()> {
-        let (vendor, from) = (self.native.context().runtime, from.cast_mut().cast());
-        // SAFETY: the caller's promise.
-        on(&self.native, |_, stream| unsafe {
-            vendor.copy(stream, direction, to.cast(), from, bytes)
+        let runtime = self.native.context().runtime;
+        let from = from.cast_mut().cast();
+        // SAFETY: the stream's GPU is current, and both ranges stay valid until the copy is done.
+        with_handle(&self.native, |_, stream| unsafe {
+            runtime.copy(stream, direction, to.cast(), from, bytes)
         })
     }
 
     unsafe fn zero(&self, to: *mut u8, bytes: usize) -> Result<()> {
-        // SAFETY: the caller's promise.
-        on(&self.native, |_, stream| unsafe {
+        // SAFETY: the stream's GPU is current, and the range stays valid until the fill is done.
+        with_handle(&self.native, |_, stream| unsafe {
             self.native.context().runtime.zero(stream, to.cast(), bytes)
         })
     }
 
     unsafe fn launch(&self, launch: &Launch) -> Result<()> {
-        // SAFETY: the caller's promise. What the plan enqueues keeps its place in the stream.
-        on(&self.native, |_, stream| unsafe { launch.run(stream) })
+        // SAFETY: the host keeps the plan and its arguments valid until the work is done. What the
+        // plan enqueues keeps its place in the stream.
+        with_handle(&self.native, |_, stream| unsafe { launch.run(stream) })
     }
 
     unsafe fn call_host(&self, call: HostCall) -> Result<()> {
         let (function, data) = call.into_raw();
-        // SAFETY: the caller's promise.
-        on(&self.native, |api, stream| unsafe { api.call_host(stream, function, data) })
+        // SAFETY: the stream is live, and the host keeps `data` valid until the function has run.
+        with_handle(&self.native, |api, stream| unsafe { api.call_host(stream, function, data) })
     }
 
     fn record(&self, event: &GpuEvent) -> Result<()> {
-        // SAFETY: see the module's header.
-        on(&self.native, |api, stream| unsafe { api.record_event(event.0.get(), stream) })
+        // SAFETY: both handles are live until their owners are dropped, and the stream's GPU is
+        // current.
+        with_handle(&self.native, |api, stream| unsafe { api.record_event(event.0.get(), stream) })
     }
 
     fn wait(&self, event: &GpuEvent) -> Result<()> {
-        // SAFETY: see the module's header.
-        on(&self.native, |api, stream| unsafe { api.wait_event(stream, event.0.get(), 0) })
+        // SAFETY: both handles are live until their owners are dropped, and the stream's GPU is
+        // current.
+        with_handle(&self.native, |api, stream| unsafe { api.wait_event(stream, event.0.get(), 0) })
     }
 
     fn synchronize(&self) -> Result<()> {
         let context = self.native.context();
-        // SAFETY: see the module's header.
+        // SAFETY: the stream is live until `self` is dropped.
         context.enter_regardless(|| unsafe { context.api().synchronize_stream(self.native.get()) })
     }
 
@@ -197,22 +206,24 @@ pub(crate) struct GpuEvent(Owned);
 
 impl Event for GpuEvent {
     fn is_done(&self) -> Result<bool> {
-        // SAFETY: see the module's header.
-        match on(&self.0, |api, event| unsafe { api.query_event(event) }) {
+        // SAFETY: the event is live until `self` is dropped, and its GPU is current.
+        match with_handle(&self.0, |api, event| unsafe { api.query_event(event) }) {
             Err(Error::Vendor { status: RuntimeApi::NOT_READY, .. }) => Ok(false),
             outcome => outcome.map(|()| true),
         }
     }
 
     fn synchronize(&self) -> Result<()> {
-        // SAFETY: see the module's header.
-        on(&self.0, |api, event| unsafe { api.synchronize_event(event) })
+        // SAFETY: the event is live until `self` is dropped, and its GPU is current.
+        with_handle(&self.0, |api, event| unsafe { api.synchronize_event(event) })
     }
 
     fn elapsed_since(&self, start: &Self) -> Result<Duration> {
         let mut milliseconds = 0.0;
-        // SAFETY: see the module's header.
-        on(&self.0, |api, end| unsafe { api.elapsed(&mut milliseconds, start.0.get(), end) })?;
+        // SAFETY: both events are live, and the call only writes `milliseconds`.
+        with_handle(&self.0, |api, end| unsafe {
+            api.elapsed(&mut milliseconds, start.0.get(), end)
+        })?;
         Ok(Duration::try_from_secs_f32(milliseconds / 1e3).unwrap_or_default())
     }
 }

@@ -62,15 +62,15 @@ impl RuntimeApi {
 /// One GPU.
 #[derive(Clone, Debug)]
 pub struct Gpu {
-    /// What the host is told.
+    /// What the host is told about the GPU.
     pub info: DeviceInfo,
     /// The threads in a wave, or warp.
     pub wave: usize,
-    /// Its compute units, or multiprocessors.
+    /// The number of compute units, or multiprocessors.
     pub compute_units: usize,
     /// The most shared memory that one block can have.
     pub shared_bytes: usize,
-    /// Its matrix instructions, if it has some that the portable kernels know.
+    /// The GPU's matrix instructions, if it has some that the portable kernels know.
     pub matrix_unit: Option<MatrixUnit>,
 }
 

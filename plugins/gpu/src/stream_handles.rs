@@ -81,7 +81,7 @@ impl Slot {
 pub struct StreamHandles {
     context: Context,
     create: fn(Context) -> Result<Owned>,
-    /// Never empty.
+    /// There is always at least one slot.
     slots: Mutex<Vec<Slot>>,
 }
 

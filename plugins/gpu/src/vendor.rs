@@ -20,7 +20,9 @@ pub struct Doctor {
 }
 
 impl Doctor {
-    /// Why the runtime did not start. Its own `error` seldom says, so the cause comes first.
+    /// Explains why the runtime did not start. The runtime's own `error` seldom gives the cause, so
+    /// the doctor's finding comes first. `node` is the device node that a machine with such a GPU
+    /// has.
     pub fn explain(&self, error: &Error, node: &str) -> Error {
         let diagnosis = (self.diagnose)(&System::LIVE);
         match diagnosis.findings.iter().find(|finding| finding.severity == Severity::Error) {

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use stream_executor_gpu::system::Capture;
 
-use super::found::Found;
+use super::installation::Installation;
 use super::known_faults::MES_VERSION;
 use super::{OVERRIDE, VENDOR, topology};
 use crate::{install, tensile};
@@ -15,8 +15,11 @@ const LIBRARIES: &str = "/opt/rocm/lib";
 pub(super) fn capture(to: &Capture<'_>) -> io::Result<()> {
     let system = &to.from;
     to.cards(VENDOR)?;
-    system.cards(VENDOR).iter().try_for_each(|card| to.file(card.folder().join(MES_VERSION)))?;
-    ["/dev/kfd", "/dev/dxg"].iter().try_for_each(|node| to.node(node))?;
+    for card in system.cards(VENDOR) {
+        to.file(card.folder().join(MES_VERSION))?;
+    }
+    to.node("/dev/kfd")?;
+    to.node("/dev/dxg")?;
     to.variables("rocm", |name| {
         name.starts_with(OVERRIDE) || name.ends_with("_VISIBLE_DEVICES") || name == "HSA_XNACK"
     })?;
@@ -43,40 +46,39 @@ pub(super) fn capture(to: &Capture<'_>) -> io::Result<()> {
         }
     }
 
-    let Some(found) = Found::new(system) else { return Ok(()) };
-    capture_runtime(to, &found)?;
+    let Some(installation) = Installation::new(system) else { return Ok(()) };
+    capture_runtime(to, &installation)?;
     for component in install::COMPONENTS {
         let mut sonames = [&component.sonames[..], component.older].concat();
         sonames.dedup();
-        for library in sonames.iter().filter_map(|soname| found.search.locate(system, &[soname])) {
+        for library in
+            sonames.iter().filter_map(|soname| installation.search.locate(system, &[soname]))
+        {
             if install::is_unversioned(&library) {
-                let soname = component.soname(found.major);
+                let soname = component.soname(installation.major);
                 to.library_named(soname, soname, LIBRARIES)?;
             } else {
                 to.library(&library, LIBRARIES)?;
             }
         }
     }
-    let kernels = found
-        .component(system, &install::ROCBLAS)
-        .map(|rocblas| tensile::installed(system, &rocblas.path));
-    (kernels.iter().flatten()).try_for_each(|processor| {
-        to.write(
-            Path::new(LIBRARIES)
-                .join(format!("rocblas/library/TensileLibrary_lazy_{processor}.dat")),
-            "",
-        )
-    })
+    if let Some(rocblas) = installation.component(system, &install::ROCBLAS) {
+        for processor in tensile::installed(system, &rocblas.path) {
+            let index = format!("rocblas/library/TensileLibrary_lazy_{processor}.dat");
+            to.write(Path::new(LIBRARIES).join(index), "")?;
+        }
+    }
+    Ok(())
 }
 
 /// In the copy's standard folder a library is found only by a name with its version.
-fn capture_runtime(to: &Capture<'_>, found: &Found) -> io::Result<()> {
-    if let Some([major, minor]) = found.release() {
+fn capture_runtime(to: &Capture<'_>, installation: &Installation) -> io::Result<()> {
+    if let Some([major, minor]) = installation.release() {
         to.write("/opt/rocm/.info/version", &format!("{major}.{minor}\n"))?;
     }
-    if !install::is_unversioned(&found.hip) {
-        return to.library(&found.hip, LIBRARIES);
+    if !install::is_unversioned(&installation.hip) {
+        return to.library(&installation.hip, LIBRARIES);
     }
-    let soname = format!("libamdhip64.so.{}", found.major);
+    let soname = format!("libamdhip64.so.{}", installation.major);
     to.library_named(&soname, &soname, LIBRARIES)
 }

@@ -1,115 +1,122 @@
 //! Whether the installed libraries are all there, belong together, and suit the GPUs.
 
-use std::path::Path;
-
-use stream_executor_gpu::system::{Located, System};
+use stream_executor_gpu::system::{Advice, Located, System};
 use stream_executor_sdk::Severity::{Error, Warning};
 use stream_executor_sdk::{Diagnosis, LibraryReport};
 
-use super::found::Found;
-use super::{Gpu, OVERRIDE, known_faults};
+use super::installation::Installation;
+use super::{GpuState, OVERRIDE, known_faults};
 use crate::install::{self, Component, HIP_SONAMES, MIOPEN, ROCBLAS};
 use crate::{target, tensile};
 
 pub(super) fn installed(system: &System<'_>) -> Vec<LibraryReport> {
-    let Some(found) = Found::new(system) else { return Vec::new() };
+    let Some(installation) = Installation::new(system) else { return Vec::new() };
     let others = install::COMPONENTS
         .iter()
-        .filter_map(|c| Some(found.component(system, c)?.report(system, c.name)));
-    let mut hip = found.hip.report(system, "HIP");
-    if let Some([major, minor]) = found.hip_version().filter(|_| hip.version.is_empty()) {
+        .filter_map(|c| Some(installation.component(system, c)?.report(system, c.name)));
+    let mut hip = installation.hip.report(system, "HIP");
+    if hip.version.is_empty()
+        && let Some([major, minor]) = installation.hip_version()
+    {
         hip.version = format!("{major}.{minor}");
     }
     [hip].into_iter().chain(others).collect()
 }
 
-pub(super) fn check(system: &System<'_>, gpus: &mut [Gpu<'_>], report: &mut Diagnosis) {
-    report.libraries = installed(system);
-    let works = match Found::new(system) {
+pub(super) fn check(system: &System<'_>, gpus: &mut [GpuState<'_>], diagnosis: &mut Diagnosis) {
+    diagnosis.libraries = installed(system);
+    let works = match Installation::new(system) {
         None => {
             let message = format!(
                 "the HIP runtime is missing: {}",
                 install::search(system).describe_miss(system, HIP_SONAMES)
             );
-            report.report(Error, "library-missing", message, install::HIP_FIX);
+            diagnosis.report(Error, "library-missing", message, install::HIP_FIX);
             false
         }
-        Some(Found { major: ..6, hip, .. }) => {
+        Some(Installation { major: ..6, hip, .. }) => {
             let message = format!(
                 "{} is ROCm {}, but 6 or 7 is needed",
                 system.shown(&hip.path).display(),
                 hip.version()
             );
-            report.report(Error, "runtime-too-old", message, install::HIP_FIX);
+            diagnosis.report(Error, "runtime-too-old", message, install::HIP_FIX);
             false
         }
-        Some(Found { major: major @ 8.., hip, .. }) => {
+        Some(Installation { major: major @ 8.., hip, .. }) => {
             let message = format!(
                 "{} is HIP {major}, but this release of stream-executor knows only 6 and 7",
                 system.shown(&hip.path).display()
             );
             let fix = format!("update stream-executor, or {}", install::HIP_FIX);
-            report.report(Error, "runtime-too-new", message, fix);
+            diagnosis.report(Error, "runtime-too-new", message, fix);
             false
         }
-        Some(found) => {
-            let missing = install::COMPONENTS
-                .iter()
-                .filter(|component| !component.is_optional)
-                .filter(|component| !check_component(system, &found, component, report));
-            let is_complete = missing.filter(|component| component.is_vital()).count() == 0;
-            check_release(&found, gpus, report);
-            found
-                .component(system, &ROCBLAS)
-                .inspect(|rocblas| check_kernels(system, rocblas, gpus, report));
-            found.component(system, &MIOPEN).inspect(|_| check_caches(system, report));
-            known_faults::check(system, &found, gpus, report);
+        Some(installation) => {
+            let mut is_complete = true;
+            for component in install::COMPONENTS.iter().filter(|component| !component.is_optional) {
+                let is_there = check_component(system, &installation, component, diagnosis);
+                if !is_there && component.is_vital() {
+                    is_complete = false;
+                }
+            }
+            check_release(&installation, gpus, diagnosis);
+            if let Some(rocblas) = installation.component(system, &ROCBLAS) {
+                check_kernels(system, &rocblas, gpus, diagnosis);
+            }
+            if installation.component(system, &MIOPEN).is_some() {
+                check_caches(system, diagnosis);
+            }
+            known_faults::check(system, &installation, gpus, diagnosis);
             is_complete
         }
     };
-    gpus.iter_mut().for_each(|gpu| gpu.can_compute &= works);
+    for gpu in gpus {
+        gpu.can_compute &= works;
+    }
 }
 
 /// Says whether the component is there.
 fn check_component(
     system: &System<'_>,
-    found: &Found,
+    installation: &Installation,
     component: &Component,
-    report: &mut Diagnosis,
+    diagnosis: &mut Diagnosis,
 ) -> bool {
-    let (Component { name, serves, .. }, major) = (component, found.major);
+    let Component { name, serves, .. } = component;
+    let major = installation.major;
     let (severity, loss) = if component.is_vital() {
         (Error, "the GPU is".to_owned())
     } else {
         (Warning, format!("only `{serves}` is"))
     };
-    let own = found.component(system, component);
-    let stranger = match &own {
-        Some(own) => found.is_of_another_release(own).then(|| own.clone()),
-        None => found
+    let own = installation.component(system, component);
+    let mismatched = match &own {
+        Some(own) => installation.is_of_another_release(own).then(|| own.clone()),
+        None => installation
             .search
             .locate(system, &component.sonames)
-            .or_else(|| found.search.locate(system, component.older)),
+            .or_else(|| installation.search.locate(system, component.older)),
     };
     let shown = |library: &Located| system.shown(&library.path).display().to_string();
-    if let Some(stranger) = stranger {
+    if let Some(mismatched) = mismatched {
         let message = format!(
             "{} is of another release than {}, which is HIP {major} and needs its own {}",
-            shown(&stranger),
-            shown(&found.hip),
+            shown(&mismatched),
+            shown(&installation.hip),
             component.soname(major)
         );
         let fix =
             format!("{}, or `export ROCM_PATH=` the folder of one whole release", component.fix());
-        report.report(
+        diagnosis.report(
             if own.is_some() { Warning } else { severity },
             "mixed-versions",
             message,
             fix,
         );
     } else if own.is_none() {
-        let miss = found.search.describe_miss(system, &[component.soname(major)]);
-        report.report(
+        let miss = installation.search.describe_miss(system, &[component.soname(major)]);
+        diagnosis.report(
             severity,
             "library-missing",
             format!("{name} is missing, so {loss} lost: {miss}"),
@@ -119,8 +126,12 @@ fn check_component(
     own.is_some()
 }
 
-fn check_release(found: &Found, gpus: &mut [Gpu<'_>], report: &mut Diagnosis) {
-    let Some(release @ [major, minor]) = found.hip_version() else { return };
+fn check_release(
+    installation: &Installation,
+    gpus: &mut [GpuState<'_>],
+    diagnosis: &mut Diagnosis,
+) {
+    let Some(release @ [major, minor]) = installation.hip_version() else { return };
     for gpu in gpus
         .iter_mut()
         .filter(|gpu| gpu.is_listed && release < target::first_release(&gpu.effective))
@@ -131,7 +142,7 @@ fn check_release(found: &Found, gpus: &mut [Gpu<'_>], report: &mut Diagnosis) {
             "ROCm {major}.{minor} does not know {}, which needs at least {needed}.{point}",
             gpu.effective
         );
-        report.report(
+        diagnosis.report(
             gpu.severity(),
             "runtime-too-old",
             message,
@@ -143,55 +154,56 @@ fn check_release(found: &Found, gpus: &mut [Gpu<'_>], report: &mut Diagnosis) {
 fn check_kernels(
     system: &System<'_>,
     rocblas: &Located,
-    gpus: &mut [Gpu<'_>],
-    report: &mut Diagnosis,
+    gpus: &mut [GpuState<'_>],
+    diagnosis: &mut Diagnosis,
 ) {
     let is_mixed = gpus.iter().any(|gpu| gpu.processor != gpus[0].processor);
     for gpu in
         gpus.iter_mut().filter(|gpu| gpu.is_listed && gpu.can_compute && !gpu.effective.is_empty())
     {
-        let variable = match gpu.number.filter(|_| is_mixed) {
-            Some(number) => format!("{OVERRIDE}_{number}"),
-            None => OVERRIDE.to_owned(),
+        let variable = match gpu.number {
+            Some(number) if is_mixed => format!("{OVERRIDE}_{number}"),
+            _ => OVERRIDE.to_owned(),
         };
-        // The mode is the process's own, and off unless it is asked for.
+        // XNACK is a setting of the process, and is off unless it is asked for.
         let mode =
             if std::env::var_os("HSA_XNACK").is_some_and(|value| value == "1") { '+' } else { '-' };
         let target = format!("{}:xnack{mode}", gpu.effective);
-        let Some([message, fix]) = tensile::problem(system, &rocblas.path, &target, &variable)
+        let Some(Advice { message, fix }) =
+            tensile::problem(system, &rocblas.path, &target, &variable)
         else {
             continue;
         };
         gpu.can_compute = false;
-        if gpu.is_spare {
+        if gpu.is_secondary {
             let message =
                 format!("an integrated GPU is listed beside the discrete one, and {message}");
             let fix =
                 "`auto` passes over it; for other programs, leave it out of ROCR_VISIBLE_DEVICES";
-            report.report(Warning, "integrated-gpu", message, fix);
+            diagnosis.report(Warning, "integrated-gpu", message, fix);
         } else {
             let fix = format!(
                 "{fix} (AMD's newer packages have the kernels in `amdrocm-{0}`, and its wheels in the extra `device-{0}`)",
                 gpu.effective
             );
-            report.report(Error, "no-kernels-for-target", message, fix);
+            diagnosis.report(Error, "no-kernels-for-target", message, fix);
         }
     }
 }
 
-fn check_caches(system: &System<'_>, report: &mut Diagnosis) {
+fn check_caches(system: &System<'_>, diagnosis: &mut Diagnosis) {
     let variables = ["MIOPEN_USER_DB_PATH", "MIOPEN_CUSTOM_CACHE_DIR"];
     for (variable, default) in variables.into_iter().zip([".config/miopen", ".cache/miopen"]) {
-        let home =
-            || Some(system.named_by("HOME").filter(|_| system.is_live())?.join(Path::new(default)));
-        if let Some(folder) =
-            system.named_by(variable).or_else(home).filter(|folder| !system.can_write(folder))
+        let home = if system.is_live() { system.named_by("HOME") } else { None };
+        let folder = system.named_by(variable).or(home.map(|home| home.join(default)));
+        if let Some(folder) = folder
+            && !system.can_write(&folder)
         {
             let message = format!(
                 "MIOpen cannot write to {} ({variable}), so its convolutions fail",
                 system.shown(&folder).display()
             );
-            report.report(
+            diagnosis.report(
                 Warning,
                 "cache-not-writable",
                 message,

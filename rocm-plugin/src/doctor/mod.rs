@@ -1,7 +1,7 @@
 //! Works out from files and variables what the ROCm runtime will do, stage by stage as it does.
 
 mod capture;
-mod found;
+mod installation;
 mod known_faults;
 mod libraries;
 mod topology;
@@ -9,9 +9,9 @@ mod visibility;
 
 use std::env;
 
-use found::Found;
+use installation::Installation;
 use stream_executor_gpu::Doctor;
-use stream_executor_gpu::system::{Access, System};
+use stream_executor_gpu::system::{Access, Advice, System};
 use stream_executor_sdk::Severity::{self, Error, Info, Warning};
 use stream_executor_sdk::{Diagnosis, GpuReport};
 use topology::Node;
@@ -23,33 +23,36 @@ pub(crate) const DOCTOR: Doctor = Doctor { diagnose, capture: capture::capture }
 const VENDOR: u32 = 0x1002;
 const OVERRIDE: &str = "HSA_OVERRIDE_GFX_VERSION";
 
-/// A GPU on its way through the runtime's start.
-struct Gpu<'a> {
+/// What the runtime will have made of one GPU, after the stages of its start that have been
+/// checked.
+struct GpuState<'a> {
     node: &'a Node,
     processor: String,
+    /// The processor that the runtime takes the GPU for, after any override.
     effective: String,
     /// The runtime's number for its node, unless its render node is out of reach.
     number: Option<usize>,
-    /// Whether it has come through every stage so far.
+    /// Whether the runtime still lists the GPU after those stages.
     is_listed: bool,
     can_compute: bool,
-    /// Whether it is an integrated GPU beside a discrete one, which few would miss.
-    is_spare: bool,
+    /// Whether this is an integrated GPU beside a discrete one, which few would miss.
+    is_secondary: bool,
 }
 
-impl Gpu<'_> {
+impl GpuState<'_> {
     fn severity(&self) -> Severity {
-        if self.is_spare { Warning } else { Error }
+        if self.is_secondary { Warning } else { Error }
     }
 }
 
 fn diagnose(system: &System<'_>) -> Diagnosis {
-    let (mut found, nodes) = (Diagnosis::default(), topology::nodes(system));
-    found.checked.push("the PCI bus and the KFD topology".to_owned());
-    check_driver(system, &nodes, &mut found);
+    let mut diagnosis = Diagnosis::default();
+    let nodes = topology::nodes(system);
+    diagnosis.checked.push("the PCI bus and the KFD topology".to_owned());
+    check_driver(system, &nodes, &mut diagnosis);
     if !nodes.iter().any(Node::is_gpu) {
-        found.libraries = libraries::installed(system);
-        return found;
+        diagnosis.libraries = libraries::installed(system);
+        return diagnosis;
     }
     let checked = [
         "access to /dev/kfd and the render nodes",
@@ -57,38 +60,40 @@ fn diagnose(system: &System<'_>) -> Diagnosis {
         "the libraries, their versions and rocBLAS's kernels",
         "MIOpen's folders",
     ];
-    found.checked.extend(checked.map(String::from));
+    diagnosis.checked.extend(checked.map(String::from));
 
-    let (mut gpus, can_open) = check_access(system, &nodes, &mut found);
-    let can_start = check_overrides(system, &mut gpus, &mut found) && can_open;
-    let order = check_visibility(&mut gpus, &mut found);
-    libraries::check(system, &mut gpus, &mut found);
+    let (mut gpus, can_open) = check_access(system, &nodes, &mut diagnosis);
+    let can_start = check_overrides(system, &mut gpus, &mut diagnosis) && can_open;
+    let order = check_visibility(&mut gpus, &mut diagnosis);
+    libraries::check(system, &mut gpus, &mut diagnosis);
 
     for (index, gpu) in gpus.into_iter().enumerate() {
         let mut report = GpuReport::default();
-        report.ordinal =
-            order.iter().position(|&listed| listed == index).filter(|_| can_start && gpu.is_listed);
+        if can_start && gpu.is_listed {
+            report.ordinal = order.iter().position(|&listed| listed == index);
+        }
         report.usable = report.ordinal.is_some() && gpu.can_compute;
-        (report.target, report.effective_target) = (gpu.processor, gpu.effective);
-        found.gpus.push(report);
+        report.target = gpu.processor;
+        report.effective_target = gpu.effective;
+        diagnosis.gpus.push(report);
     }
-    found
+    diagnosis
 }
 
-fn check_driver(system: &System<'_>, nodes: &[Node], found: &mut Diagnosis) {
+fn check_driver(system: &System<'_>, nodes: &[Node], diagnosis: &mut Diagnosis) {
     if nodes.is_empty() && system.is_wsl() {
         let message =
             "this is WSL, where the GPU's driver is that of Windows, and there is no /dev/kfd";
         let fix =
             "install no Linux driver; update the Windows one, and use the vendor's build for WSL";
-        return found.report(Info, "wsl", message, fix);
+        return diagnosis.report(Info, "wsl", message, fix);
     }
     for card in system.cards(VENDOR) {
         // The old driver is for cards that ROCm has never run on.
         let severity = if card.driver.as_deref() == Some("radeon") { Info } else { Error };
         if nodes.is_empty() {
             let fix = "`sudo modprobe amdgpu`; if that fails, `grep -r amdgpu /etc/modprobe.d /proc/cmdline` shows a blacklist";
-            found.report(
+            diagnosis.report(
                 severity,
                 "driver-not-loaded",
                 format!("{card} is an AMD GPU, but there is no {}", topology::NODES),
@@ -98,7 +103,7 @@ fn check_driver(system: &System<'_>, nodes: &[Node], found: &mut Diagnosis) {
             && !nodes.iter().any(|node| node.is_gpu() && node.is_on(&card))
         {
             let fix = "`sudo dmesg | grep -iE 'kfd|amdgpu'` says why; a slot without PCIe atomics, or a kernel older than the GPU, is usual";
-            found.report(
+            diagnosis.report(
                 severity,
                 "gpu-not-in-topology",
                 format!("{card} is an AMD GPU, but the KFD driver has no node for it"),
@@ -112,13 +117,13 @@ fn check_driver(system: &System<'_>, nodes: &[Node], found: &mut Diagnosis) {
 fn check_access<'a>(
     system: &System<'_>,
     nodes: &'a [Node],
-    found: &mut Diagnosis,
-) -> (Vec<Gpu<'a>>, bool) {
+    diagnosis: &mut Diagnosis,
+) -> (Vec<GpuState<'a>>, bool) {
     const CONTAINER: &str =
         "in a container, add `--device /dev/kfd --device /dev/dri`; else `sudo udevadm trigger`";
     let kfd = system.access("/dev/kfd");
     if kfd == Access::Absent {
-        found.report(
+        diagnosis.report(
             Error,
             "device-node-missing",
             "the driver is loaded, but /dev/kfd is missing or barred",
@@ -127,31 +132,37 @@ fn check_access<'a>(
     }
     let mut denied = vec![("/dev/kfd".to_owned(), kfd.clone())];
     let has_discrete = nodes.iter().any(|node| node.is_gpu() && !node.is_integrated());
-    let (mut gpus, mut next) = (Vec::new(), 0..);
+    let mut gpus = Vec::new();
+    let mut next_number = 0;
     for node in nodes.iter().filter(|node| node.is_readable()) {
         let access =
             if node.is_gpu() { system.access(&node.render_node()) } else { Access::Granted };
-        let number = (access != Access::Absent).then(|| next.next()).flatten();
+        let mut number = None;
+        if access != Access::Absent {
+            number = Some(next_number);
+            next_number += 1;
+        }
         if node.is_gpu() {
-            let (processor, is_spare) = (node.processor(), has_discrete && node.is_integrated());
-            gpus.push(Gpu {
+            let processor = node.processor();
+            let is_secondary = has_discrete && node.is_integrated();
+            gpus.push(GpuState {
                 node,
                 effective: processor.clone(),
                 processor,
                 number,
                 is_listed: number.is_some(),
                 can_compute: true,
-                is_spare,
+                is_secondary,
             });
-            // Nodes that are denied alike have one cause.
+            // Nodes that are denied in the same way have one cause, which is reported once.
             if denied.iter().all(|(_, known)| *known != access) {
                 denied.push((node.render_node(), access));
             }
         }
     }
     let advice: Vec<_> = denied.iter().filter_map(|(node, access)| access.advice(node)).collect();
-    for [message, fix] in &advice {
-        found.report(
+    for Advice { message, fix } in &advice {
+        diagnosis.report(
             Error,
             "device-node-permission",
             format!("{message}. That stops the runtime for every GPU"),
@@ -163,10 +174,10 @@ fn check_access<'a>(
     if let [first, rest @ ..] = &missing[..] {
         // Giving a container some of the GPUs is done by leaving the others' nodes out.
         let severity =
-            if gpus.iter().any(|gpu| gpu.is_listed && !gpu.is_spare) { Info } else { Error };
+            if gpus.iter().any(|gpu| gpu.is_listed && !gpu.is_secondary) { Info } else { Error };
         let others =
             if rest.is_empty() { String::new() } else { format!(", as for {} more", rest.len()) };
-        found.report(
+        diagnosis.report(
             severity,
             "device-node-missing",
             format!("{first} is missing or barred, so its GPU is left out{others}"),
@@ -176,11 +187,26 @@ fn check_access<'a>(
     (gpus, kfd == Access::Granted && advice.is_empty())
 }
 
+/// An override that has a GPU run the code of another family.
+struct CrossFamilyOverride {
+    /// The GPU's index.
+    index: usize,
+    /// The variable's name.
+    name: String,
+    value: String,
+    fix: String,
+}
+
 /// Applies the overrides, and says whether the runtime survives them.
-fn check_overrides(system: &System<'_>, gpus: &mut [Gpu<'_>], found: &mut Diagnosis) -> bool {
-    let installation = Found::new(system);
+fn check_overrides(
+    system: &System<'_>,
+    gpus: &mut [GpuState<'_>],
+    diagnosis: &mut Diagnosis,
+) -> bool {
+    let installation = Installation::new(system);
     let is_mixed = gpus.iter().any(|gpu| gpu.processor != gpus[0].processor);
-    let (mut survives, mut crossed) = (true, Vec::new());
+    let mut survives = true;
+    let mut crossed = Vec::new();
     for (index, gpu) in gpus.iter_mut().enumerate() {
         let Some(number) = gpu.number else { continue };
         let set = |name: String| {
@@ -193,32 +219,42 @@ fn check_overrides(system: &System<'_>, gpus: &mut [Gpu<'_>], found: &mut Diagno
         };
         let needs_override =
             installation.as_ref().is_none_or(|it| !it.has_kernels(system, &gpu.processor));
-        let fix = match target::relative(&gpu.processor).filter(|_| needs_override) {
+        let relative = if needs_override { target::relative(&gpu.processor) } else { None };
+        let fix = match relative.map(|relative| relative.version) {
             // The plain variable would apply to the other GPUs too.
-            Some((version, _)) if is_mixed && name == OVERRIDE => {
+            Some(version) if is_mixed && name == OVERRIDE => {
                 format!("`unset {name}; export {name}_{number}={version}`")
             }
-            Some((version, _)) => format!("`export {name}={version}`, or `unset {name}`"),
+            Some(version) => format!("`export {name}={version}`, or `unset {name}`"),
             None => format!("`unset {name}`"),
         };
         match target::overridden(&value) {
             None => {
-                (survives, gpu.can_compute) = (false, false);
-                found.report(Error, "override-malformed", format!("{name} is {value:?}, not three numbers as in 10.3.0, so the runtime finds no GPU"), fix);
+                survives = false;
+                gpu.can_compute = false;
+                let message = format!(
+                    "{name} is {value:?}, not three numbers as in 10.3.0, so the runtime finds no GPU"
+                );
+                diagnosis.report(Error, "override-malformed", message, fix);
             }
             Some(effective) if !target::is_known(&effective) => {
                 gpu.is_listed = false;
-                found.report(gpu.severity(), "override-malformed", format!("{name}={value} means {effective}, which is no GPU, so the runtime drops those it applies to"), fix);
+                let message = format!(
+                    "{name}={value} means {effective}, which is no GPU, so the runtime drops those it applies to"
+                );
+                diagnosis.report(gpu.severity(), "override-malformed", message, fix);
             }
             Some(effective) => {
                 gpu.can_compute =
                     gpu.processor.is_empty() || target::runs_code_of(&gpu.processor, &effective);
                 gpu.effective = effective;
-                crossed.extend((!gpu.can_compute).then_some((index, name, value, fix)));
+                if !gpu.can_compute {
+                    crossed.push(CrossFamilyOverride { index, name, value, fix });
+                }
             }
         }
     }
-    for (index, name, value, mut fix) in crossed {
+    for CrossFamilyOverride { index, name, value, mut fix } in crossed {
         let helped = gpus
             .iter()
             .filter(|gpu| gpu.can_compute && gpu.effective != gpu.processor)
@@ -228,17 +264,17 @@ fn check_overrides(system: &System<'_>, gpus: &mut [Gpu<'_>], found: &mut Diagno
         if name == OVERRIDE && !per_node.is_empty() {
             fix = format!("`unset {OVERRIDE}; export {}`", per_node.join(" "));
         }
-        let Gpu { processor, effective, .. } = &gpus[index];
+        let GpuState { processor, effective, .. } = &gpus[index];
         let message = format!(
             "{name}={value} has a {processor} run code for {effective}, which is another family; it starts, and then fails or crashes"
         );
-        found.report(gpus[index].severity(), "override-cross-family", message, fix);
+        diagnosis.report(gpus[index].severity(), "override-cross-family", message, fix);
     }
     survives
 }
 
 /// The GPUs that HIP lists, in its order.
-fn check_visibility(gpus: &mut [Gpu<'_>], found: &mut Diagnosis) -> Vec<usize> {
+fn check_visibility(gpus: &mut [GpuState<'_>], diagnosis: &mut Diagnosis) -> Vec<usize> {
     let mut order: Vec<_> = (0..gpus.len()).filter(|&index| gpus[index].is_listed).collect();
     for (variable, value) in visibility::filters() {
         let uuids: Vec<_> = order.iter().map(|&index| gpus[index].node.uuid()).collect();
@@ -251,18 +287,27 @@ fn check_visibility(gpus: &mut [Gpu<'_>], found: &mut Diagnosis) -> Vec<usize> {
                 "{variable}={value:?} hides every GPU; it can choose among {}, counted from 0",
                 order.len()
             );
-            found.report(Error, "devices-hidden", message, format!("`unset {variable}`"));
+            diagnosis.report(Error, "devices-hidden", message, format!("`unset {variable}`"));
         }
         order = kept;
     }
-    gpus.iter_mut().enumerate().for_each(|(index, gpu)| gpu.is_listed &= order.contains(&index));
+    for (index, gpu) in gpus.iter_mut().enumerate() {
+        gpu.is_listed &= order.contains(&index);
+    }
     // With nothing else to run on, an integrated GPU is the one that the user wants.
-    if gpus.iter().all(|gpu| gpu.is_spare || !gpu.is_listed) {
-        gpus.iter_mut().for_each(|gpu| gpu.is_spare = false);
+    if gpus.iter().all(|gpu| gpu.is_secondary || !gpu.is_listed) {
+        for gpu in gpus.iter_mut() {
+            gpu.is_secondary = false;
+        }
     }
     if env::var_os("GPU_DEVICE_ORDINAL").is_some() {
         let message = "GPU_DEVICE_ORDINAL is set, but HIP ignores it";
-        found.report(Warning, "variable-ignored", message, "use HIP_VISIBLE_DEVICES in its place");
+        diagnosis.report(
+            Warning,
+            "variable-ignored",
+            message,
+            "use HIP_VISIBLE_DEVICES in its place",
+        );
     }
     order
 }

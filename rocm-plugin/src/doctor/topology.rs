@@ -15,7 +15,7 @@ pub(super) struct Node {
     pub properties: HashMap<String, u64>,
 }
 
-/// In the driver's order.
+/// The topology's nodes, in the driver's order.
 pub(super) fn nodes(system: &System<'_>) -> Vec<Node> {
     let numbered = entries(&system.path(NODES)).into_iter();
     let mut folders: Vec<(u64, _)> =
@@ -48,7 +48,7 @@ impl Node {
         self.get("simd_count").is_some()
     }
 
-    /// Empty if nothing says.
+    /// The GPU's processor, as in `gfx90a`. It is empty if the node does not say.
     pub fn processor(&self) -> String {
         match (self.get("gfx_target_version"), self.get("device_id")) {
             (Some(version), _) => {
@@ -73,7 +73,8 @@ impl Node {
         self.get("unique_id").map(|id| format!("GPU-{id:016x}"))
     }
 
-    /// Partitions of one card differ in the bits of the function.
+    /// Whether this node is `card`, or a partition of it. Partitions differ only in the PCI
+    /// function.
     pub fn is_on(&self, card: &Card) -> bool {
         let parts: Vec<_> = card
             .address

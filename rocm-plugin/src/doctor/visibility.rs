@@ -1,4 +1,4 @@
-//! Which GPUs the visibility variables leave. The two layers read their lists by different rules.
+//! Which GPUs the visibility variables leave. ROCr and HIP read their lists by different rules.
 
 /// The variables in force, in the order that they apply, each with its value.
 pub(super) fn filters() -> Vec<(&'static str, String)> {
@@ -13,12 +13,17 @@ pub(super) fn filters() -> Vec<(&'static str, String)> {
 /// The places in `uuids` that a variable keeps, in its order. A bad entry ends the list.
 pub(super) fn apply(variable: &str, value: &str, uuids: &[Option<String>]) -> Vec<usize> {
     let is_rocr = variable.starts_with("ROCR");
-    let unquoted =
-        value.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')).filter(|_| !is_rocr);
+    let unquoted = if is_rocr {
+        None
+    } else {
+        value.strip_prefix('"').and_then(|rest| rest.strip_suffix('"'))
+    };
     let mut kept = Vec::new();
     for entry in unquoted.unwrap_or(value).split(',') {
-        match if is_rocr { rocr_entry(entry.trim(), uuids) } else { hip_entry(entry, uuids) } {
+        let index = if is_rocr { rocr_entry(entry.trim(), uuids) } else { hip_entry(entry, uuids) };
+        match index {
             Some(index) if index < uuids.len() && !kept.contains(&index) => kept.push(index),
+            // HIP passes over a repeated entry, while ROCr ends the list there.
             Some(index) if index < uuids.len() && !is_rocr => {}
             _ => break,
         }
@@ -45,10 +50,10 @@ fn rocr_entry(entry: &str, uuids: &[Option<String>]) -> Option<usize> {
 }
 
 fn hip_entry(entry: &str, uuids: &[Option<String>]) -> Option<usize> {
-    match entry.starts_with("GPU-") {
-        true => matches(uuids, |uuid| uuid.starts_with(entry)).first().copied(),
-        false => entry.parse().ok().filter(|index: &usize| index.to_string() == entry),
+    if entry.starts_with("GPU-") {
+        return matches(uuids, |uuid| uuid.starts_with(entry)).first().copied();
     }
+    entry.parse().ok().filter(|index: &usize| index.to_string() == entry)
 }
 
 #[cfg(test)]

@@ -31,7 +31,7 @@ vendor_api! {
         fn miopenSetConvolutionGroupCount(convolution: Handle, groups: c_int);
         fn miopenConvolutionForwardGetSolution(
             handle: Handle, a: Handle, b: Handle, convolution: Handle, out: Handle,
-            most: usize, count: *mut usize, solutions: *mut Solution,
+            max_count: usize, count: *mut usize, solutions: *mut Solution,
         );
         fn miopenConvolutionForwardGetSolutionWorkspaceSize(
             handle: Handle, a: Handle, b: Handle, convolution: Handle, out: Handle,
@@ -47,7 +47,7 @@ vendor_api! {
         );
         fn miopenConvolutionBackwardDataGetSolution(
             handle: Handle, a: Handle, b: Handle, convolution: Handle, out: Handle,
-            most: usize, count: *mut usize, solutions: *mut Solution,
+            max_count: usize, count: *mut usize, solutions: *mut Solution,
         );
         fn miopenConvolutionBackwardDataGetSolutionWorkspaceSize(
             handle: Handle, a: Handle, b: Handle, convolution: Handle, out: Handle,
@@ -63,7 +63,7 @@ vendor_api! {
         );
         fn miopenConvolutionBackwardWeightsGetSolution(
             handle: Handle, a: Handle, b: Handle, convolution: Handle, out: Handle,
-            most: usize, count: *mut usize, solutions: *mut Solution,
+            max_count: usize, count: *mut usize, solutions: *mut Solution,
         );
         fn miopenConvolutionBackwardWeightsGetSolutionWorkspaceSize(
             handle: Handle, a: Handle, b: Handle, convolution: Handle, out: Handle,
@@ -131,9 +131,7 @@ fn explain(status: c_int) -> (Meaning, String) {
         &[miopenStatusNotImplemented, miopenStatusUnsupportedOp],
         &[miopenStatusAllocFailed],
     );
-    // SAFETY: it takes any status, and gives a static string.
-    (
-        meaning,
-        api().map(|api| unsafe { text(api.miopenGetErrorString(status)) }).unwrap_or_default(),
-    )
+    // SAFETY: the function takes any status, and gives a static string.
+    let message = api().map(|api| unsafe { text(api.miopenGetErrorString(status)) });
+    (meaning, message.unwrap_or_default())
 }

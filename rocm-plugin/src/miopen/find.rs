@@ -1,8 +1,8 @@
 //! MIOpen's Find, which times the solvers of a convolution. It reaches those that the immediate
 //! mode does not list because it has no estimate for them.
 //!
-//! A process runs one search at a time, and keeps what came of it on disk. So replicas that plan the
-//! same convolution wait for one search, and read its answer.
+//! A process runs one search at a time, and keeps what came of it on disk. So replicas that plan
+//! the same convolution wait for one search, and read its answer.
 
 use std::collections::BTreeMap;
 use std::ptr;
@@ -55,8 +55,8 @@ impl Record {
     }
 }
 
-/// The fastest good solver. The tuner takes [`Error::Unsupported`] to be lasting, and after any other
-/// error it asks again at the next start.
+/// The fastest good solver. The tuner takes [`Error::Unsupported`] to be lasting, and after any
+/// other error it asks again at the next start.
 pub(super) fn fastest_solver(context: Context, call: &ConvCall, problem: &Problem) -> Result<u64> {
     let no_solver = || Error::Unsupported("MIOpen's Find has no good solver for this".to_owned());
     let key = format!("MIOpen's Find, {}, {call:?}", context.version(&Kind::DNN)?);
@@ -122,7 +122,7 @@ fn search(context: Context, problem: &Problem) -> Result<Vec<Solver>> {
         let create = |out| api.miopenCreateFindOptions(out);
         let options = Owned::new(context, create, |it| api.miopenDestroyFindOptions(it))?;
         api.miopenSetFindOptionWorkspaceLimit(options.get(), MAX_WORKSPACE_BYTES)?;
-        // It fills its own tensors with synchronous copies.
+        // Find fills its own tensors with synchronous copies.
         between_captures(|| {
             let solutions = found.as_mut_ptr();
             let [handle, query, options] = [&handle, &query, &options].map(Owned::get);

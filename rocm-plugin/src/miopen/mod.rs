@@ -29,7 +29,8 @@ const PREFIX: &str = "miopen-";
 const FIND: &str = "miopen-find";
 /// The reference kernels of the three passes. MIOpen never gives a solver's id to another.
 const NAIVE_SOLVERS: [u64; 3] = [85, 86, 87];
-/// Earlier graphs lose the last, partial block of MIOpen's kernels, or replay its fills wrongly.
+/// Before this release, a graph loses the last, partial block of MIOpen's kernels, or replays its
+/// fills wrongly.
 const MIN_RELEASE_FOR_GRAPHS: [u64; 2] = [7, 1];
 /// Later releases have solvers for channels-last data outside the MI series too.
 const LAST_RELEASE_WITH_CHANNELS_LAST_ONLY_ON_MI: [u64; 2] = [7, 2];
@@ -51,8 +52,8 @@ struct Solver {
 }
 
 impl Solver {
-    /// Such a solver calls rocBLAS with the one workspace that the handle owns, so it cannot run on
-    /// two streams at once.
+    /// Whether the solver calls rocBLAS with the one workspace that MIOpen's handle owns. Such a
+    /// solver cannot run on two streams at once.
     fn uses_handles_memory(&self) -> bool {
         self.algorithm == miopenConvolutionAlgoGEMM
     }
@@ -76,7 +77,7 @@ struct Miopen {
 
 fn create_handle(context: Context) -> Result<Owned> {
     let api = api()?;
-    // SAFETY: the first only writes the handle, and its owner calls the second once.
+    // SAFETY: the first call only writes the handle, and its owner makes the second once.
     unsafe {
         handles::create(
             context,
@@ -115,7 +116,8 @@ impl Dnn for Miopen {
         let handle = self.handle.lock();
         let mut solutions = [Solution::default(); 8];
         let mut count = 0;
-        // SAFETY: see the crate's header. It writes no more solutions than there is room for.
+        // SAFETY: the handle is locked, and the descriptors are live. MIOpen writes no more
+        // solutions than there is room for.
         unsafe {
             for_pass!(
                 self.api,
@@ -178,7 +180,8 @@ impl Dnn for Miopen {
         let convolution = problem.convolution.get();
         let handle = self.handle.lock();
         let mut workspace_bytes = 0;
-        // SAFETY: see the crate's header.
+        // SAFETY: the handle is locked, the descriptors are live, and only `workspace_bytes` is
+        // written.
         unsafe {
             for_pass!(
                 self.api,
@@ -192,7 +195,8 @@ impl Dnn for Miopen {
                 )
             )?;
             narrow::<c_int>(workspace_bytes, "a workspace of MIOpen, in bytes")?;
-            // For some solvers this does nothing, and the host's warm-up launch does the rest.
+            // For some solvers, compiling does nothing, and the host's warm-up launch does it
+            // instead.
             for_pass!(
                 self.api,
                 call.pass,
@@ -246,7 +250,8 @@ impl Call for Convolution {
         let enqueue = |offsets: &[usize; 3]| {
             let [a_data, b_data, out_data] =
                 problem.order().map(|tensor| pointers[tensor].wrapping_byte_add(offsets[tensor]));
-            // SAFETY: the caller's promise, and each piece lies within the whole batch.
+            // SAFETY: the pointers are on the current GPU and fit the whole batch, within which
+            // each piece lies. The handle is locked.
             unsafe {
                 for_pass!(
                     api,
@@ -275,7 +280,8 @@ impl Call for Convolution {
         unsafe {
             api.miopenSetStream(handle.get(), stream)?;
             let enqueued = problem.offsets.iter().try_for_each(enqueue);
-            // Planning and the next change of stream would use this one, which may be gone by then.
+            // The handle goes back to the null stream. Otherwise planning, and the next change of
+            // stream, would use this stream after it may have been destroyed.
             enqueued.and(api.miopenSetStream(handle.get(), ptr::null_mut()))
         }
     }

@@ -13,8 +13,8 @@ use crate::hip;
 
 /// MIOpen's kernels have overflowed, silently, on offsets past 32 bits.
 const MAX_TENSOR_BYTES: usize = i32::MAX as usize;
-/// Its general kernel's grid of 256 threads a block is counted in 32 bits, and what overflows is
-/// silently left out.
+/// MIOpen's general kernel has 256 threads in a block and counts its grid's threads in 32 bits.
+/// What overflows is silently left out.
 const MAX_BLOCKS: usize = u32::MAX as usize / 256;
 
 /// `MIOPEN_CONVOLUTION_ATTRIB_MATH_TYPE` and its values, which came after the headers of ROCm 7.2.
@@ -34,7 +34,8 @@ pub(super) struct Problem {
 
 impl Problem {
     pub fn new(context: Context, call: &ConvCall) -> Result<Self> {
-        // MIOpen's general kernel gives each row one workgroup, so a single long row goes as a column.
+        // MIOpen's general kernel gives each row one workgroup, so a single long row goes as a
+        // column.
         let mut call = call.clone();
         if let [Window::UNIT, _] = call.windows[..] {
             call.windows.reverse();
@@ -181,8 +182,10 @@ fn math_type(call: &ConvCall) -> Result<Option<c_int>> {
     }
     let has_attribute = hip::version()? > LAST_RELEASE_WITHOUT_MATH_TYPE;
     let may_matter = has_attribute || env::var_os("MIOPEN_TF32_OVERRIDE").is_some();
-    let allows_tf32 = call.precision.allows_tf32();
-    Ok(may_matter.then_some(if allows_tf32 { MATH_ALLOWS_TF32 } else { MATH_IS_PEDANTIC }))
+    if !may_matter {
+        return Ok(None);
+    }
+    Ok(Some(if call.precision.allows_tf32() { MATH_ALLOWS_TF32 } else { MATH_IS_PEDANTIC }))
 }
 
 #[test]

@@ -27,15 +27,15 @@ struct Saved {
     entry: Entry,
     /// The size of rocFFT's cache with the kernels of earlier processes alone.
     restored_bytes: usize,
-    /// Its size when it was last looked at. Each new kernel adds to it.
+    /// The size of rocFFT's cache when it was last looked at. Each new kernel adds to it.
     known_bytes: usize,
-    /// Whether it has outgrown [`MAX_BYTES`], after which this process saves no more.
+    /// Whether rocFFT's cache has outgrown [`MAX_BYTES`], after which this process saves no more.
     is_full: bool,
 }
 
 impl KernelCache {
-    /// The process's one, unless the user has given rocFFT a file. The first call restores the
-    /// kernels on disk.
+    /// The process's one cache, unless the user has given rocFFT a file. The first call restores
+    /// the kernels from disk.
     pub fn get(api: &'static RocfftApi) -> Option<&'static Self> {
         static CACHE: OnceLock<Option<KernelCache>> = OnceLock::new();
         let open = || {

@@ -57,7 +57,7 @@ pub(crate) fn api() -> Result<&'static RocfftApi> {
     })
 }
 
-/// rocFFT has no function for this.
+/// rocFFT has no function that names a status.
 fn explain(status: c_int) -> (Meaning, String) {
     let invalid =
         ["argument", "dimensions", "array type", "strides", "distance", "offset", "work buffer"];
@@ -82,20 +82,21 @@ impl Fft for Rocfft {
         "rocfft"
     }
 
-    /// It may use the input of any transform as scratch memory.
+    /// rocFFT may use the input of any transform as scratch memory.
     fn preserves_input(&self, _: FftMode) -> bool {
         false
     }
 
     fn fft(&self, call: &FftCall) -> Result<Box<dyn Call>> {
-        let piece = |batch| (batch > 0).then(|| self.transform(call, batch)).transpose();
         let count = call.batch / MAX_BATCH;
-        let (full, rest) = (piece(count.min(1) * MAX_BATCH)?, piece(call.batch % MAX_BATCH)?);
+        let remainder = call.batch % MAX_BATCH;
+        let full = if count > 0 { Some(self.transform(call, MAX_BATCH)?) } else { None };
+        let rest = if remainder > 0 { Some(self.transform(call, remainder)?) } else { None };
         if let Some(kernel_cache) = self.kernel_cache {
             kernel_cache.save();
         }
-        let (points, last) =
-            (call.lengths.iter().product::<usize>(), call.lengths[call.lengths.len() - 1]);
+        let points = call.lengths.iter().product::<usize>();
+        let last = call.lengths[call.lengths.len() - 1];
         let half_spectrum = points / last * (last / 2 + 1) * 2;
         let reals = match call.mode {
             FftMode::Fft | FftMode::Ifft => [2 * points; 2],
@@ -124,9 +125,10 @@ impl Rocfft {
             FftMode::Irfft => rocfft_transform_type_real_inverse,
         };
         // rocFFT lists the fastest axis first.
-        let (lengths, mut workspace_bytes): (Vec<_>, _) =
-            (call.lengths.iter().rev().copied().collect(), 0);
-        // SAFETY: see the crate's header. With no description, the data is dense.
+        let lengths: Vec<_> = call.lengths.iter().rev().copied().collect();
+        let mut workspace_bytes = 0;
+        // SAFETY: each handle is destroyed only by its owner, and the rank is the number of
+        // lengths. With no description, the data is dense.
         unsafe {
             let create = |out| {
                 api.rocfft_plan_create(
@@ -179,12 +181,14 @@ impl Call for Pieces {
 
     unsafe fn enqueue(&self, stream: Handle, pointers: &[Handle], workspace: Handle) -> Result<()> {
         let pieces = self.full.iter().cycle().take(self.count).chain(&self.rest);
-        pieces.enumerate().try_for_each(|(index, piece)| {
+        for (index, piece) in pieces.enumerate() {
             let pointers =
                 [0, 1].map(|side| pointers[side].wrapping_byte_add(index * self.steps[side]));
-            // SAFETY: the caller's promise, for the whole batch.
-            unsafe { piece.enqueue(stream, &pointers, workspace) }
-        })
+            // SAFETY: the GPU is current, and the stream and the pointers are on it and fit the
+            // whole batch, within which each piece lies.
+            unsafe { piece.enqueue(stream, &pointers, workspace) }?;
+        }
+        Ok(())
     }
 }
 
@@ -202,10 +206,13 @@ impl Call for Transform {
     }
 
     unsafe fn enqueue(&self, stream: Handle, pointers: &[Handle], workspace: Handle) -> Result<()> {
-        let (api, info, mut input, mut output) =
-            (self.api, self.info.lock(), pointers[0], pointers[1]);
+        let api = self.api;
+        let info = self.info.lock();
+        let mut input = pointers[0];
+        let mut output = pointers[1];
         let output = if self.in_place { ptr::null_mut() } else { &raw mut output };
-        // SAFETY: the caller's promise.
+        // SAFETY: the GPU is current, and the stream and the pointers are on it and fit the
+        // transform. The execution info is locked.
         unsafe {
             api.rocfft_execution_info_set_stream(info.get(), stream)?;
             // Without its work buffer, rocFFT would allocate one at every call.

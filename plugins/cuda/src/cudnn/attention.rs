@@ -6,40 +6,50 @@ use stream_executor_sdk::{Layout, Result};
 
 use super::Cudnn;
 use super::api::*;
-use super::engine::Demands;
+use super::engine::Requirements;
 use super::graph::{Graph, Tensor};
 use crate::driver::capability;
 
 pub(super) fn is_supported(library: &Cudnn, call: &AttentionCall) -> bool {
     let [q, _, v, _] = &call.layouts;
-    // SAFETY: it only gives a number.
+    // SAFETY: the call only gives a number.
     let version = unsafe { library.api.cudnnGetVersion() };
     // Earlier releases lack some of the masks, or have known faults in them.
     version >= 91002
         && capability(library.context.gpu()) >= 80
         && q.dtype.is_16_bit_float()
-        // Under a negative scale its results are NaN.
+        // Under a negative scale, cuDNN's results are NaN.
         && call.scale as f32 > 0.0
-        // Each is an axis of its grid.
+        // The batch and the heads are each an axis of the kernel's grid.
         && q.shape[0].max(q.shape[1]) <= 65535
         && [q, v].iter().all(|layout| layout.shape[3] % 8 == 0 && layout.shape[3] <= 128)
 }
 
 pub(super) fn plan(library: &Cudnn, call: &AttentionCall) -> Result<Box<dyn Call>> {
-    let (mut graph, [q, mut k, v, out]) = (Graph::new(library), call.layouts.clone());
-    let [batch, heads, queries, keys] = [q.shape[0], q.shape[1], q.shape[2], k.shape[2]];
+    let mut graph = Graph::new(library);
+    let [q, mut k, v, out] = call.layouts.clone();
+    let batch = q.shape[0];
+    let heads = q.shape[1];
+    let queries = q.shape[2];
+    let keys = k.shape[2];
     let dtype = q.dtype;
     k.shape.swap(2, 3);
     k.strides.swap(2, 3);
-    let (q, k, v, out) =
-        (graph.operand(q, 0)?, graph.operand(k, 1)?, graph.operand(v, 2)?, graph.operand(out, 3)?);
+    let q = graph.operand(q, 0)?;
+    let k = graph.operand(k, 1)?;
+    let v = graph.operand(v, 2)?;
+    let out = graph.operand(out, 3)?;
     let mut count = |pointer| graph.operand(Layout::dense(I32, [batch, 1, 1, 1]), pointer);
     let counts = if call.lengths { Some([count(4)?, count(5)?]) } else { None };
-    let limits = |of_keys| -> Vec<_> {
-        [CUDNN_ATTR_OPERATION_MATMUL_GEMM_M_OVERRIDE_DESC, of_keys]
-            .into_iter()
-            .zip(counts.into_iter().flatten())
-            .collect()
+    // The counts shorten both products. The keys are `n` in the first, and `k` in the second.
+    let limits = |keys_attribute| match counts {
+        Some([queries, keys]) => {
+            vec![
+                (CUDNN_ATTR_OPERATION_MATMUL_GEMM_M_OVERRIDE_DESC, queries),
+                (keys_attribute, keys),
+            ]
+        }
+        None => Vec::new(),
     };
 
     let products = graph.tensor(Layout::dense(F32, [batch, heads, queries, keys]), None)?;
@@ -63,16 +73,17 @@ pub(super) fn plan(library: &Cudnn, call: &AttentionCall) -> Result<Box<dyn Call
     let shifted = graph.pointwise(CUDNN_POINTWISE_SUB, &[scores, peak], F32)?;
     let weights = graph.pointwise(CUDNN_POINTWISE_EXP, &[shifted], F32)?;
     let total = graph.reduce_rows(CUDNN_REDUCE_TENSOR_ADD, weights)?;
-    // Nothing reads these statistics, but they are part of the pattern. Without them, cuDNN builds a
-    // kernel that faults whenever a mask has an addition of its own.
+    // Nothing reads these statistics, but they are part of the pattern. Without them, cuDNN builds
+    // a kernel that faults whenever a mask has an addition of its own.
     let log_total = graph.pointwise(CUDNN_POINTWISE_LOG, &[total], F32)?;
     graph.pointwise(CUDNN_POINTWISE_ADD, &[peak, log_total], F32)?;
     let shares = graph.pointwise(CUDNN_POINTWISE_DIV, &[weights, total], dtype)?;
     graph.matmul([shares, v, out], &limits(CUDNN_ATTR_OPERATION_MATMUL_GEMM_K_OVERRIDE_DESC))?;
-    graph.build(call, Demands { exact_inputs: false, last_resorts: false, variant: 0 })
+    graph.build(call, Requirements { exact_inputs: false, allows_fallbacks: false, variant: 0 })
 }
 
-fn keep(graph: &mut Graph<'_>, scores: Tensor, mask: Tensor) -> Result<Tensor> {
+/// The scores where `mask` is true, and minus infinity elsewhere.
+fn apply_mask(graph: &mut Graph<'_>, scores: Tensor, mask: Tensor) -> Result<Tensor> {
     let hidden = graph.scalar(F32, f32::NEG_INFINITY.to_bits())?;
     graph.pointwise(CUDNN_POINTWISE_BINARY_SELECT, &[scores, hidden, mask], F32)
 }
@@ -82,24 +93,27 @@ fn hide_padding(
     scores: Tensor,
     [queries, keys]: [Tensor; 2],
 ) -> Result<Tensor> {
-    let (query, key) = (graph.positions(scores, 2)?, graph.positions(scores, 3)?);
+    let query = graph.positions(scores, 2)?;
+    let key = graph.positions(scores, 3)?;
     let is_query = graph.pointwise(CUDNN_POINTWISE_CMP_LT, &[query, queries], U8)?;
     let is_key = graph.pointwise(CUDNN_POINTWISE_CMP_LT, &[key, keys], U8)?;
     let counts = graph.pointwise(CUDNN_POINTWISE_LOGICAL_AND, &[is_query, is_key], U8)?;
-    keep(graph, scores, counts)
+    apply_mask(graph, scores, counts)
 }
 
-/// With `counts`, the last query is lined up with the last key.
+/// Hides from each query the keys that come after it. With `counts`, the last query is lined up
+/// with the last key.
 fn hide_future(
     graph: &mut Graph<'_>,
     scores: Tensor,
     counts: Option<[Tensor; 2]>,
 ) -> Result<Tensor> {
-    let (mut last_seen, key) = (graph.positions(scores, 2)?, graph.positions(scores, 3)?);
+    let mut last_seen = graph.positions(scores, 2)?;
+    let key = graph.positions(scores, 3)?;
     if let Some([queries, keys]) = counts {
         last_seen = graph.pointwise(CUDNN_POINTWISE_ADD, &[last_seen, keys], I32)?;
         last_seen = graph.pointwise(CUDNN_POINTWISE_SUB, &[last_seen, queries], I32)?;
     }
     let is_seen = graph.pointwise(CUDNN_POINTWISE_CMP_GE, &[last_seen, key], U8)?;
-    keep(graph, scores, is_seen)
+    apply_mask(graph, scores, is_seen)
 }

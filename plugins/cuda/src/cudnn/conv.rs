@@ -1,5 +1,7 @@
 //! The graph of a convolution, with as much of its epilogue as was asked for.
 
+use std::ffi::c_int;
+
 use stream_executor_gpu::{Call, ConvCall};
 use stream_executor_sdk::ops::{ConvPass, Window};
 use stream_executor_sdk::{DType, Error, Layout, Result};
@@ -7,7 +9,7 @@ use stream_executor_sdk::{DType, Error, Layout, Result};
 use super::Cudnn;
 use super::api::*;
 use super::descriptor::Value;
-use super::engine::Demands;
+use super::engine::Requirements;
 use super::graph::{Graph, Tensor, signed, type_value};
 
 /// Before 9.3, some of cuDNN's kernels index a tensor with 32 bits, and fault on a larger one.
@@ -16,7 +18,7 @@ fn can_index(version: usize, elements: usize) -> bool {
 }
 
 pub(super) fn check_size(library: &Cudnn, call: &ConvCall) -> Result<()> {
-    // SAFETY: it only gives a number.
+    // SAFETY: the call only gives a number.
     let version = unsafe { library.api.cudnnGetVersion() };
     if call.layouts().iter().all(|layout| can_index(version, layout.len())) {
         return Ok(());
@@ -26,8 +28,11 @@ pub(super) fn check_size(library: &Cudnn, call: &ConvCall) -> Result<()> {
 }
 
 pub(super) fn plan(library: &Cudnn, call: &ConvCall, variant: usize) -> Result<Box<dyn Call>> {
-    let (mut graph, [x, w, y]) = (Graph::new(library), call.layouts());
-    let (x, w, out) = (graph.operand(x, 0)?, graph.operand(w, 1)?, graph.operand(y.clone(), 2)?);
+    let mut graph = Graph::new(library);
+    let [x, w, y] = call.layouts();
+    let x = graph.operand(x, 0)?;
+    let w = graph.operand(w, 1)?;
+    let out = graph.operand(y.clone(), 2)?;
 
     let mut addends = Vec::new();
     if call.residual {
@@ -46,7 +51,52 @@ pub(super) fn plan(library: &Cudnn, call: &ConvCall, variant: usize) -> Result<B
     convolve(&mut graph, call, [x, w, value])?;
     graph.epilogue(value, &addends, call.epilogue.activation, out)?;
     let exact_inputs = call.dtype == DType::F32 && !call.precision.allows_tf32();
-    graph.build(call, Demands { exact_inputs, last_resorts: is_plain, variant })
+    graph.build(call, Requirements { exact_inputs, allows_fallbacks: is_plain, variant })
+}
+
+/// cuDNN's kind of descriptor for one pass, and the attribute that takes each of its parts.
+struct PassAttributes {
+    kind: c_int,
+    settings: c_int,
+    x: c_int,
+    w: c_int,
+    y: c_int,
+    alpha: c_int,
+    beta: c_int,
+}
+
+impl PassAttributes {
+    fn of(pass: ConvPass) -> Self {
+        match pass {
+            ConvPass::Forward => Self {
+                kind: CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR,
+                settings: CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_CONV_DESC,
+                x: CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_X,
+                w: CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_W,
+                y: CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_Y,
+                alpha: CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_ALPHA,
+                beta: CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_BETA,
+            },
+            ConvPass::GradInput => Self {
+                kind: CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_DATA_DESCRIPTOR,
+                settings: CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_CONV_DESC,
+                x: CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DX,
+                w: CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_W,
+                y: CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DY,
+                alpha: CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_ALPHA,
+                beta: CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_BETA,
+            },
+            ConvPass::GradFilter => Self {
+                kind: CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_FILTER_DESCRIPTOR,
+                settings: CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_CONV_DESC,
+                x: CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_X,
+                w: CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_DW,
+                y: CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_DY,
+                alpha: CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_ALPHA,
+                beta: CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_BETA,
+            },
+        }
+    }
 }
 
 fn convolve(graph: &mut Graph<'_>, call: &ConvCall, [x, w, y]: [Tensor; 3]) -> Result<()> {
@@ -67,51 +117,17 @@ fn convolve(graph: &mut Graph<'_>, call: &ConvCall, [x, w, y]: [Tensor; 3]) -> R
             (CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES, Value::Integers(&each(|window| window.stride))),
         ],
     )?;
-    let (kind, [of_settings, of_x, of_w, of_y, alpha, beta]) = match call.pass {
-        ConvPass::Forward => (
-            CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR,
-            [
-                CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_CONV_DESC,
-                CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_X,
-                CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_W,
-                CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_Y,
-                CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_ALPHA,
-                CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_BETA,
-            ],
-        ),
-        ConvPass::GradInput => (
-            CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_DATA_DESCRIPTOR,
-            [
-                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_CONV_DESC,
-                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DX,
-                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_W,
-                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DY,
-                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_ALPHA,
-                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_BETA,
-            ],
-        ),
-        ConvPass::GradFilter => (
-            CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_FILTER_DESCRIPTOR,
-            [
-                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_CONV_DESC,
-                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_X,
-                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_DW,
-                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_DY,
-                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_ALPHA,
-                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_BETA,
-            ],
-        ),
-    };
+    let pass = PassAttributes::of(call.pass);
     let scalar: fn(f32) -> Value<'static> = match call.dtype {
         DType::F16 | DType::Bf16 | DType::F32 => Value::Single,
         DType::F64 => |value| Value::Double(value.into()),
         other => return Err(Error::Unsupported(format!("cuDNN has no {other} convolution"))),
     };
     graph.operation(
-        kind,
-        (of_settings, settings),
-        &[(of_x, x), (of_w, w), (of_y, y)],
-        &[(alpha, scalar(1.0)), (beta, scalar(0.0))],
+        pass.kind,
+        (pass.settings, settings),
+        &[(pass.x, x), (pass.w, w), (pass.y, y)],
+        &[(pass.alpha, scalar(1.0)), (pass.beta, scalar(0.0))],
     )
 }
 

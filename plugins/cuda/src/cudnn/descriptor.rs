@@ -29,7 +29,8 @@ impl Cudnn {
     /// A descriptor for cuDNN to fill.
     pub(super) fn blank(&self, kind: c_int) -> Result<Owned> {
         let api = self.api;
-        // SAFETY: see the crate's header.
+        // SAFETY: the first call only writes the handle, and `Owned` makes the second once, with
+        // the GPU current.
         unsafe {
             Owned::new(
                 self.context,
@@ -42,7 +43,7 @@ impl Cudnn {
     /// A finalized descriptor.
     pub(super) fn describe(&self, kind: c_int, attributes: &[(c_int, Value<'_>)]) -> Result<Owned> {
         let descriptor = self.blank(kind)?;
-        // SAFETY: it was just created.
+        // SAFETY: the descriptor was just created, so it is not finalized.
         unsafe { fill(self.api, descriptor.get(), attributes) }.map(|()| descriptor)
     }
 
@@ -57,9 +58,10 @@ impl Cudnn {
         kind: c_int,
         values: &mut [T],
     ) -> Result<usize> {
-        let (room, mut count) = (values.len() as i64, 0);
+        let room = values.len() as i64;
+        let mut count = 0;
         let to = if values.is_empty() { std::ptr::null_mut() } else { values.as_mut_ptr().cast() };
-        // SAFETY: the caller's promise, and it writes no more than there is room for.
+        // SAFETY: `T` is the attribute's C type, and cuDNN writes no more than `room` values.
         unsafe {
             self.api.cudnnBackendGetAttribute(of.get(), attribute, kind, room, &mut count, to)
         }?;
@@ -99,11 +101,12 @@ pub(super) unsafe fn fill(
                 one(CUDNN_TYPE_BACKEND_DESCRIPTOR, &handle)
             }
         };
-        // SAFETY: the caller's promise, and the values are of the type that is named with them.
+        // SAFETY: the descriptor is not finalized yet, and the values are of the type that is named
+        // with them.
         unsafe {
             api.cudnnBackendSetAttribute(descriptor, *attribute, kind, count as i64, values)
         }?;
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: the descriptor is live, and has not been finalized.
     unsafe { api.cudnnBackendFinalize(descriptor) }
 }

@@ -13,7 +13,7 @@ use super::descriptor::Value;
 use super::graph::Graph;
 use super::launch::Launcher;
 
-/// What no engine may do, since each loses digits that the format promises.
+/// The numerical notes that bar an engine, since each loses digits that the format promises.
 const INACCURATE: &[c_int] = &[
     CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION,
     CUDNN_NUMERICAL_NOTE_FFT,
@@ -21,20 +21,21 @@ const INACCURATE: &[c_int] = &[
     CUDNN_NUMERICAL_NOTE_WINOGRAD_TILE_6x6,
     CUDNN_NUMERICAL_NOTE_WINOGRAD_TILE_13x13,
 ];
-/// What rounds `f32` inputs, to TF32 or further.
+/// The numerical notes of an engine that rounds `f32` inputs, to TF32 or further.
 const ROUNDING: &[c_int] =
     &[CUDNN_NUMERICAL_NOTE_TENSOR_CORE, CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS];
 
-const MOST_WORKSPACE_BYTES: usize = 1 << 30;
+const MAX_WORKSPACE_BYTES: usize = 1 << 30;
 
-/// How freely an engine is chosen.
+/// Which engines may be chosen.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Demands {
+pub(super) struct Requirements {
     /// Whether the inputs are `f32` that must not be rounded.
     pub exact_inputs: bool,
-    /// Whether to take cuDNN's slow last resorts. A graph that can be split does better split.
-    pub last_resorts: bool,
-    /// Its place among the accurate engines in cuDNN's ranking. 0 is the first that builds.
+    /// Whether to take cuDNN's slow fallback engines. A fused graph is faster as two passes than on
+    /// those.
+    pub allows_fallbacks: bool,
+    /// The engine's place among the accurate ones in cuDNN's ranking. 0 is the first that builds.
     pub variant: usize,
 }
 
@@ -42,20 +43,21 @@ pub(super) struct Engine {
     pub plan: Owned,
     pub workspace_bytes: usize,
     pub is_reproducible: bool,
-    /// What the plan was made from.
+    /// The descriptors that the plan was made from, which have to outlive it.
     _parts: Vec<Owned>,
 }
 
 impl Graph<'_> {
-    /// Builds the engine that meets the demands. `problem` is all that the graph was made from.
-    pub fn build(self, problem: &impl Debug, demands: Demands) -> Result<Box<dyn Call>> {
+    /// Builds the engine that meets the requirements. `problem` is all that the graph was made
+    /// from.
+    pub fn build(self, problem: &impl Debug, requirements: Requirements) -> Result<Box<dyn Call>> {
         let library = self.library;
-        let cached = cache::Entry::new((&library.version, format!("{problem:?} {demands:?}")));
+        let cached = cache::Entry::new((&library.version, format!("{problem:?} {requirements:?}")));
         let engine = library.with_builder(|handle| {
             if let Some(engine) = cached.read().and_then(|saved| library.restore(handle, &saved)) {
                 return Ok(engine);
             }
-            let engine = library.search(handle, &self.operations, demands)?;
+            let engine = library.search(handle, &self.operations, requirements)?;
             // Not every engine can be saved.
             if let Ok(saved) = library.save(&engine) {
                 cached.write(&saved);
@@ -67,7 +69,12 @@ impl Graph<'_> {
 }
 
 impl Cudnn {
-    fn search(&self, handle: &Owned, operations: &[Owned], demands: Demands) -> Result<Engine> {
+    fn search(
+        &self,
+        handle: &Owned,
+        operations: &[Owned],
+        requirements: Requirements,
+    ) -> Result<Engine> {
         let operations: Vec<_> = operations.iter().map(Owned::get).collect();
         let graph = self.describe(
             CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR,
@@ -79,8 +86,8 @@ impl Cudnn {
         let mut refusal = Error::Unsupported(
             "cuDNN has no engine for this graph, or none that is accurate enough".to_owned(),
         );
-        let fallback = demands.last_resorts.then_some(CUDNN_HEUR_MODE_FALLBACK);
-        let mut places = 0..;
+        let fallback = requirements.allows_fallbacks.then_some(CUDNN_HEUR_MODE_FALLBACK);
+        let mut to_skip = requirements.variant;
         for mode in [CUDNN_HEUR_MODE_A].into_iter().chain(fallback) {
             let candidates = match self.candidates(&graph, mode) {
                 Err(error @ Error::Unsupported(_)) => {
@@ -92,9 +99,14 @@ impl Cudnn {
             for candidate in candidates {
                 let notes = self.notes(&candidate)?;
                 let is_barred = |note| {
-                    INACCURATE.contains(note) || (demands.exact_inputs && ROUNDING.contains(note))
+                    INACCURATE.contains(note)
+                        || (requirements.exact_inputs && ROUNDING.contains(note))
                 };
-                if notes.iter().any(is_barred) || places.next() < Some(demands.variant) {
+                if notes.iter().any(is_barred) {
+                    continue;
+                }
+                if to_skip > 0 {
+                    to_skip -= 1;
                     continue;
                 }
                 let source =
@@ -103,7 +115,7 @@ impl Cudnn {
                 match self.engine(handle, source, is_reproducible) {
                     Ok(engine) => return Ok(Engine { _parts: vec![candidate, graph], ..engine }),
                     // Heuristics also offer engines that turn out not to build.
-                    Err(error) if demands.variant == 0 => refusal = error,
+                    Err(error) if requirements.variant == 0 => refusal = error,
                     Err(error) => return Err(Error::Unsupported(error.to_string())),
                 }
             }
@@ -138,7 +150,8 @@ impl Cudnn {
 
     /// What cuDNN says of a candidate's arithmetic.
     fn notes(&self, candidate: &Owned) -> Result<Vec<c_int>> {
-        let (engine, mut notes) = (self.blank(CUDNN_BACKEND_ENGINE_DESCRIPTOR)?, vec![0; 32]);
+        let engine = self.blank(CUDNN_BACKEND_ENGINE_DESCRIPTOR)?;
+        let mut notes = vec![0; 32];
         // SAFETY: an engine is a descriptor, and a note is an enum.
         let count = unsafe {
             let into = &mut [engine.get()];
@@ -168,17 +181,16 @@ impl Cudnn {
         unsafe {
             self.read(&plan, CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, CUDNN_TYPE_INT64, &mut bytes)
         }?;
-        match bytes[0] as usize {
-            workspace_bytes @ ..=MOST_WORKSPACE_BYTES => {
-                Ok(Engine { plan, workspace_bytes, is_reproducible, _parts: Vec::new() })
-            }
-            bytes => {
-                Err(Error::Unsupported(format!("cuDNN's engine needs {bytes} bytes of workspace")))
-            }
+        let workspace_bytes = bytes[0] as usize;
+        if workspace_bytes > MAX_WORKSPACE_BYTES {
+            let reason = format!("cuDNN's engine needs {workspace_bytes} bytes of workspace");
+            return Err(Error::Unsupported(reason));
         }
+        Ok(Engine { plan, workspace_bytes, is_reproducible, _parts: Vec::new() })
     }
 
-    /// Whether it is reproducible, and then cuDNN's own form of it, with any code that it compiled.
+    /// The engine as the disk cache keeps it: a byte that says whether it is reproducible, and then
+    /// cuDNN's own form of it, with any code that cuDNN compiled.
     fn save(&self, engine: &Engine) -> Result<Vec<u8>> {
         // SAFETY: the attribute is text.
         let read = |into: &mut [u8]| unsafe {

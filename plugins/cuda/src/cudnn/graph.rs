@@ -15,20 +15,28 @@ use super::descriptor::Value;
 pub(super) enum Binding {
     /// At this place among the call's pointers.
     Pointer(usize),
-    /// It is a scalar on the host, with these bits.
+    /// The tensor is a scalar on the host, with these bits.
     Scalar(u32),
 }
 
-/// A tensor of a graph.
+/// The index of a tensor in its graph.
 #[derive(Clone, Copy)]
 pub(super) struct Tensor(usize);
 
+/// What a graph keeps of each of its tensors.
+pub(super) struct TensorEntry {
+    pub descriptor: Owned,
+    layout: Layout,
+    /// `None` for a tensor that exists only inside a kernel.
+    pub binding: Option<Binding>,
+}
+
 pub(super) struct Graph<'a> {
     pub library: &'a Cudnn,
-    /// A tensor's id is its place here, plus 1. One with no binding exists only inside a kernel.
-    pub tensors: Vec<(Owned, Layout, Option<Binding>)>,
+    /// A tensor's id is its index here, plus 1.
+    pub tensors: Vec<TensorEntry>,
     pub operations: Vec<Owned>,
-    /// What the operations refer to.
+    /// The descriptors of settings that the operations refer to.
     pub settings: Vec<Owned>,
 }
 
@@ -78,7 +86,7 @@ impl<'a> Graph<'a> {
                 (CUDNN_ATTR_TENSOR_IS_BY_VALUE, Value::Flag(is_scalar)),
             ],
         )?;
-        self.tensors.push((descriptor, layout, binding));
+        self.tensors.push(TensorEntry { descriptor, layout, binding });
         Ok(Tensor(self.tensors.len() - 1))
     }
 
@@ -93,28 +101,25 @@ impl<'a> Graph<'a> {
 
     /// An intermediate result of the shape of `like`.
     pub fn like(&mut self, like: Tensor, dtype: DType) -> Result<Tensor> {
-        self.tensor(Layout { dtype, ..self.tensors[like.0].1.clone() }, None)
+        self.tensor(Layout { dtype, ..self.tensors[like.0].layout.clone() }, None)
     }
 
-    /// Adds an operation. `settings` is the attribute that takes the descriptor of its settings,
-    /// with that descriptor.
+    /// Adds an operation of `kind`. Its settings, its tensors and its other values each come with
+    /// the attribute that takes them.
     pub fn operation(
         &mut self,
         kind: c_int,
-        settings: (c_int, Owned),
+        (settings_attribute, settings): (c_int, Owned),
         tensors: &[(c_int, Tensor)],
         others: &[(c_int, Value<'_>)],
     ) -> Result<()> {
-        let tensors = tensors
-            .iter()
-            .map(|&(attribute, tensor)| (attribute, Value::Descriptor(&self.tensors[tensor.0].0)));
-        let attributes: Vec<_> = [(settings.0, Value::Descriptor(&settings.1))]
-            .into_iter()
-            .chain(tensors)
-            .chain(others.iter().copied())
-            .collect();
+        let mut attributes = vec![(settings_attribute, Value::Descriptor(&settings))];
+        for &(attribute, Tensor(index)) in tensors {
+            attributes.push((attribute, Value::Descriptor(&self.tensors[index].descriptor)));
+        }
+        attributes.extend_from_slice(others);
         self.operations.push(self.library.describe(kind, &attributes)?);
-        self.settings.push(settings.1);
+        self.settings.push(settings);
         Ok(())
     }
 
@@ -126,7 +131,7 @@ impl<'a> Graph<'a> {
         inputs: &[Tensor],
         out: Tensor,
     ) -> Result<Tensor> {
-        let arithmetic = self.tensors[out.0].1.dtype.accumulator();
+        let arithmetic = self.tensors[out.0].layout.dtype.accumulator();
         let basic = [
             (CUDNN_ATTR_POINTWISE_MODE, Value::Enum(CUDNN_TYPE_POINTWISE_MODE, mode)),
             (CUDNN_ATTR_POINTWISE_MATH_PREC, type_value(arithmetic)?),
@@ -171,18 +176,19 @@ impl<'a> Graph<'a> {
             Activation::Silu => Ok(CUDNN_POINTWISE_SWISH_FWD),
             other => Err(Error::Unsupported(format!("cuDNN has no {}", other.name()))),
         };
-        let last = activation.map(mode).transpose()?;
-        let additions = addends.iter().map(|&addend| (CUDNN_POINTWISE_ADD, Some(addend)));
-        let mut steps = additions.chain(last.map(|mode| (mode, None))).peekable();
-        while let Some((mode, other)) = steps.next() {
-            let result = if steps.peek().is_none() { out } else { self.like(out, DType::F32)? };
+        let activation_mode = activation.map(mode).transpose()?;
+        for (index, &addend) in addends.iter().enumerate() {
+            let is_last = index + 1 == addends.len() && activation_mode.is_none();
+            let sum = if is_last { out } else { self.like(out, DType::F32)? };
+            value = self.pointwise_into(CUDNN_POINTWISE_ADD, None, &[value, addend], sum)?;
+        }
+        if let Some(mode) = activation_mode {
             let keep_nan = (
                 CUDNN_ATTR_POINTWISE_NAN_PROPAGATION,
                 Value::Enum(CUDNN_TYPE_NAN_PROPOGATION, CUDNN_PROPAGATE_NAN),
             );
-            let extra = (mode == CUDNN_POINTWISE_RELU_FWD).then_some(keep_nan);
-            value =
-                self.pointwise_into(mode, extra, &[&[value], other.as_slice()].concat(), result)?;
+            let extra = if mode == CUDNN_POINTWISE_RELU_FWD { Some(keep_nan) } else { None };
+            self.pointwise_into(mode, extra, &[value], out)?;
         }
         Ok(())
     }
@@ -200,8 +206,10 @@ impl<'a> Graph<'a> {
 
     /// A reduction over the last axis, in `f32`.
     pub fn reduce_rows(&mut self, operator: c_int, x: Tensor) -> Result<Tensor> {
-        let mut shape = self.tensors[x.0].1.shape.clone();
-        shape.last_mut().into_iter().for_each(|last| *last = 1);
+        let mut shape = self.tensors[x.0].layout.shape.clone();
+        if let Some(last) = shape.last_mut() {
+            *last = 1;
+        }
         let out = self.tensor(Layout::dense(DType::F32, shape), None)?;
         let settings = self.library.describe(
             CUDNN_BACKEND_REDUCTION_DESCRIPTOR,
@@ -222,7 +230,8 @@ impl<'a> Graph<'a> {
             .map(|()| out)
     }
 
-    /// `out = a·b`, summed in `f32`. `limits` shorten some of its sizes for each matrix of the batch.
+    /// `out = a·b`, summed in `f32`. `limits` shorten some of its sizes for each matrix of the
+    /// batch.
     pub fn matmul(&mut self, [a, b, out]: [Tensor; 3], limits: &[(c_int, Tensor)]) -> Result<()> {
         let settings = self.library.describe(
             CUDNN_BACKEND_MATMUL_DESCRIPTOR,

@@ -12,11 +12,11 @@ use super::descriptor::{Value, fill};
 use super::engine::Engine;
 use super::graph::{Binding, Graph};
 
-const MOST_BINDINGS: usize = 12;
+const MAX_BINDINGS: usize = 12;
 
 pub(super) struct Launcher {
     engine: Engine,
-    /// What the engine was made from.
+    /// The descriptors that the engine was made from, which have to outlive it.
     _parts: Vec<Owned>,
     ids: Vec<i64>,
     bindings: Vec<Binding>,
@@ -26,11 +26,18 @@ pub(super) struct Launcher {
 impl Launcher {
     pub fn new(engine: Engine, graph: Graph<'_>) -> Self {
         let Graph { library, tensors, operations, settings } = graph;
-        let bound = tensors.iter().zip(1..).filter_map(|(tensor, id)| Some((id, tensor.2?)));
-        let (ids, bindings) = bound.unzip();
-        let tensors = tensors.into_iter().map(|tensor| tensor.0);
-        let _parts = operations.into_iter().chain(settings).chain(tensors).collect();
-        Self { engine, _parts, ids, bindings, library: library.clone() }
+        let mut ids = Vec::new();
+        let mut bindings = Vec::new();
+        let mut parts = operations;
+        parts.extend(settings);
+        for (index, tensor) in tensors.into_iter().enumerate() {
+            if let Some(binding) = tensor.binding {
+                ids.push(index as i64 + 1);
+                bindings.push(binding);
+            }
+            parts.push(tensor.descriptor);
+        }
+        Self { engine, _parts: parts, ids, bindings, library: library.clone() }
     }
 }
 
@@ -47,8 +54,8 @@ impl Call for Launcher {
         #[repr(align(16))]
         #[derive(Clone, Copy)]
         struct Aligned(u32);
-        let (mut data, mut scalars) =
-            ([ptr::null_mut(); MOST_BINDINGS], [Aligned(0); MOST_BINDINGS]);
+        let mut data = [ptr::null_mut(); MAX_BINDINGS];
+        let mut scalars = [Aligned(0); MAX_BINDINGS];
         for ((data, scalar), binding) in data.iter_mut().zip(&mut scalars).zip(&self.bindings) {
             *data = match *binding {
                 Binding::Pointer(index) => pointers[index],
@@ -58,9 +65,11 @@ impl Call for Launcher {
                 }
             };
         }
-        let (api, handle, mut pack) =
-            (self.library.api, self.library.handle.lock(), ptr::null_mut());
-        // SAFETY: the caller's promise. cuDNN has read the pack and the scalars when it returns.
+        let api = self.library.api;
+        let handle = self.library.handle.lock();
+        let mut pack = ptr::null_mut();
+        // SAFETY: the GPU is current, and the stream and the pointers are on it and fit the graph.
+        // The handle is locked, and cuDNN has read the pack and the scalars when it returns.
         unsafe {
             api.cudnnSetStream(handle.get(), stream)?;
             api.cudnnBackendCreateDescriptor(CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR, &mut pack)?;

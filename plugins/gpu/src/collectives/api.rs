@@ -10,7 +10,8 @@ use crate::ffi::{Handle, Meaning, SharedLibrary, Statuses, text};
 use crate::vendor_api;
 
 vendor_api! {
-    /// Each status is left to [`Nccl::check`], since one that is not 0 may only mean "not yet".
+    /// These functions give their status unchecked, because one that is not 0 may only mean "in
+    /// progress". [`Nccl::check`] tells.
     pub(super) struct Api {
         fn ncclGetErrorString(status: c_int) -> *const c_char;
         fn ncclGetLastError(communicator: Handle) -> *const c_char;
@@ -42,19 +43,28 @@ vendor_api! {
 
 pub(super) const IN_PROGRESS: c_int = 7;
 
-const TYPES: &[(DType, &str, c_int)] = &[
-    (DType::U8, "ncclUint8", 1),
-    (DType::I32, "ncclInt32", 2),
-    (DType::I64, "ncclInt64", 4),
-    (DType::F16, "ncclFloat16", 6),
-    (DType::F32, "ncclFloat32", 7),
-    (DType::F64, "ncclFloat64", 8),
-    (DType::Bf16, "ncclBfloat16", 9),
+/// One of `ncclDataType_t`.
+struct Datatype {
+    dtype: DType,
+    name: &'static str,
+    code: c_int,
+}
+
+const TYPES: &[Datatype] = &[
+    Datatype { dtype: DType::U8, name: "ncclUint8", code: 1 },
+    Datatype { dtype: DType::I32, name: "ncclInt32", code: 2 },
+    Datatype { dtype: DType::I64, name: "ncclInt64", code: 4 },
+    Datatype { dtype: DType::F16, name: "ncclFloat16", code: 6 },
+    Datatype { dtype: DType::F32, name: "ncclFloat32", code: 7 },
+    Datatype { dtype: DType::F64, name: "ncclFloat64", code: 8 },
+    Datatype { dtype: DType::Bf16, name: "ncclBfloat16", code: 9 },
 ];
 
 pub(super) fn datatype(dtype: DType) -> Result<c_int> {
-    let known = TYPES.iter().find(|entry| entry.0 == dtype).map(|entry| entry.2);
-    known.ok_or_else(|| Error::Unsupported(format!("collectives take no {dtype}")))
+    match TYPES.iter().find(|known| known.dtype == dtype) {
+        Some(known) => Ok(known.code),
+        None => Err(Error::Unsupported(format!("collectives take no {dtype}"))),
+    }
 }
 
 pub(super) fn operator(combine: Combine) -> c_int {
@@ -75,7 +85,7 @@ impl CType for UniqueId {
     }
 }
 
-/// `ncclConfig_t` as it first was. The library gives later fields their defaults.
+/// `ncclConfig_t` as of NCCL 2.14. The library gives later fields their defaults.
 #[repr(C)]
 pub(super) struct Config {
     size: usize,
@@ -109,7 +119,7 @@ pub struct Nccl {
 }
 
 impl Nccl {
-    /// `name` is the library's in messages.
+    /// Resolves the library's functions. Messages call it `name`.
     ///
     /// # Safety
     /// `library` is NCCL or RCCL.
@@ -119,7 +129,8 @@ impl Nccl {
         write_marker: WriteMarker,
     ) -> Result<Self> {
         let statuses = Statuses { library: name, explain: |_| (Meaning::Failure, String::new()) };
-        // SAFETY: the caller's promise. Each plugin's header test holds these declarations.
+        // SAFETY: the library is NCCL or RCCL, and each plugin's header test holds these
+        // declarations against its vendor's.
         Ok(Self { name, api: unsafe { Api::load(library, &[], statuses) }?, write_marker })
     }
 
@@ -128,7 +139,7 @@ impl Nccl {
         let status = if status == IN_PROGRESS { 0 } else { status };
         let mut checked = self.api.statuses.check(call, status);
         if let Err(Error::Vendor { message, .. }) = &mut checked {
-            // SAFETY: both give static strings, and the second looks at no communicator.
+            // SAFETY: both functions give static strings, and the second looks at no communicator.
             let [meaning, detail] = unsafe {
                 [self.api.ncclGetErrorString(status), self.api.ncclGetLastError(Handle::default())]
                     .map(|part| text(part))
@@ -141,7 +152,7 @@ impl Nccl {
     /// C++ that compiles only if the vendor's header agrees with this file.
     #[doc(hidden)]
     pub fn assertions() -> String {
-        let types = TYPES.iter().map(|&(_, name, value)| (name, value.into()));
+        let types = TYPES.iter().map(|known| (known.name, known.code.into()));
         let others = [
             ("ncclInProgress", IN_PROGRESS.into()),
             ("ncclSum", operator(Combine::Sum).into()),

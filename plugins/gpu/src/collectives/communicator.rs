@@ -24,7 +24,7 @@ const JOIN: &str = "ncclCommInitRankConfig";
 const WATCH_PERIOD: Duration = Duration::from_millis(10);
 /// How long a drop waits for the last data to leave. A peer may hold that up, so after this the
 /// watchdog goes on alone.
-const FAREWELL: Duration = Duration::from_secs(3);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub(super) struct Communicator {
     shared: Arc<Shared>,
@@ -34,8 +34,8 @@ pub(super) struct Communicator {
 struct Shared {
     nccl: &'static Nccl,
     handle: usize,
-    /// Held during calls on the handle. There are none once there is a `failure`.
-    turn: Mutex<()>,
+    /// Held during each call on the handle. No call starts once there is a `failure`.
+    call_lock: Mutex<()>,
     failure: OnceLock<Error>,
     marker: Owned,
     /// What the marker will hold when all that is enqueued is done.
@@ -53,31 +53,35 @@ enum Stage {
 }
 
 impl Communicator {
-    /// Starts to join. The GPU is current.
-    pub fn join(context: Context, nccl: &'static Nccl, place: &Membership) -> Result<Self> {
-        // It overrides our configuration.
+    /// Starts to join the group, without waiting for the other replicas. The GPU is current.
+    pub fn join(context: Context, nccl: &'static Nccl, membership: &Membership) -> Result<Self> {
+        // This variable overrides the configuration that is passed below.
         if std::env::var_os("NCCL_COMM_BLOCKING").is_some_and(|value| value == "1") {
             let reason = "a blocking communicator cannot time out; unset NCCL_COMM_BLOCKING";
             return Err(Error::Unavailable(reason.to_owned()));
         }
-        let (rank, size) = (narrow(place.rank, nccl.name)?, narrow(place.size, nccl.name)?);
+        let rank = narrow(membership.rank, nccl.name)?;
+        let size = narrow(membership.size, nccl.name)?;
         let marker = allocate_marker(context)?;
-        let (mut handle, mut config) = (ptr::null_mut(), Config::NON_BLOCKING);
-        // SAFETY: the marker is a fresh, aligned word of the host's. The call copies the configuration.
+        let mut handle = ptr::null_mut();
+        let mut config = Config::NON_BLOCKING;
+        // SAFETY: the marker is a fresh, aligned word of the host's. The call copies the
+        // configuration.
         let status = unsafe {
             marker.get().cast::<u32>().write(0);
-            let (id, config) = (UniqueId(place.id), (&raw mut config).cast());
+            let id = UniqueId(membership.id);
+            let config = (&raw mut config).cast();
             nccl.api.ncclCommInitRankConfig(&mut handle, size, id, rank, config)
         };
         nccl.check(JOIN, status)?;
         let shared = Arc::new(Shared {
             nccl,
             handle: handle.expose_provenance(),
-            turn: Mutex::default(),
+            call_lock: Mutex::default(),
             failure: OnceLock::new(),
             marker,
             enqueued: AtomicU8::new(0),
-            timeout: place.timeout,
+            timeout: membership.timeout,
             stage: Mutex::new(Stage::Open),
             changed: Condvar::new(),
         });
@@ -108,7 +112,8 @@ impl Communicator {
         let Shared { nccl, marker, enqueued, .. } = &*self.shared;
         let mark = || {
             let value = enqueued.fetch_add(1, Relaxed).wrapping_add(1);
-            // SAFETY: the caller's promise, and plans keep the marker until their work is done.
+            // SAFETY: the stream's GPU is current, and plans keep the marker until their work is
+            // done.
             unsafe { (nccl.write_marker)(stream, marker.get(), value) }
         };
         self.check()?;
@@ -121,14 +126,18 @@ impl Communicator {
         })
     }
 
-    /// Has the watchdog end it. Says whether that is done.
+    /// Has the watchdog end the communicator. Says whether it did so within [`CLOSE_TIMEOUT`].
     fn close(&self) -> bool {
         let mut stage = self.shared.stage.lock();
         if *stage == Stage::Open {
             *stage = Stage::Closing;
             self.shared.changed.notify_all();
         }
-        self.shared.changed.wait_while_for(&mut stage, |stage| *stage != Stage::Closed, FAREWELL);
+        self.shared.changed.wait_while_for(
+            &mut stage,
+            |stage| *stage != Stage::Closed,
+            CLOSE_TIMEOUT,
+        );
         *stage == Stage::Closed
     }
 
@@ -136,7 +145,7 @@ impl Communicator {
         self.shared.check()
     }
 
-    /// Has the watchdog abort it, and gives the first failure.
+    /// Has the watchdog abort the communicator, and gives its first failure.
     pub fn fail(&self, error: Error) -> Error {
         self.shared.fail(error)
     }
@@ -146,7 +155,7 @@ impl Communicator {
 fn allocate_marker(context: Context) -> Result<Owned> {
     let api = context.api();
     let flags = RuntimeApi::PORTABLE | RuntimeApi::MAPPED;
-    // SAFETY: it only writes the address, and `Owned` makes the GPU current.
+    // SAFETY: the call only writes the address, and `Owned` makes the GPU current.
     let allocate = |out| unsafe { api.allocate_host(out, size_of::<u32>(), flags) };
     // SAFETY: `Owned` frees what was allocated, once.
     let free = |memory| unsafe { api.free_host(memory) };
@@ -156,7 +165,8 @@ fn allocate_marker(context: Context) -> Result<Owned> {
 impl Drop for Communicator {
     fn drop(&mut self) {
         if self.close() {
-            // It has nothing left to do, and must not be freeing the marker when the process exits.
+            // The watchdog has nothing left to do, and must not be freeing the marker when the
+            // process exits.
             _ = self.watchdog.take().map(JoinHandle::join);
         }
     }
@@ -176,11 +186,13 @@ impl Shared {
     }
 
     fn timed_out(&self, what: &str) -> Error {
-        let (name, timeout) = (self.nccl.name, self.timeout);
+        let name = self.nccl.name;
+        let timeout = self.timeout;
         Error::Timeout(format!("{name}: {what} still waited for another replica after {timeout:?}"))
     }
 
-    /// The state of the calls made so far. Asking changes it, so the caller has the turn.
+    /// The status of the calls made so far. Asking for it changes it, so the caller holds
+    /// `call_lock`.
     fn status(&self) -> c_int {
         let mut status = 0;
         // SAFETY: the handle lives until the watchdog ends it.
@@ -192,12 +204,13 @@ impl Shared {
 
     /// `None` while another thread is in a call, which watches the state itself.
     fn status_if_idle(&self) -> Option<c_int> {
-        self.turn.try_lock().map(|_turn| self.status())
+        self.call_lock.try_lock().map(|_guard| self.status())
     }
 
     /// Makes a call, and waits while the library finishes it on a thread of its own.
     fn call(&self, name: &str, call: impl FnOnce(Handle) -> c_int) -> Result<()> {
-        let (_turn, start) = (self.turn.lock(), Instant::now());
+        let _guard = self.call_lock.lock();
+        let start = Instant::now();
         self.check()?;
         let mut status = call(self.handle());
         while status == IN_PROGRESS {
@@ -212,18 +225,23 @@ impl Shared {
         self.nccl.check(name, status).map_err(|error| self.fail(error))
     }
 
+    /// The watchdog's thread. It watches the marker until a failure or a close, and then ends the
+    /// communicator.
     fn watch(&self) {
         // SAFETY: the word lives as long as `self`, and only the GPU writes it.
         let marker = unsafe { AtomicU32::from_ptr(self.marker.get().cast()) };
-        let (mut seen, mut since) = (0, Instant::now());
+        let mut seen = 0;
+        let mut since = Instant::now();
         let mut stage = self.stage.lock();
         while *stage == Stage::Open && self.failure.get().is_none() {
             self.changed.wait_for(&mut stage, WATCH_PERIOD);
             let now = marker.load(Relaxed);
-            if std::mem::replace(&mut seen, now) != now || now.is_multiple_of(2) {
+            let is_stalled = now == seen && !now.is_multiple_of(2);
+            seen = now;
+            if !is_stalled {
                 since = Instant::now();
-            } else if let Some(Err(error)) =
-                self.status_if_idle().map(|status| self.nccl.check("a collective", status))
+            } else if let Some(status) = self.status_if_idle()
+                && let Err(error) = self.nccl.check("a collective", status)
             {
                 self.fail(error);
             } else if since.elapsed() > self.timeout {
@@ -231,25 +249,30 @@ impl Shared {
             }
         }
         drop(stage);
-        // SAFETY: see `call`.
+        // SAFETY: `Shared::call` passes the live handle, and holds the lock on calls.
         let finalize = |handle| unsafe { self.nccl.api.ncclCommFinalize(handle) };
         let finish = || self.marker.context().enter(|| self.call("ncclCommFinalize", finalize));
-        // One that is dropped while it still joins has nothing to send.
-        self.end(self.check().is_err() || self.status_if_idle() != Some(0) || finish().is_err());
+        // A communicator that is dropped while it still joins has nothing to send.
+        let is_healthy = self.check().is_ok() && self.status_if_idle() == Some(0);
+        let is_finalized = is_healthy && finish().is_ok();
+        self.end(!is_finalized);
         *self.stage.lock() = Stage::Closed;
         self.changed.notify_all();
     }
 
-    /// Only destroying sends what is still buffered, and only aborting never waits for a peer.
+    /// Destroys or aborts the communicator. Only destroying sends what is still buffered, and only
+    /// aborting never waits for a peer.
     fn end(&self, aborts: bool) {
         // A launch can block on a full queue, which nothing but the abort will ever empty.
-        let _turn = self.turn.try_lock_for(Duration::from_secs(1));
-        let (nccl, handle) = (self.nccl, self.handle());
+        let _guard = self.call_lock.try_lock_for(Duration::from_secs(1));
+        let nccl = self.nccl;
+        let handle = self.handle();
         // SAFETY: this is the handle's one end, and no call on it starts after a failure or a drop.
         let ended = self.marker.context().enter_regardless(|| unsafe {
-            match aborts {
-                true => nccl.check("ncclCommAbort", nccl.api.ncclCommAbort(handle)),
-                false => nccl.check("ncclCommDestroy", nccl.api.ncclCommDestroy(handle)),
+            if aborts {
+                nccl.check("ncclCommAbort", nccl.api.ncclCommAbort(handle))
+            } else {
+                nccl.check("ncclCommDestroy", nccl.api.ncclCommDestroy(handle))
             }
         });
         if let Err(error) = ended {

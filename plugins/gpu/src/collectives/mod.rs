@@ -28,15 +28,14 @@ struct Member {
     context: Context,
     nccl: &'static Nccl,
     size: usize,
-    /// A group of one has none, and only copies.
+    /// `None` in a group of one, whose collectives are only copies.
     communicator: Option<Arc<Communicator>>,
 }
 
 impl Library for Member {
     fn algorithms(&self, _: &Descriptor) -> Result<Vec<Algorithm>> {
-        Ok(vec![
-            self.communicator.as_ref().map_or("copy", |_| self.nccl.name).to_lowercase().into(),
-        ])
+        let name = if self.communicator.is_some() { self.nccl.name } else { "copy" };
+        Ok(vec![name.to_lowercase().into()])
     }
 
     fn plan(&self, descriptor: &Descriptor, _algorithm: &str) -> Result<Box<dyn Plan>> {
@@ -44,13 +43,15 @@ impl Library for Member {
             return Err(Error::Unsupported(format!("`{}` is no collective", descriptor.op)));
         };
         op.require_dense(self.size)?;
-        self.communicator.as_deref().map_or(Ok(()), Communicator::wait_for_all)?;
+        if let Some(communicator) = &self.communicator {
+            communicator.wait_for_all()?;
+        }
         Ok(Box::new(Exchange { datatype: datatype(op.x.dtype)?, op, member: self.clone() }))
     }
 
     fn create_group(&self) -> Result<GroupId> {
         let mut id = UniqueId([0; _]);
-        // SAFETY: it only writes the id.
+        // SAFETY: the call only writes the id.
         let status =
             self.context.enter(|| Ok(unsafe { self.nccl.api.ncclGetUniqueId(&mut id) }))?;
         self.nccl.check("ncclGetUniqueId", status).map(|()| id.0)
@@ -88,8 +89,11 @@ impl Plan for Exchange {
     unsafe fn execute(&self, stream: NativeStream, arguments: &[*mut u8]) -> Result<()> {
         let Self { op, datatype, member: Member { context, nccl, communicator, .. } } = self;
         let [x, out]: [Handle; 2] = [&op.x, &op.out].map(|operand| arguments[operand.index].cast());
-        let (api, count, datatype) = (&nccl.api, op.count(), *datatype);
-        // SAFETY: the caller's promise, and `plan` has checked the operands against the group.
+        let api = &nccl.api;
+        let count = op.count();
+        let datatype = *datatype;
+        // SAFETY: the GPU is current, and the stream and the pointers are on it and fit the op,
+        // which `plan` has checked against the group.
         unsafe {
             let Some(communicator) = communicator else {
                 let bytes = count * op.x.dtype.size();
@@ -98,29 +102,29 @@ impl Plan for Exchange {
             };
             match op.pattern {
                 Pattern::AllReduce(combine) => {
-                    communicator.enqueue(stream, "ncclAllReduce", |it| {
-                        api.ncclAllReduce(x, out, count, datatype, operator(combine), it, stream)
+                    communicator.enqueue(stream, "ncclAllReduce", |comm| {
+                        api.ncclAllReduce(x, out, count, datatype, operator(combine), comm, stream)
                     })
                 }
                 Pattern::ReduceScatter(combine) => {
-                    communicator.enqueue(stream, "ncclReduceScatter", |it| {
+                    communicator.enqueue(stream, "ncclReduceScatter", |comm| {
                         api.ncclReduceScatter(
                             x,
                             out,
                             count,
                             datatype,
                             operator(combine),
-                            it,
+                            comm,
                             stream,
                         )
                     })
                 }
-                Pattern::AllGather => communicator.enqueue(stream, "ncclAllGather", |it| {
-                    api.ncclAllGather(x, out, count, datatype, it, stream)
+                Pattern::AllGather => communicator.enqueue(stream, "ncclAllGather", |comm| {
+                    api.ncclAllGather(x, out, count, datatype, comm, stream)
                 }),
                 Pattern::Broadcast { root } => {
-                    communicator.enqueue(stream, "ncclBroadcast", |it| {
-                        api.ncclBroadcast(x, out, count, datatype, root as c_int, it, stream)
+                    communicator.enqueue(stream, "ncclBroadcast", |comm| {
+                        api.ncclBroadcast(x, out, count, datatype, root as c_int, comm, stream)
                     })
                 }
             }

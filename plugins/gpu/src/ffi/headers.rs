@@ -34,10 +34,8 @@ impl CType for () {
 impl<T> CType for *const T {
     fn shape() -> String {
         // A `void` pointer also stands for a handle, or for an address that is an integer.
-        match std::any::type_name::<T>() == std::any::type_name::<c_void>() {
-            true => usize::shape(),
-            false => format!("PointerTo<{}>", size_of::<T>()),
-        }
+        let is_void = std::any::type_name::<T>() == std::any::type_name::<c_void>();
+        if is_void { usize::shape() } else { format!("PointerTo<{}>", size_of::<T>()) }
     }
 }
 

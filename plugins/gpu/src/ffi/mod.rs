@@ -29,12 +29,15 @@ pub enum Meaning {
 }
 
 impl Meaning {
-    /// The meaning of `status`, given the statuses that mean the first two.
+    /// The meaning of `status`, given the library's statuses for an unsupported request and for
+    /// exhausted memory.
     pub fn of(status: c_int, unsupported: &[c_int], out_of_memory: &[c_int]) -> Self {
-        match status {
-            _ if unsupported.contains(&status) => Self::Unsupported,
-            _ if out_of_memory.contains(&status) => Self::OutOfMemory,
-            _ => Self::Failure,
+        if unsupported.contains(&status) {
+            Self::Unsupported
+        } else if out_of_memory.contains(&status) {
+            Self::OutOfMemory
+        } else {
+            Self::Failure
         }
     }
 }
@@ -57,8 +60,9 @@ impl Statuses {
 
     #[cold]
     fn error(&self, call: &str, status: c_int) -> Error {
-        let (library, call, (meaning, message)) =
-            (self.library.to_owned(), call.to_owned(), (self.explain)(status));
+        let library = self.library.to_owned();
+        let call = call.to_owned();
+        let (meaning, message) = (self.explain)(status);
         let error = Error::Vendor { library, call, status: status.into(), message };
         match meaning {
             Meaning::Unsupported => Error::Unsupported(error.to_string()),
@@ -78,7 +82,7 @@ pub fn symbol_name(names: Names, function: &'static str) -> &'static str {
 /// # Safety
 /// `text` is null or ends in a NUL.
 pub unsafe fn text(text: *const c_char) -> String {
-    // SAFETY: the caller's promise.
+    // SAFETY: `text` is null or ends in a NUL.
     unsafe { stream_executor_sdk::ffi::string(text) }
 }
 
@@ -125,7 +129,7 @@ macro_rules! vendor_api {
                     version: library.version($crate::ffi::symbol_name(names, [$(stringify!($function)),*][0])),
                     $($function: {
                         let symbol = $crate::ffi::symbol_name(names, stringify!($function));
-                        // SAFETY: the caller's promise.
+                        // SAFETY: the caller vouches that the symbol has this field's signature.
                         (symbol, unsafe { library.function(symbol) }?)
                     },)*
                 })

@@ -5,7 +5,7 @@ use std::ffi::{CStr, OsStr};
 use std::fs;
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use libloading::os::unix::{Library, RTLD_LAZY, RTLD_LOCAL};
 use stream_executor_sdk::{Error, Result};
@@ -18,9 +18,10 @@ use crate::system::{Located, System};
 pub struct Search {
     /// Folders that come before the dynamic loader's own path.
     pub first: Vec<PathBuf>,
-    /// Folders that come after it.
+    /// Folders that come after the dynamic loader's own path.
     pub last: Vec<PathBuf>,
-    /// Those of the folders in which a library's name may end at `.so`, as in PyTorch's wheel.
+    /// The folders, among `first` and `last`, in which a library's name may end at `.so`, as in
+    /// PyTorch's wheel.
     pub unversioned: Vec<PathBuf>,
 }
 
@@ -44,9 +45,10 @@ impl Search {
         let loaded = Self::loaded(&System::LIVE, sonames).map(|library| library.path);
         let bare = sonames.iter().map(PathBuf::from).collect();
         let mut failures = String::new();
-        for name in [Vec::from_iter(loaded), within(&self.first), bare, within(&self.last)].concat()
-        {
-            // SAFETY: the caller's promise.
+        let names =
+            [Vec::from_iter(loaded), within(&self.first), bare, within(&self.last)].concat();
+        for name in names {
+            // SAFETY: a library of this name is the vendor's, whose initializers are sound.
             match unsafe { Library::open(Some(&name), RTLD_LAZY | RTLD_LOCAL) } {
                 Ok(library) => {
                     tracing::debug!("opened {}", name.display());
@@ -69,8 +71,10 @@ impl Search {
 
     /// The first of `sonames` that this process has loaded, if it runs on `system`.
     pub fn loaded(system: &System<'_>, sonames: &[&str]) -> Option<Located> {
-        let mut sonames = sonames.iter().filter(|_| system.is_live());
-        sonames.find_map(|soname| super::loader::loaded(soname)).map(|path| Located { path })
+        if !system.is_live() {
+            return None;
+        }
+        sonames.iter().find_map(|soname| super::loader::loaded(soname)).map(|path| Located { path })
     }
 
     /// The file that [`Self::open`] would try first.
@@ -120,7 +124,7 @@ impl SharedLibrary {
     /// # Safety
     /// `F` is its type.
     pub unsafe fn function<F: Copy>(&self, symbol: &str) -> Result<F> {
-        // SAFETY: the caller's promise. The library stays loaded, so the pointer stays valid.
+        // SAFETY: `F` is the function's type. The library stays loaded, so the pointer stays valid.
         unsafe { self.library.get::<F>(symbol) }.map(|function| *function).map_err(|_| {
             let name = self.name.display();
             Error::Unavailable(format!(
@@ -132,14 +136,14 @@ impl SharedLibrary {
     /// Loads the files whose names start with `prefix` from beside the one that holds `symbol`, so
     /// that the library later finds them by their bare names.
     pub fn preload_neighbours(&self, symbol: &str, prefix: &str) {
-        let path = self.path(symbol);
-        let entries =
-            path.as_deref().and_then(Path::parent).and_then(|folder| fs::read_dir(folder).ok());
-        let neighbours = entries.into_iter().flatten().flatten();
-        for entry in
-            neighbours.filter(|entry| entry.file_name().as_bytes().starts_with(prefix.as_bytes()))
-        {
-            // SAFETY: it is part of the library that is already loaded.
+        let Some(path) = self.path(symbol) else { return };
+        let Some(folder) = path.parent() else { return };
+        let Ok(entries) = fs::read_dir(folder) else { return };
+        for entry in entries.flatten() {
+            if !entry.file_name().as_bytes().starts_with(prefix.as_bytes()) {
+                continue;
+            }
+            // SAFETY: the file is part of the vendor's library that is already loaded.
             match unsafe { Library::open(Some(entry.path()), RTLD_LAZY | RTLD_LOCAL) } {
                 Ok(library) => std::mem::forget(library),
                 Err(error) => tracing::debug!("cannot load {}: {error}", entry.path().display()),

@@ -47,16 +47,21 @@ impl Planner<'_> {
         out: &Operand,
         others: &[(&str, &Option<Operand>)],
     ) -> Result<()> {
-        let (x, out, width) = (Tensor::from(x), Tensor::from(out), x.shape[x.rank() - 1]);
-        let others: Vec<_> = others
-            .iter()
-            .map(|(name, o)| (*name, optional(o).map(|o| o.broadcast(&x.shape))))
-            .collect();
-        let others = others.iter().map(|(name, tensor)| (*name, tensor.as_ref()));
-        let lanes = source
-            .runs(width, &others.chain([("x", Some(&x)), ("out", Some(&out))]).collect::<Vec<_>>());
-        // Many rows fill the GPU with a few pieces for each thread. A few rows need every thread.
-        let (rows, pieces) = (x.len() / width, width / lanes);
+        let x = Tensor::from(x);
+        let out = Tensor::from(out);
+        let width = x.shape[x.rank() - 1];
+        let mut broadcast = Vec::new();
+        for &(name, operand) in others {
+            broadcast.push((name, optional(operand).map(|tensor| tensor.broadcast(&x.shape))));
+        }
+        let mut tensors: Vec<_> =
+            broadcast.iter().map(|(name, tensor)| (*name, tensor.as_ref())).collect();
+        tensors.extend([("x", Some(&x)), ("out", Some(&out))]);
+        let lanes = source.runs(width, &tensors);
+        // With many rows, each thread takes four pieces of `lanes` elements. With few, each takes
+        // one, so that enough threads are busy.
+        let rows = x.len() / width;
+        let pieces = width / lanes;
         let wanted = pieces.div_ceil(if rows < 1024 { 1 } else { 4 }).next_power_of_two();
         source.threads = if width > 32 * THREADS { 2 * THREADS } else { THREADS };
         let team = wanted.min(source.threads);
@@ -66,8 +71,9 @@ impl Planner<'_> {
     }
 
     pub fn pool(&mut self, op: &Pool) -> Result<()> {
-        let (x, out, channels) =
-            (Tensor::from(&op.x), Tensor::from(&op.out), op.x.shape[op.x.rank() - 1]);
+        let x = Tensor::from(&op.x);
+        let out = Tensor::from(&op.out);
+        let channels = op.x.shape[op.x.rank() - 1];
         let mut source = Source::new("pool", include_str!("pool.cu"), float_arithmetic(x.dtype)?);
         let lanes = source.runs(channels, &[("x", Some(&x)), ("out", Some(&out))]);
         let is_max = match op.mode {
@@ -84,7 +90,8 @@ impl Planner<'_> {
         self.launch(&source)
     }
 
-    /// A whole forward convolution with one channel and one filter in each group.
+    /// Launches a forward convolution that has one channel and one filter in each group, with its
+    /// epilogue.
     pub fn depthwise(&mut self, op: &Conv) -> Result<()> {
         let taps = self.derived(&op.w, |planner| {
             let mut channels_last = Tensor::from(&op.w);
@@ -116,8 +123,9 @@ impl Planner<'_> {
         self.launch(&source)
     }
 
-    /// `x` as rows of pixels with `channels`, where each position of `window` becomes one pixel with
-    /// the channels of all its taps, and zeros up to `padded`.
+    /// Gives a copy of `x`, seen as rows of pixels with `channels`, in which each position of
+    /// `window` is one pixel. That pixel has the channels of all its taps, and then zeros up to
+    /// `padded`.
     pub fn unfold(
         &mut self,
         x: &Operand,
@@ -139,32 +147,37 @@ impl Planner<'_> {
     }
 
     pub fn gather(&mut self, op: &Gather) -> Result<()> {
-        self.launch(&indexing("gather", [&op.indices, &op.table, &op.out], None, false))
+        self.launch(&indexing(
+            IndexingKernel::Gather,
+            [&op.indices, &op.table, &op.out],
+            None,
+            false,
+        ))
     }
 
-    /// If it `is_ordered`, the last of equal indices wins, at a cost of their number squared.
+    /// Launches a scatter. With `is_ordered`, the last of equal indices wins, in a time that grows
+    /// with the square of the number of indices.
     pub fn scatter(&mut self, op: &Scatter, is_ordered: bool) -> Result<()> {
         let operands = [&op.indices, &op.out, &op.updates];
         self.pipeline.has_race = !is_ordered && op.indices.len() > 1;
-        // Rows of one element cannot be mixed.
+        // Racing writes to one row could mix two updates, unless a row is a single element.
         let may_mix = self.pipeline.has_race && op.updates.len() > op.indices.len();
         let claims = may_mix.then(|| self.pipeline.scratch(DType::I64, [op.out.shape[0]]));
         if may_mix {
-            self.launch(&indexing("claim", operands, claims.as_ref(), false))?;
+            self.launch(&indexing(IndexingKernel::Claim, operands, claims.as_ref(), false))?;
         }
-        self.launch(&indexing("scatter", operands, claims.as_ref(), is_ordered))
+        self.launch(&indexing(IndexingKernel::Scatter, operands, claims.as_ref(), is_ordered))
     }
 
-    /// With `shorter_than`, only for the sequences that have fewer keys than that.
+    /// Launches untiled attention. With `shorter_than`, it computes only the sequences that have
+    /// fewer keys than that.
     pub fn attention(&mut self, op: &Attention, shorter_than: Option<usize>) -> Result<()> {
         let [q, k, v, out] = [&op.q, &op.k, &op.v, &op.out].map(Tensor::from);
         let mut source =
             Source::new("attention", include_str!("attention.cu"), f32_arithmetic(q.dtype)?);
         source.threads = 128;
-        let (tile, columns) = (
-            op.queries.next_power_of_two().min(8),
-            op.width.next_power_of_two().min(source.threads),
-        );
+        let tile = op.queries.next_power_of_two().min(8);
+        let columns = op.width.next_power_of_two().min(source.threads);
         source.blocks =
             op.batch * op.heads * op.queries.div_ceil(tile) * op.width.div_ceil(columns);
         source.runs(op.depth, &[("q", Some(&q)), ("k", Some(&k))]);
@@ -194,10 +207,10 @@ impl Planner<'_> {
         self.launch(&source)
     }
 
-    /// `alpha` times the product alone.
+    /// Launches `out = alpha·a@b`, without the rest of the epilogue.
     pub fn matrix_product(&mut self, op: &Gemm, out: &Tensor) -> Result<()> {
-        let ([a, b], rows) =
-            ([&op.a, &op.b].map(|operand| Tensor::from(operand).as_real()), op.batch().len());
+        let [a, b] = [&op.a, &op.b].map(|operand| Tensor::from(operand).as_real());
+        let rows = op.batch().len();
         let mut source = product("gemm", [&a, &b, &out.as_real()], op.k, op.alpha)?;
         source
             .flag("IS_GEMM", true)
@@ -209,9 +222,10 @@ impl Planner<'_> {
         self.launch(&source)
     }
 
-    /// The convolution alone.
+    /// Launches the convolution into `out`, without its epilogue.
     pub fn convolution(&mut self, op: &Conv, out: &Tensor) -> Result<()> {
-        let (channels, filters) = (op.group_channels(), op.group_filters());
+        let channels = op.group_channels();
+        let filters = op.group_filters();
         let taps: usize = op.windows.iter().map(|window| window.size).product();
         let (a, b, depth) = match op.pass {
             ConvPass::Forward => (&op.x, &op.w, taps * channels),
@@ -230,7 +244,8 @@ impl Planner<'_> {
         self.launch(&source)
     }
 
-    /// The input of a real inverse transform, scaled and made Hermitian, into the dense `out`.
+    /// Copies the input of a real inverse transform into the dense `out`, scaled and made
+    /// Hermitian.
     pub fn hermitian(&mut self, op: &Fft, out: &Tensor) -> Result<()> {
         let length = |from_end: usize| op.lengths.iter().rev().nth(from_end).copied().unwrap_or(1);
         let mut source =
@@ -262,23 +277,38 @@ fn product(
     Ok(source)
 }
 
-/// `step` is `gather`, `claim` or `scatter`.
+/// The kernels of `indexing.cu`.
+#[derive(Clone, Copy, PartialEq)]
+enum IndexingKernel {
+    Gather,
+    /// Picks one of the equal indices of a scatter for each row.
+    Claim,
+    Scatter,
+}
+
+/// `operands` are the indices, the table whose rows they choose, and the list with a row for each.
 fn indexing(
-    step: &'static str,
+    kernel: IndexingKernel,
     operands: [&Operand; 3],
     claims: Option<&Tensor>,
     is_ordered: bool,
 ) -> Source {
     let [indices, table, list] = operands.map(Tensor::from);
-    let (width, is_claim) = (table.shape[1..].iter().product(), step == "claim");
-    let mut source = Source::new(step, include_str!("indexing.cu"), Map::arithmetic([table.dtype]));
+    let width = table.shape[1..].iter().product();
+    let is_claim = kernel == IndexingKernel::Claim;
+    let name = match kernel {
+        IndexingKernel::Gather => "gather",
+        IndexingKernel::Claim => "claim",
+        IndexingKernel::Scatter => "scatter",
+    };
+    let mut source = Source::new(name, include_str!("indexing.cu"), Map::arithmetic([table.dtype]));
     let lanes = source.runs(width, &[("table", Some(&table)), ("list", Some(&list))]);
     source
         .items(if is_claim { indices.len() } else { list.len() / lanes })
         .tensor("indices", &indices)
         .tensor("claims", claims)
         .sizes(&[("COUNT", list.len()), ("WIDTH", width), ("ROWS", table.shape[0])])
-        .flag("IS_GATHER", step == "gather")
+        .flag("IS_GATHER", kernel == IndexingKernel::Gather)
         .flag("IS_ORDERED", is_ordered)
         .flag("IS_CLAIM", is_claim);
     source

@@ -1,7 +1,7 @@
 //! Compiles and loads the portable kernels of one GPU, many at a time.
 //!
-//! Starting a compile costs far more than one small kernel does, and hiprtc runs only one at a time.
-//! So asking for a kernel only notes it. The first launch of any kernel, which is its plan's
+//! Starting a compile costs far more than one small kernel does, and hiprtc runs only one at a
+//! time. So asking for a kernel only notes it. The first launch of any kernel, which is its plan's
 //! warm-up, compiles all that have been noted, in as few programs as keep the compiler busy.
 //!
 //! On disk, a program's code is one entry of the cache, and each of its kernels has an entry that
@@ -50,10 +50,10 @@ impl Loaded {
 /// The hash of a program's source.
 type ProgramId = [u8; 16];
 
-/// Values that are shared for as long as someone holds them.
-struct Shared<K, V>(HashMap<K, Weak<V>>);
+/// A map whose entries last only as long as someone else holds their values.
+struct WeakMap<K, V>(HashMap<K, Weak<V>>);
 
-impl<K: Hash + Eq, V> Shared<K, V> {
+impl<K: Hash + Eq, V> WeakMap<K, V> {
     fn get(&self, key: &K) -> Option<Arc<V>> {
         self.0.get(key)?.upgrade()
     }
@@ -69,7 +69,7 @@ impl<K: Hash + Eq, V> Shared<K, V> {
     }
 }
 
-impl<K, V> Default for Shared<K, V> {
+impl<K, V> Default for WeakMap<K, V> {
     fn default() -> Self {
         Self(HashMap::new())
     }
@@ -77,9 +77,9 @@ impl<K, V> Default for Shared<K, V> {
 
 #[derive(Default)]
 struct Requests {
-    /// By entry name. Many thunks have the same epilogue or the same copy.
-    functions: Shared<String, Function>,
-    /// Those that no compile has taken up yet.
+    /// The kernels in use, by entry name. Many thunks share one, such as the same epilogue or copy.
+    functions: WeakMap<String, Function>,
+    /// The kernels that have been requested since the last compile.
     pending: Vec<Weak<Function>>,
 }
 
@@ -91,14 +91,15 @@ pub(super) struct Loader {
     /// The hash of all that a kernel's code depends on, beside its own text.
     environment: u128,
     requests: Mutex<Requests>,
-    /// Locking it waits for whoever is compiling.
-    modules: Mutex<Shared<ProgramId, Owned>>,
+    /// The loaded programs. The lock is held during a compile, so other threads wait for its
+    /// kernels.
+    modules: Mutex<WeakMap<ProgramId, Owned>>,
 }
 
 impl Loader {
-    /// The GPU's loader. All its libraries have the same one, and so compile together.
+    /// The loader of a GPU. All the GPU's libraries share it, and so compile together.
     pub fn of(context: Context) -> Result<Arc<Self>> {
-        static LOADERS: LazyLock<Mutex<Shared<usize, Loader>>> = LazyLock::new(Mutex::default);
+        static LOADERS: LazyLock<Mutex<WeakMap<usize, Loader>>> = LazyLock::new(Mutex::default);
         let gpu = ptr::from_ref(context.gpu()).addr();
         let mut loaders = LOADERS.lock();
         match loaders.get(&gpu) {
@@ -167,7 +168,7 @@ impl Loader {
 
     fn load_all(
         &self,
-        modules: &mut Shared<ProgramId, Owned>,
+        modules: &mut WeakMap<ProgramId, Owned>,
         functions: &[Arc<Function>],
     ) -> Result<()> {
         let mut missing: Vec<&Function> = Vec::new();
@@ -209,7 +210,7 @@ impl Loader {
 
     fn load_compiled(
         &self,
-        modules: &mut Shared<ProgramId, Owned>,
+        modules: &mut WeakMap<ProgramId, Owned>,
         functions: &[&Function],
         source: &str,
         image: Vec<u8>,
@@ -217,15 +218,16 @@ impl Loader {
         let id = xxh3_128(source.as_bytes()).to_le_bytes();
         self.cached(id).write(&image);
         let module = modules.insert(id, self.load_module(image)?);
-        functions.iter().try_for_each(|function| {
+        for function in functions {
             self.cached(&function.entry).write(&id);
-            self.bind(function, &module)
-        })
+            self.bind(function, &module)?;
+        }
+        Ok(())
     }
 
     fn load_from_disk(
         &self,
-        modules: &mut Shared<ProgramId, Owned>,
+        modules: &mut WeakMap<ProgramId, Owned>,
         function: &Function,
     ) -> Option<()> {
         let id: ProgramId = self.cached(&function.entry).read()?.try_into().ok()?;
@@ -243,7 +245,7 @@ impl Loader {
     }
 
     /// Compiles and loads a host's own kernel at once, in a program of its own.
-    pub fn load_hosts_kernel(&self, text: &str, entry: &str) -> Result<Loaded> {
+    pub fn load_source_kernel(&self, text: &str, entry: &str) -> Result<Loaded> {
         let source = format!("{}#line 1\n{text}", self.prelude);
         let cached = self.cached(&source);
         let module = match cached.read().and_then(|image| self.load_module(image).ok()) {

@@ -16,10 +16,9 @@ impl Planner<'_> {
     /// Computes `out` from an expression that this crate wrote. Inputs broadcast to it, and complex
     /// tensors are taken part by part.
     pub fn assign(&mut self, out: &Tensor, text: &str, inputs: &[(&str, &Tensor)]) -> Result<()> {
-        let (names, inputs): (Vec<_>, Vec<_>) = inputs
-            .iter()
-            .map(|(name, input)| (*name, input.broadcast(&out.shape).as_real()))
-            .unzip();
+        let names: Vec<_> = inputs.iter().map(|&(name, _)| name).collect();
+        let inputs: Vec<_> =
+            inputs.iter().map(|(_, input)| input.broadcast(&out.shape).as_real()).collect();
         let out = out.as_real();
         let arithmetic = Map::arithmetic(inputs.iter().chain([&out]).map(|tensor| tensor.dtype));
         let scope = Scope { inputs: &names, rank: out.rank(), integer: arithmetic.is_integer() };

@@ -18,14 +18,16 @@ use stream_executor_sdk::{Attribute, Descriptor, Error, Operand, Result};
 pub(crate) use tiled::{AttentionTiling, Problem, ProductTiling, Unit};
 
 use crate::ffi::Handle;
-use crate::pipeline::{Call, MOST_POINTERS, Pipeline, Tensor};
+use crate::pipeline::{Call, MAX_POINTERS, Pipeline, Tensor};
 use crate::{Context, Gpu};
 
 /// HIP counts a grid's threads in 32 bits, and far fewer blocks than that already fill any GPU.
 const MAX_BLOCKS: usize = 1 << 20;
 
 /// The portable kernels of one GPU.
-pub(crate) struct Kernels(Arc<Loader>);
+pub(crate) struct Kernels {
+    loader: Arc<Loader>,
+}
 
 /// A plan under construction.
 pub(crate) struct Planner<'a> {
@@ -35,7 +37,7 @@ pub(crate) struct Planner<'a> {
 
 impl Kernels {
     pub fn new(context: Context) -> Result<Self> {
-        Loader::of(context).map(Self)
+        Ok(Self { loader: Loader::of(context)? })
     }
 
     pub fn planner(&self) -> Planner<'_> {
@@ -45,7 +47,7 @@ impl Kernels {
 
 impl Planner<'_> {
     pub fn gpu(&self) -> &'static Gpu {
-        self.kernels.0.context.gpu()
+        self.kernels.loader.context.gpu()
     }
 
     fn launch(&mut self, source: &Source) -> Result<()> {
@@ -55,7 +57,7 @@ impl Planner<'_> {
         for tensor in &source.tensors {
             prelude::require_type(tensor.dtype)?;
         }
-        let loader = self.kernels.0.clone();
+        let loader = self.kernels.loader.clone();
         let kernel = Kernel {
             code: Code::Portable(loader.request(source)),
             loader,
@@ -80,30 +82,29 @@ impl Planner<'_> {
         Ok(self.pipeline.packed(operand, packer.pipeline, &form))
     }
 
-    /// A host's own kernel, for whose soundness the host has vouched.
+    /// Adds the launch of a host's own kernel, for whose soundness the host has vouched.
     pub fn source_kernel(&mut self, descriptor: &Descriptor) -> Result<()> {
         let text = |name| match descriptor.attribute(name) {
             Some(Attribute::Text(text)) => Ok(text),
             _ => Err(Error::Unsupported(format!("a kernel needs its `{name}`"))),
         };
         let extent = |name| {
-            let sizes = match descriptor.attribute(name) {
-                Some(Attribute::Integers(sizes)) => sizes
-                    .iter()
-                    .map(|&size| size.try_into().ok().filter(|&size| size > 0))
-                    .collect(),
-                _ => None,
-            };
-            let wrong = || {
-                Error::Unsupported(format!("a kernel's `{name}` is three sizes from 1 to 2^32 - 1"))
-            };
-            sizes.and_then(|sizes: Vec<c_uint>| sizes.try_into().ok()).ok_or_else(wrong)
+            let size = |size: i64| c_uint::try_from(size).ok().filter(|&size| size > 0);
+            if let Some(Attribute::Integers(sizes)) = descriptor.attribute(name)
+                && let [x, y, z] = sizes[..]
+                && let [Some(x), Some(y), Some(z)] = [x, y, z].map(size)
+            {
+                return Ok([x, y, z]);
+            }
+            Err(Error::Unsupported(format!(
+                "a kernel's `{name}` is three sizes from 1 to 2^32 - 1"
+            )))
         };
-        let loader = self.kernels.0.clone();
+        let loader = self.kernels.loader.clone();
         let kernel = Box::new(Kernel {
             grid: extent("grid")?,
             block: extent("block")?,
-            code: Code::Hosts(loader.load_hosts_kernel(text("source")?, text("entry")?)?),
+            code: Code::Source(loader.load_source_kernel(text("source")?, text("entry")?)?),
             loader,
         });
         let tensors: Vec<_> = descriptor.operands.iter().map(Tensor::from).collect();
@@ -113,9 +114,10 @@ impl Planner<'_> {
 }
 
 enum Code {
-    /// It is compiled at its first launch, which is a warm-up.
+    /// A portable kernel, which is compiled at its first launch. That launch is a warm-up.
     Portable(Arc<Function>),
-    Hosts(Loaded),
+    /// A host's own kernel, which was compiled when it was planned.
+    Source(Loaded),
 }
 
 /// A kernel whose parameters are all pointers.
@@ -130,27 +132,28 @@ impl Call for Kernel {
     unsafe fn enqueue(&self, stream: Handle, pointers: &[Handle], _: Handle) -> Result<()> {
         let loaded = match &self.code {
             Code::Portable(function) => self.loader.load(function)?,
-            Code::Hosts(loaded) => loaded,
+            Code::Source(loaded) => loaded,
         };
-        let mut arguments: [Handle; MOST_POINTERS] = [ptr::null_mut(); MOST_POINTERS];
+        let mut arguments: [Handle; MAX_POINTERS] = [ptr::null_mut(); MAX_POINTERS];
         for (argument, pointer) in arguments.iter_mut().zip(pointers) {
             *argument = ptr::from_ref(pointer).cast_mut().cast();
         }
-        let [x, y, z] = self.grid;
-        let [i, j, k] = self.block;
+        let [grid_x, grid_y, grid_z] = self.grid;
+        let [block_x, block_y, block_z] = self.block;
         let shared_bytes = loaded.launch_shared_bytes as c_uint;
         let arguments = arguments.as_mut_ptr();
         let api = self.loader.context.api();
-        // SAFETY: the caller's promise. The runtime copies the arguments before it returns.
+        // SAFETY: the GPU is current, and the stream and the pointers are on it and fit the kernel,
+        // whose parameters are all pointers. The runtime copies the arguments before it returns.
         unsafe {
             api.launch(
                 loaded.handle(),
-                x,
-                y,
-                z,
-                i,
-                j,
-                k,
+                grid_x,
+                grid_y,
+                grid_z,
+                block_x,
+                block_y,
+                block_z,
                 shared_bytes,
                 stream,
                 arguments,

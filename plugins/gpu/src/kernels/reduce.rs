@@ -11,7 +11,7 @@ use crate::pipeline::Tensor;
 /// A few times as many blocks as a large GPU runs at once.
 const ENOUGH_BLOCKS: usize = 4096;
 /// The reads that a thread should have, to keep several in flight.
-const READS: usize = 8;
+const READS_PER_THREAD: usize = 8;
 
 /// One launch of the kernel.
 struct Reduction<'a> {
@@ -21,23 +21,49 @@ struct Reduction<'a> {
     found: Option<&'a Tensor>,
     kept: &'a Layout,
     reduced: &'a Layout,
-    /// What each element is first multiplied by, with its kept and its reduced axes.
-    factor: Option<(&'a Tensor, [&'a Layout; 2])>,
+    /// What each element is multiplied by before it is reduced.
+    factor: Option<Factor<'a>>,
 }
 
-/// The length and the stride of the innermost loop over a layout.
-fn inner(layout: &Layout) -> (usize, usize) {
-    coalesce(&layout.shape, &[&layout.strides])
-        .pop()
-        .map_or((1, 0), |axis| (axis.size, axis.strides[0]))
+/// The second factor of a dot product, with its kept and its reduced axes.
+#[derive(Clone, Copy)]
+struct Factor<'a> {
+    tensor: &'a Tensor,
+    kept: &'a Layout,
+    reduced: &'a Layout,
+}
+
+/// Where a launch of the kernel writes.
+struct Outputs<'a> {
+    values: Option<&'a Tensor>,
+    /// For an `argmax`, where each value was found.
+    positions: Option<&'a Tensor>,
+}
+
+/// The innermost loop over a layout.
+struct InnerLoop {
+    size: usize,
+    stride: usize,
+}
+
+impl InnerLoop {
+    fn of(layout: &Layout) -> Self {
+        match coalesce(&layout.shape, &[&layout.strides]).pop() {
+            Some(axis) => Self { size: axis.size, stride: axis.strides[0] },
+            None => Self { size: 1, stride: 0 },
+        }
+    }
 }
 
 impl Reduction<'_> {
-    /// The kernel, yet without its results, and the number of parts that would keep a GPU busy.
+    /// The kernel's source, still without its outputs, and the number of parts to split each
+    /// reduction into so that the GPU is busy.
     fn source(&self) -> Result<(Source, usize)> {
         let Self { mode, x, found, kept, reduced, factor } = *self;
-        let ((outputs, between_outputs), (inputs, between_inputs)) = (inner(kept), inner(reduced));
-        let is_across = outputs > 1 && (between_outputs < between_inputs || inputs == 1);
+        let outputs = InnerLoop::of(kept);
+        let inputs = InnerLoop::of(reduced);
+        // Whether neighbours in memory belong to different outputs.
+        let is_across = outputs.size > 1 && (outputs.stride < inputs.stride || inputs.size == 1);
         let in_order = |tensor: &Tensor, [kept, reduced]: [&Layout; 2]| {
             let [slow, fast] = if is_across { [reduced, kept] } else { [kept, reduced] };
             let (shape, strides): (Vec<_>, Vec<_>) = slow.axes().chain(fast.axes()).unzip();
@@ -46,26 +72,25 @@ impl Reduction<'_> {
 
         let mut source =
             Source::new("reduce", include_str!("reduce.cu"), float_arithmetic(x.dtype)?);
-        let (own, factor) = ([kept, reduced], factor.map(|(tensor, axes)| in_order(tensor, axes)));
+        let own = [kept, reduced];
+        let factor = factor.map(|factor| in_order(factor.tensor, [factor.kept, factor.reduced]));
         let period = if is_across { kept.len() } else { reduced.len() };
         let lanes =
             source.runs(period, &[("x", Some(&in_order(x, own))), ("factor", factor.as_ref())]);
-        let (slots, steps, most) = match is_across {
-            true => {
-                let slots = kept.len() / lanes;
-                // A product is not split into parts, so it needs narrow blocks to have many.
-                let widest = if factor.is_some() {
-                    (slots / 128).next_power_of_two().clamp(4, 32)
-                } else {
-                    32
-                };
-                (slots, reduced.len(), THREADS / slots.next_power_of_two().min(widest))
-            }
-            false => (kept.len(), reduced.len() / lanes, THREADS),
-        };
-        // Few outputs need every thread, whatever is left for each to read.
-        let reads = if slots < ENOUGH_BLOCKS { 1 } else { READS };
-        let team = steps.div_ceil(reads).next_power_of_two().min(most);
+        // A team of threads reduces each slot, which is one output or `lanes` neighbouring ones.
+        let slots = if is_across { kept.len() / lanes } else { kept.len() };
+        let steps = if is_across { reduced.len() } else { reduced.len() / lanes };
+        let mut max_team = THREADS;
+        if is_across {
+            // A product is not split into parts, so only narrow blocks give it many.
+            let max_slots_in_block =
+                if factor.is_some() { (slots / 128).next_power_of_two().clamp(4, 32) } else { 32 };
+            max_team /= slots.next_power_of_two().min(max_slots_in_block);
+        }
+        // With few outputs, a team is as large as it can be, however little is left for each thread
+        // to read.
+        let reads = if slots < ENOUGH_BLOCKS { 1 } else { READS_PER_THREAD };
+        let team = steps.div_ceil(reads).next_power_of_two().min(max_team);
         source.blocks = slots.div_ceil(THREADS / team);
         // With none of these flags, the kernel keeps the largest value.
         let mode_flag = match mode {
@@ -81,15 +106,16 @@ impl Reduction<'_> {
             source.flag(flag, mode_flag == Some(flag));
         }
         source.tensor("found", found.map(|found| in_order(found, own)).as_ref());
-        let parts = (ENOUGH_BLOCKS / source.blocks).min(steps / (2 * READS * team));
+        let parts = (ENOUGH_BLOCKS / source.blocks).min(steps / (2 * READS_PER_THREAD * team));
         Ok((source, parts.max(1)))
     }
 }
 
 impl Planner<'_> {
     pub fn reduce(&mut self, op: &Reduce) -> Result<()> {
-        let (x, out, is_argmax) =
-            (Tensor::from(&op.x), Tensor::from(&op.out), op.mode == ReduceMode::Argmax);
+        let x = Tensor::from(&op.x);
+        let out = Tensor::from(&op.out);
+        let is_argmax = op.mode == ReduceMode::Argmax;
         let whole = Reduction {
             mode: op.mode,
             x: &x,
@@ -102,23 +128,34 @@ impl Planner<'_> {
         if parts > 1 {
             let partial = self.pipeline.scratch(x.dtype.accumulator(), [out.len(), parts]);
             let found = is_argmax.then(|| self.pipeline.scratch(DType::I64, [out.len(), parts]));
-            self.finish_reduction(source, parts, 1, [Some(&partial), found.as_ref()])?;
-            let (kept, reduced) =
-                (&Layout::strided(x.dtype, [out.len()], [parts]), &Layout::dense(x.dtype, [parts]));
-            source = Reduction { x: &partial, found: found.as_ref(), kept, reduced, ..whole }
-                .source()?
-                .0;
+            self.finish_reduction(
+                source,
+                parts,
+                1,
+                Outputs { values: Some(&partial), positions: found.as_ref() },
+            )?;
+            let kept = &Layout::strided(x.dtype, [out.len()], [parts]);
+            let reduced = &Layout::dense(x.dtype, [parts]);
+            let of_parts = Reduction { x: &partial, found: found.as_ref(), kept, reduced, ..whole };
+            (source, _) = of_parts.source()?;
         }
         let divisor = if op.mode == ReduceMode::Mean { op.reduced.len() } else { 1 };
-        let results = if is_argmax { [None, Some(&out)] } else { [Some(&out), None] };
+        let results = if is_argmax {
+            Outputs { values: None, positions: Some(&out) }
+        } else {
+            Outputs { values: Some(&out), positions: None }
+        };
         self.finish_reduction(source, 1, divisor, results)
     }
 
-    /// A whole real `gemm`, as one dot product for each result.
+    /// Launches a real `gemm` with its epilogue, as one dot product for each result.
     pub fn dots(&mut self, op: &Gemm) -> Result<()> {
-        let (a, b, out, rank) =
-            (Tensor::from(&op.a), Tensor::from(&op.b), Tensor::from(&op.out), op.batch().len());
-        // A factor's strides along the results, with none along the axis that it lacks, and along k.
+        let a = Tensor::from(&op.a);
+        let b = Tensor::from(&op.b);
+        let out = Tensor::from(&op.out);
+        let rank = op.batch().len();
+        // A factor's kept and reduced axes. The kept ones have the shape of the result, with a
+        // stride of 0 along the axis that this factor lacks.
         let axes = |of: &Tensor, depth: usize| {
             let mut strides = of.strides.clone();
             let step = std::mem::take(&mut strides[depth]);
@@ -127,8 +164,9 @@ impl Planner<'_> {
                 Layout::strided(of.dtype, [op.k], [step]),
             ]
         };
-        let (of_a, [kept, reduced]) = (axes(&a, rank + 1), &axes(&b, rank));
-        let factor = Some((&a, of_a.each_ref()));
+        let [a_kept, a_reduced] = &axes(&a, rank + 1);
+        let [kept, reduced] = &axes(&b, rank);
+        let factor = Some(Factor { tensor: &a, kept: a_kept, reduced: a_reduced });
         let (mut source, _) =
             Reduction { mode: ReduceMode::Sum, x: &b, found: None, kept, reduced, factor }
                 .source()?;
@@ -140,7 +178,7 @@ impl Planner<'_> {
             .activation(op.activation)?
             .tensor("addend", spread(&op.c).as_ref())
             .tensor("bias", spread(&op.bias).as_ref());
-        self.finish_reduction(source, 1, 1, [Some(&out), None])
+        self.finish_reduction(source, 1, 1, Outputs { values: Some(&out), positions: None })
     }
 
     fn finish_reduction(
@@ -148,7 +186,7 @@ impl Planner<'_> {
         mut source: Source,
         parts: usize,
         divisor: usize,
-        [values, positions]: [Option<&Tensor>; 2],
+        Outputs { values, positions }: Outputs<'_>,
     ) -> Result<()> {
         source.blocks *= parts;
         source.sizes(&[("PARTS", parts)]).real("DIVISOR", divisor as f64);

@@ -18,18 +18,18 @@ pub(super) const THREADS: usize = 256;
 pub(crate) struct Source {
     name: &'static str,
     body: &'static str,
-    /// The type of its arithmetic.
+    /// The type of the kernel's arithmetic.
     real: DType,
     definitions: String,
     parameters: Vec<String>,
     pub(super) tensors: Vec<Tensor>,
     /// The largest index that the kernel computes.
-    reach: usize,
+    max_index: usize,
     pub(super) threads: usize,
     pub(super) blocks: usize,
-    /// Whether it needs the header of the tiled kernels.
+    /// Whether the kernel needs the header of the tiled kernels.
     pub(super) is_tiled: bool,
-    /// The size of its `SE_SHARED_MEMORY`.
+    /// The size of the kernel's `SE_SHARED_MEMORY`.
     shared_bytes: usize,
 }
 
@@ -44,7 +44,7 @@ impl Source {
             definitions,
             parameters: Vec::new(),
             tensors: Vec::new(),
-            reach: 0,
+            max_index: 0,
             threads: THREADS,
             blocks: 1,
             is_tiled: false,
@@ -52,7 +52,7 @@ impl Source {
         }
     }
 
-    /// A thread for each of `count` items.
+    /// Sizes the grid so that there is a thread for each of `count` items.
     pub(super) fn items(&mut self, count: usize) -> &mut Self {
         self.blocks = count.div_ceil(self.threads);
         self
@@ -63,7 +63,7 @@ impl Source {
         self
     }
 
-    /// A line of C++ ahead of the kernel.
+    /// Adds a line of C++ ahead of the kernel.
     pub(super) fn declare(&mut self, declaration: impl Display) -> &mut Self {
         self.definitions += &format!("{declaration}\n");
         self
@@ -92,9 +92,9 @@ impl Source {
         self.shared_bytes
     }
 
-    /// Has `Index` be wide enough for `index`.
-    pub(super) fn reaches(&mut self, index: usize) -> &mut Self {
-        self.reach = self.reach.max(index);
+    /// Makes the type `Index` wide enough for `index`.
+    pub(super) fn allow_index(&mut self, index: usize) -> &mut Self {
+        self.max_index = self.max_index.max(index);
         self
     }
 
@@ -102,25 +102,24 @@ impl Source {
         self.define(name, u8::from(value))
     }
 
-    /// A finite number.
+    /// Defines `name` as a finite number.
     pub(super) fn real(&mut self, name: &str, value: f64) -> &mut Self {
         self.define(name, format_args!("({value:e})"))
     }
 
     pub(super) fn sizes(&mut self, sizes: &[(&str, usize)]) -> &mut Self {
         for (name, size) in sizes {
-            self.reach = self.reach.max(*size);
+            self.max_index = self.max_index.max(*size);
             self.definitions += &format!("constexpr Index {name} = {size};\n");
         }
         self
     }
 
-    /// The types `D`, `H` and `W`.
+    /// Defines the types `D`, `H` and `W`: the windows along three spatial axes.
     pub(super) fn windows(&mut self, windows: &[Window]) -> &mut Self {
         let all = std::iter::repeat_n(&Window::UNIT, 3 - windows.len()).chain(windows);
-        for (name, window @ Window { input, size, stride, dilation, before, .. }) in
-            ["D", "H", "W"].iter().zip(all)
-        {
+        for (name, window) in ["D", "H", "W"].iter().zip(all) {
+            let Window { input, size, stride, dilation, before, .. } = window;
             let output = window.output();
             self.definitions += &format!(
                 "typedef Window<{input}, {size}, {stride}, {dilation}, {before}, {output}> {name};\n"
@@ -129,9 +128,10 @@ impl Source {
         self
     }
 
-    /// The function `name`, from a row-major position in some axes to their offset.
+    /// Defines the function `name`, from a row-major position in some axes to their offset.
     pub(super) fn offsets(&mut self, name: &str, shape: &[usize], strides: &[usize]) -> &mut Self {
-        let (mut terms, mut period) = (vec!["0".to_owned()], 1);
+        let mut terms = vec!["0".to_owned()];
+        let mut period = 1;
         // No position is ever looked up in an empty view, but dividing by 0 would not compile.
         let loops = if shape.contains(&0) { Vec::new() } else { coalesce(shape, &[strides]) };
         for (depth, axis) in loops.iter().enumerate().rev() {
@@ -146,8 +146,8 @@ impl Source {
         self
     }
 
-    /// A parameter of type `{name}_t*`, with `{name}_at(position)` for the offset of an element.
-    /// `HAS_{name}` says whether it is there.
+    /// Adds a parameter of type `{name}_t*`, and defines `{name}_at(position)` as the offset of an
+    /// element. `HAS_{name}` says whether the tensor is given.
     pub(super) fn tensor<'a>(
         &mut self,
         name: &str,
@@ -156,14 +156,14 @@ impl Source {
         let tensor = tensor.into();
         self.flag(&format!("HAS_{name}"), tensor.is_some());
         let Some(tensor) = tensor else { return self };
-        self.reach = self.reach.max(tensor.len()).max(tensor.span());
+        self.max_index = self.max_index.max(tensor.len()).max(tensor.span());
         self.definitions += &format!("typedef {} {name}_t;\n", tensor.dtype);
         self.parameters.push(format!("{name}_t* {name}"));
         self.tensors.push(tensor.clone());
         self.offsets(&format!("{name}_at"), &tensor.shape, &tensor.strides)
     }
 
-    /// `{name}_of(indices..)`, the offset of an element from its index along each axis.
+    /// Defines `{name}_of(indices..)`, the offset of an element from its index along each axis.
     pub(super) fn indices(&mut self, name: &str, strides: &[usize]) -> &mut Self {
         let parameters: Vec<_> = (0..strides.len()).map(|axis| format!("Index i{axis}")).collect();
         let terms: Vec<_> = strides
@@ -181,10 +181,11 @@ impl Source {
 
     /// [`Self::indices`] for channels-last data, always with three spatial axes.
     pub(super) fn image_indices(&mut self, name: &str, image: &Layout) -> &mut Self {
-        self.indices(
-            name,
-            &[&image.strides[..1], &[0, 0][..5 - image.rank()], &image.strides[1..]].concat(),
-        )
+        let mut strides = image.strides.clone();
+        while strides.len() < 5 {
+            strides.insert(1, 0);
+        }
+        self.indices(name, &strides)
     }
 
     /// Defines `LANES`, and for each tensor its parameter and `{name}_run`, which moves that many
@@ -193,11 +194,14 @@ impl Source {
         let present = || tensors.iter().filter_map(|&(name, tensor)| Some((name, tensor?)));
         let loops = |tensor: &Tensor| coalesce(&tensor.shape, &[&tensor.strides]);
         let narrowest = present().map(|(_, tensor)| tensor.dtype.size()).min().unwrap_or(1);
-        let lengths = present().filter_map(|(_, tensor)| Some(loops(tensor).pop()?.size));
-        let lanes = 1
-            << lengths
-                .fold(period | (16 / narrowest).min(8), |bits, length| bits | length)
-                .trailing_zeros();
+        // `lanes` is the largest power of two that divides all of the numbers or-ed together here.
+        let mut multiples = period | (16 / narrowest).min(8);
+        for (_, tensor) in present() {
+            if let Some(inner) = loops(tensor).pop() {
+                multiples |= inner.size;
+            }
+        }
+        let lanes = 1 << multiples.trailing_zeros();
         for &(name, tensor) in tensors {
             self.tensor(name, tensor);
         }
@@ -216,16 +220,17 @@ impl Source {
         lanes
     }
 
-    /// A name that only this very kernel has.
+    /// The kernel's entry name, which holds a hash of its text.
     pub(super) fn entry(&self) -> String {
         format!("se_{}_{:032x}", self.name, xxh3_128(self.text(self.name).as_bytes()))
     }
 
-    /// The kernel as the function `entry`. It leaves no name or macro behind but that, so any number
-    /// of kernels can follow one prelude.
+    /// The kernel as the function `entry`. It leaves no name or macro behind but that, so any
+    /// number of kernels can follow one prelude.
     pub(super) fn text(&self, entry: &str) -> String {
-        // 32-bit arithmetic is several times faster. Half its range is left for the loops' last step.
-        let is_narrow = self.reach.max(self.blocks) < 1 << 31;
+        // 32-bit arithmetic is several times faster. Half its range is left for the loops' last
+        // step.
+        let is_narrow = self.max_index.max(self.blocks) < 1 << 31;
         let index = if is_narrow { "unsigned" } else { "unsigned long long" };
         let Self { definitions, body, threads, .. } = self;
         let parameters = self.parameters.join(", ");

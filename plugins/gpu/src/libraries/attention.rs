@@ -43,21 +43,21 @@ impl AttentionCall {
 }
 
 /// The fewest keys with which every query sees one.
-fn fewest_keys(op: &Attention) -> usize {
+fn min_keys(op: &Attention) -> usize {
     if op.causal { op.queries } else { 1 }
 }
 
 pub(super) fn algorithms(dnn: &dyn Dnn, op: &Attention) -> Vec<Algorithm> {
-    let fits = op.keys >= fewest_keys(op) && op.queries.max(op.keys) <= i32::MAX as usize;
-    dnn.attention_algorithm(&AttentionCall::new(op))
-        .filter(|_| fits)
-        .map(Algorithm::from)
-        .into_iter()
-        .collect()
+    let fits = op.keys >= min_keys(op) && op.queries.max(op.keys) <= i32::MAX as usize;
+    match dnn.attention_algorithm(&AttentionCall::new(op)) {
+        Some(name) if fits => vec![name.into()],
+        _ => Vec::new(),
+    }
 }
 
 pub(super) fn plan(planner: &mut Planner<'_>, dnn: &dyn Dnn, op: &Attention) -> Result<()> {
-    let (call, operands) = (AttentionCall::new(op), [&op.q, &op.k, &op.v, &op.out]);
+    let call = AttentionCall::new(op);
+    let operands = [&op.q, &op.k, &op.v, &op.out];
     for (operand, layout) in operands.iter().zip(&call.layouts) {
         let is_aligned =
             |&stride: &usize| stride > 0 && (stride * layout.dtype.size()).is_multiple_of(16);
@@ -67,26 +67,30 @@ pub(super) fn plan(planner: &mut Planner<'_>, dnn: &dyn Dnn, op: &Attention) -> 
                 && layout.strides[..3].iter().all(is_aligned),
         )?;
     }
-    let (prepared, [q, k, v, out]) = (dnn.attention(&call)?, operands.map(Tensor::from));
-    let (Attention { batch, queries, keys, .. }, lengths) =
-        (op, op.lengths.as_ref().map(Tensor::from));
-    let (mut counts, fewest) = ([None, None], fewest_keys(op));
-    if let Some(lengths) = &lengths {
-        // Rows of four keep both lists aligned.
-        let both = planner.pipeline.scratch(DType::I32, [2, batch.next_multiple_of(4)]);
-        let used = both.view(Layout::strided(DType::I32, [2, *batch], both.strides.clone()));
-        planner.assign(
-            &used,
-            &format!("select(index(0), min(max(n, {fewest}), {keys}), {queries})"),
-            &[("n", lengths)],
-        )?;
-        counts = [0, both.strides[0]]
-            .map(|offset| Some(both.view(Layout::dense(DType::I32, [*batch]).at(offset))));
-    }
-    planner.pipeline.push(
-        prepared,
-        [&q, &k, &v, &out].map(Some).into_iter().chain(counts.each_ref().map(Option::as_ref)),
-    );
+    let prepared = dnn.attention(&call)?;
+    let [q, k, v, out] = operands.map(Tensor::from);
+    let Some(lengths) = &op.lengths else {
+        planner.pipeline.push(prepared, [Some(&q), Some(&k), Some(&v), Some(&out), None, None]);
+        return Ok(());
+    };
+    let [query_counts, key_counts] = sequence_counts(planner, op, &Tensor::from(lengths))?;
+    planner.pipeline.push(prepared, [&q, &k, &v, &out, &query_counts, &key_counts]);
+    planner.attention(op, Some(min_keys(op)))
+}
 
-    if lengths.is_some() { planner.attention(op, Some(fewest)) } else { Ok(()) }
+/// Computes the number of queries and the number of keys that the vendor is told for each sequence.
+/// A sequence with too few keys is said to have more, and the portable kernel computes it again.
+fn sequence_counts(
+    planner: &mut Planner<'_>,
+    op: &Attention,
+    lengths: &Tensor,
+) -> Result<[Tensor; 2]> {
+    let Attention { batch, queries, keys, .. } = *op;
+    // Each list is padded to a multiple of four, so that both are aligned to 16 bytes.
+    let both = planner.pipeline.scratch(DType::I32, [2, batch.next_multiple_of(4)]);
+    let unpadded = both.view(Layout::strided(DType::I32, [2, batch], both.strides.clone()));
+    let expr = format!("select(index(0), min(max(n, {}), {keys}), {queries})", min_keys(op));
+    planner.assign(&unpadded, &expr, &[("n", lengths)])?;
+    let list_at = |offset| both.view(Layout::dense(DType::I32, [batch]).at(offset));
+    Ok([list_at(0), list_at(both.strides[0])])
 }

@@ -10,17 +10,23 @@ use crate::pipeline::Tensor;
 /// The part of an epilogue that a vendor's call does itself.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Epilogue {
-    /// Whether it adds a bias, which is dense and aligned to 16 bytes.
+    /// Whether the call adds a bias, which is dense and aligned to 16 bytes.
     pub bias: bool,
-    /// What it applies last.
+    /// The activation that the call applies last.
     pub activation: Option<Activation>,
+}
+
+/// A tensor that is added to a product, after it is multiplied by `factor`.
+#[derive(Clone, Copy)]
+pub(super) struct Addend<'a> {
+    pub operand: &'a Operand,
+    pub factor: f64,
 }
 
 /// The part of an epilogue that is left to a portable kernel.
 pub(super) struct UnfusedEpilogue<'a> {
     pub out: &'a Operand,
-    /// With its factor.
-    pub addend: Option<(&'a Operand, f64)>,
+    pub addend: Option<Addend<'a>>,
     pub bias: Option<&'a Operand>,
     pub activation: Option<Activation>,
 }
@@ -61,7 +67,7 @@ impl UnfusedEpilogue<'_> {
         let shape = self.out.shape.clone();
         if self.needs_wide_product() {
             planner.pipeline.scratch(DType::F32, shape)
-        } else if self.addend.is_some_and(|(addend, _)| addend.same_as.is_some()) {
+        } else if self.addend.is_some_and(|addend| addend.operand.same_as.is_some()) {
             planner.pipeline.scratch(self.out.dtype, shape)
         } else {
             self.out.into()
@@ -73,10 +79,11 @@ impl UnfusedEpilogue<'_> {
         if self.is_empty() && !product.is_scratch() {
             return Ok(());
         }
-        let (addend, bias) =
-            (self.addend.map(|(addend, _)| Tensor::from(addend)), self.bias.map(Tensor::from));
-        let (mut text, mut inputs) = ("product".to_owned(), vec![("product", product)]);
-        if let Some((addend, (_, factor))) = addend.as_ref().zip(self.addend) {
+        let addend = self.addend.map(|addend| (Tensor::from(addend.operand), addend.factor));
+        let bias = self.bias.map(Tensor::from);
+        let mut text = "product".to_owned();
+        let mut inputs = vec![("product", product)];
+        if let Some((addend, factor)) = &addend {
             text += &format!(" + {factor:?} * addend");
             inputs.push(("addend", addend));
         }

@@ -23,15 +23,18 @@ pub struct FftCall {
 }
 
 pub(super) fn plan(planner: &mut Planner<'_>, library: &dyn Fft, op: &ops::Fft) -> Result<()> {
-    let (x, out, real) = (Tensor::from(&op.x), Tensor::from(&op.out), op.x.dtype.real());
-    // Even real data is read as pairs.
-    let suits = |tensor: &Tensor| tensor.is_dense() && tensor.alignment() >= 2 * real.size();
-    op.out.require(suits(&out))?;
+    let x = Tensor::from(&op.x);
+    let out = Tensor::from(&op.out);
+    let real = op.x.dtype.real();
+    // Vendors read even real data as pairs, so a tensor has to be aligned to a complex element.
+    let is_usable = |tensor: &Tensor| tensor.is_dense() && tensor.alignment() >= 2 * real.size();
+    op.out.require(is_usable(&out))?;
     // An axis of one point changes nothing, and libraries are not reliable with it.
     let lengths: Vec<_> = op.lengths.iter().copied().filter(|&length| length > 1).collect();
     let transform = |planner: &mut Planner<'_>, mode, from: Option<&Tensor>, to: &Tensor| {
         if !lengths.is_empty() {
-            let (lengths, batch) = (lengths.clone(), op.batch().iter().product());
+            let lengths = lengths.clone();
+            let batch = op.batch().iter().product();
             let call =
                 library.fft(&FftCall { mode, real, lengths, batch, in_place: from.is_none() })?;
             planner.pipeline.push(call, [from.unwrap_or(to), to]);
@@ -39,7 +42,7 @@ pub(super) fn plan(planner: &mut Planner<'_>, library: &dyn Fft, op: &ops::Fft) 
         Ok(())
     };
     let scaled = format!("x * {:?}", 1.0 / op.lengths.iter().product::<usize>() as f64);
-    let can_read_x = suits(&x) && library.preserves_input(op.mode) && op.x.same_as.is_none();
+    let can_read_x = is_usable(&x) && library.preserves_input(op.mode) && op.x.same_as.is_none();
     let ends_in_one_point = op.lengths.ends_with(&[1]);
 
     match op.mode {
@@ -54,7 +57,7 @@ pub(super) fn plan(planner: &mut Planner<'_>, library: &dyn Fft, op: &ops::Fft) 
             }
             transform(planner, op.mode, None, &out)
         }
-        // With nothing to halve, a real transform is a complex one with a conversion beside it.
+        // With a last axis of one point, a real transform is a complex one of the converted input.
         FftMode::Rfft if ends_in_one_point => {
             planner.assign(&out, "0", &[])?;
             planner.copy(&real_parts(&out), &x)?;

@@ -3,8 +3,8 @@
 use stream_executor_sdk::ops::{Gemm, Precision};
 use stream_executor_sdk::{Algorithm, Axis, DType, Error, Operand, Result, coalesce};
 
-use super::epilogue::UnfusedEpilogue;
-use super::{Blas, Candidates, Epilogue, FUSED, WIDE, variant_of, without};
+use super::epilogue::{Addend, UnfusedEpilogue};
+use super::{Blas, Candidates, Epilogue, FUSED, WIDE, strip_suffix, variant_of};
 use crate::Call;
 use crate::ffi::Handle;
 use crate::kernels::Planner;
@@ -28,7 +28,7 @@ pub struct Matrix {
     pub leading: usize,
     /// The distance between matrices, which may be 0 for an input.
     pub batch_stride: usize,
-    /// Of the pointer, in bytes.
+    /// The alignment of the pointer, in bytes.
     pub alignment: usize,
 }
 
@@ -50,10 +50,10 @@ pub struct GemmCall {
     pub beta: f64,
     /// The type of `a` and `b`.
     pub input: DType,
-    /// The type of the others.
+    /// The type of `c`, `out` and the bias.
     pub output: DType,
     pub precision: Precision,
-    /// Its bias has an element for each row.
+    /// What the call applies to the product. The bias has an element for each row.
     pub epilogue: Epilogue,
 }
 
@@ -83,7 +83,7 @@ pub struct Scalars {
 fn unfused_epilogue(op: &Gemm) -> UnfusedEpilogue<'_> {
     UnfusedEpilogue {
         out: &op.out,
-        addend: op.c.as_ref().map(|c| (c, op.beta)),
+        addend: op.c.as_ref().map(|operand| Addend { operand, factor: op.beta }),
         bias: op.bias.as_ref(),
         activation: op.activation,
     }
@@ -115,12 +115,12 @@ pub(super) fn algorithms(blas: &dyn Blas, op: &Gemm) -> Candidates {
     }
     // A wide product seldom beats a fused bias, so then only each library's first is timed.
     let can_fuse = !(candidates.ahead.is_empty() && candidates.behind.is_empty());
-    let wide = list(DType::F32, plain).filter(|name| !can_fuse || variant_of(name).1 == 0);
+    let wide = list(DType::F32, plain).filter(|name| !can_fuse || variant_of(name).index == 0);
     candidates.add(false, wide.map(named(WIDE)));
     candidates
 }
 
-/// With little to reuse, or little to do at all, tiles only add latency.
+/// Whether a product has so few rows, or so little work, that tiles would only add latency.
 pub(super) fn is_thin(op: &Gemm) -> bool {
     let is_small = op.out.len() / op.n <= 2 || op.out.len().saturating_mul(op.k) <= 1 << 21;
     is_small && op.k > 0 && op.a.dtype.is_float()
@@ -193,7 +193,7 @@ impl<'a> View<'a> {
         self.rows.length *= axis.size;
     }
 
-    /// As a vendor takes `c` or `out`, which have to be column-major.
+    /// This view as a vendor takes `c` or `out`, which have to be column-major.
     fn as_column_major(&self, loops: &Loops) -> Result<Matrix> {
         let leading = self.leading().ok_or_else(|| self.operand.needs_staging())?;
         let mut offset_bits =
@@ -209,7 +209,7 @@ impl<'a> View<'a> {
         })
     }
 
-    /// As a vendor takes `a` or `b`, which may lie either way.
+    /// This view as a vendor takes `a` or `b`, which may be row-major or column-major.
     fn as_factor(&self, loops: &Loops) -> Result<Matrix> {
         if self.leading().is_some() {
             return self.as_column_major(loops);
@@ -228,7 +228,7 @@ struct Views<'a> {
 }
 
 impl<'a> Views<'a> {
-    /// In the order of a vendor's arguments.
+    /// The views in the order of a vendor's arguments.
     fn to_array(self) -> [View<'a>; 4] {
         [self.a, self.b, self.c, self.out]
     }
@@ -259,9 +259,9 @@ impl<'a> Views<'a> {
 
 /// The batch axes of a product.
 struct Loops {
-    /// The longest, which the vendor's call covers.
+    /// The longest batch axis, which the vendor's call covers.
     batch: Axis,
-    /// The others, which take a call for each step.
+    /// The other batch axes, which take a call for each step.
     outer: Vec<Axis>,
 }
 
@@ -318,9 +318,9 @@ pub(super) fn plan(
     op: &Gemm,
     algorithm: &str,
 ) -> Result<()> {
-    let (algorithm, is_fused) = without(algorithm, FUSED);
-    let (algorithm, is_biased) = without(algorithm, BIASED);
-    let (algorithm, is_wide) = without(algorithm, WIDE);
+    let (algorithm, is_fused) = strip_suffix(algorithm, FUSED);
+    let (algorithm, is_biased) = strip_suffix(algorithm, BIASED);
+    let (algorithm, is_wide) = strip_suffix(algorithm, WIDE);
     let mut unfused = unfused_epilogue(op);
     let epilogue = if is_fused {
         unfused.fuse()?
@@ -334,7 +334,7 @@ pub(super) fn plan(
     let b = Tensor::from(&op.b);
     let product = if is_wide { unfused.target(planner) } else { Tensor::from(&op.out) };
     // The vendor reads `c` in the type that it writes.
-    let c = op.c.as_ref().filter(|_| !is_wide);
+    let c = if is_wide { None } else { op.c.as_ref() };
     let addend = c.map_or_else(|| product.clone(), Tensor::from);
     let views = Views {
         a: View::new(&op.a, &a, 0),
@@ -373,17 +373,24 @@ pub(super) fn plan(
 
     let batches = Batches::new(|call| blas.gemm(call, algorithm), &call, &loops, views)?;
     let [a, b, c, out] = views.to_array().map(|view| Some(view.tensor));
-    let bias = op.bias.as_ref().filter(|_| epilogue.bias).map(Tensor::from);
+    let bias = if epilogue.bias { op.bias.as_ref().map(Tensor::from) } else { None };
     planner.pipeline.push(Box::new(batches), [a, b, c, out, bias.as_ref()]);
     unfused.finish(planner, &product)
 }
 
 /// The calls that cover a batch that is not one short, evenly spaced run.
 struct Batches {
-    /// For a full piece, and for the rest.
+    /// The call for a full piece of the batch, and that for a shorter last piece.
     calls: Vec<Box<dyn Call>>,
-    /// Which call, and the offset in bytes of each matrix.
-    launches: Vec<(usize, [usize; 4])>,
+    pieces: Vec<Piece>,
+}
+
+/// One launch of a vendor's call on a part of the batch.
+struct Piece {
+    /// The index of the call in [`Batches::calls`].
+    call: usize,
+    /// The offsets in bytes of `a`, `b`, `c` and `out`.
+    offsets: [usize; 4],
 }
 
 impl Batches {
@@ -397,25 +404,28 @@ impl Batches {
         let advance = |offsets: [usize; 4], axis: &Axis, steps: usize| {
             std::array::from_fn(|i| offsets[i] + steps * views[i].bytes_along(axis))
         };
-        let starts = outer.iter().fold(vec![[0; 4]], |starts, axis| {
-            starts
-                .iter()
-                .flat_map(|&start| (0..axis.size).map(move |step| advance(start, axis, step)))
-                .collect()
-        });
+        let mut starts = vec![[0; 4]];
+        for axis in outer {
+            let mut with_axis = Vec::new();
+            for start in starts {
+                with_axis.extend((0..axis.size).map(|step| advance(start, axis, step)));
+            }
+            starts = with_axis;
+        }
         let mut calls = Vec::new();
-        let mut launches = Vec::new();
+        let mut pieces = Vec::new();
         let mut last_size = 0;
         for first in (0..batch.size).step_by(MAX_BATCH) {
             let size = MAX_BATCH.min(batch.size - first);
-            if std::mem::replace(&mut last_size, size) != size {
+            if size != last_size {
                 calls.push(prepare(&GemmCall { batch: size, ..*call })?);
+                last_size = size;
             }
-            launches.extend(
-                starts.iter().map(|&start| (calls.len() - 1, advance(start, batch, first))),
-            );
+            for &start in &starts {
+                pieces.push(Piece { call: calls.len() - 1, offsets: advance(start, batch, first) });
+            }
         }
-        Ok(Self { calls, launches })
+        Ok(Self { calls, pieces })
     }
 }
 
@@ -429,12 +439,16 @@ impl Call for Batches {
     }
 
     unsafe fn enqueue(&self, stream: Handle, pointers: &[Handle], workspace: Handle) -> Result<()> {
-        self.launches.iter().try_for_each(|(call, offsets)| {
-            let moved: [_; 5] = std::array::from_fn(|i| {
-                pointers[i].wrapping_byte_add(*offsets.get(i).unwrap_or(&0))
-            });
-            // SAFETY: the caller's promise, and each piece lies within the whole batch.
-            unsafe { self.calls[*call].enqueue(stream, &moved, workspace) }
-        })
+        for piece in &self.pieces {
+            // The bias, which comes last, is the same for every piece.
+            let mut moved: [Handle; 5] = std::array::from_fn(|index| pointers[index]);
+            for (pointer, offset) in moved.iter_mut().zip(piece.offsets) {
+                *pointer = pointer.wrapping_byte_add(offset);
+            }
+            // SAFETY: the GPU is current, and the stream and the pointers are on it and fit the
+            // whole batch, within which each piece lies.
+            unsafe { self.calls[piece.call].enqueue(stream, &moved, workspace) }?;
+        }
+        Ok(())
     }
 }

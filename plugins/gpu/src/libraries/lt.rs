@@ -73,7 +73,8 @@ unsafe fn set<T>(
     attribute: c_int,
     value: T,
 ) -> Result<()> {
-    // SAFETY: the caller's promise. The library copies the value before it returns.
+    // SAFETY: `setter` is that of the live `object`, and `T` is the attribute's type. The library
+    // copies the value before it returns.
     unsafe { setter(api, object.get(), attribute, ptr::from_ref(&value).cast(), size_of::<T>()) }
 }
 
@@ -81,9 +82,10 @@ unsafe fn set<T>(
 pub struct LtProduct {
     api: &'static LtApi,
     dialect: &'static LtDialect,
-    /// It holds the address of the bias, which each launch sets.
+    /// The product's descriptor. It is locked because each launch stores the address of the bias in
+    /// it.
     product: Mutex<Owned>,
-    /// Of `a`, `b`, `c` and `out`.
+    /// The descriptors of `a`, `b`, `c` and `out`.
     layouts: [Owned; 4],
     preference: Owned,
     scalars: Scalars,
@@ -101,7 +103,8 @@ impl LtProduct {
         let GemmCall { m, n, k, input, output, .. } = *call;
         let layout = |dtype: DType, matrix: &Matrix, [rows, columns]: [usize; 2]| -> Result<_> {
             let [rows, columns] = if matrix.transposed { [columns, rows] } else { [rows, columns] };
-            // The types are wide, but the kernels behind them are not. Some count a row in bytes.
+            // The API takes 64-bit sizes, but its kernels count in 32 bits, and some count a row in
+            // bytes.
             for size in [rows, columns, matrix.leading.saturating_mul(dtype.size())] {
                 narrow::<i32>(size, dialect.library)?;
             }
@@ -180,7 +183,8 @@ impl LtProduct {
         let mut count = 0;
         let limit = max_workspace_bytes as u64;
         let attribute = self.dialect.max_workspace_bytes;
-        // SAFETY: the caller's promise. The limit has 64 bits, and there is room for `wanted`.
+        // SAFETY: the handle is the library's, and the limit has 64 bits. There is room for
+        // `wanted` choices of the vendor's layout.
         unsafe {
             set(self.api, LtApi::set_preference, &self.preference, attribute, limit)?;
             #[rustfmt::skip]
@@ -211,7 +215,9 @@ impl LtProduct {
         let alpha = self.scalars.alpha.as_ptr().cast();
         let beta = self.scalars.beta.as_ptr().cast();
         let bias = pointers[4];
-        // SAFETY: the caller's promise. The scalars and the bias's address are read at once.
+        // SAFETY: the GPU is current, and the stream and the pointers are on it and fit the
+        // product, for which `choice` was found. The scalars and the bias's address are read at
+        // once.
         unsafe {
             if !bias.is_null() {
                 set(self.api, LtApi::set_product, &product, self.dialect.bias_pointer, bias)?;

@@ -39,14 +39,24 @@ pub fn variants(name: &str, count: usize) -> Vec<String> {
     [name.to_owned()].into_iter().chain(later).collect()
 }
 
-/// The library's name in one of [`variants`], and its place there, from 0.
-pub fn variant_of(algorithm: &str) -> (&str, usize) {
-    let (name, place) = algorithm.split_once('#').unwrap_or((algorithm, ""));
-    (name, place.parse().map_or(0, |place: usize| place.saturating_sub(1)))
+/// One of the names that [`variants`] gives, taken apart.
+#[derive(Clone, Copy, Debug)]
+pub struct RankedName<'a> {
+    /// The name without its number.
+    pub name: &'a str,
+    /// The place in the library's ranking, from 0.
+    pub index: usize,
+}
+
+/// Takes apart one of the names that [`variants`] gives.
+pub fn variant_of(algorithm: &str) -> RankedName<'_> {
+    let (name, number) = algorithm.split_once('#').unwrap_or((algorithm, ""));
+    let index = number.parse().map_or(0, |number: usize| number.saturating_sub(1));
+    RankedName { name, index }
 }
 
 /// The name without `suffix`, and whether it had that.
-fn without<'a>(algorithm: &'a str, suffix: &str) -> (&'a str, bool) {
+fn strip_suffix<'a>(algorithm: &'a str, suffix: &str) -> (&'a str, bool) {
     algorithm.strip_suffix(suffix).map_or((algorithm, false), |rest| (rest, true))
 }
 
@@ -54,7 +64,9 @@ fn without<'a>(algorithm: &'a str, suffix: &str) -> (&'a str, bool) {
 /// off, the first that works is taken.
 #[derive(Default)]
 struct Candidates {
+    /// The algorithms that are tried before the tiled kernels.
     ahead: Vec<Algorithm>,
+    /// The algorithms that are tried after the tiled kernels.
     behind: Vec<Algorithm>,
 }
 
@@ -71,11 +83,12 @@ fn with_suffix(mut algorithm: Algorithm, suffix: &str) -> Algorithm {
 
 /// A vendor's matrix products on one GPU.
 pub trait Blas: Send + Sync {
-    /// Its ways to compute a product of these types and all of `epilogue`, the most promising first.
+    /// The library's algorithms for a product of these types with all of `epilogue`, the most
+    /// promising first.
     fn algorithms(&self, input: DType, output: DType, epilogue: Epilogue) -> Vec<String>;
 
-    /// Whether its call and a second pass for the epilogue are expected to beat a tiled portable
-    /// kernel, which needs one pass.
+    /// Whether the library's call and a second pass for the epilogue are expected to beat a tiled
+    /// portable kernel, which needs one pass.
     fn leads_with_a_second_pass(&self) -> bool;
 
     /// Prepares a call that takes `a`, `b`, `c`, `out` and `bias`.
@@ -84,7 +97,8 @@ pub trait Blas: Send + Sync {
 
 /// A vendor's convolutions, and perhaps its attention, on one GPU.
 pub trait Dnn: Send + Sync {
-    /// Its ways to compute all of `call`, with any residual and epilogue, the most promising first.
+    /// The library's algorithms for all of `call`, with any residual and epilogue, the most
+    /// promising first.
     fn conv_algorithms(&self, call: &ConvCall) -> Result<Vec<Algorithm>>;
 
     /// As [`Blas::leads_with_a_second_pass`].
@@ -96,7 +110,8 @@ pub trait Dnn: Send + Sync {
         None
     }
 
-    /// Whether it has kernels for channels-first tensors that it lacks for channels-last ones.
+    /// Whether the library has kernels for channels-first tensors that it lacks for channels-last
+    /// ones.
     fn takes_channels_first(&self) -> bool {
         false
     }
@@ -109,7 +124,7 @@ pub trait Dnn: Send + Sync {
     /// Prepares a call that takes `x`, `w`, `y`, `residual` and `bias`.
     fn conv(&self, call: &ConvCall, algorithm: &str) -> Result<Box<dyn Call>>;
 
-    /// The name of its fused attention, if it has one for this problem.
+    /// The name of the library's fused attention, if it has one for this problem.
     fn attention_algorithm(&self, _call: &AttentionCall) -> Option<&'static str> {
         None
     }
@@ -123,7 +138,7 @@ pub trait Dnn: Send + Sync {
 
 /// A vendor's Fourier transforms on one GPU.
 pub trait Fft: Send + Sync {
-    /// The name of its algorithm.
+    /// The name of the library's one algorithm.
     fn name(&self) -> &'static str;
 
     /// Whether a transform that is not in place leaves its input as it was.
@@ -160,9 +175,9 @@ impl Library for GpuLibrary {
             return Ok(vec![SOURCE_KERNEL.into()]);
         }
         let op = Op::parse(descriptor)?;
-        let mut ours = tiled::algorithms(self.context.gpu(), &op);
+        let mut tiled = tiled::algorithms(self.context.gpu(), &op);
         let is_thin = matches!(&op, Op::Gemm(op) if gemm::is_thin(op));
-        let vendors = match (op, &self.vendor) {
+        let from_vendor = match (op, &self.vendor) {
             (Op::Gemm(op), VendorLibrary::Blas(blas)) => gemm::algorithms(&**blas, &op),
             (Op::Conv(op), VendorLibrary::Dnn(dnn)) => {
                 self.context.enter(|| conv::algorithms(&**dnn, &op))?
@@ -176,12 +191,15 @@ impl Library for GpuLibrary {
             }
             _ => Candidates::default(),
         };
-        // Each of our rivals costs a compile. Against a vendor's good call, only the first is worth it.
-        if vendors.ahead.iter().any(|algorithm| !algorithm.is_last_resort) {
-            ours.truncate(1);
+        // Each tiled candidate costs a compile. Where the vendor has a good call, only the best one
+        // is worth that.
+        if from_vendor.ahead.iter().any(|algorithm| !algorithm.is_last_resort) {
+            tiled.truncate(1);
         }
-        let dots = Vec::from_iter(is_thin.then(|| DOTS.into()));
-        let mut algorithms = [vendors.ahead, ours, vendors.behind, dots].concat();
+        let mut algorithms = [from_vendor.ahead, tiled, from_vendor.behind].concat();
+        if is_thin {
+            algorithms.push(DOTS.into());
+        }
         algorithms.sort_by_key(|algorithm| algorithm.is_last_resort);
         if algorithms.iter().all(|algorithm| algorithm.name != PORTABLE) {
             algorithms.push(Algorithm::last_resort(PORTABLE));

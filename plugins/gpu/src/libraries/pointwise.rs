@@ -13,8 +13,10 @@ pub(super) fn is_product(op: &Conv) -> bool {
 
 /// Has the host stage the tensors that [`product`] takes to be dense.
 pub(super) fn require_dense(op: &Conv) -> Result<()> {
-    let mut operands = [&op.x, &op.w, &op.y].into_iter().chain(&op.residual);
-    operands.try_for_each(|operand| operand.require(operand.is_dense()))
+    for operand in [&op.x, &op.w, &op.y].into_iter().chain(&op.residual) {
+        operand.require(operand.is_dense())?;
+    }
+    Ok(())
 }
 
 /// A dense tensor as a matrix with a column for each channel.

@@ -1,4 +1,4 @@
-//! The algorithms of the tiled portable kernels, which are rivals to a vendor's calls.
+//! The algorithms of the tiled portable kernels, which the tuner times against a vendor's calls.
 //!
 //! A name says which unit the kernel runs on, and which of the ranked tilings it has, as in
 //! `portable-mfma` and `portable-mfma#2`.
@@ -17,7 +17,8 @@ pub(super) const REVISION: &str = "algorithms 2";
 /// The convolution that has a kernel of its own, since a tile would hold only one of its channels.
 const DEPTHWISE: &str = "portable-depthwise";
 
-/// The unit for `op`, if a tiled kernel computes it. Those take no complex numbers or empty sums.
+/// The unit for `op`, if a tiled kernel computes it. The tiled kernels take no complex numbers or
+/// empty sums.
 fn unit_for<'a>(gpu: &'a Gpu, op: &Op) -> Option<Unit<'a>> {
     let factors = match op {
         Op::Gemm(op) => [&op.a, &op.b],
@@ -68,7 +69,10 @@ fn name_of(unit: &Unit<'_>) -> String {
 
 /// The portable algorithms that are worth timing for `op` on `gpu`, the most promising first.
 pub(super) fn algorithms(gpu: &Gpu, op: &Op) -> Vec<Algorithm> {
-    let Some(unit) = unit_for(gpu, op).filter(|_| !is_tiny(op)) else { return Vec::new() };
+    let Some(unit) = unit_for(gpu, op) else { return Vec::new() };
+    if is_tiny(op) {
+        return Vec::new();
+    }
     let tilings = match op {
         Op::Gemm(op) => ProductTiling::ranked(&unit, &Problem::of_gemm(op)).len(),
         Op::Conv(op) => ProductTiling::ranked(&unit, &Problem::like_conv(op)).len(),
@@ -92,24 +96,24 @@ pub(super) fn algorithms(gpu: &Gpu, op: &Op) -> Vec<Algorithm> {
 
 /// Whether [`plan`] builds `algorithm` for `op` on `gpu`.
 pub(super) fn builds(gpu: &Gpu, op: &Op, algorithm: &str) -> bool {
-    let is_tiling = |unit| name_of(&unit) == variant_of(algorithm).0;
+    let is_tiling = |unit| name_of(&unit) == variant_of(algorithm).name;
     algorithm == DEPTHWISE || unit_for(gpu, op).is_some_and(is_tiling)
 }
 
 pub(super) fn plan(planner: &mut Planner<'_>, op: &Op, algorithm: &str) -> Result<()> {
     let absent = || Error::Unsupported(format!("there is no {algorithm} for this operation"));
     let unit = unit_for(planner.gpu(), op).ok_or_else(absent)?;
-    let (_, place) = variant_of(algorithm);
+    let index = variant_of(algorithm).index;
     let problem = match op {
         Op::Gemm(op) => Problem::of_gemm(op),
         Op::Conv(op) if is_depthwise(op) => return planner.depthwise(op),
         Op::Conv(op) => planner.conv_problem(op)?,
         Op::Attention(op) => {
-            let tiling = *AttentionTiling::ranked(&unit, op).get(place).ok_or_else(absent)?;
+            let tiling = *AttentionTiling::ranked(&unit, op).get(index).ok_or_else(absent)?;
             return planner.flash_attention(&unit, op, &tiling);
         }
         _ => return Err(absent()),
     };
-    let tiling = *ProductTiling::ranked(&unit, &problem).get(place).ok_or_else(absent)?;
+    let tiling = *ProductTiling::ranked(&unit, &problem).get(index).ok_or_else(absent)?;
     planner.tiled_product(&unit, &problem, &tiling)
 }

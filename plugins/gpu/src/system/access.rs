@@ -11,36 +11,47 @@ use super::System;
 /// What happens when a device node is opened to read and write.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Access {
-    /// It opens.
+    /// The node opens.
     Granted,
-    /// It is not there, or a container's device rules hide it.
+    /// The node is not there, or a container's device rules hide it.
     Absent,
-    /// This user may open it, and its driver refuses.
+    /// This user may open the node, but its driver refuses.
     Failed {
         /// The system's words.
         reason: String,
     },
-    /// It is there, and this user may not open it.
+    /// The node is there, and this user may not open it.
     Denied {
         /// The system's words.
         reason: String,
-        /// Its numeric group, which decides whatever the group's name is.
+        /// The node's group, as a number. Access depends on the number, not on the group's name.
         group: u32,
-        /// Its permission bits.
+        /// The node's permission bits.
         mode: u32,
     },
 }
 
+/// A problem of the machine, for the doctor to report.
+#[derive(Clone, Debug)]
+pub struct Advice {
+    /// What is wrong.
+    pub message: String,
+    /// What to do about it.
+    pub fix: String,
+}
+
 impl Access {
     /// The message and the fix for a node that is there and does not open.
-    pub fn advice(&self, node: &str) -> Option<[String; 2]> {
+    pub fn advice(&self, node: &str) -> Option<Advice> {
         let (reason, group, mode) = match self {
             Self::Granted | Self::Absent => return None,
             Self::Failed { reason } => {
-                return Some([
-                    format!("{node} does not open, although this user may open it: {reason}"),
-                    "`sudo dmesg` shows in the kernel's log why the driver refuses".to_owned(),
-                ]);
+                return Some(Advice {
+                    message: format!(
+                        "{node} does not open, although this user may open it: {reason}"
+                    ),
+                    fix: "`sudo dmesg` shows in the kernel's log why the driver refuses".to_owned(),
+                });
             }
             Self::Denied { reason, group, mode } => (reason, group, mode),
         };
@@ -49,14 +60,14 @@ impl Access {
         } else {
             format!("`sudo chmod g+rw {node}`, then ")
         };
-        Some([
-            format!(
+        Some(Advice {
+            message: format!(
                 "{node} (group {group}, mode {mode:03o}) does not open for this user: {reason}"
             ),
-            format!(
+            fix: format!(
                 "{rule}`sudo usermod -aG {group} $USER` and log in again; in a container, add `--group-add {group}`"
             ),
-        ])
+        })
     }
 }
 
@@ -81,7 +92,7 @@ impl System<'_> {
     /// Whether this user could write in a folder from [`Self::path`], after making it if need be.
     pub fn can_write(&self, folder: &Path) -> bool {
         folder.ancestors().find(|ancestor| ancestor.exists()).is_some_and(|nearest| {
-            // SAFETY: it only reads the string.
+            // SAFETY: the call only reads the string.
             nearest.is_dir()
                 && unsafe { libc::access(c_path(nearest).as_ptr(), libc::W_OK | libc::X_OK) } == 0
         })

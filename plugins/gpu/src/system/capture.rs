@@ -6,18 +6,22 @@ use std::{env, fs, io};
 
 use super::{Access, Located, System, file_name};
 
-/// A copy under way.
+/// A copy of a machine's files that is being written.
 #[derive(Debug)]
 pub struct Capture<'a> {
-    /// The machine.
+    /// The machine that is copied.
     pub from: System<'a>,
     pub(crate) to: System<'a>,
 }
 
 impl Capture<'_> {
+    /// Where the machine's `path` is in the copy. Its folder is created.
     fn place(&self, path: impl AsRef<Path>) -> io::Result<PathBuf> {
         let path = self.to.path(path);
-        path.parent().map_or(Ok(()), fs::create_dir_all).map(|()| path)
+        if let Some(folder) = path.parent() {
+            fs::create_dir_all(folder)?;
+        }
+        Ok(path)
     }
 
     /// Writes a file of the copy.
@@ -30,7 +34,7 @@ impl Capture<'_> {
         self.from.read(&path).map_or(Ok(()), |text| self.write(&path, &(text + "\n")))
     }
 
-    /// A plain file that opens, or does not, as the device node does for this user.
+    /// Writes a plain file that opens, or does not, as the device node does for this user.
     pub fn node(&self, node: &str) -> io::Result<()> {
         let mode = match self.from.access(node) {
             Access::Absent => return Ok(()),
@@ -43,13 +47,13 @@ impl Capture<'_> {
         fs::set_permissions(self.to.path(node), fs::Permissions::from_mode(mode))
     }
 
-    /// A vendor's cards on the PCI bus.
+    /// Copies the entries of a vendor's cards on the PCI bus.
     pub fn cards(&self, vendor: u32) -> io::Result<()> {
         for card in self.from.cards(vendor) {
             let folder = card.folder();
-            ["vendor", "class", "device"]
-                .iter()
-                .try_for_each(|name| self.file(folder.join(name)))?;
+            for name in ["vendor", "class", "device"] {
+                self.file(folder.join(name))?;
+            }
             if let Some(driver) = card.driver {
                 symlink(driver, self.place(folder.join("driver"))?)?;
             }
@@ -57,12 +61,13 @@ impl Capture<'_> {
         Ok(())
     }
 
-    /// An empty library with the same names, in `folder`. Its real path may name the user.
+    /// Writes an empty file with the names of `library` into `folder`. The library's real path is
+    /// left out, since it may name the user.
     pub fn library(&self, library: &Located, folder: &str) -> io::Result<()> {
         self.library_named(&file_name(&library.path), &library.full_name(), folder)
     }
 
-    /// An empty library named `full` in `folder`, with `soname` as a link to it.
+    /// Writes an empty file named `full` into `folder`, with `soname` as a link to it.
     pub fn library_named(&self, soname: &str, full: &str, folder: &str) -> io::Result<()> {
         self.write(Path::new(folder).join(full), "")?;
         if soname == full {
@@ -72,8 +77,8 @@ impl Capture<'_> {
         }
     }
 
-    /// The variables that `is_relevant` takes, in the file `{platform}.env`. A GPU's serial number
-    /// in a value is left out.
+    /// Writes the variables that `is_relevant` accepts to the file `{platform}.env`. A GPU's serial
+    /// number in a value is left out.
     pub fn variables(&self, platform: &str, is_relevant: impl Fn(&str) -> bool) -> io::Result<()> {
         let all = env::vars_os().map(|(name, value)| {
             (name.to_string_lossy().into_owned(), value.to_string_lossy().into_owned())

@@ -10,7 +10,7 @@ use super::{System, file_name};
 /// A library's file, found without loading it.
 #[derive(Clone, Debug)]
 pub struct Located {
-    /// It ends in the name that the library is opened by.
+    /// The file's path, which ends in the name that the library is opened by.
     pub path: PathBuf,
 }
 
@@ -26,7 +26,7 @@ impl Located {
         format!("{} {file:?}", self.full_name())
     }
 
-    /// What follows `.so.` in that name.
+    /// The version: what follows `.so.` in the file's full name.
     pub fn version(&self) -> String {
         let of = |name: String| Some(name.split_once(".so.")?.1.to_owned());
         of(self.full_name()).or_else(|| of(file_name(&self.path))).unwrap_or_default()
@@ -37,7 +37,7 @@ impl Located {
         self.version().split('.').map_while(|part| part.parse().ok()).collect()
     }
 
-    /// As the doctor lists it.
+    /// The library's entry in the doctor's report.
     pub fn report(&self, system: &System<'_>, name: &str) -> LibraryReport {
         LibraryReport::new(name, system.shown(&self.path), self.version())
     }

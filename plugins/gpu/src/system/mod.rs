@@ -9,14 +9,15 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-pub use access::Access;
+pub use access::{Access, Advice};
 pub use capture::Capture;
 pub use located::Located;
 pub use pci::Card;
 
 /// Where pip puts packages below a prefix by default.
 const SITE_PACKAGES: &str = "lib/python3*/site-packages";
-/// That folder, then the one of Debian and Ubuntu, and the one of Fedora.
+/// The folders of Python packages below a prefix: pip's default, that of Debian and Ubuntu, and
+/// that of Fedora.
 const PACKAGE_FOLDERS: [&str; 3] =
     [SITE_PACKAGES, "lib/python3*/dist-packages", "lib64/python3*/site-packages"];
 
@@ -36,7 +37,7 @@ impl<'a> System<'a> {
         Self { root }
     }
 
-    /// Whether it is the machine that this process runs on.
+    /// Whether this is the machine that this process runs on.
     pub fn is_live(&self) -> bool {
         self.root.is_none()
     }
@@ -87,7 +88,8 @@ impl<'a> System<'a> {
             .collect()
     }
 
-    /// conda's libraries, then the folders at `patterns` in the active Python environments' packages.
+    /// conda's libraries, then the folders at `patterns` in the active Python environments'
+    /// packages.
     pub fn python_folders(&self, patterns: &[&str]) -> Vec<PathBuf> {
         let packages = matching(self.active_python_prefixes(), SITE_PACKAGES);
         let mut folders = self.folders_named_by(&["CONDA_PREFIX"], &["lib"]);
@@ -97,8 +99,9 @@ impl<'a> System<'a> {
         folders
     }
 
-    /// The folders at `patterns` wherever else pip installs: in a distribution's own layout, for the
-    /// user, and for the machine. Stray wheels collect there, so these come after all other places.
+    /// The folders at `patterns` wherever else pip installs: in a distribution's own layout, for
+    /// the user, and for the machine. Stray wheels collect there, so these come after all other
+    /// places.
     pub fn fallback_python_folders(&self, patterns: &[&str]) -> Vec<PathBuf> {
         let mut prefixes = self.active_python_prefixes();
         let default_user_base = || Some(self.named_by("HOME")?.join(".local"));
@@ -128,7 +131,7 @@ impl<'a> System<'a> {
         prefixes
     }
 
-    /// Whether it is Linux under Windows, which has neither vendor's kernel driver.
+    /// Whether the machine is Linux under Windows, which has neither vendor's kernel driver.
     pub fn is_wsl(&self) -> bool {
         self.path("/dev/dxg").exists()
             || self.read("/proc/version").is_some_and(|version| version.contains("-microsoft-"))
@@ -145,7 +148,10 @@ fn extend_distinct(folders: &mut Vec<PathBuf>, more: Vec<PathBuf>) {
 
 /// The trimmed text of a regular file. Reading anything else might never end.
 pub fn read_text(path: &Path) -> Option<String> {
-    let bytes = path.is_file().then(|| fs::read(path).ok())??;
+    if !path.is_file() {
+        return None;
+    }
+    let bytes = fs::read(path).ok()?;
     Some(String::from_utf8_lossy(&bytes).trim().to_owned())
 }
 
@@ -162,8 +168,8 @@ pub fn file_name(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
 
-/// The folders at `pattern` below `roots`, those with higher versions first. A part that ends in `*`
-/// matches any name that starts with the rest.
+/// The folders at `pattern` below `roots`, those with higher versions first. A part that ends in
+/// `*` matches any name that starts with the rest.
 pub fn matching(roots: Vec<PathBuf>, pattern: &str) -> Vec<PathBuf> {
     pattern.split('/').fold(roots, |folders, part| {
         let children = |folder: PathBuf| match part.strip_suffix('*') {

@@ -6,20 +6,22 @@ use std::path::{Path, PathBuf};
 use super::{System, entries, file_name, read_text};
 
 const DEVICES: &str = "/sys/bus/pci/devices";
+/// The PCI base classes of display controllers and of processing accelerators.
+const GPU_CLASSES: [u32; 2] = [0x03, 0x12];
 
 /// A display controller or an accelerator.
 #[derive(Clone, Debug)]
 pub struct Card {
-    /// As in `0000:03:00.0`.
+    /// The card's PCI address, as in `0000:03:00.0`.
     pub address: String,
-    /// Its PCI id.
+    /// The card's PCI device id.
     pub device: u32,
     /// The kernel driver that has it.
     pub driver: Option<String>,
 }
 
 impl Card {
-    /// Its folder, as the machine calls it.
+    /// The card's folder, as the machine calls it.
     pub fn folder(&self) -> PathBuf {
         Path::new(DEVICES).join(&self.address)
     }
@@ -28,21 +30,21 @@ impl Card {
 impl System<'_> {
     /// A vendor's cards, but for those that are passed to a virtual machine.
     pub fn cards(&self, vendor: u32) -> Vec<Card> {
-        let cards = entries(&self.path(DEVICES)).into_iter().filter_map(|folder| {
+        let mut cards = Vec::new();
+        for folder in entries(&self.path(DEVICES)) {
             let number = |name| {
-                u32::from_str_radix(read_text(&folder.join(name))?.trim_start_matches("0x"), 16)
-                    .ok()
+                let text = read_text(&folder.join(name))?;
+                u32::from_str_radix(text.trim_start_matches("0x"), 16).ok()
             };
-            let is_gpu =
-                number("vendor")? == vendor && matches!(number("class")? >> 16, 0x03 | 0x12);
+            let is_gpu = number("vendor") == Some(vendor)
+                && number("class").is_some_and(|class| GPU_CLASSES.contains(&(class >> 16)));
             let driver = fs::read_link(folder.join("driver")).ok().map(|link| file_name(&link));
-            is_gpu.then(|| Card {
-                address: file_name(&folder),
-                device: number("device").unwrap_or(0),
-                driver,
-            })
-        });
-        cards.filter(|card| card.driver.as_deref() != Some("vfio-pci")).collect()
+            if is_gpu && driver.as_deref() != Some("vfio-pci") {
+                let device = number("device").unwrap_or(0);
+                cards.push(Card { address: file_name(&folder), device, driver });
+            }
+        }
+        cards
     }
 }
 

@@ -15,7 +15,8 @@ use crate::pipeline::Tensor;
 const MAX_DEPTH: usize = 256;
 /// The most columns of the result that one block takes.
 const MAX_COLUMNS: usize = 256;
-/// The most registers for sums and held copies together, beside the larger fragments of multiply-adds.
+/// The most registers for sums and held copies together, beside the larger fragments of
+/// multiply-adds.
 const MAX_FMA_REGISTERS: usize = 112;
 /// The scores that a compute unit turns into weights in a cycle.
 const SOFTMAX_RATE: f64 = 12.0;
@@ -24,7 +25,7 @@ const RESCALES_PER_WEIGHT: usize = 6;
 /// The cycles that a step loses at its barriers, and to the shuffles of its softmax.
 const STEP_LATENCY: f64 = 300.0;
 
-/// One way to run `attention.cu`, in its own terms.
+/// One way to run `attention.cu`. The fields have the names of its macros.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct AttentionTiling {
     waves: usize,
@@ -33,7 +34,7 @@ pub(crate) struct AttentionTiling {
     block_columns: usize,
 }
 
-/// Each head of each query is a row of its group.
+/// The rows of one group of heads: one for each head of each query.
 fn rows(op: &Attention) -> usize {
     op.queries * (op.heads / op.groups)
 }
@@ -43,7 +44,7 @@ fn padded_depth(op: &Attention) -> usize {
 }
 
 impl AttentionTiling {
-    /// The most promising ones, the best first. There are none for heads that are too deep.
+    /// The most promising tilings, the best first. There are none for heads that are too deep.
     pub fn ranked(unit: &Unit<'_>, op: &Attention) -> Vec<Self> {
         if op.depth > MAX_DEPTH {
             return Vec::new();
@@ -60,7 +61,7 @@ impl AttentionTiling {
                 && tiling.sum_registers(unit) <= unit.max_sum_registers()
                 && tiling.shared_bytes(unit, op) <= unit.gpu.shared_bytes
         };
-        // Beside copies that pass through registers, the scores of 128 keys spill.
+        // Where copies pass through registers, the scores of 128 keys no longer fit beside them.
         let key_counts: &[usize] =
             if unit.has_async_copies() { &[128, 64, 32, 16] } else { &[64, 32, 16] };
         let mut shapes = Vec::new();
@@ -101,13 +102,15 @@ impl AttentionTiling {
     }
 
     fn cycles(&self, unit: &Unit<'_>, op: &Attention) -> f64 {
-        let scores = estimate::multiplying(unit, self.wave_rows, self.block_keys, padded_depth(op));
-        let sums = estimate::multiplying(unit, self.wave_rows, self.block_columns, self.block_keys);
+        let scores =
+            estimate::multiply_cycles(unit, self.wave_rows, self.block_keys, padded_depth(op));
+        let sums =
+            estimate::multiply_cycles(unit, self.wave_rows, self.block_columns, self.block_keys);
         let weights = self.wave_rows * (self.block_keys + self.block_columns / RESCALES_PER_WEIGHT);
         let computing = self.waves as f64 * (scores + sums + weights as f64 / SOFTMAX_RATE);
         let read_bytes =
             self.block_keys * (padded_depth(op) + self.block_columns) * unit.dtype.size();
-        let step = computing.hypot(estimate::transferring(read_bytes));
+        let step = computing.hypot(estimate::transfer_cycles(read_bytes));
         // A step waits for memory twice, each time behind half of its work.
         let stall = (2.0 * MEMORY_LATENCY - step).max(0.0) + STEP_LATENCY;
 

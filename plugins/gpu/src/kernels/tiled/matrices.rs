@@ -7,7 +7,8 @@ use super::view::{Axes, Matrices};
 use crate::kernels::Source;
 use crate::pipeline::Tensor;
 
-/// `out = activation(alpha · left·right + beta · addend + bias)`, with `left` of `m × k`. No size is 0.
+/// `out = activation(alpha · left·right + beta · addend + bias)`, with `left` of `m × k`. No size
+/// is 0.
 pub(crate) struct Problem {
     pub(super) batch: usize,
     pub(super) m: usize,
@@ -92,7 +93,7 @@ impl Geometry {
         let innermost_first = self.windows.iter().rev().chain(std::iter::repeat(&Window::UNIT));
         for (name, window) in ["W_PHASES", "H_PHASES", "D_PHASES"].iter().zip(innermost_first) {
             source.sizes(&[(name, phases(window))]);
-            source.reaches(window.padded().saturating_add(window.stride));
+            source.allow_index(window.padded().saturating_add(window.stride));
         }
     }
 }

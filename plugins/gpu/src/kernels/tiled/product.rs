@@ -20,7 +20,7 @@ fn padded_channels(op: &Conv) -> Option<usize> {
     let channels = op.group_channels();
     let is_odd = op.x.dtype.is_16_bit_float() && channels % 2 == 1 && channels > 1;
     let padded = channels.next_multiple_of(if channels < 4 { 4 } else { 8 });
-    (op.pass == ConvPass::Forward && op.groups == 1 && is_odd).then_some(padded)
+    if op.pass == ConvPass::Forward && op.groups == 1 && is_odd { Some(padded) } else { None }
 }
 
 /// `tensor` as a dense tensor with the shape of `like`, but for its `channels`.
@@ -31,7 +31,8 @@ fn with_channels(tensor: &Tensor, like: &Layout, channels: usize) -> Tensor {
 }
 
 impl Problem {
-    /// A problem that tiles as [`Planner::conv_problem`] does, with no launch behind it.
+    /// A problem with the sizes that [`Planner::conv_problem`] gives, for ranking tilings. It adds
+    /// no launch.
     pub fn like_conv(op: &Conv) -> Self {
         let widened = |operand: &Operand| match padded_channels(op) {
             Some(padded) => {
@@ -67,7 +68,7 @@ impl Planner<'_> {
             self.pipeline.scratch(problem.dtype().accumulator(), shape)
         });
 
-        let mut products = start(unit, problem, tiling, "products", partials.as_ref());
+        let mut products = common_source(unit, problem, tiling, "products", partials.as_ref());
         products.threads = tiling.waves() * unit.gpu.wave;
         products.blocks = tiling.blocks(problem);
         products.share_memory(tiling.shared_bytes(unit, problem));
@@ -93,7 +94,7 @@ impl Planner<'_> {
         }
         self.launch(products.tensor("out", None))?;
 
-        let mut combining = start(unit, problem, tiling, "combine", partials.as_ref());
+        let mut combining = common_source(unit, problem, tiling, "combine", partials.as_ref());
         combining.threads = COMBINING_THREADS;
         combining.items(problem.batch * problem.m * problem.n / problem.out_vector());
         combining.flag("IS_COMBINING", true);
@@ -102,8 +103,9 @@ impl Planner<'_> {
     }
 }
 
-/// A kernel with what both launches need.
-fn start(
+/// A kernel with the definitions that the launch of the products and that of their combination
+/// share.
+fn common_source(
     unit: &Unit<'_>,
     problem: &Problem,
     tiling: &ProductTiling,

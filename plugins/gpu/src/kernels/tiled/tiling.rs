@@ -19,19 +19,19 @@ const BLOCK_SHAPES: [[usize; 2]; 12] = [
     [64, 16],
     [16, 64],
 ];
-/// The bytes of a line that one step takes.
+/// The choices for how many bytes of each row or column one step along `k` takes.
 const STEP_BYTES: [usize; 2] = [128, 64];
 const MAX_SPLITS: usize = 256;
 const MAX_WAVE_SIDE: usize = 64;
 const MIN_WAVES: usize = 4;
 /// The cycles that a step loses at its barrier.
-const BARRIER: f64 = 60.0;
+const BARRIER_CYCLES: f64 = 60.0;
 /// The cycles that one more launch costs.
-const LAUNCH: f64 = 4000.0;
+const LAUNCH_CYCLES: f64 = 4000.0;
 /// The gap after each row of results in shared memory.
 pub(super) const RESULT_PADDING_BYTES: usize = 32;
 
-/// One way to run `product.cu`, in its own terms.
+/// One way to run `product.cu`. The fields have the names of its macros.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct ProductTiling {
     pub(super) block_rows: usize,
@@ -45,7 +45,7 @@ pub(crate) struct ProductTiling {
 }
 
 impl ProductTiling {
-    /// The most promising ones, the best first.
+    /// The most promising tilings, the best first.
     pub fn ranked(unit: &Unit<'_>, problem: &Problem) -> Vec<Self> {
         let fits = |tiling: &Self| {
             let threads = tiling.waves() * unit.gpu.wave;
@@ -132,32 +132,33 @@ impl ProductTiling {
         // A factor that is read in narrow pieces takes as many instructions as a wide one.
         let read = |lines: usize, vector: usize| {
             let bytes = lines * self.block_depth * size;
-            estimate::transferring(bytes) * (16.0 / (vector * size) as f64).sqrt()
+            estimate::transfer_cycles(bytes) * (16.0 / (vector * size) as f64).sqrt()
         };
         let reading = read(self.block_rows, problem.left.vector())
             + read(self.block_columns, problem.right.vector());
         let multiplying = self.waves() as f64
-            * estimate::multiplying(unit, self.wave_rows, self.wave_columns, self.block_depth);
+            * estimate::multiply_cycles(unit, self.wave_rows, self.wave_columns, self.block_depth);
         let step = multiplying.hypot(reading);
 
         let result_size = if self.splits > 1 { unit.dtype.accumulator().size() } else { size };
         let results = self.block_rows.min(problem.m) * self.block_columns.min(problem.n);
         let ahead = self.stages.saturating_sub(1).max(1);
-        let stall = (MEMORY_LATENCY / ahead as f64 - step).max(0.0) + BARRIER;
+        let stall = (MEMORY_LATENCY / ahead as f64 - step).max(0.0) + BARRIER_CYCLES;
         let rounds = self.wave_rows / SIDE;
         let products = Launch {
             blocks: self.blocks(problem),
             waves: self.waves(),
             sum_registers: self.sum_registers(unit),
             shared_bytes: self.shared_bytes(unit, problem),
-            busy: self.steps as f64 * step + 2.0 * estimate::transferring(results * result_size),
+            busy: self.steps as f64 * step + 2.0 * estimate::transfer_cycles(results * result_size),
             waiting: self.steps as f64 * stall + (1 + rounds) as f64 * MEMORY_LATENCY,
         };
         if self.splits == 1 {
             return products.cycles(unit);
         }
         let partial_bytes = self.splits * problem.batch * problem.m * problem.n * result_size;
-        let combining = 2.0 * estimate::transferring(partial_bytes / unit.gpu.compute_units.max(1));
-        products.cycles(unit) + LAUNCH + combining
+        let combining =
+            2.0 * estimate::transfer_cycles(partial_bytes / unit.gpu.compute_units.max(1));
+        products.cycles(unit) + LAUNCH_CYCLES + combining
     }
 }

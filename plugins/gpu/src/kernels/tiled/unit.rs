@@ -48,12 +48,12 @@ impl<'a> Unit<'a> {
         Some(Self { family, gpu, dtype })
     }
 
-    /// Its part of an algorithm's name.
+    /// The unit's part of an algorithm's name.
     pub fn name(&self) -> String {
         self.template().to_lowercase()
     }
 
-    /// Its name in `matrix.cu`.
+    /// The unit's name in `matrix.cu`.
     fn template(&self) -> &'static str {
         match self.family {
             Family::Mma => "Mma",
@@ -63,7 +63,7 @@ impl<'a> Unit<'a> {
         }
     }
 
-    /// Whether it is a matrix unit, and not ordinary multiply-adds.
+    /// Whether this is a matrix unit, and not ordinary multiply-adds.
     pub fn is_matrix_unit(&self) -> bool {
         self.family != Family::Fma
     }
@@ -81,7 +81,8 @@ impl<'a> Unit<'a> {
         if self.family == Family::Mfma { 4 * self.dtype.size() } else { 16 }
     }
 
-    /// The shared memory of a `FactorPanel`, for a tensor that lies along or across.
+    /// The bytes of shared memory that a `FactorPanel` takes. `is_across` says that neighbours in
+    /// memory belong to different lines.
     pub(super) fn panel_bytes(&self, lines: usize, depth: usize, is_across: bool) -> usize {
         let size = self.dtype.size();
         let reads_across = matches!(self.family, Family::Mma | Family::Fma) || size == 4;

@@ -56,8 +56,8 @@ pub(super) struct Matrices {
     pub batch: Axes,
     pub rows: Axes,
     pub columns: Axes,
-    /// Whether those axes say where each element is. Otherwise `conv.cu` does, and they only say
-    /// which elements are neighbours.
+    /// Whether `batch`, `rows` and `columns` say where each element is. Otherwise `conv.cu` locates
+    /// the elements, and the axes only say which are neighbours.
     pub is_strided: bool,
 }
 
@@ -66,7 +66,8 @@ impl Matrices {
         Self { tensor: tensor.clone(), batch, rows, columns, is_strided: true }
     }
 
-    /// Matrices that `conv.cu` locates, whose columns end in `run` elements of the tensor's last axis.
+    /// Matrices that `conv.cu` locates, whose columns end in `run` elements of the tensor's last
+    /// axis.
     pub fn gathered(tensor: &Tensor, run: usize) -> Self {
         let last = tensor.rank() - 1;
         Self {
@@ -93,12 +94,14 @@ impl Matrices {
         self.columns.vector_width(&self.tensor, &[&self.batch, &self.rows])
     }
 
-    /// How many neighbours are one aligned vector, along the direction that [`Self::is_row_major`] gives.
+    /// How many neighbours are one aligned vector, along the direction that [`Self::is_row_major`]
+    /// gives.
     pub fn vector(&self) -> usize {
         if self.is_row_major() { self.row_vector() } else { self.clone().transposed().row_vector() }
     }
 
-    /// Makes it the parameter `name`, with `{name}_location(batch, row, column)` if it is strided.
+    /// Adds the matrices to a kernel as the parameter `name`. Strided ones also get the function
+    /// `{name}_location(batch, row, column)`.
     pub fn define_in(&self, source: &mut Source, name: &str) {
         source.tensor(name, &self.tensor);
         if !self.is_strided {

@@ -7,8 +7,8 @@ use super::variant::{Variant, Widening};
 use super::{POINTWISE, is_residual_in_place, needs_explicit_padding, unfused_epilogue};
 use crate::libraries::{Candidates, Dnn, gemm, pointwise, with_suffix};
 
-/// How many algorithms are timed of a kind that seldom wins.
-const MAX_LONG_SHOTS: usize = 2;
+/// How many two-pass algorithms are timed where two passes seldom win.
+const MAX_UNLIKELY_CANDIDATES: usize = 2;
 
 pub(in crate::libraries) fn algorithms(dnn: &dyn Dnn, op: &Conv) -> Result<Candidates> {
     let mut candidates = Candidates::default();
@@ -36,10 +36,12 @@ pub(in crate::libraries) fn algorithms(dnn: &dyn Dnn, op: &Conv) -> Result<Candi
     let mut two_pass = two_pass_algorithms(dnn, op, is_wide)?;
     // A second pass over the result seldom beats a fused call, nor does `f32` beat 16 bits.
     if can_fuse || is_wide {
-        // In `f32` it is not expected to beat our tiles either, unless groups leave those narrow.
-        let long_shots = if can_fuse && is_wide && op.groups == 1 { 0 } else { MAX_LONG_SHOTS };
+        // A second pass in `f32` is not expected to beat the tiled kernels either, unless groups
+        // leave their tiles narrow.
+        let max_timed =
+            if can_fuse && is_wide && op.groups == 1 { 0 } else { MAX_UNLIKELY_CANDIDATES };
         let timed = two_pass.ahead.iter_mut().chain(&mut two_pass.behind);
-        for algorithm in timed.filter(|it| !it.is_last_resort).skip(long_shots) {
+        for algorithm in timed.filter(|it| !it.is_last_resort).skip(max_timed) {
             algorithm.is_last_resort = true;
         }
     }
@@ -72,7 +74,8 @@ fn list(dnn: &dyn Dnn, op: &Conv, variant: Variant) -> Result<Vec<Algorithm>> {
     }
 }
 
-/// As [`list`], for a call that needs copies of the tensors. A last resort is not worth those.
+/// As [`list`] without the last resorts, for a call that needs copies of the tensors. A last resort
+/// is not worth the copies.
 fn list_good(dnn: &dyn Dnn, op: &Conv, variant: Variant) -> Result<Vec<Algorithm>> {
     let mut algorithms = list(dnn, op, variant)?;
     algorithms.retain(|algorithm| !algorithm.is_last_resort);

@@ -11,7 +11,7 @@ use stream_executor_sdk::ops::{Conv, ConvPass, Precision, Window};
 use stream_executor_sdk::{DType, Layout, Result};
 
 use super::Epilogue;
-use super::epilogue::UnfusedEpilogue;
+use super::epilogue::{Addend, UnfusedEpilogue};
 use crate::kernels::Planner;
 
 /// Ends the name of a product that stands in for filters of one tap.
@@ -34,23 +34,30 @@ pub struct ConvCall {
     pub filters: usize,
     /// The number of groups.
     pub groups: usize,
-    /// Two or three, each with `before` equal to `after`.
+    /// The windows along two or three spatial axes, each with `before` equal to `after`.
     pub windows: Vec<Window>,
     /// Whether `f32` may be rounded.
     pub precision: Precision,
-    /// Whether it adds a residual, ahead of the epilogue.
+    /// Whether the call adds a residual, ahead of the epilogue.
     pub residual: bool,
-    /// What else it does itself.
+    /// The bias and the activation that the vendor's call applies.
     pub epilogue: Epilogue,
 }
 
 impl ConvCall {
     fn new(op: &Conv) -> Self {
-        let explicit = needs_explicit_padding(op);
-        let windows = op.windows.iter().map(|window| match explicit {
-            true => Window { input: padded_length(window), before: 0, after: 0, ..*window },
-            false => Window { after: window.before, ..*window },
-        });
+        let is_padded_by_a_copy = needs_explicit_padding(op);
+        let mut windows = Vec::new();
+        if op.windows.len() == 1 {
+            windows.push(Window::UNIT);
+        }
+        for window in &op.windows {
+            windows.push(if is_padded_by_a_copy {
+                Window { input: padded_length(window), before: 0, after: 0, ..*window }
+            } else {
+                Window { after: window.before, ..*window }
+            });
+        }
         Self {
             pass: op.pass,
             dtype: op.x.dtype,
@@ -59,11 +66,7 @@ impl ConvCall {
             channels: op.group_channels() * op.groups,
             filters: op.w.shape[0],
             groups: op.groups,
-            windows: (op.windows.len() == 1)
-                .then_some(Window::UNIT)
-                .into_iter()
-                .chain(windows)
-                .collect(),
+            windows,
             precision: op.precision,
             residual: false,
             epilogue: Epilogue::default(),
@@ -73,11 +76,9 @@ impl ConvCall {
     /// `x`, `w` and `y` as vendors describe them: the channels are the second axis.
     pub fn layouts(&self) -> [Layout; 3] {
         let layout = |outer: usize, length: fn(&Window) -> usize, channels: usize| {
-            let shape: Vec<_> = [outer]
-                .into_iter()
-                .chain(self.windows.iter().map(length))
-                .chain([channels])
-                .collect();
+            let mut shape = vec![outer];
+            shape.extend(self.windows.iter().map(length));
+            shape.push(channels);
             let mut layout = Layout::dense(self.dtype, shape);
             layout.shape[1..].rotate_right(1);
             layout.strides[1..].rotate_right(1);
@@ -95,23 +96,27 @@ fn padded_length(window: &Window) -> usize {
     window.before + window.input + window.after_used()
 }
 
-/// Dropping the second amount of padding is right only if the output stays as long. Padding that
-/// holds a whole window is refused by some algorithms.
+/// Whether the image has to be copied with its padding. A vendor pads both sides alike, which is
+/// right only if the output stays as long. Some algorithms also refuse padding that holds a whole
+/// window.
 fn needs_explicit_padding(op: &Conv) -> bool {
-    (op.windows.iter())
-        .any(|w| Window { after: w.before, ..*w }.output() != w.output() || w.before >= w.reach())
+    op.windows.iter().any(|window| {
+        let symmetric = Window { after: window.before, ..*window };
+        symmetric.output() != window.output() || window.before >= window.reach()
+    })
 }
 
 fn unfused_epilogue(op: &Conv) -> UnfusedEpilogue<'_> {
     UnfusedEpilogue {
         out: op.out(),
-        addend: op.residual.as_ref().map(|r| (r, 1.0)),
+        addend: op.residual.as_ref().map(|operand| Addend { operand, factor: 1.0 }),
         bias: op.bias.as_ref(),
         activation: op.activation,
     }
 }
 
-/// A kernel may write its result before it has read all of such a residual.
+/// Whether the residual is the result's own memory. A vendor's kernel may overwrite such a residual
+/// before it has read it.
 fn is_residual_in_place(op: &Conv) -> bool {
     op.residual.as_ref().is_some_and(|residual| residual.same_as.is_some())
 }

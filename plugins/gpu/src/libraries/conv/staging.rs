@@ -19,7 +19,8 @@ pub(in crate::libraries) fn plan(
     algorithm: &str,
 ) -> Result<()> {
     if let Some(algorithm) = algorithm.strip_suffix(POINTWISE) {
-        let Some(blas) = dnn.products().filter(|_| pointwise::is_product(op)) else {
+        let blas = if pointwise::is_product(op) { dnn.products() } else { None };
+        let Some(blas) = blas else {
             return Err(Error::Unsupported(format!(
                 "{algorithm}{POINTWISE} needs a library of products, and filters of one tap with \
                  no stride, padding or groups"
@@ -38,11 +39,16 @@ pub(in crate::libraries) fn plan(
     }
     let copies_all = variant.is_wide || variant.channels_first;
     let copies_x = copies_all || needs_explicit_padding(op);
-    let residual = op.residual.as_ref().filter(|_| call.residual);
-    let uncopied = [(&op.x, copies_x), (&op.w, copies_all), (&op.y, copies_all)]
-        .into_iter()
-        .filter_map(|(operand, is_copied)| (!is_copied).then_some(operand));
-    for operand in uncopied.chain(residual) {
+    let residual = if call.residual { op.residual.as_ref() } else { None };
+    let mut used_in_place = Vec::new();
+    if !copies_x {
+        used_in_place.push(&op.x);
+    }
+    if !copies_all {
+        used_in_place.extend([&op.w, &op.y]);
+    }
+    used_in_place.extend(residual);
+    for operand in used_in_place {
         operand.require(operand.is_dense() && operand.alignment >= 16)?;
     }
     let prepared = dnn.conv(&call, algorithm)?;
@@ -67,7 +73,7 @@ pub(in crate::libraries) fn plan(
         Tensor::from(&op.y)
     };
     let residual = residual.map(Tensor::from);
-    let bias = op.bias.as_ref().filter(|_| call.epilogue.bias).map(Tensor::from);
+    let bias = if call.epilogue.bias { op.bias.as_ref().map(Tensor::from) } else { None };
     planner
         .pipeline
         .push(prepared, [Some(&x), Some(&w), Some(&y), residual.as_ref(), bias.as_ref()]);
@@ -108,7 +114,9 @@ fn padded_image(planner: &mut Planner<'_>, op: &Conv, call: &ConvCall) -> Result
         return staged(planner, &op.x, call);
     }
     let mut shape = op.x.shape.clone();
-    shape[1..].iter_mut().zip(&op.windows).for_each(|(size, window)| *size = padded_length(window));
+    for (size, window) in shape[1..].iter_mut().zip(&op.windows) {
+        *size = padded_length(window);
+    }
     let whole = scratch(planner, shape, call);
     if !op.x.is_written() {
         planner.assign(&whole, "0", &[])?;

@@ -12,8 +12,8 @@ const CHANNELS_FIRST: &str = "+nchw";
 const PADDED: &str = "+pad";
 const UNFOLDED: &str = "+unfold";
 
-/// How an image gets more channels. Matrix units read 16 bytes of channels at a time, and an image's
-/// three leave them idle.
+/// How an image gets more channels. Matrix units read 16 bytes of channels at a time, and an
+/// image's three leave them idle.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Widening {
     /// Zeros fill the channels up to a whole vector.

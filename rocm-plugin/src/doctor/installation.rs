@@ -9,14 +9,15 @@ use crate::tensile;
 /// The major versions of HIP that cannot be used, but are named if nothing else is installed.
 const OTHER_MAJORS: [u64; 6] = [5, 8, 9, 10, 11, 12];
 
-pub(super) struct Found {
+/// An installation of ROCm as its files show it. None of its libraries is loaded.
+pub(super) struct Installation {
     pub hip: Located,
     /// HIP's major version. From ROCm 10 on, it is not the release's.
     pub major: u64,
     pub search: Search,
 }
 
-impl Found {
+impl Installation {
     pub fn new(system: &System<'_>) -> Option<Self> {
         let search = install::search(system);
         let unusable = || {
