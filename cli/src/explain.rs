@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 use stream_executor::program::ThunkInfo;
-use stream_executor::{Executable, Result, replace_file};
+use stream_executor::{Executable, Pass, Result, replace_file};
 
 fn fields(position: usize, thunk: &ThunkInfo) -> Value {
     json!({
@@ -18,6 +18,7 @@ fn fields(position: usize, thunk: &ThunkInfo) -> Value {
         "algorithm": thunk.algorithm,
         "workspace_bytes": thunk.workspace_bytes,
         "fused_into": thunk.fused_into,
+        "removed_by": thunk.removed_by.map(Pass::name),
         "in_graph": thunk.is_in_graph,
     })
 }
@@ -26,20 +27,28 @@ pub fn json(thunks: &[ThunkInfo]) -> Value {
     thunks.iter().enumerate().map(|(position, thunk)| fields(position, thunk)).collect()
 }
 
+/// The thunk's algorithm, or why an execution does not launch it.
+fn algorithm(thunk: &ThunkInfo) -> String {
+    match (thunk.removed_by, thunk.fused_into) {
+        (Some(pass), _) => format!("gone: {pass}"),
+        (None, Some(later)) => format!("fused into {later}"),
+        (None, None) => thunk.algorithm.clone(),
+    }
+}
+
 pub fn table(thunks: &[ThunkInfo]) -> String {
     let row = |[position, op, provider, algorithm, workspace, graph, name]: [&str; 7]| {
         let row = format!(
-            "{position:>6}  {op:16}  {provider:8}  {algorithm:26}  {workspace:>10}  {graph:5}  {name}"
+            "{position:>6}  {op:16}  {provider:8}  {algorithm:27}  {workspace:>10}  {graph:5}  {name}"
         );
         format!("{}\n", row.trim_end())
     };
     let rows = thunks.iter().enumerate().map(|(position, thunk)| {
-        let fused = thunk.fused_into.map(|later| format!("fused into {later}"));
         row([
             &position.to_string(),
             &thunk.op,
             &thunk.provider,
-            fused.as_ref().unwrap_or(&thunk.algorithm),
+            &algorithm(thunk),
             &thunk.workspace_bytes.to_string(),
             if thunk.is_in_graph { "yes" } else { "no" },
             &thunk.name.as_deref().unwrap_or_default().escape_debug().to_string(),
@@ -61,7 +70,7 @@ pub fn save_trace<'a>(
         events
             .push(json!({"ph": "M", "name": "thread_name", "pid": 1, "tid": track, "args": name}));
         for (position, (thunk, span)) in executable.thunks().iter().zip(spans).enumerate() {
-            if thunk.fused_into.is_some() {
+            if !thunk.is_launched() {
                 continue;
             }
             events.push(json!({

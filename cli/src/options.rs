@@ -1,10 +1,12 @@
 //! The options that several commands share.
 
+use std::io::{self, Write};
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
-use stream_executor::{Device, Kind, Options, Registry, Result};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use stream_executor::{Device, Kind, Options, Pass, Registry, Result};
 
 #[derive(Args)]
 pub struct Plugins {
@@ -45,9 +47,15 @@ pub struct Target {
     /// Give the same bits on every run, with no tuning
     #[arg(long, conflicts_with = "tune")]
     deterministic: bool,
-    /// Keep every thunk apart
+    /// Merge no thunks; the same as --skip-pass fusion
     #[arg(long)]
     no_fusion: bool,
+    /// Leave one of the compiler's passes out
+    #[arg(long = "skip-pass", value_name = "PASS", value_parser = pass_parser())]
+    skipped_passes: Vec<Pass>,
+    /// Print the program's graph to standard error, before the passes and after each
+    #[arg(long)]
+    dump_passes: bool,
     /// Launch thunks one by one
     #[arg(long)]
     no_graphs: bool,
@@ -56,8 +64,18 @@ pub struct Target {
 impl Target {
     pub fn options(&self) -> Options {
         let options = Options::default().deterministic(self.deterministic);
-        let options = options.fusion(!self.no_fusion).graphs(!self.no_graphs);
-        self.tune.into_iter().fold(options, Options::tuning_budget)
+        let mut options = options.fusion(!self.no_fusion).graphs(!self.no_graphs);
+        for &pass in &self.skipped_passes {
+            options = options.skip_pass(pass);
+        }
+        if self.dump_passes {
+            // A dump that cannot be written costs only the dump.
+            options = options.dump_passes(|text| _ = writeln!(io::stderr(), "{text}"));
+        }
+        if let Some(budget) = self.tune {
+            options = options.tuning_budget(budget);
+        }
+        options
     }
 
     /// The flags that were given and change how a program is run.
@@ -70,7 +88,9 @@ impl Target {
             self.no_fusion.then_some("--no-fusion"),
             self.no_graphs.then_some("--no-graphs"),
         ];
-        providers.chain(tune).chain(switches.into_iter().flatten().map(String::from)).collect()
+        let switches = switches.into_iter().flatten().map(String::from);
+        let passes = self.skipped_passes.iter().map(|pass| format!("--skip-pass {pass}"));
+        providers.chain(tune).chain(switches).chain(passes).collect()
     }
 
     pub fn open(&self, registry: &Registry, kinds: &[Kind]) -> Result<Device> {
@@ -97,6 +117,11 @@ impl Target {
 pub fn seconds(text: &str) -> Result<Duration, &'static str> {
     let time = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     time.ok_or("expected a number of seconds, as in 30 or 0.5")
+}
+
+fn pass_parser() -> impl TypedValueParser<Value = Pass> {
+    let names = Pass::ALL.iter().map(|pass| pass.name());
+    PossibleValuesParser::new(names).try_map(|name| name.parse())
 }
 
 fn provider(text: &str) -> Result<(Kind, String), &'static str> {

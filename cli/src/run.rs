@@ -1,5 +1,6 @@
 //! `stream-executor run`.
 
+use std::collections::HashSet;
 use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::panic::resume_unwind;
@@ -11,7 +12,7 @@ use clap::Args;
 use serde_json::{Map, json};
 use stream_executor::program::{BufferSpec, Role};
 use stream_executor::{
-    Buffer, Error, Executable, Job, Program, Registry, Result, Stream, Tensor, Tensors,
+    Buffer, Device, Error, Executable, Job, Program, Registry, Result, Stream, Tensor, Tensors,
 };
 
 use crate::options::Target;
@@ -57,33 +58,34 @@ struct Replica<'a> {
 
 impl Run {
     pub fn run(&self, registry: &Registry) -> Result<Report> {
-        let (program, job) = (Program::open(&self.program)?, Job::from_environment()?);
+        let program = Program::open(&self.program)?;
+        let job = Job::from_environment()?;
         let mut data = Tensors::new();
         for file in &self.data {
             data.merge(Tensors::open(own_path(file, job.as_ref()))?);
         }
         let spread = self.spread.replicas(registry, &self.target, &program.kinds(), job.clone())?;
         let devices = spread.devices();
-        let mut inputs: Vec<_> = devices.iter().map(|_| Named::new()).collect();
-        for spec in with_role(&program, Role::Input) {
-            for (rank, part) in split(&data, spec, devices.len())?.iter().enumerate() {
-                inputs[rank].push((&spec.name, devices[rank].upload_tensor(part)?));
-            }
-        }
+        let inputs = upload(with_role(&program, Role::Input), &data, devices)?;
+        let given = with_role(&program, Role::InOut).filter(|spec| data.contains(&spec.name));
+        let inouts = upload(given, &data, devices)?;
 
         let start = Instant::now();
         let executables = program.initialize_replicas(&spread, &data);
         let initialize = start.elapsed();
         progress::show("");
 
-        let mut replicas = (executables?.into_iter().zip(inputs))
-            .map(|(executable, inputs)| Replica::new(&program, executable, inputs))
+        let mut replicas = (executables?.into_iter().zip(inputs).zip(inouts))
+            .map(|((executable, inputs), inouts)| {
+                Replica::new(&program, executable, inputs, inouts)
+            })
             .collect::<Result<Vec<_>>>()?;
         let mut times = execute_all(&mut replicas, self.repeat.get(), self.trace.is_some())?;
 
         if let Some(path) = &self.out {
             let mut results = Tensors::new();
-            for spec in with_role(&program, Role::Output).chain(with_role(&program, Role::State)) {
+            let saved = [Role::Output, Role::InOut, Role::State];
+            for spec in saved.into_iter().flat_map(|role| with_role(&program, role)) {
                 let parts = replicas.iter().map(|replica| replica.result(spec));
                 results.insert(&spec.name, stack(spec, &parts.collect::<Result<Vec<_>>>()?)?);
             }
@@ -134,6 +136,21 @@ fn with_role(program: &Program, role: Role) -> impl Iterator<Item = &BufferSpec>
     program.buffers().iter().filter(move |buffer| buffer.role == role)
 }
 
+/// Each device's part of the tensors that `specs` name.
+fn upload<'a>(
+    specs: impl Iterator<Item = &'a BufferSpec>,
+    data: &Tensors,
+    devices: &[Device],
+) -> Result<Vec<Named<'a>>> {
+    let mut buffers: Vec<_> = devices.iter().map(|_| Named::new()).collect();
+    for spec in specs {
+        for (rank, part) in split(data, spec, devices.len())?.iter().enumerate() {
+            buffers[rank].push((&spec.name, devices[rank].upload_tensor(part)?));
+        }
+    }
+    Ok(buffers)
+}
+
 /// The time that the slowest replica took for each execution.
 fn execute_all(replicas: &mut [Replica<'_>], count: usize, traces: bool) -> Result<Vec<Duration>> {
     if let [alone] = replicas {
@@ -157,11 +174,21 @@ fn execute_all(replicas: &mut [Replica<'_>], count: usize, traces: bool) -> Resu
 }
 
 impl<'a> Replica<'a> {
-    fn new(program: &'a Program, executable: Executable, inputs: Named<'a>) -> Result<Self> {
+    /// `inouts` are the `inout` buffers that the data has. The others start as zeros.
+    fn new(
+        program: &'a Program,
+        executable: Executable,
+        inputs: Named<'a>,
+        inouts: Named<'a>,
+    ) -> Result<Self> {
         let device = executable.device();
-        let outputs = with_role(program, Role::Output)
-            .map(|spec| Ok((spec.name.as_str(), device.zeros(spec.dtype, spec.elements())?)))
-            .collect::<Result<_>>()?;
+        let given: HashSet<_> = inouts.iter().map(|(name, _)| *name).collect();
+        let mut outputs = inouts;
+        for spec in with_role(program, Role::Output).chain(with_role(program, Role::InOut)) {
+            if !given.contains(spec.name.as_str()) {
+                outputs.push((&spec.name, device.zeros(spec.dtype, spec.elements())?));
+            }
+        }
         Ok(Self { stream: device.stream()?, executable, inputs, outputs, spans: Vec::new() })
     }
 

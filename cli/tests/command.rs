@@ -252,3 +252,35 @@ fn explain_and_trace_name_each_thunk_and_add_no_execution() {
         "{text}"
     );
 }
+
+#[test]
+fn run_dumps_the_passes_and_explains_what_they_removed() {
+    let folder = folder();
+    let path = folder.path().join("program.json");
+    let mut program: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+    let overwritten = json!({"op": "map", "out": "y", "expr": "1"});
+    program["thunks"].as_array_mut().unwrap().insert(0, overwritten);
+    fs::write(path, program.to_string()).unwrap();
+
+    let line = "run program.json --data data --device cpu --explain --dump-passes";
+    let (status, report, log) = call(&folder, line, &[]);
+    assert_eq!((status, &report["thunks"][0]["removed_by"]), (0, &json!("dead-code")));
+    assert!(log.contains("after dead-code:") && log.contains("= gemm(a: "), "{log}");
+
+    let (_, report, log) = call(&folder, &format!("{line} --skip-pass dead-code"), &[]);
+    assert!(report["thunks"][0]["removed_by"].is_null() && !log.contains("after dead-code:"));
+}
+
+#[test]
+fn run_starts_an_inout_buffer_as_zeros_and_resumes_from_what_it_saved() {
+    let folder = folder();
+    let path = folder.path().join("program.json");
+    fs::write(&path, fs::read_to_string(&path).unwrap().replace("state", "inout")).unwrap();
+    for (resume, expected) in [("", 4.0), (" --data out", 8.0)] {
+        let line =
+            format!("run program.json --data data --out out --device cpu --repeat 2{resume}");
+        assert_eq!(call(&folder, &line, &[]).0, 0);
+        let out = Tensors::open(folder.path().join("out")).unwrap();
+        assert_eq!(out.get("total").unwrap().to_vec::<f32>().unwrap(), [expected]);
+    }
+}

@@ -17,7 +17,8 @@ fn run_with(cap: usize, program: &[u8], data: &[u8]) -> Option<(String, String)>
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("program"), program).unwrap();
     fs::write(folder.path().join("data"), data).unwrap();
-    let arguments = "run program --data data --out out --device cpu --json";
+    // Most thunks here overwrite the result of the one before, and would never get a plan.
+    let arguments = "run program --data data --out out --device cpu --json --skip-pass dead-code";
     let line = format!(r#"ulimit -v {} && exec "$0" {arguments}"#, cap << 10);
     let output = (Command::new("sh").args(["-c", &line, env!("CARGO_BIN_EXE_stream-executor")]))
         // Each thread takes address space, and their number should not depend on the machine.

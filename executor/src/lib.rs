@@ -54,12 +54,14 @@ struct Readme;
 pub use base::element::Element;
 pub use base::error::{Error, LoadFailure, PassedOver, Result};
 pub use base::options::{Options, Progress};
+pub use base::pass::Pass;
 #[doc(hidden)]
 pub use base::replace::replace_file;
 pub use base::tensors::{Tensor, Tensors};
 pub use half::{bf16, f16};
 pub use num_complex::{Complex32, Complex64};
-pub use planning::library::{KernelSource, Library};
+pub use planning::KernelSource;
+pub use planning::library::Library;
 pub use planning::plan::Plan;
 #[doc(no_inline)]
 pub use program::{Executable, Program, ProgramBuilder, Value};

@@ -13,13 +13,17 @@ pub struct Harness {
 }
 
 impl Harness {
-    /// Takes both the constants and the inputs from `data`.
+    /// Takes the constants, the inputs and the first values of each `inout` buffer from `data`.
     pub fn new(program: &Program, device: &Device, data: &Tensors) -> Result<Self> {
-        let (mut inputs, mut outputs) = (Vec::new(), Vec::new());
+        let mut inputs = Vec::new();
+        let mut outputs = Vec::new();
         for spec in program.buffers() {
+            let upload =
+                || device.upload_tensor(&data.get_as(&spec.name, spec.dtype, &spec.shape)?);
             if spec.role == Role::Input {
-                let tensor = data.get_as(&spec.name, spec.dtype, &spec.shape)?;
-                inputs.push((spec.clone(), device.upload_tensor(&tensor)?));
+                inputs.push((spec.clone(), upload()?));
+            } else if spec.role == Role::InOut {
+                outputs.push((spec.clone(), upload()?));
             } else if spec.role == Role::Output {
                 outputs.push((spec.clone(), device.zeros(spec.dtype, spec.elements())?));
             }

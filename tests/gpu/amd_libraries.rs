@@ -7,13 +7,13 @@ use std::{ptr, thread};
 
 use stream_executor::Activation::{self, GeluTanh, Relu};
 use stream_executor::DType::{self, Bf16, C64, F16, F32};
-use stream_executor::{Device, Options, Program, Tensor, Tensors, Value};
+use stream_executor::{Device, Program, Tensor, Tensors, Value};
 use stream_executor_examples::Harness;
 
 use crate::programs::{Sketch, every_kind};
 use crate::support::{
-    Machine, Run, algorithms, assert_matches_cpu, assert_only_enqueues, compute, data, double,
-    open, untuned, warnings,
+    Machine, Run, algorithms, as_written, assert_matches_cpu, assert_only_enqueues, compute, data,
+    double, open, untuned, warnings,
 };
 
 fn rocm() -> Device {
@@ -278,7 +278,7 @@ fn streams_lanes_and_graphs_never_share_a_handle() {
         let device = open("rocm").unwrap();
         let program = branches(3);
         let earlier = device.stream().unwrap();
-        let eager = device.with_options(Options::default().graphs(false));
+        let eager = device.with_options(as_written().graphs(false));
         let mut executables = [&device, &device, &eager, &eager, &eager]
             .map(|device| program.initialize(device, &Tensors::new()).unwrap());
         assert!(executables[0].thunks().iter().any(|thunk| thunk.is_in_graph));
@@ -302,7 +302,7 @@ fn streams_lanes_and_graphs_never_share_a_handle() {
 fn rocblas_is_given_nothing_that_it_would_pass_to_hipblaslt() {
     let Some(run) = double("gfx1201").run(|| {
         tune(&linear(F16, None));
-        let deterministic = rocm().with_options(Options::default().deterministic(true));
+        let deterministic = rocm().with_options(as_written().deterministic(true));
         assert!(
             algorithms(&branches(1), &deterministic).iter().all(|it| it.starts_with("portable"))
         );
@@ -317,7 +317,7 @@ fn rocblas_is_given_nothing_that_it_would_pass_to_hipblaslt() {
 
 /// The first choice for a small product, in the mode that leaves out hipBLASLt.
 fn deterministic_choice(dtype: DType) -> String {
-    let device = rocm().with_options(Options::default().deterministic(true));
+    let device = rocm().with_options(as_written().deterministic(true));
     let program =
         Sketch::program(|s| _ = s.input(dtype, &[4, 4]).matmul(s.input(dtype, &[4, 4])).emit());
     algorithms(&program, &device).remove(0)

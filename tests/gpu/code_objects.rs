@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use object::{Object, ObjectSection, ObjectSymbol};
 use stream_executor::DType::{Bf16, F16, F32, F64, I32};
-use stream_executor::{Activation, Options, Program, Tensors};
+use stream_executor::{Activation, Program, Tensors};
 
 use crate::programs::Sketch;
-use crate::support::{Machine, warnings};
+use crate::support::{Machine, as_written, warnings};
 use crate::tiled::portable;
 
 const SHARED_LIMIT: u32 = 64 << 10;
@@ -108,7 +108,7 @@ fn assert_compiles_well(target: &str, unit: &str) {
     let cache = tempfile::tempdir().unwrap();
     let machine = Machine::new(&["real", "--gpus", target]);
     machine.env("STREAM_EXECUTOR_CACHE", cache.path().to_str().unwrap()).run(|| {
-        let options = Options::default().tuning_budget(Duration::MAX);
+        let options = as_written().tuning_budget(Duration::MAX);
         let device = portable("rocm:0").with_options(options);
         let compile = |program: Program| {
             let log = warnings(|| drop(program.initialize(&device, &Tensors::new()).unwrap()));

@@ -8,13 +8,14 @@ use std::time::Duration;
 use stream_executor::DType::{F32, I32};
 use stream_executor::program::{InitializedThunk, Role, Store, Thunk};
 use stream_executor::{
-    Buffer, Combine, Descriptor, Device, Error, Options, Program, Result, Stream, Tensor, Tensors,
-    Value,
+    Buffer, Combine, Descriptor, Device, Error, Program, Result, Stream, Tensor, Tensors, Value,
 };
 use stream_executor_examples::Harness;
 
 use crate::programs::{self, Sketch};
-use crate::support::{assert_matches_cpu, compute, data, double, open, untuned, warnings};
+use crate::support::{
+    as_written, assert_matches_cpu, compute, data, double, open, untuned, warnings,
+};
 
 /// Three thunks that cannot be fused, which reverse their input's transposition and add 1 to it.
 fn three_thunks(x: Value<'_>) -> Value<'_> {
@@ -47,7 +48,7 @@ impl InitializedThunk for Counter {
 }
 
 fn assert_replays_with_other_buffers(device: &Device) {
-    // The second size is too large for a mirror.
+    // The second size is too large for a staging buffer.
     for columns in [5, 150_000] {
         let count = Arc::<AtomicUsize>::default();
         let program = Sketch::program(|s| {
@@ -181,8 +182,7 @@ fn a_graph_that_loses_a_kernel_is_dropped_with_a_warning() {
 
 /// Asserts that the check drops the graph of `program`, with each thunk on its own and untuned.
 fn assert_graph_is_dropped(program: &Program, device: &Device) {
-    let device =
-        device.with_options(Options::default().tuning_budget(Duration::ZERO).fusion(false));
+    let device = device.with_options(as_written().tuning_budget(Duration::ZERO).fusion(false));
     let log = warnings(|| {
         let executable = program.initialize(&device, &data(program)).unwrap();
         assert!(executable.thunks().iter().all(|thunk| !thunk.is_in_graph));

@@ -16,7 +16,10 @@ mod hardware;
 #[path = "../logs.rs"]
 mod logs;
 mod machines;
+mod passes;
 mod programs;
+#[path = "../random_programs.rs"]
+mod random_programs;
 mod real;
 mod replicas;
 mod support;

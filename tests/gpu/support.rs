@@ -3,7 +3,7 @@ use std::time::Duration;
 use std::{env, fs, thread};
 
 use stream_executor::program::Role;
-use stream_executor::{Device, Executable, Options, Program, Registry, Result, Tensors};
+use stream_executor::{Device, Executable, Options, Pass, Program, Registry, Result, Tensors};
 use stream_executor_examples::{Harness, weights};
 
 pub use crate::logs::warnings;
@@ -83,13 +83,21 @@ impl Machine {
     }
 }
 
+/// Options under which no thunk is removed. These tests want the backend to get each thunk of a
+/// program, even one whose result nothing reads.
+pub fn as_written() -> Options {
+    let removing = Pass::ALL.iter().copied().filter(|&pass| pass != Pass::Fusion);
+    removing.fold(Options::default(), Options::skip_pass)
+}
+
+/// A device that runs programs [`as_written`].
 pub fn open(name: &str) -> Result<Device> {
-    Registry::discover()?.open(name)
+    Ok(Registry::discover()?.open(name)?.with_options(as_written()))
 }
 
 /// The same device, which takes the first algorithm that works.
 pub fn untuned(device: &Device) -> Device {
-    device.with_options(Options::default().tuning_budget(Duration::ZERO))
+    device.with_options(as_written().tuning_budget(Duration::ZERO))
 }
 
 /// The algorithm that each thunk gets.
@@ -171,7 +179,7 @@ const ENQUEUES: &[&str] = &[
 /// have not seen, do not compile, load, allocate or wait.
 pub fn assert_only_enqueues(program: &Program, device: &Device) -> Executable {
     // Where no kernel runs, tuning would compile every candidate and learn nothing.
-    let options = Options::default().tuning_budget(Duration::ZERO);
+    let options = as_written().tuning_budget(Duration::ZERO);
     let one_by_one =
         assert_only_enqueues_on(program, &device.with_options(options.clone().graphs(false)));
     assert!(one_by_one.thunks().iter().all(|thunk| !thunk.is_in_graph));
@@ -203,7 +211,7 @@ fn assert_only_enqueues_on(program: &Program, device: &Device) -> Executable {
     let launches = calls.lines().filter(|line| {
         ["Launch", "gemm", "Matmul ", "Immediate", "execute"].iter().any(|part| line.contains(part))
     });
-    let thunks = executable.thunks().iter().filter(|thunk| thunk.fused_into.is_none());
+    let thunks = executable.thunks().iter().filter(|thunk| thunk.is_launched());
     let (replayed, alone): (Vec<_>, Vec<_>) = thunks.partition(|thunk| thunk.is_in_graph);
     assert!(launches.count() >= 2 * alone.len());
     assert_eq!(calls.contains("hipGraphLaunch"), !replayed.is_empty());

@@ -6,11 +6,13 @@ use std::time::Duration;
 
 use stream_executor::Activation::{Gelu, Relu, Silu};
 use stream_executor::DType::{F16, F32, I32};
-use stream_executor::{Device, Options, Program, Tensor, Tensors};
+use stream_executor::{Device, Program, Tensor, Tensors};
 use stream_executor_examples::Harness;
 
 use crate::programs::Sketch;
-use crate::support::{assert_matches_cpu, compute, data, double, is_inside, open, warnings};
+use crate::support::{
+    as_written, assert_matches_cpu, compute, data, double, is_inside, open, warnings,
+};
 
 /// Each pass of convolutions that are large enough to be tuned, and products of every kind.
 fn sums_of_products() -> Program {
@@ -52,7 +54,7 @@ fn sums_of_products() -> Program {
 fn assert_every_candidate_is_right(device: &Device) {
     let program = sums_of_products();
     // The double compiles too slowly to reach every candidate within the usual budget.
-    let device = &device.with_options(Options::default().tuning_budget(Duration::from_secs(3600)));
+    let device = &device.with_options(as_written().tuning_budget(Duration::from_secs(3600)));
     assert_eq!(warnings(|| drop(program.initialize(device, &data(&program)).unwrap())), "");
 }
 
@@ -118,7 +120,7 @@ fn assert_is_deterministic(device: &Device) -> Vec<String> {
         "x2",
         Tensor::new([1600], &(0..1600).map(|i| i % 3).collect::<Vec<i32>>()).unwrap(),
     );
-    let device = device.with_options(Options::default().deterministic(true));
+    let device = device.with_options(as_written().deterministic(true));
     let run = || {
         let mut harness = Harness::new(&program, &device, &data).unwrap();
         harness.run().unwrap();

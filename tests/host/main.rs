@@ -13,9 +13,13 @@ mod loading;
 #[path = "../logs.rs"]
 mod logs;
 mod memory;
+mod passes;
 mod programs;
+#[path = "../random_programs.rs"]
+mod random_programs;
 mod registry;
 mod replicas;
+mod serving;
 mod sharing;
 mod streams;
 mod stress;

@@ -113,6 +113,12 @@ impl Expr {
         Ok(Self(parser.steps))
     }
 
+    /// The expression with these steps, which have to leave one value on the stack.
+    #[doc(hidden)]
+    pub fn from_steps(steps: Vec<Step>) -> Self {
+        Self(steps)
+    }
+
     /// The steps.
     pub fn steps(&self) -> &[Step] {
         &self.0

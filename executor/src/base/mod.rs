@@ -2,7 +2,9 @@
 
 pub(crate) mod element;
 pub(crate) mod error;
+pub(crate) mod headroom;
 pub(crate) mod options;
 pub(crate) mod parallel;
+pub(crate) mod pass;
 pub(crate) mod replace;
 pub(crate) mod tensors;

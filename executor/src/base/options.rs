@@ -4,6 +4,8 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::pass::Pass;
+
 /// What a [handle](crate::Device::with_options) to a device builds its plans and programs with.
 ///
 /// ```
@@ -17,10 +19,13 @@ use std::time::Duration;
 pub struct Options {
     pub(crate) tuning_budget: Duration,
     pub(crate) is_deterministic: bool,
-    pub(crate) fuses: bool,
+    skipped_passes: Vec<Pass>,
     pub(crate) replays: bool,
     progress: Option<Arc<dyn Fn(Progress) + Send + Sync>>,
+    dump: Option<Arc<DumpSink>>,
 }
+
+type DumpSink = dyn Fn(&str) + Send + Sync;
 
 /// How far a stage of initializing has come.
 #[derive(Clone, Copy, Debug)]
@@ -36,8 +41,14 @@ pub struct Progress {
 
 impl Default for Options {
     fn default() -> Self {
-        let tuning_budget = Duration::from_secs(30);
-        Self { tuning_budget, is_deterministic: false, fuses: true, replays: true, progress: None }
+        Self {
+            tuning_budget: Duration::from_secs(30),
+            is_deterministic: false,
+            skipped_passes: Vec::new(),
+            replays: true,
+            progress: None,
+            dump: None,
+        }
     }
 }
 
@@ -58,8 +69,23 @@ impl Options {
 
     /// Whether a `map` may be merged with the thunk before it. It may by default.
     #[must_use]
-    pub fn fusion(self, fuses: bool) -> Self {
-        Self { fuses, ..self }
+    pub fn fusion(mut self, fuses: bool) -> Self {
+        self.skipped_passes.retain(|&pass| pass != Pass::Fusion);
+        if fuses { self } else { self.skip_pass(Pass::Fusion) }
+    }
+
+    /// Leaves one of the compiler's passes out. All of them run by default.
+    #[must_use]
+    pub fn skip_pass(mut self, pass: Pass) -> Self {
+        self.skipped_passes.push(pass);
+        self
+    }
+
+    /// Has `sink` called with the text of a program's graph, before the passes and after each.
+    /// The text is for people, and its form may change.
+    #[must_use]
+    pub fn dump_passes(self, sink: impl Fn(&str) + Send + Sync + 'static) -> Self {
+        Self { dump: Some(Arc::new(sink)), ..self }
     }
 
     /// Whether programs are replayed as graphs, where the platform has them. They are by default.
@@ -75,7 +101,20 @@ impl Options {
     }
 
     pub(crate) fn report(&self, stage: &'static str, done: usize, total: usize) {
-        self.progress.iter().for_each(|report| report(Progress { stage, done, total }));
+        if let Some(report) = &self.progress {
+            report(Progress { stage, done, total });
+        }
+    }
+
+    pub(crate) fn runs(&self, pass: Pass) -> bool {
+        !self.skipped_passes.contains(&pass)
+    }
+
+    /// `text` is only written out if the host has asked for dumps.
+    pub(crate) fn dump(&self, text: fmt::Arguments<'_>) {
+        if let Some(sink) = &self.dump {
+            sink(&text.to_string());
+        }
     }
 }
 
@@ -84,7 +123,7 @@ impl fmt::Debug for Options {
         f.debug_struct("Options")
             .field("tuning_budget", &self.tuning_budget)
             .field("deterministic", &self.is_deterministic)
-            .field("fusion", &self.fuses)
+            .field("skipped_passes", &self.skipped_passes)
             .field("graphs", &self.replays)
             .finish_non_exhaustive()
     }

@@ -1,67 +1,79 @@
 //! Lays temporaries out in one allocation, sharing memory between those that never live at once.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::planning::lowered::aligned;
+use crate::planning::bump::aligned;
+
+/// With branches, the memory of a small buffer is not used again for this many thunks.
+const REST_THUNKS: usize = 8;
+/// An arena of this size is not worth making smaller.
+const NEGLIGIBLE_BYTES: usize = 1 << 20;
+/// [`largest_first`] looks at this many pairs of lifetimes that overlap, and more for each lifetime.
+const MAX_PAIRS: usize = 1 << 20;
+const MAX_PAIRS_PER_LIFETIME: usize = 12;
 
 /// Memory that is needed from the start of thunk `first` to the end of thunk `last`.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Lifetime {
+pub(super) struct Lifetime {
     pub bytes: usize,
     pub first: usize,
     pub last: usize,
 }
 
-/// The offset of each lifetime, and the size of the arena. A size that overflows saturates.
-type Plan = (Vec<usize>, usize);
+pub(super) struct ArenaLayout {
+    /// The offset of each lifetime.
+    pub offsets: Vec<usize>,
+    /// The size of the arena. It saturates if it overflows.
+    pub bytes: usize,
+}
 
 /// The smaller of two layouts, both found in about linear time.
-pub(crate) fn lay_out(lifetimes: &[Lifetime]) -> Plan {
+pub(super) fn lay_out(lifetimes: &[Lifetime]) -> ArenaLayout {
     let in_order = in_program_order(lifetimes);
-    largest_first(lifetimes).filter(|(_, size)| *size < in_order.1).unwrap_or(in_order)
+    largest_first(lifetimes).filter(|layout| layout.bytes < in_order.bytes).unwrap_or(in_order)
 }
 
 /// Like [`lay_out`], but where that costs little, the memory of a small buffer rests before it is
 /// used again. Thunks that share memory cannot run side by side, and only small ones gain by that.
-pub(crate) fn lay_out_for_branches(lifetimes: &[Lifetime]) -> Plan {
-    const REST: usize = 8;
-    const NEGLIGIBLE_BYTES: usize = 1 << 20;
+pub(super) fn lay_out_for_branches(lifetimes: &[Lifetime]) -> ArenaLayout {
     let tight = lay_out(lifetimes);
-    let small = tight.1.max(NEGLIGIBLE_BYTES) / (2 * REST);
-    let rest = |&it: &Lifetime| Lifetime {
-        last: it.last + if it.bytes <= small { REST } else { 0 },
-        ..it
-    };
-    let loose = lay_out(&lifetimes.iter().map(rest).collect::<Vec<_>>());
-    if loose.1 <= tight.1.saturating_add(tight.1 / 10).max(NEGLIGIBLE_BYTES) {
-        loose
-    } else {
-        tight
+    let small_bytes = tight.bytes.max(NEGLIGIBLE_BYTES) / (2 * REST_THUNKS);
+    let mut extended = lifetimes.to_vec();
+    for lifetime in extended.iter_mut().filter(|lifetime| lifetime.bytes <= small_bytes) {
+        lifetime.last += REST_THUNKS;
     }
+    let loose = lay_out(&extended);
+    let affordable_bytes = tight.bytes.saturating_add(tight.bytes / 10).max(NEGLIGIBLE_BYTES);
+    if loose.bytes <= affordable_bytes { loose } else { tight }
 }
 
-/// Gives each, from the largest down, the lowest offset that is free for its whole life. That
+/// Gives each lifetime, from the largest down, the lowest offset that is free throughout. That
 /// leaves few holes, but it gives up on a program in which a great many live at once.
-fn largest_first(lifetimes: &[Lifetime]) -> Option<Plan> {
+fn largest_first(lifetimes: &[Lifetime]) -> Option<ArenaLayout> {
     let size = |index: usize| aligned(lifetimes[index].bytes);
     let mut order: Vec<_> = (0..lifetimes.len()).filter(|&index| size(index) > 0).collect();
     order.sort_by_key(|&index| lifetimes[index].first);
-    let (mut neighbours, mut alive) = (vec![Vec::new(); lifetimes.len()], Vec::<usize>::new());
-    let mut pairs_left = (1usize << 20) + 12 * order.len();
+    // For each lifetime, those that overlap it in time and are placed before it.
+    let mut neighbours = vec![Vec::new(); lifetimes.len()];
+    let mut alive = Vec::<usize>::new();
+    let mut pairs_left = MAX_PAIRS + MAX_PAIRS_PER_LIFETIME * order.len();
     for &index in &order {
         alive.retain(|&other| lifetimes[other].last >= lifetimes[index].first);
         pairs_left = pairs_left.checked_sub(alive.len())?;
-        // Each pair is noted with the one that is placed second.
         for &other in &alive {
-            let (earlier, later) =
-                if size(other) >= size(index) { (other, index) } else { (index, other) };
-            neighbours[later].push(earlier);
+            if size(other) >= size(index) {
+                neighbours[index].push(other);
+            } else {
+                neighbours[other].push(index);
+            }
         }
         alive.push(index);
     }
 
-    order.sort_by_key(|&index| std::cmp::Reverse(size(index)));
-    let (mut offsets, mut peak) = (vec![0usize; lifetimes.len()], 0);
+    order.sort_by_key(|&index| Reverse(size(index)));
+    let mut offsets = vec![0usize; lifetimes.len()];
+    let mut bytes = 0;
     for index in order {
         neighbours[index].sort_unstable_by_key(|&other| offsets[other]);
         let mut offset = 0usize;
@@ -71,32 +83,34 @@ fn largest_first(lifetimes: &[Lifetime]) -> Option<Plan> {
             }
         }
         offsets[index] = offset;
-        peak = offset.saturating_add(size(index)).max(peak);
+        bytes = offset.saturating_add(size(index)).max(bytes);
     }
-    Some((offsets, peak))
+    Some(ArenaLayout { offsets, bytes })
 }
 
-/// One pass gives each the smallest gap that fits.
-fn in_program_order(lifetimes: &[Lifetime]) -> Plan {
+/// Gives each lifetime, in the order in which they start, the smallest gap that fits.
+fn in_program_order(lifetimes: &[Lifetime]) -> ArenaLayout {
     let size = |index: usize| aligned(lifetimes[index].bytes);
     let mut starts: Vec<_> = (0..lifetimes.len()).filter(|&index| size(index) > 0).collect();
     let mut ends = starts.clone();
-    starts.sort_by_key(|&index| (lifetimes[index].first, std::cmp::Reverse(size(index))));
+    starts.sort_by_key(|&index| (lifetimes[index].first, Reverse(size(index))));
     ends.sort_by_key(|&index| lifetimes[index].last);
 
-    let (mut offsets, mut gaps, mut peak) = (vec![0; lifetimes.len()], Gaps::default(), 0);
+    let mut offsets = vec![0; lifetimes.len()];
+    let mut bytes = 0;
+    let mut gaps = Gaps::default();
     let mut ends = ends.into_iter().peekable();
     for index in starts {
         while let Some(dead) = ends.next_if(|&old| lifetimes[old].last < lifetimes[index].first) {
             gaps.release(offsets[dead], size(dead));
         }
         offsets[index] = gaps.take(size(index));
-        peak = peak.max(gaps.top);
-        if peak == usize::MAX {
+        bytes = bytes.max(gaps.top);
+        if bytes == usize::MAX {
             break;
         }
     }
-    (offsets, peak)
+    ArenaLayout { offsets, bytes }
 }
 
 /// The free ranges below `top`. No two touch, and none touches `top`.
@@ -164,7 +178,7 @@ mod tests {
                 .map(|(bytes, first, length)| Lifetime { bytes, first, last: first + length })
                 .collect();
             let plans = [in_program_order(&lifetimes), largest_first(&lifetimes).unwrap(), lay_out_for_branches(&lifetimes)];
-            for (offsets, size) in plans {
+            for ArenaLayout { offsets, bytes: size } in plans {
                 let placed: Vec<_> = lifetimes.iter().zip(offsets).filter(|(l, _)| l.bytes > 0).collect();
                 for (i, &(a, at)) in placed.iter().enumerate() {
                     prop_assert!(at % 256 == 0 && at + a.bytes <= size);
@@ -181,6 +195,6 @@ mod tests {
     fn a_chain_needs_two_slots_however_long_it_is() {
         let chain: Vec<_> =
             (0..50_000).map(|i| Lifetime { bytes: 1024, first: i, last: i + 1 }).collect();
-        assert_eq!(lay_out(&chain).1, 2048);
+        assert_eq!(lay_out(&chain).bytes, 2048);
     }
 }

@@ -1,4 +1,154 @@
-//! Optimizes a program, and lays its memory out.
+//! Turns a program into planned thunks with assigned memory.
+//!
+//! The program becomes a [`Graph`](graph::Graph) in SSA form, which the passes rewrite. Lowering
+//! gives thunks again, each of which gets a plan, and buffer assignment lays their memory out.
 
-pub(crate) mod arena;
-pub(crate) mod fuse;
+mod arena;
+pub(crate) mod buffer_assignment;
+mod expression;
+mod from_program;
+mod graph;
+mod lower;
+mod passes;
+mod print;
+pub(crate) mod schedule;
+mod uses;
+mod verify;
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use stream_executor_sdk::ALIGNMENT;
+
+pub(crate) use graph::{Removal, Stage};
+pub(crate) use lower::{Buffers, LoweredThunk};
+
+use crate::base::headroom::Headroom;
+use crate::planning::lowered::LoweredOp;
+use crate::planning::planner::{Failure, Need, Planner, RequestId};
+use crate::program::Node;
+use crate::{Descriptor, Device, Error, Library, Program, Result};
+use graph::Graph;
+use lower::Module;
+
+/// A program after the passes, with a plan for each thunk.
+pub(crate) struct Compiled {
+    pub buffers: Buffers,
+    /// The thunks that run once, at initialize, and compute the derived constants.
+    pub folded: Vec<PlannedThunk>,
+    /// The thunks that each execution runs.
+    pub thunks: Vec<PlannedThunk>,
+    pub removals: Vec<Removal>,
+}
+
+pub(crate) struct PlannedThunk {
+    pub thunk: LoweredThunk,
+    /// It has no calls if the thunk is the host's own.
+    pub op: Arc<LoweredOp>,
+}
+
+/// `libraries` has one for each kind that the program needs.
+///
+/// If a library refuses a thunk that a pass has rewritten, the program is compiled again with that
+/// thunk as it was written. All other thunks keep their rewrites and their plans.
+pub(crate) fn compile(
+    program: &Program,
+    device: &Device,
+    libraries: &[Library],
+) -> Result<Compiled> {
+    let mut planner = Planner::new(device);
+    let mut pinned = HashSet::new();
+    loop {
+        let mut graph = Graph::from_program(program, &pinned)?;
+        passes::run_all(&mut graph, device)?;
+        let module = lower::lower(graph)?;
+        let requests = request_plans(&mut planner, &module, libraries)?;
+        planner.build().map_err(|failure| name_thunk(failure, program, &module, &requests))?;
+
+        let mut is_accepted = true;
+        for (thunk, &request) in module.thunks.iter().zip(&requests) {
+            let Some(Err(refusal)) = request.map(|id| planner.lowered(id)) else { continue };
+            let place = program.place(thunk.position());
+            if !thunk.is_rewritten {
+                return Err(refusal.in_thunk(&place));
+            }
+            tracing::warn!("undoing the rewrite of {place}, since it was refused: {refusal}");
+            pinned.extend(thunk.origins_to_pin());
+            is_accepted = false;
+        }
+        if is_accepted {
+            return tune(planner, module, &requests);
+        }
+    }
+}
+
+/// The request of each thunk. A host's thunk has none.
+fn request_plans(
+    planner: &mut Planner,
+    module: &Module,
+    libraries: &[Library],
+) -> Result<Vec<Option<RequestId>>> {
+    let headroom = Headroom::new(module.thunks.len());
+    let mut requests = Vec::with_capacity(module.thunks.len());
+    for (index, thunk) in module.thunks.iter().enumerate() {
+        headroom.check(index)?;
+        let need = if thunk.is_rewritten { Need::Optional } else { Need::Required };
+        let library = library_of(&thunk.node, libraries);
+        let request = |library| planner.request(library, descriptor(thunk, &module.buffers), need);
+        requests.push(library.map(request));
+    }
+    Ok(requests)
+}
+
+/// The library that runs a thunk, unless the thunk is the host's own.
+pub(crate) fn library_of<'a>(node: &Node, libraries: &'a [Library]) -> Option<&'a Library> {
+    let kind = node.kind()?;
+    libraries.iter().find(|library| library.kind() == kind)
+}
+
+/// What a library is asked to plan for a thunk.
+fn descriptor(thunk: &LoweredThunk, buffers: &Buffers) -> Descriptor {
+    let mut descriptor = thunk.node.descriptor.clone();
+    for (operand, &buffer) in descriptor.operands.iter_mut().zip(&thunk.node.buffers) {
+        // Packing an operand only pays for a thunk that runs more than once.
+        operand.constant = thunk.stage == Stage::Execute && buffers.is_constant(buffer);
+        // A plan depends on an offset only for its alignment. Dropping the rest lets thunks on
+        // different slices share one.
+        operand.layout.offset %= ALIGNMENT / operand.dtype.size();
+    }
+    descriptor
+}
+
+/// The failure's error, with the first thunk that made the failed request.
+fn name_thunk(
+    failure: Failure,
+    program: &Program,
+    module: &Module,
+    requests: &[Option<RequestId>],
+) -> Error {
+    match requests.iter().position(|request| *request == Some(failure.request)) {
+        Some(index) => failure.error.in_thunk(&program.place(module.thunks[index].position())),
+        None => failure.error,
+    }
+}
+
+/// Tunes the thunks that each execution runs, and gives every thunk its plan.
+fn tune(mut planner: Planner, module: Module, requests: &[Option<RequestId>]) -> Result<Compiled> {
+    let Module { buffers, thunks, removals } = module;
+    let executed = thunks.iter().zip(requests).filter(|(thunk, _)| thunk.stage == Stage::Execute);
+    planner.tune(executed.filter_map(|(_, request)| *request));
+
+    let mut compiled = Compiled { buffers, folded: Vec::new(), thunks: Vec::new(), removals };
+    for (thunk, request) in thunks.into_iter().zip(requests) {
+        let op = match *request {
+            Some(request) => planner.lowered(request)?,
+            None => Arc::default(),
+        };
+        let list = match thunk.stage {
+            Stage::Initialize => &mut compiled.folded,
+            Stage::Execute => &mut compiled.thunks,
+        };
+        list.push(PlannedThunk { thunk, op });
+    }
+    Ok(compiled)
+}

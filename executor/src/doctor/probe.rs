@@ -226,7 +226,10 @@ fn exercise(registry: &Registry, device: &str, kind: &Kind) -> Result<()> {
     let device = registry.open(device)?;
     let program = sample_program(kind)?;
     let stream = device.stream()?;
-    program.initialize(&device, &Tensors::new())?.execute(&stream, &[], &mut [])?;
+    let mut executable = program.initialize(&device, &Tensors::new())?;
+    let output = executable.output("y")?;
+    let mut y = device.zeros(output.dtype, output.shape.iter().product())?;
+    executable.execute(&stream, &[], &mut [("y", &mut y)])?;
     stream.synchronize()
 }
 
@@ -234,7 +237,7 @@ fn exercise(registry: &Registry, device: &str, kind: &Kind) -> Result<()> {
 fn sample_program(kind: &Kind) -> Result<Program> {
     let p = ProgramBuilder::new();
     let x = p.state("x", F32, [8, 8, 8]);
-    _ = match kind {
+    let result = match kind {
         kind if *kind == Kind::BLAS => x.matmul(x).emit(),
         kind if *kind == Kind::DNN => x.conv(x).emit(),
         kind if *kind == Kind::FFT => x.rfft(1),
@@ -243,6 +246,7 @@ fn sample_program(kind: &Kind) -> Result<Program> {
             return Err(Error::argument("the probe", format!("has no op of the kind `{other}`")));
         }
     };
+    p.output("y", result);
     p.build()
 }
 

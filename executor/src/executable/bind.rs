@@ -1,226 +1,268 @@
-//! Turns recipes into launches with addresses.
+//! Gives each planned thunk its addresses, and groups the thunks into the steps of an execution.
 
-use std::mem::take;
 use std::ptr;
 
-use super::Store;
-use super::lanes::Footprint;
-use super::launch::{Address, HostStep, Launch, Port, Source, Step};
-use super::replay::{Replayer, Unit};
-use super::verify::{Effects, Variation, View};
-use crate::compiler::arena::Lifetime;
-use crate::planning::lowered::{Recipe, Slot};
-use crate::program::thunk::AnyThunk;
-use crate::program::{Node, Program, Role};
-use crate::runtime::allocator::Block;
-use crate::{Buffer, Operand, Result};
+use indexmap::IndexMap;
 
-pub(super) struct Binder<'a, 'data> {
-    program: &'a Program,
-    store: &'a mut Store<'data>,
-    arena: &'a Block,
-    /// Into the arena: of each buffer, and then of each recipe's scratch.
-    offsets: Vec<usize>,
-    /// Of each buffer in the arena.
-    lifetimes: &'a [Lifetime],
-    /// Whether each buffer is a port with a copy in the arena.
-    mirrors: Vec<bool>,
-    /// Each buffer's place in `ports` or in `state`.
-    places: Vec<usize>,
+use super::Store;
+use super::bound::{BoundThunk, Effects, View};
+use super::constants::{Constants, Form};
+use super::launch::{Address, HostStep, Launch, Port, Source, Step, ThunkLaunches};
+use super::replay::Replayer;
+use super::variation::Variation;
+use crate::base::headroom::Headroom;
+use crate::compiler::buffer_assignment::BufferAssignment;
+use crate::compiler::schedule::Footprint;
+use crate::compiler::{Compiled, LoweredThunk, PlannedThunk};
+use crate::planning::lowered::Argument;
+use crate::program::Role;
+use crate::program::thunk::AnyThunk;
+use crate::runtime::allocator::Block;
+use crate::{Buffer, Device, Program, Result};
+
+/// What an execution enqueues, and the memory that it is bound to.
+pub(super) struct BoundProgram {
+    pub steps: Vec<Step>,
     pub ports: Vec<Port>,
-    pub state: Vec<(String, Buffer)>,
-    pub constants: Vec<Block>,
-    /// The constant that was last packed, since the next thunk may want another slice of it.
-    last_source: Option<Block>,
-    /// Each of the host's thunks and its position, after the units that come before it.
-    stretches: Vec<(Vec<Unit<'a>>, usize, HostStep)>,
-    /// Those since the last of the host's thunks.
-    units: Vec<Unit<'a>>,
+    pub state: IndexMap<String, Buffer>,
 }
 
-impl<'a, 'data> Binder<'a, 'data> {
+/// Where the thunks find a buffer.
+enum Location {
+    /// In the host's buffer for the port with this index.
+    Port(usize),
+    /// In the arena, until the thunk with the index `live_until` has run.
+    Arena {
+        offset: usize,
+        live_until: usize,
+    },
+    State(Block),
+    /// Among the [`Constants`], if any thunk names it.
+    Constant,
+}
+
+/// The thunks up to one of the host's own, or up to the end.
+#[derive(Default)]
+struct Segment<'a> {
+    thunks: Vec<BoundThunk<'a>>,
+    host: Option<HostStep>,
+}
+
+pub(super) struct Binder<'a> {
+    compiled: &'a Compiled,
+    assignment: &'a BufferAssignment,
+    constants: &'a Constants<'a>,
+    arena: &'a Block,
+    device: Device,
+    /// The location of each buffer.
+    locations: Vec<Location>,
+    ports: Vec<Port>,
+    state: IndexMap<String, Buffer>,
+    /// The copies from ports into their staging buffers, which start an execution.
+    copies_in: Vec<Launch>,
+    /// The copies from staging buffers to their ports, which end it.
+    copies_out: Vec<Launch>,
+}
+
+impl<'a> Binder<'a> {
+    /// Finds the location of every buffer, and takes the state from `store`.
     pub fn new(
-        program: &'a Program,
-        store: &'a mut Store<'data>,
+        compiled: &'a Compiled,
+        assignment: &'a BufferAssignment,
+        constants: &'a Constants<'a>,
         arena: &'a Block,
-        offsets: Vec<usize>,
-        lifetimes: &'a [Lifetime],
-        mirrors: Vec<bool>,
+        store: &mut Store<'_>,
     ) -> Result<Self> {
-        let (mut places, mut ports, mut state) = (Vec::new(), Vec::new(), Vec::new());
-        for spec in &program.buffers {
-            places.push(if spec.role == Role::State { state.len() } else { ports.len() });
-            match spec.role {
-                Role::Input | Role::Output | Role::InOut => ports.push(Port::new(spec)),
-                Role::State => state.push((spec.name.clone(), store.state(spec)?)),
-                Role::Constant | Role::Temp => {}
-            }
-        }
-        let (constants, stretches, units) = (Vec::new(), Vec::new(), Vec::new());
-        Ok(Self {
-            program,
-            store,
-            arena,
-            offsets,
-            lifetimes,
-            mirrors,
-            places,
-            ports,
-            state,
+        let mut binder = Self {
+            compiled,
+            assignment,
             constants,
-            stretches,
-            units,
-            last_source: None,
-        })
-    }
-
-    /// The memory of a buffer, unless each execution brings its own.
-    fn memory(&mut self, buffer: usize) -> Result<Option<Block>> {
-        let spec = &self.program.buffers[buffer];
-        Ok(match spec.role {
-            Role::Input | Role::Output if !self.mirrors[buffer] => None,
-            Role::State => Some(self.state[self.places[buffer]].1.block.clone()),
-            Role::Constant => {
-                let block = self.store.constant(spec)?;
-                self.constants.push(block.clone());
-                Some(block)
-            }
-            _ => Some(Block {
-                address: self.arena.address + self.offsets[buffer],
-                ..self.arena.clone()
-            }),
-        })
-    }
-
-    /// Adds the thunk at `position`, which has the recipe `index`.
-    pub fn bind(
-        &mut self,
-        index: usize,
-        position: usize,
-        node: &'a Node,
-        recipe: &Recipe,
-    ) -> Result<()> {
-        if let Some(thunk) = &node.host {
-            return self.bind_host(position, node, &**thunk);
+            arena,
+            device: store.device.clone(),
+            locations: Vec::new(),
+            ports: Vec::new(),
+            state: IndexMap::new(),
+            copies_in: Vec::new(),
+            copies_out: Vec::new(),
+        };
+        let headroom = Headroom::new(compiled.buffers.specs.len());
+        for buffer in 0..compiled.buffers.specs.len() {
+            headroom.check(buffer)?;
+            let location = binder.locate(buffer, store)?;
+            binder.locations.push(location);
         }
-        let scratch = self.arena.address + self.offsets[self.program.buffers.len() + index];
-        // The launches of one plan may not overlap, as if each wrote to the plan itself.
-        let plan = ptr::from_ref(recipe).addr();
-        let mut footprint: Footprint =
-            vec![(scratch..scratch + recipe.scratch_bytes, true), (plan..plan + 1, true)];
+        Ok(binder)
+    }
+
+    fn locate(&mut self, buffer: usize, store: &mut Store<'_>) -> Result<Location> {
+        let spec = &self.compiled.buffers.specs[buffer];
+        let slot = self.assignment.buffers[buffer];
+        let in_arena =
+            slot.map(|slot| Location::Arena { offset: slot.offset, live_until: slot.live_until });
+        Ok(match spec.role {
+            Role::Input | Role::Output | Role::InOut => {
+                let port = self.ports.len();
+                self.ports.push(Port::new(spec));
+                if let Some(slot) = slot {
+                    self.add_staging_copies(port, slot.offset);
+                }
+                in_arena.unwrap_or(Location::Port(port))
+            }
+            Role::State => {
+                let state = store.state(spec)?;
+                let location = Location::State(state.block.clone());
+                self.state.insert(spec.name.clone(), state);
+                location
+            }
+            // A temporary that an execution uses is in the arena, unless it has been folded.
+            Role::Constant | Role::Temp => in_arena.unwrap_or(Location::Constant),
+        })
+    }
+
+    /// Adds the copies between a port and its staging buffer at `offset` in the arena.
+    fn add_staging_copies(&mut self, port: usize, offset: usize) {
+        let spec = &self.ports[port].spec;
+        let bytes = spec.bytes();
+        let staging = Address::Fixed(self.arena.address + offset);
+        let given = Address::InPort { port, offset: 0 };
+        if spec.role != Role::Output {
+            self.copies_in.push(Launch::Copy { to: staging, from: given, bytes });
+        }
+        if spec.role != Role::Input {
+            self.copies_out.push(Launch::Copy { to: given, from: staging, bytes });
+        }
+    }
+
+    /// Binds every thunk, with graphs wherever `replayer` makes them.
+    pub fn bind_all(self, program: &Program, replayer: &mut Replayer<'_>) -> Result<BoundProgram> {
+        let headroom = Headroom::new(self.compiled.thunks.len());
+        let mut steps = Vec::new();
+        for Segment { thunks, host } in self.segments(program)? {
+            if !thunks.is_empty() {
+                let all = replayer.launches(&thunks, headroom)?;
+                let by_thunk = thunks.into_iter().map(|thunk| ThunkLaunches {
+                    position: thunk.position,
+                    launches: thunk.launches,
+                });
+                steps.push(Step::Launches { all, by_thunk: by_thunk.collect() });
+            }
+            steps.extend(host.map(Step::Host));
+        }
+        Ok(BoundProgram { steps, ports: self.ports, state: self.state })
+    }
+
+    fn segments(&self, program: &Program) -> Result<Vec<Segment<'a>>> {
+        let thunks = &self.compiled.thunks;
+        let headroom = Headroom::new(thunks.len());
+        let mut segments = Vec::new();
+        let mut open = Segment::default();
+        open.thunks.extend(copies(&self.copies_in, thunks.first()));
+        for (index, planned) in thunks.iter().enumerate() {
+            headroom.check(index)?;
+            let thunk = &planned.thunk;
+            if let Some(host) = &thunk.node.host {
+                let step = self.bind_host(thunk, &**host);
+                let step = step.map_err(|it| it.in_thunk(&program.place(thunk.position())))?;
+                open.host = Some(step);
+                segments.push(std::mem::take(&mut open));
+            } else {
+                open.thunks.push(self.bind(index, planned));
+            }
+        }
+        open.thunks.extend(copies(&self.copies_out, thunks.last()));
+        segments.push(open);
+        Ok(segments)
+    }
+
+    /// `index` is the thunk's place among those that an execution runs.
+    fn bind(&self, index: usize, PlannedThunk { thunk, op }: &'a PlannedThunk) -> BoundThunk<'a> {
+        let node = &thunk.node;
+        let scratch = self.arena.address + self.assignment.scratch_offsets[index];
         let mut effects = Effects {
             index,
             views: Vec::new(),
-            scratch: scratch..scratch + recipe.scratch_bytes,
-            variation: Variation::of(&node.descriptor, recipe),
+            scratch: scratch..scratch + op.scratch_bytes,
+            variation: Variation::of(&node.descriptor, op),
         };
-        let (mut operands, mut is_fixed) = (Vec::new(), true);
+        let mut addresses = Vec::new();
         for (operand, &buffer) in node.descriptor.operands.iter().zip(&node.buffers) {
-            let range = operand.byte_range();
-            let preparation = recipe.preparations.iter().find(|p| p.operand == operand.index);
-            operands.push(if let Some(preparation) = preparation {
-                let spec = &self.program.buffers[buffer];
-                let block =
-                    self.store.prepared(spec, operand, preparation, &mut self.last_source)?;
-                self.constants.push(block.clone());
-                Address::Fixed(block.address)
-            } else if let Some(Block { address, .. }) = self.memory(buffer)? {
-                footprint.push((address + range.start..address + range.end, operand.is_written()));
-                effects.views.extend(self.view(operand, buffer, address + range.start));
-                Address::Fixed(address + range.start)
-            } else {
-                is_fixed = false;
-                Address::InPort { port: self.places[buffer], offset: range.start }
+            let start = operand.byte_range().start;
+            let mut in_memory = |base: usize, state: Option<&Block>, live_until| {
+                let address = base + start;
+                if !operand.is_empty() {
+                    let state = state.map(|block| block.resource.clone());
+                    effects.views.push(View { operand, buffer, address, state, live_until });
+                }
+                Address::Fixed(address)
+            };
+            addresses.push(match self.locations[buffer] {
+                Location::Port(port) => Address::InPort { port, offset: start },
+                Location::Arena { offset, live_until } => {
+                    in_memory(self.arena.address + offset, None, live_until)
+                }
+                Location::State(ref block) => in_memory(block.address, Some(block), usize::MAX),
+                Location::Constant => {
+                    let block = self.constants.block(Form::read_by(op, operand, buffer));
+                    // A prepared form holds only the view.
+                    let is_prepared = op.preparation(operand.index).is_some();
+                    Address::Fixed(block.address + if is_prepared { 0 } else { start })
+                }
             });
         }
-        let address = |slot: &Slot| match *slot {
-            Slot::Operand(index) => operands[index],
-            Slot::Scratch(offset) => Address::Fixed(scratch + offset),
+
+        let address = |argument: &Argument| match *argument {
+            Argument::Operand(index) => addresses[index],
+            Argument::Scratch(offset) => Address::Fixed(scratch + offset),
         };
-        let launches = recipe.steps.iter().map(|step| Launch::Plan {
-            entry: step.plan.execute,
-            arguments: step.arguments.iter().map(address).collect(),
+        let launches = op.calls.iter().map(|call| Launch::Plan {
+            entry: call.plan.execute,
+            arguments: call.arguments.iter().map(address).collect(),
         });
-        let is_capturable = is_fixed && recipe.is_capturable();
-        self.units.push(Unit {
-            position,
-            launches: launches.collect(),
-            footprint: is_capturable.then_some(footprint),
-            effects: if is_capturable { effects } else { Effects::default() },
-        });
-        Ok(())
-    }
-
-    /// The operand whose first element is at `address`, unless it is constant or empty.
-    fn view(&self, operand: &'a Operand, buffer: usize, address: usize) -> Option<View<'a>> {
-        let role = self.program.buffers[buffer].role;
-        if role == Role::Constant || operand.is_empty() {
-            return None;
+        let mut bound = BoundThunk::outside_graphs(thunk.position(), launches.collect());
+        let is_fixed = addresses.iter().all(|address| matches!(address, Address::Fixed(_)));
+        if is_fixed && op.is_capturable() {
+            bound.footprint = Some(footprint(&effects, ptr::from_ref(&**op).addr()));
+            bound.effects = effects;
         }
-        let is_state = role == Role::State;
-        let live_until = if is_state { usize::MAX } else { self.lifetimes[buffer].last };
-        let state = is_state.then(|| self.state[self.places[buffer]].1.block.resource.clone());
-        Some(View { operand, buffer, address, state, live_until })
+        bound
     }
 
-    fn bind_host(&mut self, position: usize, node: &Node, thunk: &dyn AnyThunk) -> Result<()> {
-        let device = self.store.device.clone();
-        let mut step = HostStep::new(thunk.initialize_any(&device, &node.descriptor)?);
+    fn bind_host(&self, thunk: &LoweredThunk, host: &dyn AnyThunk) -> Result<HostStep> {
+        let node = &thunk.node;
+        let initialized = host.initialize_any(&self.device, &node.descriptor)?;
+        let mut step = HostStep::new(thunk.position(), initialized);
         for (operand, &buffer) in node.descriptor.operands.iter().zip(&node.buffers) {
-            let spec = &self.program.buffers[buffer];
-            let source = match self.memory(buffer)? {
-                Some(block) => {
-                    Source::Own(Buffer::within(block, spec.dtype, spec.elements(), &device))
-                }
-                None => Source::Port(self.places[buffer]),
+            let spec = &self.compiled.buffers.specs[buffer];
+            let own = |block| {
+                Source::Own(Buffer::within(block, spec.dtype, spec.elements(), &self.device))
+            };
+            let source = match self.locations[buffer] {
+                Location::Port(port) => Source::Port(port),
+                Location::Arena { offset, .. } => own(self.arena.at(offset)),
+                Location::State(ref block) => own(block.clone()),
+                Location::Constant => own(self.constants.block(Form::whole(buffer)).clone()),
             };
             step.add(operand, source);
         }
-        self.stretches.push((take(&mut self.units), position, step));
-        Ok(())
+        Ok(step)
     }
+}
 
-    /// The copies into the mirrors of inputs, or out of those of outputs. They count as work of the
-    /// thunk at `position`.
-    fn copies(&self, role: Role, position: usize) -> Option<Unit<'a>> {
-        let buffers = self.program.buffers.iter().enumerate();
-        let copies = buffers.filter(|&(buffer, spec)| self.mirrors[buffer] && spec.role == role);
-        let copies = copies.map(|(buffer, spec)| {
-            let mirror = Address::Fixed(self.arena.address + self.offsets[buffer]);
-            let port = Address::InPort { port: self.places[buffer], offset: 0 };
-            let (to, from) = if role == Role::Input { (mirror, port) } else { (port, mirror) };
-            Launch::Copy { to, from, bytes: spec.bytes() }
-        });
-        let launches: Vec<_> = copies.collect();
-        (!launches.is_empty()).then_some(Unit {
-            position,
-            launches,
-            footprint: None,
-            effects: Effects::default(),
-        })
-    }
+/// The staging copies as work of the thunk `beside` which they run, if there are any.
+fn copies<'a>(launches: &[Launch], beside: Option<&PlannedThunk>) -> Option<BoundThunk<'a>> {
+    let position = beside.filter(|_| !launches.is_empty())?.thunk.position();
+    Some(BoundThunk::outside_graphs(position, launches.to_vec()))
+}
 
-    /// All that has been bound, with graphs wherever `replayer` makes them.
-    pub fn steps(&mut self, replayer: &mut Replayer<'_>) -> Result<Vec<Step>> {
-        self.last_source = None;
-        let mut last = take(&mut self.units);
-        last.extend(self.copies(Role::Output, self.program.thunks.len().saturating_sub(1)));
-        let stretches = take(&mut self.stretches).into_iter();
-        let stretches = stretches.map(|(units, position, host)| (units, Some((position, host))));
-        let mut steps = Vec::new();
-        for (index, (mut units, host)) in stretches.chain([(last, None)]).enumerate() {
-            let first = units.first().map(|unit| unit.position).or(host.as_ref().map(|it| it.0));
-            units.splice(
-                ..0,
-                first.filter(|_| index == 0).and_then(|it| self.copies(Role::Input, it)),
-            );
-            if !units.is_empty() {
-                let all = replayer.launches(&units)?;
-                let each = units.into_iter().map(|unit| (unit.position, unit.launches)).collect();
-                steps.push(Step::Launches { all, each });
-            }
-            steps.extend(host.map(|(position, host)| Step::Host(position, host)));
-        }
-        Ok(steps)
+/// The memory that a thunk with `effects` touches. `plan` is the address of its lowered op.
+fn footprint(effects: &Effects<'_>, plan: usize) -> Footprint {
+    // The launches of one plan may not overlap, as if each wrote to the plan itself.
+    let writes = vec![effects.scratch.clone(), plan..plan + 1];
+    let mut footprint = Footprint { reads: Vec::new(), writes };
+    for view in &effects.views {
+        let is_written = view.operand.is_written();
+        let ranges = if is_written { &mut footprint.writes } else { &mut footprint.reads };
+        ranges.push(view.range());
     }
+    footprint
 }

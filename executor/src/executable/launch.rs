@@ -6,22 +6,25 @@ use stream_executor_sdk::{self as sdk, Direction, Operand};
 
 use crate::plugin::{Entry, RawStream};
 use crate::program::{BufferSpec, InitializedThunk, Role};
-use crate::{Buffer, DType, Result, Stream};
+use crate::{Buffer, Result, Stream};
 
-/// An input or an output.
+/// A buffer that each execution brings: an input, an output, or both.
 pub(super) struct Port {
-    pub name: String,
-    pub dtype: DType,
+    pub spec: BufferSpec,
+    /// The number of elements.
     pub len: usize,
-    pub written: bool,
     /// The host's buffer, during an execution.
     pub bound: Option<Buffer>,
 }
 
 impl Port {
     pub fn new(spec: &BufferSpec) -> Self {
-        let (name, written) = (spec.name.clone(), spec.role == Role::Output);
-        Self { name, dtype: spec.dtype, len: spec.elements(), written, bound: None }
+        Self { spec: spec.clone(), len: spec.elements(), bound: None }
+    }
+
+    /// Whether the host gives it among the outputs.
+    pub fn is_written(&self) -> bool {
+        self.spec.role != Role::Input
     }
 }
 
@@ -35,7 +38,7 @@ pub(super) enum Address {
 pub(super) enum Launch {
     /// A thunk's plan, or a graph.
     Plan { entry: Entry, arguments: Box<[Address]> },
-    /// Between a port and its mirror.
+    /// Between a port and its staging buffer.
     Copy { to: Address, from: Address, bytes: usize },
 }
 
@@ -50,8 +53,8 @@ impl Launch {
                 ports[port].bound.as_ref().map_or(0, Buffer::address) + offset
             }
         };
-        // SAFETY: the caller's promise. Validation keeps each view inside its buffer, and clear of
-        // what the thunk writes.
+        // SAFETY: the caller keeps the memory and the plan for this work. Validation keeps each view
+        // inside its buffer, and clear of what the thunk writes.
         unsafe {
             match self {
                 Self::Plan { entry, arguments } => {
@@ -65,14 +68,22 @@ impl Launch {
     }
 }
 
+/// A part of an execution.
 pub(super) enum Step {
     /// Launches that are submitted as one.
     Launches {
         all: Vec<Launch>,
-        /// The same work with no graph, by the position of its thunk.
-        each: Vec<(usize, Vec<Launch>)>,
+        /// The same work with no graph, for profiling.
+        by_thunk: Vec<ThunkLaunches>,
     },
-    Host(usize, HostStep),
+    /// A thunk of the host's own.
+    Host(HostStep),
+}
+
+/// The launches of the thunk at `position`.
+pub(super) struct ThunkLaunches {
+    pub position: usize,
+    pub launches: Vec<Launch>,
 }
 
 /// Where a host's thunk gets one of its buffers.
@@ -82,14 +93,15 @@ pub(super) enum Source {
 }
 
 pub(super) struct HostStep {
+    pub position: usize,
     thunk: Box<dyn InitializedThunk>,
     reads: Vec<(String, Source)>,
     writes: Vec<(String, Source)>,
 }
 
 impl HostStep {
-    pub fn new(thunk: Box<dyn InitializedThunk>) -> Self {
-        Self { thunk, reads: Vec::new(), writes: Vec::new() }
+    pub fn new(position: usize, thunk: Box<dyn InitializedThunk>) -> Self {
+        Self { position, thunk, reads: Vec::new(), writes: Vec::new() }
     }
 
     pub fn add(&mut self, operand: &Operand, source: Source) {

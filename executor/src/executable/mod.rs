@@ -1,12 +1,14 @@
 //! An initialized program. Executing it only enqueues.
 
 mod bind;
-mod headroom;
+mod bound;
+mod constants;
 mod initialize;
-mod lanes;
 mod launch;
 mod replay;
 mod store;
+mod summary;
+mod variation;
 mod verify;
 
 use std::collections::HashMap;
@@ -20,11 +22,15 @@ use stream_executor_sdk::{ALIGNMENT, quoted};
 
 use crate::base::error::list;
 use crate::plugin::{RawEvent, RawStream};
+use crate::program::{BufferSpec, Role};
 use crate::runtime::buffer::{bindings, check_disjoint};
 use crate::runtime::order::{Claim, Member, Resource, refuse_misuse};
 use crate::{Buffer, Device, Error, Kind, Result, Stream};
+use bind::BoundProgram;
 use launch::{Launch, Port, Step};
 pub use store::Store;
+use summary::Summary;
+pub use summary::ThunkInfo;
 
 /// A program with all its plans and memory, for one device.
 ///
@@ -46,52 +52,25 @@ pub struct Executable {
     device: Device,
 }
 
-/// How one thunk is computed.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct ThunkInfo {
-    /// The name that the program gave it.
-    pub name: Option<String>,
-    /// Its op.
-    pub op: String,
-    /// The provider that built its plan, or `host`.
-    pub provider: String,
-    /// The provider's name for the way it is computed.
-    pub algorithm: String,
-    /// The scratch memory that it needs, staged copies included.
-    pub workspace_bytes: usize,
-    /// The position of the later thunk whose plan does its work too.
-    pub fused_into: Option<usize>,
-    /// Whether it is replayed as part of a graph.
-    pub is_in_graph: bool,
-}
-
-struct Summary {
-    pub thunks: Vec<ThunkInfo>,
-    pub providers: Vec<(Kind, String)>,
-    pub arena_bytes: usize,
-}
-
 impl Executable {
     fn new(
         device: Device,
-        steps: Vec<Step>,
-        ports: Vec<Port>,
-        state: Vec<(String, Buffer)>,
+        bound: BoundProgram,
         owned: [Arc<Resource>; 2],
         summary: Summary,
     ) -> Self {
-        let port_named = ports.iter().enumerate().map(|(i, port)| (port.name.clone(), i)).collect();
-        let claims = Vec::with_capacity(ports.len() + state.len() + owned.len() + 1);
-        let resources = state.iter().map(|(_, buffer)| &buffer.block.resource).chain(&owned);
-        let mut own_memory: Vec<_> =
-            resources.map(|resource| Arc::as_ptr(resource).addr()).collect();
+        let BoundProgram { steps, ports, state } = bound;
+        let port_names = ports.iter().map(|port| port.spec.name.clone());
+        let resources = state.values().map(|buffer| &buffer.block.resource).chain(&owned);
+        let mut own_memory: Vec<_> = resources.map(|it| Arc::as_ptr(it).addr()).collect();
         own_memory.sort_unstable();
+        // The last claim is that of the communicator.
+        let claims = Vec::with_capacity(ports.len() + state.len() + owned.len() + 1);
         Self {
             steps,
+            port_named: port_names.zip(0..).collect(),
             ports,
-            port_named,
-            state: state.into_iter().collect(),
+            state,
             own_memory,
             owned,
             claims,
@@ -100,7 +79,8 @@ impl Executable {
         }
     }
 
-    /// Enqueues one execution, with a buffer for each input and each output.
+    /// Enqueues one execution, with a buffer for each input and each output. A buffer that the
+    /// program both reads and writes ([`Role::InOut`]) is given among the outputs.
     ///
     /// It builds no plan, allocates nothing, and blocks only if the stream's queue is full.
     /// Replicas may fill theirs while they wait for each other, so give each a thread of its own.
@@ -115,7 +95,7 @@ impl Executable {
     }
 
     /// Executes once, thunk by thunk and with no graph, and waits for that. Gives the time on the
-    /// device's clock in which each thunk ran. That of one that is fused into another is empty.
+    /// device's clock in which each thunk ran. The span of a thunk that is fused or removed is empty.
     pub fn profile(
         &mut self,
         stream: &Stream,
@@ -130,10 +110,11 @@ impl Executable {
             self.with_bound(stream, inputs, outputs, |this| this.enqueue_timed(stream, &events));
         enqueued.and(stream.synchronize())?;
 
-        let (mut spans, mut end) = (Vec::new(), Duration::ZERO);
+        let mut spans = Vec::new();
+        let mut end = Duration::ZERO;
         for (thunk, event) in self.thunks().iter().zip(&events[1..]) {
             let start = end;
-            if thunk.fused_into.is_none() {
+            if thunk.is_launched() {
                 end = event.elapsed_since(&events[0]).map_err(|error| device.error(error))?;
             }
             spans.push(start..end);
@@ -172,11 +153,12 @@ impl Executable {
 
     fn bind<'a>(&mut self, given: impl Iterator<Item = (&'a str, &'a Buffer, bool)>) -> Result<()> {
         for (name, buffer, written) in given {
-            let index = self.port_named.get(name).filter(|&&i| self.ports[i].written == written);
-            let index = *index.ok_or_else(|| self.misbound(name, "is not expected there"))?;
+            let index = self.port_named.get(name).copied();
+            let index = index.filter(|&index| self.ports[index].is_written() == written);
+            let index = index.ok_or_else(|| self.misbound(name, "is not expected there"))?;
             let port = &mut self.ports[index];
             self.device.check_owns(buffer.device(), || quoted(name))?;
-            buffer.check_holds(port.dtype, port.len, || quoted(name))?;
+            buffer.check_holds(port.spec.dtype, port.len, || quoted(name))?;
             if !buffer.address().is_multiple_of(ALIGNMENT) {
                 let reason =
                     format!("is not aligned to {ALIGNMENT} bytes; copy it to a new buffer");
@@ -191,10 +173,16 @@ impl Executable {
                     "is the program's own memory; copy it first",
                 ));
             }
-            self.claims.push(if written { buffer.claim_write() } else { buffer.claim_read() });
+            self.claims.push(if !written {
+                buffer.claim_read()
+            } else if self.ports[index].spec.role == Role::InOut {
+                Claim::update(&buffer.block.resource)
+            } else {
+                buffer.claim_write()
+            });
         }
         if let Some(missing) = self.ports.iter().find(|port| port.bound.is_none()) {
-            return Err(self.misbound(&missing.name, "is missing"));
+            return Err(self.misbound(&missing.spec.name, "is missing"));
         }
         self.claims.extend(self.state.values().map(|state| Claim::update(&state.block.resource)));
         self.claims.extend(self.owned.iter().map(Claim::write));
@@ -214,39 +202,74 @@ impl Executable {
                 // SAFETY: `bind` has checked and claimed every buffer, the plans and the arena.
                 stream.submit_marked(claims, |stream| unsafe { enqueue_all(all, stream, ports) })
             }
-            Step::Host(_, step) => step.execute(stream, ports),
+            Step::Host(step) => step.execute(stream, ports),
         })
     }
 
     /// Records the first of `events` at the start, and one more for each position after its thunk.
     fn enqueue_timed(&mut self, stream: &Stream, events: &[RawEvent]) -> Result<()> {
-        // The device is held back, or it would wait for the host between short thunks. That cannot
-        // last, since the queue may fill up.
+        // The device is held back, or it would wait for the host between short thunks. The hold has
+        // a time limit, since the queue may fill up and block this thread.
         let (_held, released) = mpsc::channel::<()>();
         stream.call_host(move || _ = released.recv_timeout(Duration::from_millis(250)))?;
         let Self { steps, ports, claims, .. } = self;
         let record = |index: usize| stream.submit(&mut [], |stream| stream.record(&events[index]));
-        stream.submit(claims, |_| Ok(())).and_then(|()| record(0))?;
-        steps.iter_mut().try_for_each(|step| match step {
-            Step::Launches { each, .. } => stream.submit(claims, |stream| {
-                each.iter().try_for_each(|(position, launches)| {
-                    // SAFETY: as in `enqueue`.
-                    unsafe { enqueue_all(launches, stream, ports) }?;
-                    stream.record(&events[position + 1])
-                })
-            }),
-            Step::Host(position, step) => {
-                step.execute(stream, ports).and_then(|()| record(*position + 1))
+        // The first event follows the waits for other streams, which this submission makes.
+        stream.submit(claims, |_| Ok(()))?;
+        record(0)?;
+        for step in steps {
+            match step {
+                Step::Launches { by_thunk, .. } => stream.submit(claims, |stream| {
+                    for thunk in by_thunk.iter() {
+                        // SAFETY: `bind` has checked and claimed every buffer, the plans and the
+                        // arena.
+                        unsafe { enqueue_all(&thunk.launches, stream, ports) }?;
+                        stream.record(&events[thunk.position + 1])?;
+                    }
+                    Ok(())
+                })?,
+                Step::Host(step) => {
+                    step.execute(stream, ports)?;
+                    record(step.position + 1)?;
+                }
             }
-        })
+        }
+        Ok(())
     }
 
     #[cold]
     fn misbound(&self, name: &str, problem: &str) -> Error {
-        let names =
-            |written| list(self.ports.iter().filter(|p| p.written == written).map(|p| &p.name));
-        let ports = format!("the inputs are [{}] and the outputs [{}]", names(false), names(true));
-        Error::argument(quoted(name), format!("{problem}; {ports}"))
+        let inputs = list(self.inputs().map(|spec| &spec.name));
+        let outputs = list(self.outputs().map(|spec| &spec.name));
+        let reason = format!("{problem}; the inputs are [{inputs}] and the outputs [{outputs}]");
+        Error::argument(quoted(name), reason)
+    }
+
+    /// The buffers that [`Self::execute`] takes as inputs, in the program's order.
+    pub fn inputs(&self) -> impl Iterator<Item = &BufferSpec> {
+        self.ports.iter().filter(|port| !port.is_written()).map(|port| &port.spec)
+    }
+
+    /// The buffers that [`Self::execute`] takes as outputs, in the program's order. Those with
+    /// the role [`Role::InOut`] are among them.
+    pub fn outputs(&self) -> impl Iterator<Item = &BufferSpec> {
+        self.ports.iter().filter(|port| port.is_written()).map(|port| &port.spec)
+    }
+
+    /// The input of this name.
+    pub fn input(&self, name: &str) -> Result<&BufferSpec> {
+        let port = self.port(name).filter(|port| !port.is_written());
+        port.map(|port| &port.spec).ok_or_else(|| self.misbound(name, "is no input"))
+    }
+
+    /// The output of this name.
+    pub fn output(&self, name: &str) -> Result<&BufferSpec> {
+        let port = self.port(name).filter(|port| port.is_written());
+        port.map(|port| &port.spec).ok_or_else(|| self.misbound(name, "is no output"))
+    }
+
+    fn port(&self, name: &str) -> Option<&Port> {
+        self.port_named.get(name).map(|&index| &self.ports[index])
     }
 
     /// A handle to a state buffer, through which the host can read, write or zero it.
@@ -285,7 +308,7 @@ unsafe fn enqueue_all(
     stream: &RawStream,
     ports: &[Port],
 ) -> stream_executor_sdk::Result<()> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller has bound the ports, and keeps all that the launches name for this work.
     launches.iter().try_for_each(|launch| unsafe { launch.enqueue(stream, ports) })
 }
 

@@ -1,11 +1,12 @@
 //! The constants and state that programs on one device share.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
 use stream_executor_sdk::quoted;
 
-use crate::planning::lowered::Preparation;
+use crate::base::error::list;
 use crate::program::{BufferSpec, Role};
 use crate::runtime::allocator::Block;
 use crate::runtime::order::Resource;
@@ -14,103 +15,130 @@ use crate::{Buffer, DType, Device, Error, Layout, Result, Tensors};
 /// Lets several programs share their state, and one copy of each constant in each packed layout.
 ///
 /// A host with a few shapes, such as a prompt and then single tokens, initializes a program for
-/// each with [`Program::initialize_in`](super::Program::initialize_in). Buffers are matched by
+/// each with [`Program::initialize_in`](crate::Program::initialize_in). Buffers are matched by
 /// name. The executables keep what they use, so the store may be dropped before them.
+///
+/// The store keeps a state until [`Self::drop_state`], and a constant only while some executable
+/// uses it.
 pub struct Store<'data> {
     pub(super) device: Device,
-    data: &'data Tensors,
-    state: HashMap<String, (Vec<usize>, Buffer)>,
-    /// Weak, so that a constant that every plan has packed does not stay beside its packed forms.
-    constants: HashMap<ConstantKey, (Weak<Resource>, usize)>,
+    data: Cow<'data, Tensors>,
+    state: HashMap<String, SharedState>,
+    constants: HashMap<ConstantKey, SharedConstant>,
 }
 
-/// A constant's name and type, and which form of which view of it.
-type ConstantKey = (String, DType, Option<(Layout, String)>);
+struct SharedState {
+    shape: Vec<usize>,
+    buffer: Buffer,
+}
+
+/// It is weak, so that a constant which every plan has packed does not stay beside its packed forms.
+struct SharedConstant {
+    resource: Weak<Resource>,
+    address: usize,
+}
+
+/// Names the contents of a constant's memory, whichever program made it.
+#[derive(PartialEq, Eq, Hash)]
+pub(super) struct ConstantKey {
+    pub source: ConstantSource,
+    pub dtype: DType,
+    pub bytes: usize,
+    /// The view of it that has been prepared for a plan, and that preparation's key.
+    pub prepared: Option<(Layout, String)>,
+}
+
+#[derive(PartialEq, Eq, Hash)]
+pub(super) enum ConstantSource {
+    /// The tensor of this name.
+    Tensor(String),
+    /// Folded thunks, by the hash of what they compute.
+    Derived(u128),
+}
+
+impl Store<'static> {
+    /// A store that owns `data`, so that it can live in a struct beside its executables.
+    pub fn owning(device: &Device, data: Tensors) -> Self {
+        Self::with_data(device, Cow::Owned(data))
+    }
+}
 
 impl<'data> Store<'data> {
     /// A store whose constants, and any initial state, come from `data`.
     pub fn new(device: &Device, data: &'data Tensors) -> Self {
+        Self::with_data(device, Cow::Borrowed(data))
+    }
+
+    fn with_data(device: &Device, data: Cow<'data, Tensors>) -> Self {
         Self { device: device.clone(), data, state: HashMap::new(), constants: HashMap::new() }
+    }
+
+    /// Lets go of the state of this name. Its memory is freed with the last executable that uses
+    /// it, and the next program that names it starts it anew.
+    pub fn drop_state(&mut self, name: &str) -> Result<()> {
+        if self.state.remove(name).is_some() {
+            return Ok(());
+        }
+        let mut known: Vec<_> = self.state.keys().collect();
+        known.sort();
+        let reason = format!("is no state of the store, which has [{}]", list(known));
+        Err(Error::argument(quoted(name), reason))
     }
 
     /// Finds a missing or misshapen tensor, before any plan is built.
     pub(super) fn check(&self, spec: &BufferSpec) -> Result<()> {
-        if spec.role == Role::Constant
-            || (spec.role == Role::State && self.data.contains(&spec.name))
-        {
+        let has_initial_state = spec.role == Role::State && self.data.contains(&spec.name);
+        if spec.role == Role::Constant || has_initial_state {
             self.data.matching(&spec.name, spec.dtype, &spec.shape)?;
         }
         Ok(())
     }
 
-    fn upload(&self, spec: &BufferSpec) -> Result<Buffer> {
-        let buffer =
-            self.device.upload_tensor(&self.data.get_as(&spec.name, spec.dtype, &spec.shape)?)?;
+    /// A new buffer with the tensor that `spec` names.
+    pub(super) fn upload(&self, spec: &BufferSpec) -> Result<Buffer> {
+        let tensor = self.data.get_as(&spec.name, spec.dtype, &spec.shape)?;
+        let buffer = self.device.upload_tensor(&tensor)?;
         // No other buffer is likely to want a weight's memory.
         buffer.block.keep_out_of_pool();
         Ok(buffer)
     }
 
+    /// The state that `spec` names, which is made if no earlier program has.
     pub(super) fn state(&mut self, spec: &BufferSpec) -> Result<Buffer> {
         if !self.state.contains_key(&spec.name) {
-            let given = self.data.contains(&spec.name);
-            let buffer = if given {
-                self.upload(spec)
+            let buffer = if self.data.contains(&spec.name) {
+                self.upload(spec)?
             } else {
-                self.device.zeros(spec.dtype, spec.elements())
+                self.device.zeros(spec.dtype, spec.elements())?
             };
-            self.state.insert(spec.name.clone(), (spec.shape.clone(), buffer?));
+            self.state.insert(spec.name.clone(), SharedState { shape: spec.shape.clone(), buffer });
         }
-        let (shape, buffer) = &self.state[&spec.name];
-        if (buffer.dtype(), shape) == (spec.dtype, &spec.shape) {
+        let SharedState { shape, buffer } = &self.state[&spec.name];
+        if buffer.dtype() == spec.dtype && *shape == spec.shape {
             return Ok(buffer.alias());
         }
+        let earlier = Layout::dense(buffer.dtype(), shape.clone());
         Err(Error::InvalidData {
             subject: format!("the state {}", quoted(&spec.name)),
-            reason: format!(
-                "is {}{shape:?} in an earlier program, but {} here",
-                buffer.dtype(),
-                spec.layout()
-            ),
+            reason: format!("is {earlier} in an earlier program, but {} here", spec.layout()),
         })
     }
 
-    /// A whole constant, as the program declares it.
-    pub(super) fn constant(&mut self, spec: &BufferSpec) -> Result<Block> {
-        self.cached((spec.name.clone(), spec.dtype, None), |store| Ok(store.upload(spec)?.block))
+    /// The constant with this key, if some executable still holds it.
+    pub(super) fn constant(&self, key: &ConstantKey) -> Option<Block> {
+        let SharedConstant { resource, address } = self.constants.get(key)?;
+        Some(Block { resource: resource.upgrade()?, address: *address })
     }
 
-    /// The form of a view of a constant that a plan wants. `view` has been validated. If the
-    /// whole constant has to be uploaded, it is left in `source`.
-    pub(super) fn prepared(
-        &mut self,
-        spec: &BufferSpec,
-        view: &Layout,
-        preparation: &Preparation,
-        source: &mut Option<Block>,
-    ) -> Result<Block> {
-        let form = Some((view.clone(), preparation.key.clone()));
-        self.cached((spec.name.clone(), spec.dtype, form), |store| {
-            let whole = source.insert(store.constant(spec)?).clone();
-            let source = Block { address: whole.address + view.byte_range().start, ..whole };
-            // SAFETY: validation has kept the view inside its buffer, all of which was uploaded.
-            unsafe { preparation.run(&store.device.open, source) }
-        })
+    /// Offers a constant to later programs.
+    pub(super) fn share_constant(&mut self, key: ConstantKey, block: &Block) {
+        let resource = Arc::downgrade(&block.resource);
+        self.constants.insert(key, SharedConstant { resource, address: block.address });
     }
 
-    fn cached(
-        &mut self,
-        key: ConstantKey,
-        make: impl FnOnce(&mut Self) -> Result<Block>,
-    ) -> Result<Block> {
-        if let Some((resource, address)) = self.constants.get(&key)
-            && let Some(resource) = resource.upgrade()
-        {
-            return Ok(Block { resource, address: *address });
-        }
-        let block = make(self)?;
-        self.constants.insert(key, (Arc::downgrade(&block.resource), block.address));
-        Ok(block)
+    /// Forgets the constants that no executable holds any more.
+    pub(super) fn forget_freed_constants(&mut self) {
+        self.constants.retain(|_, constant| constant.resource.strong_count() > 0);
     }
 }
 

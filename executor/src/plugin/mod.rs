@@ -12,7 +12,7 @@ mod log;
 
 pub(crate) use device::{RawDevice, RawEvent, RawMemory, RawPlatform, RawStream};
 pub(crate) use fork::{is_forked, watch_for_fork};
-pub(crate) use library::{Entry, RawFactory, RawLibrary, RawPacking, RawPlan};
+pub(crate) use library::{Entry, RawFactory, RawLibrary, RawPlan};
 pub(crate) use load::{Entries, open_library};
 use stream_executor_abi::{self as abi, Growable};
 use stream_executor_sdk::{Error, Result, ffi};

@@ -215,6 +215,11 @@ impl Program {
         &self.buffers
     }
 
+    /// How an error names the thunk at `position`.
+    pub(crate) fn place(&self, position: usize) -> String {
+        self.thunks[position].place(position)
+    }
+
     /// Each thunk's descriptor, and the buffer behind each of its operands.
     pub(crate) fn operations(&self) -> impl Iterator<Item = (&Descriptor, &[usize])> {
         self.thunks.iter().map(|node| (&node.descriptor, node.buffers.as_slice()))

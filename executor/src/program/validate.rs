@@ -8,7 +8,7 @@ use stream_executor_sdk::ops::{Invalid, Op, Schema};
 use stream_executor_sdk::{Operand, quoted};
 
 use super::{BufferSpec, Node, Program, Role, custom_call, unwritten};
-use crate::planning::library::normalize;
+use crate::planning::descriptor::normalize;
 use crate::{Error, Result};
 
 /// The line of the host's source that added each buffer and each thunk. A file has none.

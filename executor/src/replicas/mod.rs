@@ -181,16 +181,16 @@ impl Program {
         };
         let (program, data, fingerprint) = (self.clone(), data.clone(), self.fingerprint());
         let built = replicas.phase("building its plans", &group).run(devices, move |device| {
-            let (executable, rehearsal) = program.build(&mut Store::new(&device, &data))?;
+            let (executable, warm_ups) = program.build(&mut Store::new(&device, &data))?;
             let roll_call = device.member().map(|_| RollCall::new(&device, fingerprint));
-            Ok((executable, rehearsal, roll_call.transpose()?))
+            Ok((executable, warm_ups, roll_call.transpose()?))
         })?;
         let ready =
             replicas.phase("warming up its collectives", &group).run(built, |mut built| {
-                if let (_, rehearsal, Some(roll_call)) = &mut built {
+                if let (_, warm_ups, Some(roll_call)) = &mut built {
                     // The collectives of different programs must never meet.
                     roll_call.take()?;
-                    rehearsal.run()?;
+                    warm_ups.run()?;
                     roll_call.take()?;
                 }
                 // Freeing memory waits for the device, so that is left until no collective runs.

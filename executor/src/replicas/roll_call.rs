@@ -1,7 +1,6 @@
 //! A barrier across all processes, which also shows that all replicas have the same program.
 
 use crate::DType::I64;
-use crate::planning::lowered::Recipe;
 use crate::{Buffer, Descriptor, Device, Error, HostBuffer, Layout, Plan, Result, Stream};
 
 pub(super) struct RollCall {
@@ -19,7 +18,7 @@ impl RollCall {
         let gather = Descriptor::new("all_gather")
             .read("x", Layout::dense(I64, []))
             .write("out", Layout::dense(I64, [device.replica_count()]));
-        Plan::new(&library, Recipe::new(&library, &gather)?, gather, &[])
+        Plan::untuned(&library, gather)
     }
 
     /// Prepares the barrier for a program with this `fingerprint`. No collective runs yet.

@@ -63,6 +63,11 @@ pub(crate) struct Block {
 }
 
 impl Block {
+    /// The same allocation, from `offset` bytes further on.
+    pub fn at(&self, offset: usize) -> Self {
+        Self { resource: self.resource.clone(), address: self.address + offset }
+    }
+
     /// Has it freed for real, which also waits for any work on it that the executor never saw.
     pub fn keep_out_of_pool(&self) {
         if let Some(allocation) = self.resource.contents::<Allocation>() {

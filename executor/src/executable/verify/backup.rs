@@ -10,8 +10,8 @@ use stream_executor_sdk::{self as sdk, Direction, Space};
 
 use super::ranges;
 use crate::Result;
-use crate::executable::replay::Unit;
-use crate::planning::lowered::Bump;
+use crate::executable::bound::BoundThunk;
+use crate::planning::bump::Bump;
 use crate::plugin::RawStream;
 use crate::runtime::allocator::Block;
 use crate::runtime::device::OpenDevice;
@@ -33,18 +33,18 @@ struct Part {
 }
 
 impl StateBackup {
-    /// As large as the state that `units` touch.
-    pub fn new(device: &OpenDevice, units: &[Unit<'_>]) -> Result<Self> {
-        let touched = ranges::in_state(units);
+    /// As large as the state that `thunks` touch.
+    pub fn new(device: &OpenDevice, thunks: &[BoundThunk<'_>]) -> Result<Self> {
+        let touched = ranges::in_state(thunks);
         if touched.is_empty() {
             return Ok(Self::default());
         }
         let mut size = Bump::default();
         let offsets: Vec<_> = touched.iter().map(|range| size.take(range.len())).collect();
-        let memory = device.allocate(Space::Device, size.0)?;
+        let memory = device.allocate(Space::Device, size.bytes)?;
         let place = |(state, offset)| Part { state, copy: memory.address + offset };
         let parts = touched.into_iter().zip(offsets).map(place).collect();
-        let views = units.iter().flat_map(|unit| &unit.effects.views);
+        let views = thunks.iter().flat_map(|thunk| &thunk.effects.views);
         let resources = views.filter_map(|view| view.state.clone()).collect();
         Ok(Self { memory: Some(memory), resources, parts })
     }

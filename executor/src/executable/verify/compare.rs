@@ -4,7 +4,7 @@ use bytemuck::pod_read_unaligned as read;
 use half::{bf16, f16};
 
 use super::results::Sampled;
-use super::variation::{Repeatability, Variation};
+use crate::executable::variation::{Repeatability, Variation};
 use crate::{DType, Layout};
 
 /// The windows of a result, end to end.
@@ -159,7 +159,7 @@ mod tests {
     use super::Repeatability::{Approximate, Arbitrary, Exact, Racing};
     use super::Verdict::{Right, Unknown, Wrong};
     use super::*;
-    use crate::executable::verify::variation::rounding;
+    use crate::executable::variation::rounding;
 
     const EAGER: [f64; 3] = [3.0, 4.0, f64::NAN];
 

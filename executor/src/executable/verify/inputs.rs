@@ -6,8 +6,9 @@ use std::ops::Range;
 use stream_executor_sdk as sdk;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::{ROUNDS, View, ranges};
-use crate::executable::replay::Unit;
+use super::{ROUNDS, ranges};
+use crate::executable::bound::BoundThunk;
+use crate::executable::bound::View;
 use crate::plugin::RawStream;
 use crate::{Access, DType};
 
@@ -26,21 +27,21 @@ pub(super) struct Inputs(Vec<Fill>);
 
 impl Inputs {
     /// Results and scratch memory are filled too, so that no run profits from the one before it.
-    pub fn of(units: &[Unit<'_>]) -> Self {
-        let touched = [ranges::in_arena(units), ranges::in_state(units)].concat();
+    pub fn of(thunks: &[BoundThunk<'_>]) -> Self {
+        let touched = [ranges::in_arena(thunks), ranges::in_state(thunks)].concat();
         let mut fills = vec![Fill::new(touched, size_of::<u64>(), float_bits)];
 
         let mut written = HashSet::new();
         let mut integers = HashSet::new();
-        for unit in units {
-            for view in &unit.effects.views {
+        for thunk in thunks {
+            for view in &thunk.effects.views {
                 let is_input =
                     view.operand.access != Access::Write && !written.contains(&view.buffer);
                 if is_input && view.operand.dtype.is_integer() {
                     integers.insert((view.operand.dtype, view.range()));
                 }
             }
-            let outputs = unit.effects.views.iter().filter(|view| view.operand.is_written());
+            let outputs = thunk.effects.views.iter().filter(|view| view.operand.is_written());
             written.extend(outputs.map(|view| view.buffer));
         }
         for &dtype in DType::ALL {
@@ -52,7 +53,7 @@ impl Inputs {
     }
 
     /// # Safety
-    /// The units' memory is on the stream's device and claimed, and `self` outlives the work.
+    /// The thunks' memory is on the stream's device and claimed, and `self` outlives the work.
     pub unsafe fn enqueue(&self, stream: &RawStream, round: usize) -> sdk::Result<()> {
         for fill in &self.0 {
             for range in &fill.ranges {

@@ -7,27 +7,24 @@
 mod backup;
 mod compare;
 mod inputs;
+mod propagate;
 mod ranges;
 mod results;
-mod variation;
 
-use std::ops::Range;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use stream_executor_sdk::{self as sdk, Direction, Operand};
+use stream_executor_sdk::{self as sdk, Direction};
 
-use super::replay::Unit;
+use super::bound::BoundThunk;
 use crate::Result;
 use crate::plugin::{RawPlan, RawStream};
 use crate::runtime::allocator::Block;
 use crate::runtime::device::OpenDevice;
-use crate::runtime::order::{Claim, Resource};
+use crate::runtime::order::Claim;
 use backup::StateBackup;
 use compare::{Sample, Verdict};
 use inputs::Inputs;
 use results::Sampled;
-pub(super) use variation::Variation;
 
 /// Each round has other inputs, so a replay that repeats an earlier one's results shows.
 const ROUNDS: usize = 2;
@@ -35,35 +32,6 @@ const ROUNDS: usize = 2;
 const MAX_TIME: Duration = Duration::from_millis(500);
 /// The further eager runs that measure how much a result varies by itself, while it looks wrong.
 const MAX_NOISE_RUNS: usize = 3;
-
-/// What one thunk does to the arena and the state.
-#[derive(Clone, Default)]
-pub(super) struct Effects<'a> {
-    /// The thunk's place among those that run.
-    pub index: usize,
-    pub views: Vec<View<'a>>,
-    pub scratch: Range<usize>,
-    pub variation: Variation,
-}
-
-/// An operand in the arena or in the state. It is not empty.
-#[derive(Clone)]
-pub(super) struct View<'a> {
-    pub operand: &'a Operand,
-    pub buffer: usize,
-    /// Of its first element.
-    pub address: usize,
-    /// That of its buffer, if that is state.
-    pub state: Option<Arc<Resource>>,
-    /// The [`Effects::index`] until which its buffer keeps its contents.
-    pub live_until: usize,
-}
-
-impl View<'_> {
-    fn range(&self) -> Range<usize> {
-        self.address..self.address + self.operand.byte_range().len()
-    }
-}
 
 /// What the check of a graph found.
 pub(super) enum Outcome {
@@ -80,22 +48,26 @@ pub(super) enum Outcome {
 pub(super) struct Verifier<'a> {
     device: &'a OpenDevice,
     arena: &'a Block,
-    units: &'a [Unit<'a>],
+    thunks: &'a [BoundThunk<'a>],
     backup: StateBackup,
     inputs: Inputs,
     results: Vec<Sampled<'a>>,
 }
 
 impl<'a> Verifier<'a> {
-    /// `units` touch no port. Fails if there is no memory for a copy of the state that they touch.
-    pub fn new(device: &'a OpenDevice, arena: &'a Block, units: &'a [Unit<'a>]) -> Result<Self> {
-        let backup = StateBackup::new(device, units)?;
-        let inputs = Inputs::of(units);
-        Ok(Self { device, arena, units, backup, inputs, results: results::of(units) })
+    /// `thunks` touch no port. Fails if there is no memory for a copy of the state that they touch.
+    pub fn new(
+        device: &'a OpenDevice,
+        arena: &'a Block,
+        thunks: &'a [BoundThunk<'a>],
+    ) -> Result<Self> {
+        let backup = StateBackup::new(device, thunks)?;
+        let inputs = Inputs::of(thunks);
+        Ok(Self { device, arena, thunks, backup, inputs, results: results::of(thunks) })
     }
 
     /// # Safety
-    /// `graph` was captured from the units, and all memory and plans that they name are alive.
+    /// `graph` was captured from the thunks, and all memory and plans that they name are alive.
     pub unsafe fn check(&self, graph: &RawPlan) -> Result<Outcome> {
         if self.results.is_empty() {
             tracing::info!("a graph needs no check, since nothing reads its results");
@@ -135,7 +107,7 @@ impl<'a> Verifier<'a> {
             unsafe { stream.launch(graph.execute, std::iter::empty()) }
         };
         let launch_each = |stream: &RawStream| {
-            let mut launches = self.units.iter().flat_map(|unit| &unit.launches);
+            let mut launches = self.thunks.iter().flat_map(|thunk| &thunk.launches);
             // SAFETY: no launch names a port, and what they name is alive. `run` claims the arena
             // and the state, which are all that they write, and returns after the work.
             launches.try_for_each(|launch| unsafe { launch.enqueue(stream, &[]) })

@@ -5,13 +5,13 @@ use std::ops::Range;
 
 use stream_executor_sdk::ALIGNMENT;
 
-use crate::executable::replay::Unit;
+use crate::executable::bound::BoundThunk;
 
 /// Whole aligned blocks, which is what the arena's buffers take.
-pub(super) fn in_arena(units: &[Unit<'_>]) -> Vec<Range<usize>> {
-    let views = units.iter().flat_map(|unit| &unit.effects.views);
+pub(super) fn in_arena(thunks: &[BoundThunk<'_>]) -> Vec<Range<usize>> {
+    let views = thunks.iter().flat_map(|thunk| &thunk.effects.views);
     let operands = views.filter(|view| view.state.is_none()).map(|view| view.range());
-    let scratch = units.iter().map(|unit| unit.effects.scratch.clone());
+    let scratch = thunks.iter().map(|thunk| thunk.effects.scratch.clone());
     let widen = |range: Range<usize>| {
         range.start / ALIGNMENT * ALIGNMENT..range.end.next_multiple_of(ALIGNMENT)
     };
@@ -19,8 +19,8 @@ pub(super) fn in_arena(units: &[Unit<'_>]) -> Vec<Range<usize>> {
 }
 
 /// Two state buffers may be neighbours, but one copy may not span both.
-pub(super) fn in_state(units: &[Unit<'_>]) -> Vec<Range<usize>> {
-    let views = units.iter().flat_map(|unit| &unit.effects.views);
+pub(super) fn in_state(thunks: &[BoundThunk<'_>]) -> Vec<Range<usize>> {
+    let views = thunks.iter().flat_map(|thunk| &thunk.effects.views);
     let mut by_buffer = BTreeMap::<usize, Vec<Range<usize>>>::new();
     for view in views.filter(|view| view.state.is_some()) {
         by_buffer.entry(view.buffer).or_default().push(view.range());

@@ -3,9 +3,10 @@
 use std::collections::HashSet;
 use std::ops::Range;
 
-use super::View;
-use super::variation::{self, Variation};
-use crate::executable::replay::Unit;
+use super::propagate;
+use crate::executable::bound::BoundThunk;
+use crate::executable::bound::View;
+use crate::executable::variation::Variation;
 
 /// A large result is sampled in windows of this size, so the check's cost does not grow with it.
 const WINDOW_BYTES: usize = 8 << 10;
@@ -31,16 +32,16 @@ impl Sampled<'_> {
 }
 
 /// The results of a segment, in the order of their thunks.
-pub(super) fn of<'a>(units: &'a [Unit<'a>]) -> Vec<Sampled<'a>> {
-    let last_index = units.last().map_or(0, |unit| unit.effects.index);
-    let variations = variation::of_buffers(units);
+pub(super) fn of<'a>(thunks: &'a [BoundThunk<'a>]) -> Vec<Sampled<'a>> {
+    let last_index = thunks.last().map_or(0, |thunk| thunk.effects.index);
+    let variations = propagate::variations(thunks);
     let mut seen = HashSet::new();
     let mut results = Vec::new();
-    for unit in units.iter().rev() {
-        for view in unit.effects.views.iter().filter(|view| view.operand.is_written()) {
+    for thunk in thunks.iter().rev() {
+        for view in thunk.effects.views.iter().filter(|view| view.operand.is_written()) {
             let variation = variations[&view.buffer];
             if view.live_until > last_index && seen.insert((view.buffer, &view.operand.layout)) {
-                let position = unit.position;
+                let position = thunk.position;
                 results.push(Sampled { view, position, variation, windows: Vec::new() });
             }
         }

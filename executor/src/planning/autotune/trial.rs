@@ -1,11 +1,12 @@
-//! Runs the candidates for one operation on memory of its own, to check and to time them.
+//! Runs the candidates for one op on memory of its own, to check and to time them.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use stream_executor_sdk::{self as sdk, ALIGNMENT, Direction, Operand, Space};
 
-use crate::planning::lowered::{Bump, Recipe, Slot, aligned};
+use crate::planning::bump::{Bump, aligned};
+use crate::planning::lowered::LoweredOp;
 use crate::plugin::{RawPlan, RawStream};
 use crate::reference::SpotCheck;
 use crate::runtime::allocator::Block;
@@ -17,11 +18,13 @@ use crate::{Descriptor, Device, Result};
 /// The launches that are timed as one. Each has its own copy of the constants, since in a real
 /// program those have left the cache by the time that they are needed again.
 const REPEATS: usize = 8;
-const MOST_COPIED_BYTES: usize = 32 << 20;
+/// A larger constant does not stay in a cache, so one copy of it is enough.
+const MAX_COPIED_BYTES: usize = 32 << 20;
 /// Writing this much empties the last cache of any GPU.
 const FLUSH_BYTES: usize = 128 << 20;
 /// One launch that takes this long can be timed alone.
-const LONG: Duration = Duration::from_micros(500);
+const LONG_LAUNCH: Duration = Duration::from_micros(500);
+/// How often each close candidate is timed.
 const ROUNDS: usize = 5;
 
 pub(super) struct Trial<'a> {
@@ -29,18 +32,36 @@ pub(super) struct Trial<'a> {
     descriptor: &'a Descriptor,
     check: &'a SpotCheck,
     memory: Block,
-    /// The address of each operand's first copy, and the distance to the next, which may be 0.
-    places: Vec<(usize, usize)>,
-    entrants: Vec<Entrant>,
-    /// As large as any entrant needs.
-    scratch: (Block, usize),
+    /// Where each operand lies in `memory`.
+    places: Vec<Place>,
+    /// Memory of `scratch_bytes`, which is as much as any candidate needs.
+    scratch: Block,
+    scratch_bytes: usize,
+    /// The candidates that gave a right answer.
+    accepted: Vec<Candidate>,
+    /// Each of the others, with the reason.
+    rejected: Vec<String>,
+    has_failed: bool,
 }
 
-struct Entrant {
-    algorithm: String,
-    steps: Vec<(Arc<RawPlan>, Vec<Slot>)>,
-    /// The constants that it takes in a form of its own, by operand.
-    prepared: Vec<(usize, Block)>,
+/// Where the copies of an operand lie.
+#[derive(Clone, Copy)]
+struct Place {
+    offset: usize,
+    /// The distance from one copy to the next, or 0 if there is only one.
+    pitch: usize,
+}
+
+struct Candidate {
+    lowered: LoweredOp,
+    /// For each operand, the candidate's own form of it, if it has one.
+    prepared: Vec<Option<Block>>,
+}
+
+pub(super) struct TrialResult {
+    pub winner: LoweredOp,
+    /// Whether a candidate could not be run or timed.
+    pub has_failed: bool,
 }
 
 impl<'a> Trial<'a> {
@@ -49,161 +70,213 @@ impl<'a> Trial<'a> {
         descriptor: &'a Descriptor,
         check: &'a SpotCheck,
     ) -> Result<Self> {
-        let mut size = Bump::default();
-        let mut place = |operand: &Operand| {
+        let mut memory = Bump::default();
+        let mut own_places = Vec::new();
+        for operand in &descriptor.operands {
             let start = operand.byte_range().start % ALIGNMENT;
             let bytes = aligned(start + operand.byte_range().len());
-            let step = if operand.constant && bytes <= MOST_COPIED_BYTES { bytes } else { 0 };
-            (size.take(bytes.max(REPEATS * step)).saturating_add(start), step)
-        };
-        let own: Vec<_> = descriptor.operands.iter().map(&mut place).collect();
-        let memory = device.open.allocate(Space::Device, size.0)?;
-        let places =
-            descriptor.operands.iter().map(|operand| own[operand.same_as.unwrap_or(operand.index)]);
-        let places: Vec<_> = places.map(|(offset, step)| (memory.address + offset, step)).collect();
-
-        device.open.run_now(&mut [Claim::write(&memory.resource)], |stream| {
-            descriptor.operands.iter().filter(|operand| !operand.is_written()).try_for_each(
-                |operand| {
-                    let ((first, step), bytes) =
-                        (places[operand.index], operand.byte_range().len());
-                    // SAFETY: every copy lies in the claimed block, and `run_now` returns after the work.
-                    unsafe {
-                        stream.repeat(first, bytes, check.pattern(operand))?;
-                        (1..REPEATS).filter(|_| step > 0).try_for_each(|copy| {
-                            stream.copy(Direction::OnDevice, first + copy * step, first, bytes)
-                        })
-                    }
-                },
-            )
-        })?;
-        let scratch = (device.open.allocate(Space::Device, 0)?, 0);
-        Ok(Self { device, descriptor, check, memory, places, entrants: Vec::new(), scratch })
-    }
-
-    /// Runs a recipe, and says how its answer is wrong. If it is not, the recipe will be timed.
-    pub fn enter(&mut self, recipe: &Recipe) -> Result<Option<String>> {
-        let (device, operands) = (&self.device.open, &self.descriptor.operands);
-        if recipe.scratch_bytes > self.scratch.1 {
-            self.scratch =
-                (device.allocate(Space::Device, recipe.scratch_bytes)?, recipe.scratch_bytes);
+            let pitch = if operand.constant && bytes <= MAX_COPIED_BYTES { bytes } else { 0 };
+            let offset = memory.take(bytes.max(REPEATS * pitch)).saturating_add(start);
+            own_places.push(Place { offset, pitch });
         }
-        let prepared = recipe.preparations.iter().map(|preparation| {
-            let source =
-                Block { address: self.places[preparation.operand].0, ..self.memory.clone() };
-            // SAFETY: the whole view lies there.
-            Ok((preparation.operand, unsafe { preparation.run(device, source) }?))
-        });
-        let entrant = Entrant {
-            algorithm: recipe.algorithm.clone(),
-            steps: recipe
-                .steps
-                .iter()
-                .map(|step| (step.plan.clone(), step.arguments.clone()))
-                .collect(),
-            prepared: prepared.collect::<Result<_>>()?,
+        let place = |operand: &Operand| own_places[operand.same_as.unwrap_or(operand.index)];
+        let trial = Self {
+            device,
+            descriptor,
+            check,
+            memory: device.open.allocate(Space::Device, memory.bytes)?,
+            places: descriptor.operands.iter().map(place).collect(),
+            scratch: device.open.allocate(Space::Device, 0)?,
+            scratch_bytes: 0,
+            accepted: Vec::new(),
+            rejected: Vec::new(),
+            has_failed: false,
         };
-
-        let Some(out) = operands.iter().find(|operand| operand.is_written()) else {
-            return Ok(None);
-        };
-        let (start, size) = (self.places[out.index].0, out.dtype.size());
-        // A result that is never written keeps these values, which are not the right ones either.
-        let before = self.check.pattern(out);
-        let mut found = self.device.host_buffer::<u8>(self.check.offsets.len() * size)?;
-        let mut claims = [Claim::write(&self.memory.resource), Claim::write(&found.block.resource)];
-        // SAFETY: every range lies in memory that this holds, and `run_now` returns after the work.
-        device.run_now(&mut claims, |stream| unsafe {
-            stream.repeat(start, out.byte_range().len(), before)?;
-            self.launch(stream, &entrant, 1)?;
-            self.check.offsets.iter().enumerate().try_for_each(|(spot, offset)| {
-                stream.copy(
-                    Direction::ToHost,
-                    found.block.address + spot * size,
-                    start + offset * size,
-                    size,
-                )
-            })
-        })?;
-        let difference = self.check.difference(found.as_mut_slice()?.to_vec());
-        self.entrants.extend(difference.is_none().then_some(entrant));
-        Ok(difference)
+        trial.fill_inputs()?;
+        Ok(trial)
     }
 
-    /// # Safety
-    /// `self` and the entrant outlive the work, and nothing else uses their memory meanwhile.
-    unsafe fn launch(
-        &self,
-        stream: &RawStream,
-        entrant: &Entrant,
-        repeats: usize,
-    ) -> sdk::Result<()> {
-        (0..repeats).try_for_each(|copy| {
-            let address = |slot: &Slot| match *slot {
-                Slot::Scratch(offset) => self.scratch.0.address + offset,
-                Slot::Operand(index) => {
-                    match entrant.prepared.iter().find(|(of, _)| *of == index) {
-                        Some((_, block)) => block.address,
-                        None => self.places[index].0 + copy * self.places[index].1,
-                    }
+    /// The address of one copy of an operand.
+    fn address(&self, operand: usize, copy: usize) -> usize {
+        let Place { offset, pitch } = self.places[operand];
+        self.memory.address + offset + copy * pitch
+    }
+
+    fn fill_inputs(&self) -> Result<()> {
+        self.device.open.run_now(&mut [Claim::write(&self.memory.resource)], |stream| {
+            for operand in self.descriptor.operands.iter().filter(|it| !it.is_written()) {
+                let first = self.address(operand.index, 0);
+                let bytes = operand.byte_range().len();
+                // SAFETY: the operand lies in the claimed block, and the pattern outlives `run_now`.
+                unsafe { stream.repeat(first, bytes, self.check.pattern(operand)) }?;
+                let copies = if self.places[operand.index].pitch == 0 { 1 } else { REPEATS };
+                for copy in 1..copies {
+                    let to = self.address(operand.index, copy);
+                    // SAFETY: the copies lie side by side in the claimed block.
+                    unsafe { stream.copy(Direction::OnDevice, to, first, bytes) }?;
                 }
-            };
-            // SAFETY: the caller's promise, and each address holds what the recipe was made for.
-            entrant.steps.iter().try_for_each(|(plan, arguments)| unsafe {
-                stream.launch(plan.execute, arguments.iter().map(address))
-            })
+            }
+            Ok(())
         })
     }
 
-    /// The place of the fastest among those that were entered with a right answer.
-    pub fn fastest(&self) -> Result<usize> {
-        let (device, entrants) = (&self.device.open, &self.entrants);
-        if entrants.len() < 2 {
+    /// Runs a candidate, and accepts it for timing if its answer is right.
+    pub fn enter(&mut self, lowered: LoweredOp) {
+        let algorithm = lowered.algorithm.clone();
+        let reason = match self.try_enter(lowered) {
+            Ok(None) => return,
+            Ok(Some(difference)) => difference,
+            Err(error) => {
+                self.has_failed = true;
+                error.to_string()
+            }
+        };
+        self.rejected.push(format!("{algorithm}: {reason}"));
+    }
+
+    /// Says how the candidate's answer is wrong, if it is.
+    fn try_enter(&mut self, lowered: LoweredOp) -> Result<Option<String>> {
+        let device = &self.device.open;
+        if lowered.scratch_bytes > self.scratch_bytes {
+            self.scratch = device.allocate(Space::Device, lowered.scratch_bytes)?;
+            self.scratch_bytes = lowered.scratch_bytes;
+        }
+        let mut prepared = vec![None; self.places.len()];
+        for preparation in &lowered.preparations {
+            let source = self.memory.at(self.places[preparation.operand].offset);
+            // SAFETY: `new` has laid the operand's whole view out at that offset.
+            prepared[preparation.operand] = Some(unsafe { preparation.run(device, source) }?);
+        }
+        let candidate = Candidate { lowered, prepared };
+        let difference = self.check.difference(self.sample_result(&candidate)?);
+        if difference.is_none() {
+            self.accepted.push(candidate);
+        }
+        Ok(difference)
+    }
+
+    /// Runs a candidate once, and gives the elements of its result that the check looks at.
+    fn sample_result(&self, candidate: &Candidate) -> Result<Vec<u8>> {
+        let mut operands = self.descriptor.operands.iter();
+        let Some(out) = operands.find(|operand| operand.is_written()) else {
+            return Ok(Vec::new());
+        };
+        let start = self.address(out.index, 0);
+        let size = out.dtype.size();
+        let mut found = self.device.host_buffer::<u8>(self.check.offsets.len() * size)?;
+        let mut claims = [Claim::write(&self.memory.resource), Claim::write(&found.block.resource)];
+        // SAFETY: every range lies in memory that this holds, and `run_now` returns after the work.
+        self.device.open.run_now(&mut claims, |stream| unsafe {
+            // A result that is never written keeps this pattern, which is not the right answer.
+            stream.repeat(start, out.byte_range().len(), self.check.pattern(out))?;
+            self.launch(stream, candidate, 1)?;
+            for (spot, offset) in self.check.offsets.iter().enumerate() {
+                let to = found.block.address + spot * size;
+                stream.copy(Direction::ToHost, to, start + offset * size, size)?;
+            }
+            Ok(())
+        })?;
+        Ok(found.as_mut_slice()?.to_vec())
+    }
+
+    /// # Safety
+    /// `self` and the candidate outlive the work, and nothing else uses their memory meanwhile.
+    unsafe fn launch(
+        &self,
+        stream: &RawStream,
+        candidate: &Candidate,
+        repeats: usize,
+    ) -> sdk::Result<()> {
+        for copy in 0..repeats {
+            let operand = |index: usize| match &candidate.prepared[index] {
+                Some(block) => block.address,
+                None => self.address(index, copy),
+            };
+            // SAFETY: the trial's memory holds each operand and the scratch memory, and the caller
+            // keeps it for this work alone.
+            unsafe { candidate.lowered.enqueue(stream, operand, self.scratch.address) }?;
+        }
+        Ok(())
+    }
+
+    pub fn has_right_answer(&self) -> bool {
+        !self.accepted.is_empty()
+    }
+
+    /// The fastest candidate with a right answer, if any had one.
+    pub fn finish(mut self) -> Option<TrialResult> {
+        if !self.has_right_answer() {
+            return None;
+        }
+        let descriptor = self.descriptor;
+        for reason in &self.rejected {
+            tracing::warn!("for {descriptor}, rejected {reason}");
+        }
+        // A first choice that is wrong has to go, even if the timing fails.
+        let winner = self.time_candidates().unwrap_or_else(|error| {
+            tracing::warn!("cannot time the algorithms for {descriptor}: {error}");
+            self.has_failed = true;
+            0
+        });
+        let winner = self.accepted.swap_remove(winner).lowered;
+        Some(TrialResult { winner, has_failed: self.has_failed })
+    }
+
+    /// The index of the fastest accepted candidate.
+    fn time_candidates(&self) -> Result<usize> {
+        let device = &self.device.open;
+        let count = self.accepted.len();
+        if count < 2 {
             return Ok(0);
         }
         let claims = &mut [Claim::write(&self.memory.resource)];
-        // SAFETY: here and below, `benchmark` returns after the work, and a capture runs none.
+        // SAFETY: the memory is claimed, and `benchmark` returns after the work.
         let launch = |stream: &RawStream, index: usize, repeats| unsafe {
-            self.launch(stream, &entrants[index], repeats)
+            self.launch(stream, &self.accepted[index], repeats)
         };
-        let rough = benchmark(
-            device,
-            claims,
-            entrants.len(),
-            1,
-            |_| Ok(()),
-            |stream, index| launch(stream, index, 1),
-        )?;
-        let best = rough[fastest(&rough)];
-        let close: Vec<_> =
-            (0..entrants.len()).filter(|&index| rough[index] <= 2 * best + LONG).collect();
-        let repeats = if best < LONG { REPEATS } else { 1 };
 
-        // Without a graph, a short kernel's time is that of its launch on the host.
-        let is_capturable =
-            entrants.iter().flat_map(|it| &it.steps).all(|(plan, _)| plan.is_capturable);
-        let capture = || {
-            let recorder = Recorder::new(device, 1)?;
-            let graph =
-                |&index: &usize| recorder.capture(|lanes, _| launch(&lanes[0], index, repeats));
-            close.iter().map(graph).collect::<sdk::Result<Vec<_>>>()
-        };
-        let graphs = is_capturable.then(capture).and_then(Result::ok);
+        // One rough time of each rules the slow ones out.
+        let launch_once = |stream: &RawStream, index| launch(stream, index, 1);
+        let rough = benchmark(device, claims, count, 1, |_| Ok(()), launch_once)?;
+        let best = rough[fastest(&rough)];
+        let is_close = |&index: &usize| rough[index] <= 2 * best + LONG_LAUNCH;
+        let close: Vec<_> = (0..count).filter(is_close).collect();
+        let repeats = if best < LONG_LAUNCH { REPEATS } else { 1 };
+
+        let graphs = self.graphs(&close, repeats);
         let flush = graphs.as_ref().and_then(|_| device.allocate(Space::Device, FLUSH_BYTES).ok());
-        // SAFETY: as above.
-        let times = unsafe {
-            let prepare = |stream: &RawStream| {
-                flush.iter().try_for_each(|it| stream.zero(it.address, FLUSH_BYTES))
-            };
-            benchmark(device, claims, close.len(), ROUNDS, prepare, |stream, place| match &graphs {
-                Some(graphs) => stream.launch(graphs[place].execute, std::iter::empty()),
-                None => launch(stream, close[place], repeats),
-            })
-        }?;
+        let flush_cache = |stream: &RawStream| match &flush {
+            // SAFETY: the block has this size, and outlives `benchmark`.
+            Some(block) => unsafe { stream.zero(block.address, FLUSH_BYTES) },
+            None => Ok(()),
+        };
+        let work = |stream: &RawStream, place: usize| match &graphs {
+            // SAFETY: the graph names only the trial's memory and candidates, which outlive it.
+            Some(graphs) => unsafe { stream.launch(graphs[place].execute, std::iter::empty()) },
+            None => launch(stream, close[place], repeats),
+        };
+        let times = benchmark(device, claims, close.len(), ROUNDS, flush_cache, work)?;
+
         let results = close.iter().zip(&times).map(|(&index, time)| {
-            format!("{} {:.1?}", entrants[index].algorithm, *time / repeats as u32)
+            format!("{} {:.1?}", self.accepted[index].lowered.algorithm, *time / repeats as u32)
         });
         tracing::debug!("timed {}: {}", self.descriptor, results.collect::<Vec<_>>().join(", "));
         Ok(close[fastest(&times)])
+    }
+
+    /// A graph of each of these candidates, if all can be captured. Without one, a short kernel's
+    /// time is that of its launch on the host.
+    fn graphs(&self, indices: &[usize], repeats: usize) -> Option<Vec<Arc<RawPlan>>> {
+        if !self.accepted.iter().all(|candidate| candidate.lowered.is_capturable()) {
+            return None;
+        }
+        let recorder = Recorder::new(&self.device.open, 1).ok()?;
+        let capture = |&index: &usize| {
+            // SAFETY: a capture runs nothing.
+            recorder.capture(|lanes, _| unsafe {
+                self.launch(&lanes[0], &self.accepted[index], repeats)
+            })
+        };
+        indices.iter().map(capture).collect::<sdk::Result<_>>().ok()
     }
 }

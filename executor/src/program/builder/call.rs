@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use stream_executor_sdk::ops::{Op, Schema};
 
 use super::{ProgramBuilder, Value, View};
-use crate::planning::library::normalize;
+use crate::planning::descriptor::normalize;
 use crate::program::Node;
 use crate::{Attribute, DType, Descriptor};
 

@@ -1,0 +1,67 @@
+//! The names of the compiler's passes.
+
+use std::fmt;
+use std::str::FromStr;
+
+use stream_executor_sdk::quoted;
+
+use super::error::{Error, list};
+
+/// A rewrite of a program at initialize, which keeps what the program computes.
+///
+/// Each can be [skipped](crate::Options::skip_pass).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Pass {
+    /// Removes thunks whose results are never used.
+    DeadCode,
+    /// Removes a copy whose readers can take a view of its source.
+    CopyElimination,
+    /// Removes a thunk that repeats an earlier one.
+    CommonSubexpressions,
+    /// Runs the thunks that depend on constants alone once, and keeps only their results.
+    ConstantFolding,
+    /// Merges a `map` with the `map`, `gemm` or `conv` before it.
+    Fusion,
+}
+
+impl Pass {
+    /// Every pass, in the order in which they run.
+    pub const ALL: &[Self] = &[
+        Self::DeadCode,
+        Self::CopyElimination,
+        Self::CommonSubexpressions,
+        Self::ConstantFolding,
+        Self::Fusion,
+    ];
+
+    /// How the command spells it, as in `dead-code`.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::DeadCode => "dead-code",
+            Self::CopyElimination => "copy-elimination",
+            Self::CommonSubexpressions => "common-subexpressions",
+            Self::ConstantFolding => "constant-folding",
+            Self::Fusion => "fusion",
+        }
+    }
+}
+
+impl fmt::Display for Pass {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+impl FromStr for Pass {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self, Error> {
+        Self::ALL.iter().copied().find(|pass| pass.name() == name).ok_or_else(|| {
+            Error::argument(
+                quoted(name),
+                format!("is no pass; choose one of [{}]", list(Self::ALL)),
+            )
+        })
+    }
+}

@@ -1,0 +1,214 @@
+//! A program in SSA form.
+//!
+//! A value is the contents of a buffer between two writes. Each write defines a new value, so an
+//! instruction names exactly the data that it reads. A temporary that is wholly overwritten gets a
+//! new buffer each time. Only state, outputs, partial writes and in-place ops put several values
+//! into one buffer, and there a value can be read only until the next one is defined.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+use stream_executor_sdk::expr::{Expr, Scope};
+use stream_executor_sdk::ops::{Map, Schema};
+
+use super::expression::Expression;
+use crate::program::BufferSpec;
+use crate::program::thunk::AnyThunk;
+use crate::{Access, Attribute, Kind, Layout, Pass};
+
+/// It borrows what no pass has changed from the program, whose lifetime is `'p`.
+pub(super) struct Graph<'p> {
+    /// The program's buffers, and then those that the compiler has added.
+    pub buffers: Vec<BufferSpec>,
+    /// The number of the program's buffers.
+    given_buffers: usize,
+    /// The buffer of each value.
+    value_buffers: Vec<usize>,
+    /// In the order in which they run.
+    pub instructions: Vec<Instruction<'p>>,
+    pub removals: Vec<Removal>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct ValueId(pub usize);
+
+/// A thunk of the program that a pass has found no need for.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Removal {
+    pub position: usize,
+    pub pass: Pass,
+}
+
+/// When an instruction runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Stage {
+    /// Once, because it depends on constants alone.
+    Initialize,
+    /// At each execution.
+    Execute,
+}
+
+/// Who knows what an instruction's op means.
+#[derive(Clone, Copy)]
+pub(super) enum Callee<'p> {
+    /// The program format defines it.
+    Format,
+    /// A plugin of this kind.
+    Custom(&'p Kind),
+    /// The host's own code.
+    Host(&'p Arc<dyn AnyThunk>),
+}
+
+#[derive(Clone)]
+pub(super) struct Instruction<'p> {
+    pub op: &'p str,
+    pub callee: Callee<'p>,
+    /// One for each operand, in the order of a launch's arguments.
+    pub edges: Vec<Edge<'p>>,
+    pub attributes: Cow<'p, [(String, Attribute)]>,
+    /// The expression of a `map` that a pass has built. Any other has it as the attribute `expr`.
+    pub built_expression: Option<Box<Expression>>,
+    /// The positions of the program's thunks whose work it does. It stands where the last one
+    /// stood, and has the op of the first.
+    pub origins: SmallVec<[usize; 2]>,
+    pub stage: Stage,
+    /// Whether a library is asked for anything but what the program says.
+    pub is_rewritten: bool,
+    /// Whether passes have to leave its op and its views alone, since a rewrite was refused.
+    pub is_pinned: bool,
+}
+
+/// Connects an operand of an instruction to a value.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Edge<'p> {
+    /// The operand's name, as in `bias`.
+    pub name: Cow<'p, str>,
+    pub access: Access,
+    /// A view of the value's buffer.
+    pub view: Cow<'p, Layout>,
+    /// The value that is read, or the one that the write defines.
+    pub value: ValueId,
+    /// For a write that leaves some elements as they were, the value that those come from.
+    pub keeps: Option<ValueId>,
+}
+
+impl<'p> Graph<'p> {
+    /// A graph with no instructions. Buffer `n` starts with value `n`.
+    pub fn new(buffers: Vec<BufferSpec>) -> Self {
+        Self {
+            given_buffers: buffers.len(),
+            value_buffers: (0..buffers.len()).collect(),
+            buffers,
+            instructions: Vec::new(),
+            removals: Vec::new(),
+        }
+    }
+
+    /// The value that each buffer starts with. One that the compiler has added has none.
+    pub fn initial_values(&self) -> Vec<Option<ValueId>> {
+        let initial = |buffer| (buffer < self.given_buffers).then_some(ValueId(buffer));
+        (0..self.buffers.len()).map(initial).collect()
+    }
+
+    pub fn add_value(&mut self, buffer: usize) -> ValueId {
+        self.value_buffers.push(buffer);
+        ValueId(self.value_buffers.len() - 1)
+    }
+
+    pub fn value_count(&self) -> usize {
+        self.value_buffers.len()
+    }
+
+    /// The index of the buffer that holds a value.
+    pub fn buffer_of(&self, value: ValueId) -> usize {
+        self.value_buffers[value.0]
+    }
+
+    pub fn spec_of(&self, value: ValueId) -> &BufferSpec {
+        &self.buffers[self.buffer_of(value)]
+    }
+
+    /// Deletes each instruction whose entry in `is_removed` is set, and notes its origins as
+    /// removed by `pass`.
+    pub fn remove(&mut self, is_removed: &[bool], pass: Pass) {
+        let mut flags = is_removed.iter();
+        self.instructions.retain(|instruction| {
+            let is_removed = flags.next() == Some(&true);
+            if is_removed {
+                let positions = instruction.origins.iter();
+                self.removals.extend(positions.map(|&position| Removal { position, pass }));
+            }
+            !is_removed
+        });
+    }
+}
+
+impl<'p> Instruction<'p> {
+    pub fn reads(&self) -> impl Iterator<Item = &Edge<'p>> {
+        self.edges.iter().filter(|edge| !edge.is_write())
+    }
+
+    pub fn writes(&self) -> impl Iterator<Item = &Edge<'p>> {
+        self.edges.iter().filter(|edge| edge.is_write())
+    }
+
+    pub fn edge(&self, name: &str) -> Option<&Edge<'p>> {
+        self.edges.iter().find(|edge| edge.name == name)
+    }
+
+    pub fn attribute(&self, name: &str) -> Option<&Attribute> {
+        self.attributes.iter().find(|(known, _)| known == name).map(|(_, value)| value)
+    }
+
+    /// Whether it is this op of the program format.
+    pub fn is_op(&self, op: &str) -> bool {
+        matches!(self.callee, Callee::Format) && self.op == op
+    }
+
+    /// Whether it does nothing but compute what it writes from what it reads. A collective also
+    /// serves the other replicas, and the compiler cannot see into a plugin's or a host's op.
+    pub fn is_pure(&self) -> bool {
+        matches!(self.callee, Callee::Format)
+            && Schema::of(self.op).is_ok_and(|schema| schema.kind != Kind::COLLECTIVES)
+    }
+
+    /// The expression of a `map`. Its inputs are counted as [`Self::reads`] gives them.
+    pub fn expression(&self) -> Option<Cow<'_, Expression>> {
+        if !self.is_op("map") {
+            return None;
+        }
+        if let Some(built) = &self.built_expression {
+            return Some(Cow::Borrowed(built));
+        }
+        let Attribute::Text(text) = self.attribute("expr")? else { return None };
+        let arithmetic = Map::arithmetic(self.edges.iter().map(|edge| edge.view.dtype));
+        let scope = Scope {
+            inputs: &self.input_names(),
+            rank: self.edge("out")?.view.rank(),
+            integer: arithmetic.is_integer(),
+        };
+        let parsed = Expr::parse(text, scope).ok()?;
+        Expression::from_steps(arithmetic, parsed.steps()).map(Cow::Owned)
+    }
+
+    /// What the expression of a `map` calls each input.
+    pub fn input_names(&self) -> Vec<&str> {
+        self.reads().filter_map(|edge| edge.name.strip_prefix(Map::INPUT_PREFIX)).collect()
+    }
+}
+
+impl<'p> Edge<'p> {
+    pub fn read(name: impl Into<Cow<'p, str>>, view: Layout, value: ValueId) -> Self {
+        Self { name: name.into(), access: Access::Read, view: Cow::Owned(view), value, keeps: None }
+    }
+
+    pub fn is_write(&self) -> bool {
+        self.access != Access::Read
+    }
+
+    /// Whether it writes every element of its buffer, in row-major order.
+    pub fn replaces_buffer(&self) -> bool {
+        self.is_write() && self.keeps.is_none()
+    }
+}

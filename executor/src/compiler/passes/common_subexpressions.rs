@@ -1,0 +1,109 @@
+//! Removes an instruction that computes what an earlier one has, from the same values.
+
+use std::collections::HashMap;
+
+use crate::compiler::graph::{Edge, Graph, Instruction, ValueId};
+use crate::compiler::uses::Uses;
+use crate::{Attribute, DType, Layout, Pass};
+
+/// All that decides the results of a pure instruction.
+#[derive(PartialEq, Eq, Hash)]
+struct Computation<'g> {
+    op: &'g str,
+    attributes: &'g [(String, Attribute)],
+    operands: Vec<OperandKey<'g>>,
+}
+
+#[derive(PartialEq, Eq, Hash)]
+struct OperandKey<'g> {
+    name: &'g str,
+    view: &'g Layout,
+    /// The value of an operand that is read.
+    source: Option<ValueId>,
+    /// The type of its buffer, which decides what views a reader may take of a result.
+    buffer_type: DType,
+}
+
+pub(super) fn run(graph: &mut Graph<'_>) {
+    let uses = Uses::of(graph);
+    // The value that stands for each value.
+    let mut canonical: Vec<_> = (0..graph.value_count()).map(ValueId).collect();
+    let mut is_repeat = vec![false; graph.instructions.len()];
+    let mut known = HashMap::new();
+
+    for (index, instruction) in graph.instructions.iter().enumerate() {
+        if !can_be_shared(instruction, &uses) {
+            continue;
+        }
+        let key = |edge| operand_key(graph, edge, &canonical);
+        let computation = Computation {
+            op: instruction.op,
+            attributes: &instruction.attributes,
+            operands: instruction.edges.iter().map(key).collect(),
+        };
+        let first = *known.entry(computation).or_insert(index);
+        if first != index {
+            is_repeat[index] = true;
+            for (own, earlier) in instruction.writes().zip(graph.instructions[first].writes()) {
+                canonical[own.value.0] = earlier.value;
+            }
+        }
+    }
+
+    graph.remove(&is_repeat, Pass::CommonSubexpressions);
+    for edge in graph.instructions.iter_mut().flat_map(|instruction| &mut instruction.edges) {
+        edge.value = canonical[edge.value.0];
+    }
+}
+
+/// Whether its attributes describe it fully, and its results stay in temporaries of their own.
+fn can_be_shared(instruction: &Instruction<'_>, uses: &Uses) -> bool {
+    let is_lasting = |edge: &Edge<'_>| edge.replaces_buffer() && uses[edge.value].is_final_temp();
+    instruction.is_pure()
+        && instruction.built_expression.is_none()
+        && instruction.writes().all(is_lasting)
+}
+
+fn operand_key<'g>(graph: &Graph<'_>, edge: &'g Edge<'_>, canonical: &[ValueId]) -> OperandKey<'g> {
+    OperandKey {
+        name: &edge.name,
+        view: &edge.view,
+        source: (!edge.is_write()).then(|| canonical[edge.value.0]),
+        buffer_type: graph.spec_of(edge.value).dtype,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::testing::{assert_keeps, assert_rewrites};
+    use super::run;
+    use crate::{DType::F32, ProgramBuilder};
+
+    #[test]
+    fn a_repeated_chain_is_computed_once() {
+        let p = ProgramBuilder::new();
+        let x = p.input("x", F32, [4]);
+        p.output("y", x.map("exp(x)").softmax() + x.map("exp(x)").softmax());
+        assert_rewrites(p, run, &[], &[]);
+    }
+
+    #[test]
+    fn the_same_op_on_another_view_or_on_a_later_value_stays() {
+        let p = ProgramBuilder::new();
+        let state = p.state("s", F32, [4, 4]);
+        let before = state.softmax() + state.transpose().softmax();
+        state.assign(before);
+        p.output("y", state.softmax() + before);
+        assert_keeps(p, run);
+    }
+
+    #[test]
+    fn a_result_that_is_changed_in_place_is_not_shared() {
+        let p = ProgramBuilder::new();
+        let x = p.input("x", F32, [2, 4]);
+        let changed = x.softmax();
+        changed.at(0, 0).assign(x.at(0, 1));
+        p.output("y", x.softmax() + changed);
+        assert_keeps(p, run);
+    }
+}

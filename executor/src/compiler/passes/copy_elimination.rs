@@ -1,0 +1,201 @@
+//! Removes a copy into a temporary, where its readers can take a view of its source instead.
+
+use std::borrow::Cow;
+
+use stream_executor_sdk::coalesce;
+
+use crate::compiler::expression::Term;
+use crate::compiler::graph::{Graph, Instruction, ValueId};
+use crate::compiler::lower::to_node;
+use crate::compiler::uses::Uses;
+use crate::program::Role;
+use crate::{Layout, Pass};
+
+/// Kernels load a view with this alignment as quickly as a buffer of its own.
+const VECTOR_BYTES: usize = 16;
+/// A part of a larger temporary keeps all of that alive, so it is viewed only this many
+/// instructions after the copy.
+const MAX_DISTANCE: usize = 16;
+
+/// An instruction that fills a temporary with the elements of a view.
+struct CopyOp {
+    source: ValueId,
+    /// The source's element for each of the result's.
+    view: Layout,
+    result: ValueId,
+}
+
+pub(super) fn run(graph: &mut Graph<'_>) {
+    let uses = Uses::of(graph);
+    let mut is_removed = vec![false; graph.instructions.len()];
+    for (index, is_removed) in is_removed.iter_mut().enumerate() {
+        let Some(copy) = CopyOp::of(&graph.instructions[index], &uses) else { continue };
+        if !copy.is_worth_removing(graph, &uses, index) {
+            continue;
+        }
+        let readers = &uses[copy.result].readers;
+        let rewritten = readers.iter().map(|&reader| copy.bypass(graph, &uses, reader));
+        let Some(rewritten) = rewritten.collect::<Option<Vec<_>>>() else { continue };
+        for (&reader, instruction) in readers.iter().zip(rewritten) {
+            graph.instructions[reader] = instruction;
+        }
+        *is_removed = true;
+    }
+    graph.remove(&is_removed, Pass::CopyElimination);
+}
+
+impl CopyOp {
+    fn of(instruction: &Instruction<'_>, uses: &Uses) -> Option<Self> {
+        let input = instruction.reads().next()?;
+        let out = instruction.edge("out")?;
+        let fills_temp = out.replaces_buffer() && uses[out.value].is_final_temp();
+        if !fills_temp || out.view.is_empty() || input.view.dtype != out.view.dtype {
+            return None;
+        }
+        let expression = instruction.expression()?;
+        if instruction.reads().count() > 1 || expression.term(expression.root) != Term::Input(0) {
+            return None;
+        }
+        let view = input.view.broadcast(&out.view.shape)?;
+        Some(Self { source: input.value, view, result: out.value })
+    }
+
+    /// Whether reading the source costs no more than making and reading the copy at `index`.
+    fn is_worth_removing(&self, graph: &Graph<'_>, uses: &Uses, index: usize) -> bool {
+        let readers = &uses[self.result].readers;
+        let source = graph.spec_of(self.source);
+        let is_part_of_temp =
+            source.role == Role::Temp && source.bytes() > graph.spec_of(self.result).bytes();
+        if is_part_of_temp && readers.last().is_some_and(|last| last - index > MAX_DISTANCE) {
+            return false;
+        }
+        if self.view.is_dense() && self.view.byte_range().start.is_multiple_of(VECTOR_BYTES) {
+            return true;
+        }
+        // A library may stage any other view, which repeats the copy for each reader. A copy of a
+        // constant is better folded.
+        let [reader] = readers[..] else { return false };
+        let reader = &graph.instructions[reader];
+        let has_dense_rows = self.view.strides.last() == Some(&1);
+        let reads_well = has_dense_rows || reader.is_op("map") || reader.is_op("gemm");
+        source.role != Role::Constant && reads_well
+    }
+
+    /// The instruction at `index`, reading the source where it read the copy.
+    fn bypass<'p>(&self, graph: &Graph<'p>, uses: &Uses, index: usize) -> Option<Instruction<'p>> {
+        let reader = &graph.instructions[index];
+        // Only the ops of the format are known to take every view.
+        if reader.is_pinned || !reader.is_pure() || !uses[self.source].outlasts(index) {
+            return None;
+        }
+        let mut reader = reader.clone();
+        for edge in reader.edges.iter_mut().filter(|edge| edge.value == self.result) {
+            edge.view = Cow::Owned(compose(&self.view, &edge.view)?);
+            edge.value = self.source;
+        }
+        reader.is_rewritten = true;
+        to_node(graph, &reader).is_ok().then_some(reader)
+    }
+}
+
+/// A view of the source with the elements that `outer` names in a dense copy of `inner`.
+///
+/// A position in the copy is a number with a digit for each loop of `inner`. A view exists if each
+/// axis of `outer` counts in one digit only, and never carries into the next.
+fn compose(inner: &Layout, outer: &Layout) -> Option<Layout> {
+    if outer.dtype != inner.dtype || outer.is_empty() {
+        return None;
+    }
+    let mut composed = outer.clone().at(inner.offset);
+    // The distance in the copy between two steps of the present loop.
+    let mut pitch = 1;
+    for digit in coalesce(&inner.shape, &[&inner.strides]).iter().rev() {
+        let source_stride = digit.strides[0];
+        let start = outer.offset / pitch % digit.size;
+        let mut end = start;
+        for (axis, (size, stride)) in outer.axes().enumerate() {
+            if size == 1 || !(pitch..pitch * digit.size).contains(&stride) {
+                continue;
+            }
+            if !stride.is_multiple_of(pitch) {
+                return None;
+            }
+            end += (size - 1) * (stride / pitch);
+            composed.strides[axis] = stride / pitch * source_stride;
+        }
+        if end >= digit.size {
+            return None;
+        }
+        composed.offset += start * source_stride;
+        pitch *= digit.size;
+    }
+    Some(composed)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::super::testing::{assert_keeps, assert_rewrites};
+    use super::*;
+    use crate::reference::array::positions;
+    use crate::{DType::F32, ProgramBuilder};
+
+    #[test]
+    fn a_product_reads_the_transposed_source_of_a_chain_of_copies() {
+        let p = ProgramBuilder::new();
+        let x = p.input("x", F32, [4, 4]);
+        p.output("y", x.matmul(x.transpose().map("x").map("x")).emit());
+        assert_rewrites(p, run, &[], &[]);
+    }
+
+    #[test]
+    fn a_copy_stays_if_its_source_changes_before_it_is_read() {
+        let p = ProgramBuilder::new();
+        let state = p.state("s", F32, [4]);
+        let saved = state.map("x");
+        state.assign(p.input("x", F32, [4]));
+        p.output("y", saved.softmax());
+        assert_keeps(p, run);
+    }
+
+    #[test]
+    fn a_transposing_copy_stays_if_it_has_two_readers_or_is_flattened() {
+        let p = ProgramBuilder::new();
+        let x = p.input("x", F32, [4, 4]);
+        let shared = x.transpose().map("x");
+        p.output("y", (shared * 2.0).matmul(shared).emit());
+        p.output("z", x.transpose().map("x").reshape([16]) * 2.0);
+        assert_keeps(p, run);
+    }
+
+    fn views() -> impl Strategy<Value = Layout> {
+        let axes = prop::collection::vec((1..5usize, 0..9usize), 0..4);
+        (axes, 0..6usize).prop_map(|(axes, offset)| {
+            let (shape, strides): (Vec<_>, Vec<_>) = axes.into_iter().unzip();
+            Layout::strided(F32, shape, strides).at(offset)
+        })
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            cases: 20_000, rng_seed: RngSeed::Fixed(1), failure_persistence: None,
+            ..Default::default()
+        })]
+
+        #[test]
+        fn a_composed_view_names_the_elements_that_the_copy_would_give(
+            inner in views(), outer in views()
+        ) {
+            if outer.offset + outer.span() <= inner.len() {
+                let copied = positions(&inner);
+                let expected: Vec<_> = positions(&outer).iter().map(|&at| copied[at]).collect();
+                match compose(&inner, &outer) {
+                    Some(composed) => prop_assert_eq!(positions(&composed), expected),
+                    None => prop_assert!(!inner.is_dense()),
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! Merges a `map` with the instruction that makes one of its inputs, when nothing else reads that.
+//!
+//! This file finds the pairs. Two maps become one in [`merge_maps`], and a map becomes the
+//! [`epilogue`] of a product.
+
+use super::{epilogue, merge_maps};
+use crate::Pass;
+use crate::compiler::graph::{Graph, Instruction, ValueId};
+use crate::compiler::uses::Uses;
+
+/// The producer moves to the place of its consumer, and its inputs have to live that much longer.
+/// So the two may be only this many instructions apart.
+const MAX_DISTANCE: usize = 16;
+
+/// An instruction, and the `map` that is the only reader of its result.
+#[derive(Clone, Copy)]
+pub(super) struct Pair<'g, 'p> {
+    pub producer: &'g Instruction<'p>,
+    pub consumer: &'g Instruction<'p>,
+    /// What the producer writes. The consumer reads all of it, in the order in which it is written.
+    pub value: ValueId,
+}
+
+pub(super) fn run(graph: &mut Graph<'_>) {
+    let uses = Uses::of(graph);
+    // The latest instruction so far that writes each buffer.
+    let mut last_write = vec![0; graph.buffers.len()];
+    let mut is_merged = vec![false; graph.instructions.len()];
+
+    for index in 0..graph.instructions.len() {
+        let inputs: Vec<_> = graph.instructions[index].reads().map(|edge| edge.value).collect();
+        for value in inputs {
+            let Some(source) = uses[value].definition else { continue };
+            let is_private = uses[value].readers.len() == 1 && !uses[value].escapes;
+            if !is_private || is_merged[source] || index - source > MAX_DISTANCE {
+                continue;
+            }
+            let producer = &graph.instructions[source];
+            let consumer = &graph.instructions[index];
+            let is_unchanged = |value| last_write[graph.buffer_of(value)] <= source;
+            if !producer.reads().all(|edge| is_unchanged(edge.value)) {
+                continue;
+            }
+            let Some(mut merged) = merge(graph, Pair { producer, consumer, value }) else {
+                continue;
+            };
+            merged.origins = std::mem::take(&mut graph.instructions[source].origins);
+            merged.origins.append(&mut graph.instructions[index].origins);
+            merged.is_rewritten = true;
+            graph.instructions[index] = merged;
+            is_merged[source] = true;
+        }
+        for edge in graph.instructions[index].writes() {
+            last_write[graph.buffer_of(edge.value)] = index;
+        }
+    }
+    graph.remove(&is_merged, Pass::Fusion);
+}
+
+/// One instruction for both of the pair, if there is one.
+fn merge<'p>(graph: &Graph<'p>, pair: Pair<'_, 'p>) -> Option<Instruction<'p>> {
+    let Pair { producer, consumer, value } = pair;
+    if !consumer.is_op("map") || producer.stage != consumer.stage {
+        return None;
+    }
+    if producer.is_pinned || consumer.is_pinned {
+        return None;
+    }
+    let made = producer.edge("out").filter(|out| out.value == value && out.replaces_buffer())?;
+    let out_shape = &consumer.edge("out")?.view.shape;
+    for edge in consumer.reads().filter(|edge| edge.value == value) {
+        let view = edge.view.broadcast(out_shape)?;
+        if view.dtype != made.view.dtype || !view.is_dense() || view.len() != made.view.len() {
+            return None;
+        }
+    }
+    if producer.is_op("map") {
+        merge_maps::merge(graph, pair)
+    } else {
+        epilogue::merge(graph, pair)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::testing::{assert_keeps, assert_rewrites};
+    use super::run;
+    use crate::{DType::F16, DType::F32, ProgramBuilder};
+
+    #[test]
+    fn two_maps_become_one_that_still_rounds_between_them() {
+        let p = ProgramBuilder::new();
+        let x = p.input("x", F16, [4]);
+        p.output("y", x.map("exp(x)") * x);
+        assert_rewrites(p, run, &[], &[]);
+    }
+
+    #[test]
+    fn a_bias_and_an_activation_become_the_epilogue_of_a_product() {
+        let p = ProgramBuilder::new();
+        let x = p.input("x", F32, [4, 4]);
+        let biased = x.matmul(x).emit() + p.input("bias", F32, [4]);
+        p.output("y", biased.map("relu(x)"));
+        assert_rewrites(p, run, &[], &[]);
+    }
+
+    #[test]
+    fn a_producer_does_not_move_past_a_write_to_its_input() {
+        let p = ProgramBuilder::new();
+        let state = p.state("s", F32, [4]);
+        let doubled = state * 2.0;
+        state.assign(p.input("x", F32, [4]));
+        p.output("y", doubled + 1.0);
+        assert_keeps(p, run);
+    }
+}

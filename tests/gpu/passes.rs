@@ -1,0 +1,60 @@
+//! Optimized programs with their graphs, on the double and on this machine's GPU.
+
+use stream_executor::DType::F32;
+use stream_executor::{Device, Pass, Tensors};
+
+use crate::programs::Sketch;
+use crate::random_programs::{program, run};
+use crate::support::{double, open, warnings};
+
+fn assert_optimized_programs_match_the_cpu(device: &Device, count: u64) {
+    let cpu = open("cpu").unwrap();
+    let mut replayed = 0;
+    for seed in 0..count {
+        let optimized = run(&program(seed), device, Pass::ALL);
+        assert!(optimized.agrees_with(&run(&program(seed), &cpu, &[])), "seed {seed}");
+        replayed += optimized.thunks.iter().filter(|thunk| thunk.is_in_graph).count();
+    }
+    assert!(replayed > 0);
+}
+
+/// A small cache is staged, so its thunks are in a graph. A large one is used where it lies.
+fn assert_one_executable_serves_two_caches(device: &Device) {
+    for (len, is_staged) in [(8, true), (1 << 19, false)] {
+        let program = Sketch::program(|s| {
+            let head = s.0.inout("cache", F32, [len]).slice(0, 0..4);
+            head.assign(head.sum([0]).broadcast([4]).softmax().sum([0]) + head.max([0]));
+        });
+        let mut executable = program.initialize(device, &Tensors::new()).unwrap();
+        assert_eq!(executable.thunks()[0].is_in_graph, is_staged);
+
+        let stream = device.stream().unwrap();
+        let mut caches = [10f32, 20.0].map(|first| device.upload(&vec![first; len]).unwrap());
+        for turn in [0, 1, 0] {
+            executable.execute(&stream, &[], &mut [("cache", &mut caches[turn])]).unwrap();
+        }
+        let found = caches.map(|cache| cache.to_vec::<f32>().unwrap()[3..5].to_vec());
+        assert_eq!(found, [[12.0, 10.0], [21.0, 20.0]]);
+    }
+}
+
+#[test]
+fn optimized_random_programs_match_the_cpu() {
+    double("gfx90a").run(|| {
+        let device = open("rocm").unwrap();
+        assert_eq!(warnings(|| assert_optimized_programs_match_the_cpu(&device, 4)), "");
+    });
+}
+
+#[test]
+fn one_executable_serves_two_caches() {
+    double("gfx90a").run(|| assert_one_executable_serves_two_caches(&open("rocm").unwrap()));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn passes_and_caches_work_on_this_machines_gpu() {
+    let device = open("auto").unwrap();
+    assert_eq!(warnings(|| assert_optimized_programs_match_the_cpu(&device, 60)), "");
+    assert_one_executable_serves_two_caches(&device);
+}

@@ -1,0 +1,181 @@
+//! The compiler's passes, as a host sees them.
+
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
+
+use stream_executor::DType::F32;
+use stream_executor::program::{Store, ThunkInfo};
+use stream_executor::{Error, Options, Pass, Program, ProgramBuilder, Registry, Tensor, Tensors};
+use stream_executor_mock::{CallKind, MockPlatform};
+
+use crate::random_programs::{self, run};
+use crate::support::{cpu, execute, mock, warnings};
+
+fn is_work_of(pass: Pass, thunk: &ThunkInfo) -> bool {
+    thunk.removed_by == Some(pass) || (pass == Pass::Fusion && thunk.fused_into.is_some())
+}
+
+#[test]
+fn random_programs_compute_the_same_with_and_without_each_pass() {
+    const PROGRAMS: u64 = 150;
+    let device = cpu();
+    let mut rewrites = vec![0; Pass::ALL.len()];
+    for seed in 0..PROGRAMS {
+        let program = random_programs::program(seed);
+        let plain = run(&program, &device, &[]);
+        assert!(plain.thunks.iter().all(ThunkInfo::is_launched));
+        let assert_agrees = |passes: &[Pass]| {
+            let optimized = run(&program, &device, passes);
+            assert!(optimized.agrees_with(&plain), "seed {seed} with {passes:?}");
+            optimized.thunks
+        };
+        let all = assert_agrees(Pass::ALL);
+        for (&pass, count) in Pass::ALL.iter().zip(&mut rewrites) {
+            *count += all.iter().filter(|thunk| is_work_of(pass, thunk)).count() as u64;
+            assert_agrees(&[pass]);
+            let others: Vec<_> = Pass::ALL.iter().copied().filter(|&it| it != pass).collect();
+            assert!(!assert_agrees(&others).iter().any(|thunk| is_work_of(pass, thunk)));
+        }
+    }
+    assert!(rewrites.iter().all(|&count| count > PROGRAMS / 5), "{rewrites:?}");
+}
+
+const WEIGHT: usize = 1 << 16;
+
+/// `y = x * (1 + sum(2 * w))`, by way of several temporaries as large as `w`.
+fn with_derived_weight(len: usize) -> Program {
+    let p = ProgramBuilder::new();
+    let doubled = p.constant("w", F32, [WEIGHT]) * 2.0;
+    let scale = doubled.softmax().sum([0]) + doubled.sum([0]);
+    p.output("y", p.input("x", F32, [len]) * scale);
+    p.build().unwrap()
+}
+
+fn weight() -> Tensors {
+    Tensors::from_iter([("w", Tensor::new([WEIGHT], &[0.25f32; WEIGHT]).unwrap())])
+}
+
+#[test]
+fn only_the_result_of_folded_thunks_is_kept() {
+    let device = cpu();
+    let mut executable = with_derived_weight(2).initialize(&device, &weight()).unwrap();
+    let launched = executable.thunks().iter().filter(|thunk| thunk.is_launched());
+    assert_eq!(launched.count(), 1);
+    assert!(device.memory_stats().in_use < 1024, "{:?}", device.memory_stats());
+    assert_eq!(execute(&mut executable, &[1.0, -2.0]).unwrap(), [32769.0, -65538.0]);
+}
+
+#[test]
+fn programs_of_one_store_share_a_derived_constant() {
+    let (mock, device) = mock();
+    let mut store = Store::owning(&device, weight());
+    let mut initialize = |program: Program| {
+        mock.take_calls();
+        let executable = program.initialize_in(&mut store).unwrap();
+        let uploads = mock.calls().iter().filter(|call| call.kind == CallKind::Copy).count();
+        (executable, uploads)
+    };
+    let (first, first_uploads) = initialize(with_derived_weight(2));
+    let in_use = device.memory_stats().in_use;
+    let (second, second_uploads) = initialize(with_derived_weight(3));
+    assert_eq!((first_uploads, second_uploads, device.memory_stats().in_use), (1, 0, in_use));
+
+    drop((first, second));
+    assert_eq!(initialize(with_derived_weight(4)).1, 1);
+}
+
+#[test]
+fn constants_that_are_derived_in_different_ways_are_not_shared() {
+    let data = ["v", "w"].into_iter().zip([[1f32, 2.0], [3.0, 4.0]]);
+    let data = data.map(|(name, values)| (name, Tensor::new([2], &values).unwrap())).collect();
+    let mut store = Store::owning(&cpu(), data);
+    let mut kept = Vec::new();
+    for (name, index, expr, expected) in [
+        ("v", 0, "2 * x", 2.0),
+        ("w", 0, "2 * x", 6.0),
+        ("v", 1, "2 * x", 4.0),
+        ("v", 0, "-x", -1.0),
+    ] {
+        let p = ProgramBuilder::new();
+        let derived = p.constant(name, F32, [2]).slice(0, index..index + 1).map(expr).sum([0]);
+        p.output("y", p.input("x", F32, [1]) * derived);
+        let mut executable = p.build().unwrap().initialize_in(&mut store).unwrap();
+        assert_eq!(execute(&mut executable, &[1.0]).unwrap(), [expected]);
+        kept.push(executable);
+    }
+}
+
+#[test]
+fn a_refused_fusion_is_undone_alone_and_no_plan_is_built_twice() {
+    let p = ProgramBuilder::new();
+    let x = p.input("x", F32, [4, 1, 4]);
+    let refused = (x.conv(x).emit() + p.input("bias", F32, [4])).map("gelu(x)");
+    p.output("y", refused.matmul(x.transpose()).emit().map("relu(x)"));
+    let program = p.build().unwrap();
+
+    let mock = MockPlatform::new();
+    let is_first = AtomicBool::new(true);
+    mock.on_call(move |call| {
+        let is_conv = call.kind == CallKind::Plan && call.subject == "conv";
+        if is_conv && is_first.swap(false, SeqCst) {
+            return Err(stream_executor_sdk::Error::Unsupported("no gelu".into()));
+        }
+        Ok(())
+    });
+    let device = Registry::with(&mock).unwrap().open("mock").unwrap();
+    let warnings = warnings(|| {
+        let executable = program.initialize(&device, &Tensors::new()).unwrap();
+        let fused: Vec<_> = executable.thunks().iter().map(|thunk| thunk.fused_into).collect();
+        assert_eq!(fused, [None, Some(2), None, Some(4), None]);
+    });
+    assert_eq!(mock.count(CallKind::Plan), 4);
+    assert!(warnings.contains("thunk 2") && warnings.contains("no gelu"), "{warnings}");
+}
+
+#[test]
+fn the_graph_is_dumped_before_the_passes_and_after_each_that_runs() {
+    let dumps = Arc::new(Mutex::new(Vec::new()));
+    let sink = dumps.clone();
+    let options = Options::default()
+        .skip_pass(Pass::CopyElimination)
+        .dump_passes(move |text| sink.lock().unwrap().push(text.to_owned()));
+    let p = ProgramBuilder::new();
+    let x = p.input("x\u{1b}", F32, [2]);
+    _ = x.softmax();
+    p.output("y", x.map("exp(x)").map("1 / x"));
+    p.build().unwrap().initialize(&cpu().with_options(options), &Tensors::new()).unwrap();
+
+    let dumps = dumps.lock().unwrap();
+    let outline = dumps.iter().map(|it| (it.lines().next().unwrap(), it.lines().count() - 1));
+    assert_eq!(
+        outline.collect::<Vec<_>>(),
+        [
+            ("before the passes:", 3),
+            ("after dead-code:", 2),
+            ("after common-subexpressions:", 2),
+            ("after constant-folding:", 2),
+            ("after fusion:", 1),
+        ]
+    );
+    assert!(dumps[4].contains("`1.0/exp(x0)`) from thunk 1, 2"), "{}", dumps[4]);
+    assert!(!dumps.concat().contains('\u{1b}'));
+}
+
+#[test]
+fn a_pass_is_found_by_its_name() {
+    for &pass in Pass::ALL {
+        assert_eq!(pass.name().parse::<Pass>().unwrap(), pass);
+    }
+    assert!(matches!("fuse".parse::<Pass>(), Err(Error::InvalidArgument { .. })));
+}
+
+#[test]
+fn a_merged_map_with_the_longest_numbers_stays_within_the_limit_of_an_expression() {
+    let long = "1.2345678901234567e-300";
+    let expr = format!("select({long},select({long},{long},{long}),x)");
+    let p = ProgramBuilder::new();
+    p.output("y", (0..200).fold(p.input("x", F32, [1]), |x, _| x.map(&expr)));
+    let mut executable = p.build().unwrap().initialize(&cpu(), &Tensors::new()).unwrap();
+    assert!(executable.thunks().iter().filter(|thunk| thunk.is_launched()).count() < 20);
+    assert_eq!(execute(&mut executable, &[3.0]).unwrap(), [3.0]);
+}
