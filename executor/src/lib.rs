@@ -61,6 +61,7 @@ pub use base::tensors::{Tensor, Tensors};
 pub use half::{bf16, f16};
 pub use num_complex::{Complex32, Complex64};
 pub use planning::KernelSource;
+pub use planning::host_op::{HostOp, HostOperands};
 pub use planning::library::Library;
 pub use planning::plan::Plan;
 #[doc(no_inline)]
@@ -68,10 +69,11 @@ pub use program::{Executable, Program, ProgramBuilder, Value};
 pub use registry::{Provider, Registry};
 pub use replicas::{Job, Replicas};
 pub use runtime::allocator::MemoryStats;
-pub use runtime::buffer::{Buffer, HostBuffer};
+pub use runtime::buffer::Buffer;
 pub use runtime::device::Device;
 pub use runtime::dlpack;
 pub use runtime::event::Event;
+pub use runtime::host_buffer::HostBuffer;
 pub use runtime::stream::Stream;
 pub use stream_executor_sdk::ops::{Activation, Combine, Precision};
 pub use stream_executor_sdk::{

@@ -13,6 +13,8 @@ mod exhaustive;
 mod faults;
 mod graphs;
 mod hardware;
+#[path = "../host_op_cases.rs"]
+mod host_op_cases;
 #[path = "../logs.rs"]
 mod logs;
 mod machines;
@@ -22,6 +24,7 @@ mod programs;
 mod random_programs;
 mod real;
 mod replicas;
+mod streams;
 mod support;
 mod tiled;
 mod tuning;

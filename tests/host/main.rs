@@ -6,13 +6,19 @@ mod custom_calls;
 mod eager;
 mod endurance;
 mod exhaustive;
+mod expectations;
 mod fusion;
+#[path = "../host_op_cases.rs"]
+mod host_op_cases;
+mod host_ops;
 mod jobs;
 mod json;
 mod loading;
 #[path = "../logs.rs"]
 mod logs;
 mod memory;
+mod model;
+mod ordering;
 mod passes;
 mod programs;
 #[path = "../random_programs.rs"]
@@ -21,6 +27,7 @@ mod registry;
 mod replicas;
 mod serving;
 mod sharing;
+mod slices;
 mod streams;
 mod stress;
 mod support;

@@ -3,10 +3,10 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 
 use stream_executor::DType::{F32, I32, U8};
-use stream_executor::{Descriptor, Error, Layout, Registry};
+use stream_executor::{Descriptor, Error, Layout, Registry, Replicas, Tensors};
 use stream_executor_mock::{CallKind, Fault};
 
-use crate::support::{cpu, hold, mock};
+use crate::support::{cpu, hold, mock, mocks, summing};
 
 #[test]
 fn a_buffer_that_is_dropped_with_work_queued_is_freed_after_that_work() {
@@ -231,4 +231,29 @@ fn a_device_closes_when_a_callback_drops_its_last_stream() {
         mock.live_objects() == 0
     };
     assert!((0..60_000).any(is_closed));
+}
+
+#[test]
+fn a_lost_device_is_told_from_a_failed_call() {
+    let (mock, device) = mock();
+    let [first, second] = [(); 2].map(|()| device.stream().unwrap());
+    let mut buffer = device.zeros(F32, 1).unwrap();
+    mock.fail_next(CallKind::Zero, Fault::Failed("a bad argument".into()));
+    assert!(!first.zero(&mut buffer).unwrap_err().is_device_lost());
+    assert!(!first.synchronize().unwrap_err().is_device_lost());
+
+    mock.lose_devices();
+    let direct = second.zero(&mut buffer).unwrap_err();
+    assert!(matches!(direct, Error::DeviceFailure { .. }) && direct.is_device_lost());
+    let later = second.zero(&mut buffer).unwrap_err();
+    assert!(matches!(later, Error::StreamFailed { .. }) && later.is_device_lost());
+}
+
+#[test]
+fn a_replica_tells_of_its_lost_device() {
+    let (mock, devices) = mocks(2);
+    mock.fail_next(CallKind::Plan, Fault::DeviceLost("it fell off the bus".into()));
+    let error =
+        summing(1).initialize_replicas(&Replicas::new(devices), &Tensors::new()).unwrap_err();
+    assert!(matches!(error, Error::ReplicaFailed { .. }) && error.is_device_lost(), "{error}");
 }

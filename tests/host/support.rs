@@ -22,6 +22,13 @@ pub fn mock() -> (MockPlatform, Device) {
     (mock, device)
 }
 
+/// A mock that does its work only when it is waited for.
+pub fn deferring_mock() -> (MockPlatform, Device) {
+    let mock = MockPlatform::new().deferring_work();
+    let device = Registry::with(&mock).unwrap().open("mock").unwrap();
+    (mock, device)
+}
+
 pub fn open_each(registry: &Registry, platform: &str, count: usize) -> Vec<Device> {
     (0..count).map(|ordinal| registry.open(&format!("{platform}:{ordinal}")).unwrap()).collect()
 }

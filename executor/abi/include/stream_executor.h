@@ -48,7 +48,8 @@ enum {
   SE_UNAVAILABLE = 5,        /* something that the hardware needs is missing or broken */
   SE_OUT_OF_MEMORY = 6,
   SE_PANICKED = 7,           /* a bug in the plugin */
-  SE_TIMEOUT = 8             /* another replica did not take part in time */
+  SE_TIMEOUT = 8,            /* another replica did not take part in time */
+  SE_DEVICE_LOST = 9         /* the device has failed for good */
 };
 
 enum { SE_F16, SE_BF16, SE_F32, SE_F64, SE_C64, SE_C128, SE_I32, SE_I64, SE_U8 };

@@ -103,7 +103,7 @@ macro_rules! growable {
 
 constants! {
     OK = 0, FAILED = 1, UNSUPPORTED = 2, UNSUPPORTED_LAYOUT = 3, ABSENT = 4, UNAVAILABLE = 5,
-    OUT_OF_MEMORY = 6, PANICKED = 7, TIMEOUT = 8,
+    OUT_OF_MEMORY = 6, PANICKED = 7, TIMEOUT = 8, DEVICE_LOST = 9,
     F16 = 0, BF16 = 1, F32 = 2, F64 = 3, C64 = 4, C128 = 5, I32 = 6, I64 = 7, U8 = 8,
     READ = 0, WRITE = 1, UPDATE = 2,
     INTEGER = 0, REAL = 1, TEXT = 2, INTEGERS = 3,

@@ -47,6 +47,9 @@ pub enum Error {
     /// The plugin panicked.
     #[error("the plugin panicked: {0}; this is a bug in the plugin, please report it")]
     Panicked(String),
+    /// The device has failed for good, so no stream on it can do more work.
+    #[error("{0}")]
+    DeviceLost(String),
 }
 
 impl Error {

@@ -99,6 +99,7 @@ fn decode_error(status: abi::Status, details: ErrorDetails) -> Error {
         abi::OUT_OF_MEMORY => Error::OutOfMemory(message),
         abi::PANICKED => Error::Panicked(message),
         abi::TIMEOUT => Error::Timeout(message),
+        abi::DEVICE_LOST => Error::DeviceLost(message),
         _ if library.is_empty() => Error::Failed(message),
         _ => Error::Vendor { library, call, status: vendor_status, message },
     }
@@ -127,6 +128,7 @@ fn encode_error(error: Error) -> (abi::Status, ErrorDetails) {
         Error::Failed(message) => (abi::FAILED, ErrorDetails { message, ..none }),
         Error::Panicked(message) => (abi::PANICKED, ErrorDetails { message, ..none }),
         Error::Timeout(message) => (abi::TIMEOUT, ErrorDetails { message, ..none }),
+        Error::DeviceLost(message) => (abi::DEVICE_LOST, ErrorDetails { message, ..none }),
         Error::UnsupportedLayout { operand } => {
             (abi::UNSUPPORTED_LAYOUT, ErrorDetails { operand, ..none })
         }

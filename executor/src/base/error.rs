@@ -10,6 +10,26 @@ use stream_executor_sdk::{self as sdk, Kind, quoted};
 /// The result of a call that can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// The names that the vendors' runtimes have in an [`Error::Vendor`].
+const GPU_RUNTIMES: [&str; 2] = ["HIP", "the CUDA driver"];
+
+/// The statuses after which those runtimes refuse all work. HIP numbers its own as CUDA does.
+const STICKY_STATUSES: [i64; 13] = [
+    214, // uncorrectable ECC error
+    220, // uncorrectable NVLink error
+    700, // illegal address
+    702, // launch timed out
+    709, // context is destroyed
+    710, // assertion in a kernel
+    714, // hardware stack error
+    715, // illegal instruction
+    716, // misaligned address
+    717, // invalid address space
+    718, // invalid program counter
+    719, // launch failed
+    911, // external device failed
+];
+
 /// Why a call failed. A `subject` says where: a device, or a thunk on a device.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -125,7 +145,7 @@ pub enum Error {
 
     #[error("{subject} failed: {reason}")]
     #[non_exhaustive]
-    DeviceFailure { subject: String, reason: String },
+    DeviceFailure { subject: String, reason: String, is_lost: bool },
 
     #[error(
         "{subject} timed out: {reason}; check that every replica has started and runs the same \
@@ -155,6 +175,14 @@ pub enum Error {
     #[error("{cause}")]
     #[non_exhaustive]
     Host { cause: Arc<dyn std::error::Error + Send + Sync> },
+
+    #[error("the host op {} failed: {cause}", quoted(op))]
+    #[non_exhaustive]
+    HostOpFailed { op: String, cause: Arc<Error> },
+
+    #[error("the host op {} panicked: {message}", quoted(op))]
+    #[non_exhaustive]
+    HostOpPanicked { op: String, message: String },
 
     #[error("cannot {action} {}: {cause}", path.display())]
     #[non_exhaustive]
@@ -235,7 +263,7 @@ impl Error {
             Self::InvalidData { .. } => "invalid-data",
             Self::InvalidArgument { .. } | Self::InHostCallback => "invalid-argument",
             Self::Forked => "forked",
-            Self::Host { .. } => "host",
+            Self::Host { .. } | Self::HostOpFailed { .. } | Self::HostOpPanicked { .. } => "host",
             Self::Unsupported { .. } => "unsupported",
             Self::OutOfMemory { .. } | Self::OutOfHostMemory { .. } => "out-of-memory",
             Self::Vendor { .. } | Self::DeviceFailure { .. } => "device-failure",
@@ -243,6 +271,21 @@ impl Error {
             Self::ReplicaMismatch { .. } => "replica-mismatch",
             Self::StreamFailed { cause } | Self::ReplicaFailed { cause, .. } => cause.code(),
             Self::Io { .. } | Self::Exchange { .. } => "io",
+        }
+    }
+
+    /// Whether the device can do no more work, so that a new stream would fail too. After a fault in
+    /// a kernel, a vendor's runtime serves that GPU again only in a new process.
+    pub fn is_device_lost(&self) -> bool {
+        match self {
+            Self::DeviceFailure { is_lost, .. } => *is_lost,
+            Self::Vendor { library, status, .. } => {
+                GPU_RUNTIMES.contains(&library.as_str()) && STICKY_STATUSES.contains(status)
+            }
+            Self::StreamFailed { cause } | Self::ReplicaFailed { cause, .. } => {
+                cause.is_device_lost()
+            }
+            _ => false,
         }
     }
 
@@ -258,7 +301,10 @@ impl Error {
             }
             sdk::Error::Panicked(message) => Self::PluginPanicked { subject, message },
             sdk::Error::Timeout(reason) => Self::Timeout { subject, reason },
-            other => Self::DeviceFailure { subject, reason: other.to_string() },
+            sdk::Error::DeviceLost(reason) => {
+                Self::DeviceFailure { subject, reason, is_lost: true }
+            }
+            other => Self::DeviceFailure { subject, reason: other.to_string(), is_lost: false },
         }
     }
 
@@ -297,9 +343,10 @@ impl Error {
 
 /// The first items, with commas between them.
 pub(crate) fn list(items: impl IntoIterator<Item = impl Display>) -> String {
-    const MOST: usize = 16;
-    let mut names: Vec<_> = items.into_iter().take(MOST + 1).map(|item| item.to_string()).collect();
-    if let Some(extra) = names.get_mut(MOST) {
+    const MAX_ITEMS: usize = 16;
+    let shown = items.into_iter().take(MAX_ITEMS + 1);
+    let mut names: Vec<_> = shown.map(|item| item.to_string()).collect();
+    if let Some(extra) = names.get_mut(MAX_ITEMS) {
         "...".clone_into(extra);
     }
     names.join(", ")

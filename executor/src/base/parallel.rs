@@ -22,6 +22,7 @@ pub(crate) fn detach(name: &str, body: impl FnOnce() + Send + 'static) -> Result
     started.map(drop).map_err(|error| Error::DeviceFailure {
         subject: "starting a thread".to_owned(),
         reason: format!("{error}; raise the limit on processes"),
+        is_lost: false,
     })
 }
 

@@ -228,7 +228,7 @@ fn exercise(registry: &Registry, device: &str, kind: &Kind) -> Result<()> {
     let stream = device.stream()?;
     let mut executable = program.initialize(&device, &Tensors::new())?;
     let output = executable.output("y")?;
-    let mut y = device.zeros(output.dtype, output.shape.iter().product())?;
+    let mut y = device.zeros(output.dtype, output.elements())?;
     executable.execute(&stream, &[], &mut [("y", &mut y)])?;
     stream.synchronize()
 }

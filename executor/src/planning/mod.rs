@@ -4,6 +4,7 @@ mod autotune;
 pub(crate) mod bump;
 mod candidates;
 pub(crate) mod descriptor;
+pub(crate) mod host_op;
 pub(crate) mod library;
 pub(crate) mod lowered;
 pub(crate) mod plan;

@@ -24,7 +24,7 @@ impl RawFactory {
     /// # Safety
     /// `item` is a factory that a plugin has handed over.
     pub(super) unsafe fn adopt(item: *const c_void, plugin: &str) -> Arc<Self> {
-        // SAFETY: the caller's promise covers the table and its strings.
+        // SAFETY: `item` points to a factory's table, whose strings are valid while it is handed over.
         unsafe {
             let table = abi::Factory::read(item.cast());
             Arc::new(Self {
@@ -42,15 +42,30 @@ impl RawFactory {
         if self.table.probe.is_none() {
             return Ok(());
         }
-        // SAFETY: see the parent module.
+        // SAFETY: the factory is live.
         unsafe { call!(self.table, probe(self.table.this)) }
     }
 
     pub fn open(self: &Arc<Self>, device: &Arc<RawDevice>, ordinal: usize) -> Result<RawLibrary> {
         // SAFETY: the table is one that the plugin is handing over.
         let adopt = |table| unsafe { RawLibrary::adopt(table, self, device) };
-        // SAFETY: see the parent module.
+        // SAFETY: the factory is live, and this call puts a library's table.
         unsafe { receive(|sink| call!(self.table, open(self.table.this, ordinal, sink)), adopt) }
+    }
+
+    /// The error for a failure to open this factory's library on `subject`.
+    pub fn open_error(&self, subject: &str, error: Error) -> crate::Error {
+        match error {
+            Error::Absent(reason) | Error::Unavailable(reason) => {
+                crate::Error::ProviderUnavailable {
+                    subject: subject.to_owned(),
+                    kind: self.kind.clone(),
+                    provider: self.provider.clone(),
+                    reason,
+                }
+            }
+            other => crate::Error::from_plugin(subject, other),
+        }
     }
 }
 
@@ -77,7 +92,7 @@ impl RawLibrary {
             _object: object(table.this, table.release),
             factory: factory.clone(),
             device: device.clone(),
-            // SAFETY: the caller's promise.
+            // SAFETY: a version that is not null is a C string while the table is being handed over.
             version: (!table.version.is_null()).then(|| unsafe { ffi::string(table.version) }),
             _parent: None,
         }
@@ -85,7 +100,7 @@ impl RawLibrary {
 
     pub fn create_group(&self) -> Result<GroupId> {
         let mut id: GroupId = [0; _];
-        // SAFETY: see the parent module.
+        // SAFETY: the library is live, and `id` has the size that the header gives.
         unsafe { call!(self.table, create_group(self.table.this, id.as_mut_ptr())) }.map(|()| id)
     }
 
@@ -102,22 +117,23 @@ impl RawLibrary {
             // SAFETY: the table is one that the plugin is handing over.
             ..unsafe { Self::adopt(table, &self.factory, &self.device) }
         };
-        // SAFETY: see the parent module.
+        // SAFETY: the library is live, `raw` outlives the call, and that puts a library's table.
         unsafe { receive(|sink| call!(self.table, join(self.table.this, &raw, sink)), adopt) }
     }
 
     pub fn check_group(&self) -> Result<()> {
-        // SAFETY: see the parent module.
+        // SAFETY: the library is live.
         unsafe { call!(self.table, check_group(self.table.this)) }
     }
 
     pub fn abort_group(&self) {
-        // SAFETY: see the parent module. If this fails, the group's timeout is still there.
+        // SAFETY: the library is live. If this fails, the group's timeout is still there.
         _ = unsafe { call!(self.table, abort_group(self.table.this)) };
     }
+
     pub fn algorithms(&self, descriptor: &Descriptor) -> Result<Vec<Algorithm>> {
         let mut algorithms = Vec::new();
-        // SAFETY: see the parent module.
+        // SAFETY: the library and the descriptor are live, and this call puts algorithms.
         ffi::with_descriptor(descriptor, |descriptor| unsafe {
             let mut put = |item: *const c_void| {
                 let abi::Algorithm { name, last_resort, .. } = Growable::read(item.cast());
@@ -134,8 +150,10 @@ impl RawLibrary {
     }
 
     pub fn plan(self: &Arc<Self>, descriptor: &Descriptor, algorithm: &str) -> Result<RawPlan> {
-        let (table, algorithm) = (&self.table, ffi::c_string(algorithm));
-        // SAFETY: see the parent module.
+        let table = &self.table;
+        let algorithm = ffi::c_string(algorithm);
+        // SAFETY: the library, the descriptor and the name are live, and this call hands over a
+        // plan's table.
         ffi::with_descriptor(descriptor, |raw| unsafe {
             receive(
                 |sink| call!(table, create_plan(table.this, raw, algorithm.as_ptr(), sink)),
@@ -147,7 +165,14 @@ impl RawLibrary {
 
 /// A function of a plan that a stream can launch. It is valid while the plan lives.
 #[derive(Clone, Copy)]
-pub(crate) struct Entry(pub(super) Shared<(abi::Run, abi::Handle)>);
+pub(crate) struct Entry(pub(super) Shared<Function>);
+
+#[derive(Clone, Copy)]
+pub(super) struct Function {
+    pub run: abi::Run,
+    /// The first argument of `run`.
+    pub this: abi::Handle,
+}
 
 pub(crate) struct RawPacking {
     pub operand: usize,
@@ -178,19 +203,20 @@ impl RawPlan {
     ) -> Result<Self> {
         let owned = object(table.this, table.release);
         let entry = |run: Option<abi::Run>, this, name| {
-            run.map(|run| Entry(Shared((run, this)))).ok_or_else(|| missing(name))
+            run.map(|run| Entry(Shared(Function { run, this }))).ok_or_else(|| missing(name))
         };
         let mut packings = Vec::new();
-        // SAFETY: the caller's promise covers the packings and their keys.
+        // SAFETY: the packings and their keys are valid while the plan is being handed over.
         unsafe {
             for &packing in ffi::slice(table.packings, table.packing_count) {
                 let abi::Packing { operand, bytes, key, this, pack, .. } = Growable::read(packing);
                 if !operands.get(operand).is_some_and(|operand| operand.constant) {
                     return Err(Error::Failed(format!(
-                        "the plan packs operand {operand}, no constant"
+                        "the plan packs operand {operand}, which is no constant"
                     )));
                 }
-                let (key, pack) = (ffi::string(key), entry(pack, this, "pack")?);
+                let key = ffi::string(key);
+                let pack = entry(pack, this, "pack")?;
                 packings.push(RawPacking { operand, bytes, key, pack });
             }
         }
@@ -208,22 +234,5 @@ impl RawPlan {
 
     pub fn packing(&self, operand: usize) -> Option<&RawPacking> {
         self.packings.iter().find(|packing| packing.operand == operand)
-    }
-}
-
-impl RawFactory {
-    /// The error for a failure to open this factory's library on `subject`.
-    pub fn open_error(&self, subject: &str, error: Error) -> crate::Error {
-        match error {
-            Error::Absent(reason) | Error::Unavailable(reason) => {
-                crate::Error::ProviderUnavailable {
-                    subject: subject.to_owned(),
-                    kind: self.kind.clone(),
-                    provider: self.provider.clone(),
-                    reason,
-                }
-            }
-            other => crate::Error::from_plugin(subject, other),
-        }
     }
 }

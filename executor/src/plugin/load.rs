@@ -25,19 +25,23 @@ impl Entries {
     /// # Safety
     /// `table` is a plugin that keeps the header's rules.
     pub unsafe fn collect(table: *const abi::Plugin, origin: &str) -> Result<Self> {
-        // SAFETY: the caller's promise. Any major version opens with its size and its number.
+        // SAFETY: a plugin's table of any major version opens with its size and its number.
         let table = unsafe { abi::Plugin::read(table) };
         if table.abi_major != abi::ABI_MAJOR {
-            let (plugin, found) = (origin.to_owned(), table.abi_major);
-            return Err(Error::AbiMismatch { plugin, found, expected: abi::ABI_MAJOR });
+            return Err(Error::AbiMismatch {
+                plugin: origin.to_owned(),
+                found: table.abi_major,
+                expected: abi::ABI_MAJOR,
+            });
         }
-        // SAFETY: as above.
+        // SAFETY: in this major version, the name is a C string.
         let plugin = unsafe { ffi::string(table.name) };
-        let (mut platforms, mut factories) = (Vec::new(), Vec::new());
+        let mut platforms = Vec::new();
+        let mut factories = Vec::new();
         // SAFETY: this sink is given platforms.
         let mut platform =
             |item: *const _| platforms.push(unsafe { RawPlatform::adopt(item, &plugin) });
-        // SAFETY: and this one factories.
+        // SAFETY: this sink is given factories.
         let mut factory =
             |item: *const _| factories.push(unsafe { RawFactory::adopt(item, &plugin) });
         let host = abi::Host {
@@ -72,7 +76,8 @@ pub(crate) unsafe fn open_library(path: &Path) -> Result<Vec<*const abi::Plugin>
     if let Some(reason) = damage(&path).map_err(unreadable)? {
         return Err(LoadFailure::NotALibrary { reason: reason.to_owned() });
     }
-    // SAFETY: the caller's promise. Binding now turns a missing symbol into an error, not an abort.
+    // SAFETY: whoever names the library vouches for its initializers. Binding now turns a missing
+    // symbol into an error, not an abort.
     let library =
         unsafe { Library::open(Some(&path), RTLD_NOW | RTLD_LOCAL) }.map_err(|error| {
             let cause = std::error::Error::source(&error).map(ToString::to_string);
@@ -80,15 +85,17 @@ pub(crate) unsafe fn open_library(path: &Path) -> Result<Vec<*const abi::Plugin>
         })?;
     // Plans, streams and threads keep pointers into its code.
     let library = std::mem::ManuallyDrop::new(library);
-    // SAFETY: the caller's promise.
+    // SAFETY: the header gives the entry symbol this type.
     let entry = unsafe { library.get::<abi::Entry>(abi::ENTRY_SYMBOL) };
     let entry = entry.map_err(|_| LoadFailure::NotAPlugin)?;
     let mut tables = Vec::new();
-    // An entry that ignores its index would otherwise go on for ever.
-    // SAFETY: the entry takes any index.
-    while let Some(table) = Some(unsafe { entry(tables.len()) })
-        .filter(|table| !table.is_null() && !tables.contains(table))
-    {
+    loop {
+        // SAFETY: the entry takes any index.
+        let table = unsafe { entry(tables.len()) };
+        // An entry that ignores its index would otherwise go on for ever.
+        if table.is_null() || tables.contains(&table) {
+            break;
+        }
         tables.push(table);
     }
     if tables.is_empty() { Err(LoadFailure::NotAPlugin) } else { Ok(tables) }

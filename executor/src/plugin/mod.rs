@@ -9,12 +9,18 @@ mod fork;
 mod library;
 mod load;
 mod log;
+mod stream;
 
-pub(crate) use device::{RawDevice, RawEvent, RawMemory, RawPlatform, RawStream};
+use std::ffi::c_void;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+
+pub(crate) use device::{RawDevice, RawMemory, RawPlatform};
 pub(crate) use fork::{is_forked, watch_for_fork};
 pub(crate) use library::{Entry, RawFactory, RawLibrary, RawPlan};
 pub(crate) use load::{Entries, open_library};
+pub(crate) use stream::{RawEvent, RawStream};
 use stream_executor_abi::{self as abi, Growable};
+use stream_executor_sdk::export::expectations;
 use stream_executor_sdk::{Error, Result, ffi};
 
 /// A handle that a plugin gave out, released when dropped.
@@ -25,9 +31,16 @@ struct Object {
 
 impl Drop for Object {
     fn drop(&mut self) {
-        if let Some(release) = self.release.filter(|_| !fork::is_forked()) {
-            // SAFETY: this is the handle's one release.
-            unsafe { release(self.handle) }
+        let Some(release) = self.release else { return };
+        if is_forked() {
+            return;
+        }
+        // SAFETY: this is the handle's one release.
+        unsafe { release(self.handle) };
+        if let Some(message) = expectations::take_unmet()
+            && !std::thread::panicking()
+        {
+            panic!("{message}");
         }
     }
 }
@@ -36,9 +49,9 @@ impl Drop for Object {
 #[derive(Clone, Copy)]
 struct Shared<T>(T);
 
-// SAFETY: see above; the host never reads or writes through these pointers.
+// SAFETY: the header lets any thread use a handle, and the host never reads or writes through one.
 unsafe impl<T> Send for Shared<T> {}
-// SAFETY: as above.
+// SAFETY: the header lets threads call a plugin with the same handle at the same time.
 unsafe impl<T> Sync for Shared<T> {}
 
 impl<T> std::ops::Deref for Shared<T> {
@@ -77,8 +90,16 @@ unsafe fn receive<T: Growable, R>(
     adopt: impl Fn(T) -> R,
 ) -> Result<R> {
     let mut received = None;
-    // SAFETY: the caller's promise.
-    call(ffi::sink(&mut |item| received = Some(adopt(unsafe { T::read(item.cast()) }))))?;
-    received
-        .ok_or_else(|| Error::Failed("the plugin reported success, but gave nothing".to_owned()))
+    let mut put = |item: *const c_void| {
+        // SAFETY: the call puts only items of type `T`, which are valid while it does.
+        let table = unsafe { T::read(item.cast()) };
+        // Releasing a mock that `adopt` refuses may panic, which must not unwind into the plugin.
+        received = Some(catch_unwind(AssertUnwindSafe(|| adopt(table))));
+    };
+    call(ffi::sink(&mut put))?;
+    match received {
+        Some(Ok(adopted)) => Ok(adopted),
+        Some(Err(panic)) => resume_unwind(panic),
+        None => Err(Error::Failed("the plugin reported success, but gave nothing".to_owned())),
+    }
 }

@@ -20,6 +20,7 @@
 
 mod builder;
 mod custom_call;
+mod host_op;
 mod json;
 pub(crate) mod thunk;
 mod unwritten;

@@ -1,13 +1,14 @@
 //! Allocates a device's memory within a limit, and keeps what buffers give back for the next ones.
 //!
-//! A vendor's allocator is slow, and freeing waits for the whole device. Memory only comes back here
-//! once no queued work uses it, so any stream may have it next.
+//! A vendor's allocator is slow, and freeing waits for the whole device. Memory only comes back to
+//! the pool once no queued work uses it, so any stream may have it next.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use stream_executor_sdk::{self as sdk, Space};
 
 use crate::plugin::{RawDevice, RawMemory, is_forked};
@@ -30,7 +31,7 @@ pub struct MemoryStats {
     pub limit: u64,
     /// How often the platform was asked for memory.
     pub allocations: u64,
-    /// How often the pool served instead.
+    /// How often the memory of a dropped buffer served instead.
     pub reuses: u64,
 }
 
@@ -39,7 +40,6 @@ pub(crate) struct Heap {
     state: Mutex<State>,
 }
 
-#[derive(Default)]
 struct State {
     stats: MemoryStats,
     /// By size. No list is empty.
@@ -50,7 +50,7 @@ struct State {
 pub(crate) struct Allocation {
     memory: Option<RawMemory>,
     /// 0 for pinned memory.
-    counted: usize,
+    counted_bytes: usize,
     returns_to_pool: AtomicBool,
     heap: Arc<Heap>,
 }
@@ -71,16 +71,21 @@ impl Block {
     /// Has it freed for real, which also waits for any work on it that the executor never saw.
     pub fn keep_out_of_pool(&self) {
         if let Some(allocation) = self.resource.contents::<Allocation>() {
-            allocation.returns_to_pool.store(false, Relaxed);
+            allocation.keep_out_of_pool();
         }
     }
 }
 
+/// The sizes that hold `bytes`, and do not waste much.
+fn sizes_for(bytes: usize) -> RangeInclusive<usize> {
+    bytes..=bytes.saturating_add(bytes / 4)
+}
+
 impl Heap {
     pub fn new(device: &Arc<RawDevice>, limit: u64) -> Arc<Self> {
-        let state =
-            State { stats: MemoryStats { limit, ..Default::default() }, ..Default::default() };
-        Arc::new(Self { device: device.clone(), state: state.into() })
+        let stats = MemoryStats { limit, ..Default::default() };
+        let state = Mutex::new(State { stats, pool: BTreeMap::new() });
+        Arc::new(Self { device: device.clone(), state })
     }
 
     pub fn stats(&self) -> MemoryStats {
@@ -108,50 +113,67 @@ impl Heap {
         bytes: usize,
         is_pooled: bool,
     ) -> sdk::Result<Allocation> {
-        let refused = |why: &str| sdk::Error::OutOfMemory(format!("{bytes} bytes are needed{why}"));
-        let mut state = self.state.lock();
-        let reused = if is_pooled { state.take(bytes) } else { None };
-        let fresh = if space == Space::Device { bytes } else { 0 };
-        let (counted, memory) = reused.map_or((fresh, None), |(size, memory)| (size, Some(memory)));
-        // A system that overcommits would grant too much, and kill the process later.
-        let MemoryStats { in_use, pooled, limit, .. } = state.stats;
-        if memory.is_none()
-            && counted > 0
-            && (in_use + pooled).saturating_add(counted as u64) > limit
-        {
-            return Err(refused(""));
+        if is_pooled && let Some(allocation) = self.take_from_pool(bytes) {
+            return Ok(allocation);
         }
-        state.stats.in_use += counted as u64;
-        drop(state);
-
-        let (is_fresh, heap) = (memory.is_none(), self.clone());
-        let mut allocation =
-            Allocation { memory, counted, returns_to_pool: is_pooled.into(), heap };
-        if is_fresh {
-            allocation.memory =
-                Some(self.device.allocate(space, bytes).map_err(|error| match error {
-                    sdk::Error::OutOfMemory(reason) => refused(&format!(", but {reason}")),
-                    other => other,
-                })?);
+        let counted_bytes = if space == Space::Device { bytes } else { 0 };
+        let needed = || format!("{bytes} bytes are needed");
+        if !self.state.lock().reserve(counted_bytes as u64) {
+            return Err(sdk::Error::OutOfMemory(needed()));
         }
-        let stats = &mut self.state.lock().stats;
-        stats.peak = stats.peak.max(stats.in_use);
-        *(if is_fresh { &mut stats.allocations } else { &mut stats.reuses }) +=
-            u64::from(counted > 0);
+        // If the platform refuses, dropping this gives the reserved bytes back.
+        let mut allocation = Allocation {
+            memory: None,
+            counted_bytes,
+            returns_to_pool: AtomicBool::new(is_pooled),
+            heap: self.clone(),
+        };
+        let memory = self.device.allocate(space, bytes).map_err(|error| match error {
+            sdk::Error::OutOfMemory(reason) => {
+                sdk::Error::OutOfMemory(format!("{}, but {reason}", needed()))
+            }
+            other => other,
+        })?;
+        allocation.memory = Some(memory);
+        if counted_bytes > 0 {
+            let stats = &mut self.state.lock().stats;
+            stats.peak = stats.peak.max(stats.in_use);
+            stats.allocations += 1;
+        }
         Ok(allocation)
+    }
+
+    /// The smallest memory in the pool that serves `bytes`.
+    fn take_from_pool(self: &Arc<Self>, bytes: usize) -> Option<Allocation> {
+        let State { stats, pool } = &mut *self.state.lock();
+        let (&size, list) = pool.range_mut(sizes_for(bytes)).next()?;
+        let memory = list.pop()?;
+        if list.is_empty() {
+            pool.remove(&size);
+        }
+        stats.pooled -= size as u64;
+        stats.in_use += size as u64;
+        stats.peak = stats.peak.max(stats.in_use);
+        stats.reuses += 1;
+        Some(Allocation {
+            memory: Some(memory),
+            counted_bytes: size,
+            returns_to_pool: AtomicBool::new(true),
+            heap: self.clone(),
+        })
     }
 }
 
 impl State {
-    /// The smallest that holds `bytes`, unless much of it would be wasted.
-    fn take(&mut self, bytes: usize) -> Option<(usize, RawMemory)> {
-        let (&size, list) = self.pool.range_mut(bytes..=bytes.saturating_add(bytes / 4)).next()?;
-        let memory = list.pop()?;
-        if list.is_empty() {
-            self.pool.remove(&size);
+    /// Counts `bytes` as in use, if the limit allows. A system that overcommits would grant too
+    /// much, and kill the process later.
+    fn reserve(&mut self, bytes: u64) -> bool {
+        let MemoryStats { in_use, pooled, limit, .. } = self.stats;
+        if bytes > 0 && (in_use + pooled).saturating_add(bytes) > limit {
+            return false;
         }
-        self.stats.pooled -= size as u64;
-        Some((size, memory))
+        self.stats.in_use += bytes;
+        true
     }
 }
 
@@ -159,20 +181,35 @@ impl Allocation {
     pub fn address(&self) -> usize {
         self.memory.as_ref().map_or(0, RawMemory::address)
     }
+
+    pub fn keep_out_of_pool(&self) {
+        self.returns_to_pool.store(false, Relaxed);
+    }
+
+    /// Whether a buffer of `bytes` may have it next.
+    pub fn serves(&self, bytes: usize) -> bool {
+        self.returns_to_pool.load(Relaxed) && sizes_for(bytes).contains(&self.counted_bytes)
+    }
+
+    /// Counts that it goes straight to another buffer, and gives its address.
+    pub fn reuse(&self) -> usize {
+        self.heap.state.lock().stats.reuses += 1;
+        self.address()
+    }
 }
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        let (mut state, size) = (self.heap.state.lock(), self.counted as u64);
+        let size = self.counted_bytes as u64;
+        let mut state = self.heap.state.lock();
         let MemoryStats { in_use, pooled, limit, .. } = state.stats;
         let has_room = pooled + size <= limit / POOL_SHARE && in_use + pooled <= limit;
-        if let Some(memory) =
-            self.memory.take_if(|_| has_room && self.returns_to_pool.load(Relaxed))
-        {
-            state.pool.entry(self.counted).or_default().push(memory);
-            state.stats.pooled += size;
-        } else {
-            parking_lot::MutexGuard::unlocked(&mut state, || self.memory = None);
+        match self.memory.take() {
+            Some(memory) if has_room && self.returns_to_pool.load(Relaxed) => {
+                state.pool.entry(self.counted_bytes).or_default().push(memory);
+                state.stats.pooled += size;
+            }
+            memory => MutexGuard::unlocked(&mut state, || drop(memory)),
         }
         state.stats.in_use -= size;
     }

@@ -1,11 +1,10 @@
-//! Typed memory on a device, and pinned memory on the host.
+//! Typed memory on a device.
 
 use std::fmt;
-use std::marker::PhantomData;
-use std::ops::Range;
+use std::ops::{Bound, Range, RangeBounds};
 use std::sync::Arc;
 
-use stream_executor_sdk::{Direction, Space, quoted};
+use stream_executor_sdk::{Direction, quoted};
 
 use crate::runtime::allocator::Block;
 use crate::runtime::order::Claim;
@@ -20,9 +19,19 @@ pub struct Buffer {
     dtype: DType,
     len: usize,
     device: Device,
+    /// Whether it is a slice that leaves out some of its buffer, which a write to it then keeps.
+    is_partial: bool,
+    /// Whether it is a slice of a buffer that was only borrowed to be read.
+    is_shared: bool,
 }
 
 impl Device {
+    /// A buffer of `len` elements that are not filled. They are safe to read, and hold any values,
+    /// such as those of a dropped buffer.
+    pub fn allocate(&self, dtype: DType, len: usize) -> Result<Buffer> {
+        Buffer::allocate(self, dtype, len)
+    }
+
     /// A buffer of `len` zeros.
     pub fn zeros(&self, dtype: DType, len: usize) -> Result<Buffer> {
         let buffer = Buffer::allocate(self, dtype, len)?;
@@ -46,14 +55,6 @@ impl Device {
         buffer.write_bytes(&tensor.bytes()?)?;
         Ok(buffer)
     }
-
-    /// `len` zeros in host memory that a stream can copy while the host goes on.
-    pub fn host_buffer<T: Element>(&self, len: usize) -> Result<HostBuffer<T>> {
-        let block = self.open.allocate(Space::Pinned, len.saturating_mul(size_of::<T>()))?;
-        let mut buffer = HostBuffer { block, len, device: self.clone(), element: PhantomData };
-        buffer.as_mut_slice()?.fill(T::zeroed());
-        Ok(buffer)
-    }
 }
 
 impl Buffer {
@@ -65,12 +66,36 @@ impl Buffer {
 
     /// A buffer over memory that `block` covers, and that others may name too.
     pub(crate) fn within(block: Block, dtype: DType, len: usize, device: &Device) -> Self {
-        Self { block, dtype, len, device: device.clone() }
+        Self { block, dtype, len, device: device.clone(), is_partial: false, is_shared: false }
     }
 
     /// Another handle to the same memory.
     pub(crate) fn alias(&self) -> Self {
-        Self::within(self.block.clone(), self.dtype, self.len, &self.device)
+        Self { block: self.block.clone(), device: self.device.clone(), ..*self }
+    }
+
+    /// A read-only buffer over these elements, with no copy. It keeps the whole memory alive, and
+    /// sees later writes to it.
+    ///
+    /// Work is ordered as if it used the whole buffer. A program needs a slice to start at a
+    /// multiple of 256 bytes. A plan takes less if it [says so](crate::Descriptor::aligned_to).
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
+        Ok(Self { is_shared: true, ..self.part(range)? })
+    }
+
+    /// Like [`Self::slice`], but it may be written.
+    pub fn slice_mut(&mut self, range: impl RangeBounds<usize>) -> Result<Self> {
+        self.check_writable(|| "the buffer".to_owned())?;
+        self.part(range)
+    }
+
+    fn part(&self, range: impl RangeBounds<usize>) -> Result<Self> {
+        let range = resolve_range(range, self.len)?;
+        let mut part = self.alias();
+        part.block.address += range.start * self.dtype.size();
+        part.len = range.len();
+        part.is_partial |= part.len < self.len;
+        Ok(part)
     }
 
     /// The type of its elements.
@@ -132,15 +157,21 @@ impl Buffer {
     fn read_bytes(&self, bytes: &mut [u8]) -> Result<()> {
         let to = bytes.as_mut_ptr().expose_provenance();
         // SAFETY: both ranges are this long, and `run_now` returns after the copy.
-        self.device.open.run_now(&mut [self.claim_read()], |stream| unsafe {
+        let copied = self.device.open.run_now(&mut [self.claim_read()], |stream| unsafe {
             stream.copy(Direction::ToHost, to, self.address(), self.bytes())
-        })?;
+        });
+        if copied.is_err() {
+            self.block.resource.poll_write();
+            return copied;
+        }
         // The write that the copy waited for may have failed meanwhile.
         self.block.resource.wait(false)
     }
 
     fn write_bytes(&mut self, bytes: &[u8]) -> Result<()> {
-        let (from, count) = (bytes.as_ptr().expose_provenance(), bytes.len().min(self.bytes()));
+        self.check_writable(|| "the buffer".to_owned())?;
+        let from = bytes.as_ptr().expose_provenance();
+        let count = bytes.len().min(self.bytes());
         // Waiting here keeps the failure of an old use from spreading to the new contents.
         self.block.resource.wait(true)?;
         // SAFETY: both ranges are this long, and `run_now` returns after the copy.
@@ -161,8 +192,23 @@ impl Buffer {
         Claim::read(&self.block.resource)
     }
 
+    /// The claim of work that writes all its elements.
     pub(crate) fn claim_write(&self) -> Claim {
-        Claim::write(&self.block.resource)
+        let resource = &self.block.resource;
+        if self.is_partial { Claim::update(resource) } else { Claim::write(resource) }
+    }
+
+    /// Whether this handle, or its memory, may not be written.
+    pub(crate) fn is_read_only(&self) -> bool {
+        self.is_shared || self.block.resource.is_read_only
+    }
+
+    /// Refuses a handle from [`Self::slice`]. Read-only foreign memory is refused when it is claimed.
+    pub(crate) fn check_writable(&self, what: impl FnOnce() -> String) -> Result<()> {
+        if self.is_shared {
+            return Err(Error::argument(what(), "is a read-only slice; make it with `slice_mut`"));
+        }
+        Ok(())
     }
 
     /// Refuses a buffer that is not exactly `len` elements of `dtype`.
@@ -172,7 +218,7 @@ impl Buffer {
         len: usize,
         what: impl FnOnce() -> String,
     ) -> Result<()> {
-        if (self.dtype, self.len) == (dtype, len) {
+        if self.dtype == dtype && self.len == len {
             return Ok(());
         }
         let reason =
@@ -193,12 +239,30 @@ impl Buffer {
     }
 
     fn overlaps(&self, other: &Self) -> bool {
-        let range =
-            |buffer: &Self| -> Range<_> { buffer.address()..buffer.address() + buffer.bytes() };
+        let start = self.address().max(other.address());
+        let end = (self.address() + self.bytes()).min(other.address() + other.bytes());
         // Two devices may use the same addresses for different memory.
-        self.device == other.device
-            && range(self).start.max(range(other).start) < range(self).end.min(range(other).end)
+        self.device == other.device && start < end
     }
+}
+
+/// The elements that `range` names among `len`.
+pub(super) fn resolve_range(range: impl RangeBounds<usize>, len: usize) -> Result<Range<usize>> {
+    let start = match range.start_bound() {
+        Bound::Included(&start) => start,
+        Bound::Excluded(&start) => start.saturating_add(1),
+        Bound::Unbounded => 0,
+    };
+    let end = match range.end_bound() {
+        Bound::Included(&end) => end.saturating_add(1),
+        Bound::Excluded(&end) => end,
+        Bound::Unbounded => len,
+    };
+    if start > end || end > len {
+        let reason = format!("does not lie within the buffer's {len} elements");
+        return Err(Error::argument(format!("the range {start}..{end}"), reason));
+    }
+    Ok(start..end)
 }
 
 /// Each named buffer of a call, and whether it is written.
@@ -210,24 +274,28 @@ pub(crate) fn bindings<'a>(
     reads.chain(writes.iter().map(|(name, buffer)| (*name, &**buffer, true)))
 }
 
-/// Refuses a call in which a written buffer shares memory with another.
+/// Refuses a call in which a written buffer shares memory with another, or is a read-only slice.
 ///
-/// The borrow checker rules that out, except for foreign memory and among handles that alias a
-/// program's own.
+/// The borrow checker rules sharing out, except for slices, foreign memory, and handles to a
+/// program's own memory.
 pub(crate) fn check_disjoint<'a>(
     bindings: impl Iterator<Item = (&'a str, &'a Buffer, bool)> + Clone,
 ) -> Result<()> {
     let has_foreign = bindings.clone().any(|(_, buffer, _)| buffer.block.resource.is_foreign);
-    let shared = (bindings.enumerate())
-        .filter(|(_, (_, b, _))| has_foreign || Arc::strong_count(&b.block.resource) > 1);
-    for (i, (name, written, _)) in shared.clone().filter(|(_, (.., writes))| *writes) {
-        if let Some((_, (other, ..))) =
-            shared.clone().find(|(j, (_, b, _))| i != *j && b.overlaps(written))
-        {
-            return Err(Error::argument(
-                quoted(name),
-                format!("shares memory with {}", quoted(other)),
-            ));
+    for (index, (name, buffer, is_written)) in bindings.clone().enumerate() {
+        if !is_written {
+            continue;
+        }
+        buffer.check_writable(|| quoted(name))?;
+        let is_only_handle = Arc::strong_count(&buffer.block.resource) == 1;
+        if is_only_handle && !has_foreign {
+            continue;
+        }
+        for (other_index, (other_name, other, _)) in bindings.clone().enumerate() {
+            if other_index != index && other.overlaps(buffer) {
+                let reason = format!("shares memory with {}", quoted(other_name));
+                return Err(Error::argument(quoted(name), reason));
+            }
         }
     }
     Ok(())
@@ -236,50 +304,5 @@ pub(crate) fn check_disjoint<'a>(
 impl fmt::Debug for Buffer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Buffer({} of {} on {})", self.len, self.dtype, self.device.name())
-    }
-}
-
-/// Pinned host memory for asynchronous copies. Like a [`Buffer`], it may be dropped at any time.
-pub struct HostBuffer<T> {
-    pub(crate) block: Block,
-    pub(crate) len: usize,
-    pub(crate) device: Device,
-    element: PhantomData<T>,
-}
-
-impl<T: Element> HostBuffer<T> {
-    /// The number of elements.
-    pub fn len(&self) -> usize {
-        self.len
-    }
-
-    /// Whether it has none.
-    pub fn is_empty(&self) -> bool {
-        self.len == 0
-    }
-
-    /// Waits for the copies into it, and lends its contents.
-    pub fn as_slice(&self) -> Result<&[T]> {
-        self.block.resource.wait(false)?;
-        // SAFETY: the memory is initialized and aligned, and a new copy into it needs `&mut self`.
-        Ok(unsafe { std::slice::from_raw_parts(self.pointer(), self.len) })
-    }
-
-    /// Waits for all copies that use it, and lends its contents to be changed.
-    pub fn as_mut_slice(&mut self) -> Result<&mut [T]> {
-        self.block.resource.wait(true)?;
-        self.block.resource.forget_finished_write();
-        // SAFETY: the memory is initialized and aligned, and any new copy needs to borrow `self`.
-        Ok(unsafe { std::slice::from_raw_parts_mut(self.pointer(), self.len) })
-    }
-
-    fn pointer(&self) -> *mut T {
-        std::ptr::with_exposed_provenance_mut(self.block.address)
-    }
-}
-
-impl<T: Element> fmt::Debug for HostBuffer<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "HostBuffer({} of {} for {})", self.len, T::DTYPE, self.device.name())
     }
 }

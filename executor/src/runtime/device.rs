@@ -7,11 +7,11 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, mpsc};
 
 use parking_lot::Mutex;
-use stream_executor_sdk::{self as sdk, Space};
+use stream_executor_sdk as sdk;
 
 use crate::base::parallel;
 use crate::plugin::{RawDevice, RawFactory, RawLibrary, RawStream, is_forked};
-use crate::runtime::allocator::{Block, Heap, MemoryStats};
+use crate::runtime::allocator::{Heap, MemoryStats};
 use crate::runtime::order::{Claim, Member, Queue, Resource, Retired, in_callback, refuse_misuse};
 use crate::{DeviceInfo, Error, Kind, Options, PassedOver, Result};
 
@@ -50,7 +50,7 @@ pub(crate) struct OpenDevice {
     pub warming_up: Mutex<()>,
     /// The number of streams that the host has.
     pub streams: AtomicUsize,
-    heap: Arc<Heap>,
+    pub(super) heap: Arc<Heap>,
     pub raw: Arc<RawDevice>,
     ordinal: usize,
     info: DeviceInfo,
@@ -101,51 +101,8 @@ impl OpenDevice {
 
     pub fn queue(&self) -> Result<Queue> {
         refuse_misuse()?;
-        self.raw.create_stream().and_then(Queue::new).map_err(|error| self.error(error))
-    }
-
-    /// Refuses at once what could never be allocated.
-    pub fn check_fits(&self, bytes: usize) -> Result<()> {
-        refuse_misuse()?;
-        if bytes as u64 <= self.heap.stats().limit {
-            return Ok(());
-        }
-        Err(self.error(sdk::Error::OutOfMemory(format!("{bytes} bytes are needed"))))
-    }
-
-    /// Memory with unspecified contents. No bytes take no allocation.
-    pub fn allocate(&self, space: Space, bytes: usize) -> Result<Block> {
-        self.allocate_as(space, bytes, false)
-    }
-
-    /// Memory that comes from the pool if it can, and goes back there.
-    pub fn allocate_pooled(&self, bytes: usize) -> Result<Block> {
-        self.allocate_as(Space::Device, bytes, true)
-    }
-
-    fn allocate_as(&self, space: Space, bytes: usize, is_pooled: bool) -> Result<Block> {
-        refuse_misuse()?;
-        if bytes == 0 {
-            // Like a dangling Rust pointer, it is aligned and not null.
-            return Ok(Block {
-                resource: Resource::new((), &self.retired),
-                address: sdk::ALIGNMENT,
-            });
-        }
-        self.retired.poll();
-        let freed = self.retired.freed();
-        let mut outcome = self.heap.allocate(space, bytes, is_pooled);
-        if matches!(outcome, Err(sdk::Error::OutOfMemory(_))) {
-            self.retired.drain();
-            if self.heap.trim() || self.retired.freed() != freed {
-                outcome = self.heap.allocate(space, bytes, is_pooled);
-            }
-        }
-        let allocation = outcome.map_err(|error| self.error(error))?;
-        Ok(Block {
-            address: allocation.address(),
-            resource: Resource::new(allocation, &self.retired),
-        })
+        let queue = self.raw.create_stream().and_then(|stream| Queue::new(stream, &self.retired));
+        queue.map_err(|error| self.error(error))
     }
 
     /// Runs work on an idle stream, and returns when the stream has let go of all that it was
@@ -182,6 +139,14 @@ impl OpenDevice {
     }
 }
 
+/// What a device that was dropped in a host callback leaves for another thread to drop.
+struct Closing {
+    retired: Arc<Retired>,
+    _helpers: Vec<Queue>,
+    _libraries: HashMap<(Kind, String), LibrarySlot>,
+    _heap: Arc<Heap>,
+}
+
 impl Drop for OpenDevice {
     fn drop(&mut self) {
         if is_forked() {
@@ -189,13 +154,17 @@ impl Drop for OpenDevice {
         }
         if in_callback() {
             // Vendors forbid all calls here. Without a thread, the device is leaked.
-            let own = (take(self.helpers.get_mut()), take(self.libraries.get_mut()));
-            let parts = ManuallyDrop::new((self.retired.clone(), own, self.heap.clone()));
+            let closing = ManuallyDrop::new(Closing {
+                retired: self.retired.clone(),
+                _helpers: take(self.helpers.get_mut()),
+                _libraries: take(self.libraries.get_mut()),
+                _heap: self.heap.clone(),
+            });
             let (sender, dropped) = mpsc::channel();
             self.dropped = Some(sender);
             _ = parallel::detach("se-close", move || {
                 _ = dropped.recv();
-                ManuallyDrop::into_inner(parts).0.sweep();
+                ManuallyDrop::into_inner(closing).retired.sweep();
             });
             return;
         }
@@ -281,7 +250,9 @@ impl Device {
     /// Refuses from now on any allocation that would take more than `bytes` in all. What the vendor's
     /// libraries allocate for themselves does not count.
     pub fn set_memory_limit(&self, bytes: u64) -> Result<()> {
-        refuse_misuse().map(|()| self.open.heap.set_limit(bytes.min(self.info().memory_bytes)))
+        refuse_misuse()?;
+        self.open.heap.set_limit(bytes.min(self.info().memory_bytes));
+        Ok(())
     }
 
     /// Gives the platform back the pool, and what was dropped and is no longer in use.
@@ -315,7 +286,9 @@ impl Device {
 
     /// The plugin's library of a kind, from the provider that this handle uses.
     pub(crate) fn raw_library(&self, kind: &Kind) -> Result<Arc<RawLibrary>> {
-        if let Some(member) = self.member().filter(|_| *kind == Kind::COLLECTIVES) {
+        if *kind == Kind::COLLECTIVES
+            && let Some(member) = self.member()
+        {
             return Ok(member.library.clone());
         }
         refuse_misuse()?;
@@ -329,7 +302,8 @@ impl Device {
         if self == owner {
             return Ok(());
         }
-        let (own, other) = (self.name(), owner.name());
+        let own = self.name();
+        let other = owner.name();
         let registry = if own == other { " of another registry" } else { "" };
         Err(Error::argument(what(), format!("belongs to {other}{registry}; make it on {own}")))
     }

@@ -38,9 +38,7 @@ struct Tensor {
     device_type: i32,
     device_id: i32,
     rank: i32,
-    code: u8,
-    bits: u8,
-    lanes: u16,
+    data_type: DataType,
     shape: *mut i64,
     strides: *mut i64,
     byte_offset: u64,
@@ -62,6 +60,7 @@ struct Unversioned {
     deleter: Deleter,
 }
 
+const VERSION: [u32; 2] = [1, 0];
 const READ_ONLY: u64 = 1;
 /// The host's memory is one device to DLPack, whichever of the CPU's a buffer is on.
 const HOST: i32 = 1;
@@ -70,16 +69,34 @@ const CUDA_PINNED: i32 = 3;
 const ROCM_PINNED: i32 = 11;
 const CUDA_MANAGED: i32 = 13;
 
-/// DLPack's type code, and the number of bits.
-fn code_of(dtype: DType) -> (u8, u8) {
-    let code = match dtype {
-        DType::U8 => 1,
-        DType::Bf16 => 4,
-        _ if dtype.is_integer() => 0,
-        _ if dtype.is_complex() => 5,
-        _ => 2,
-    };
-    (code, 8 * dtype.size() as u8)
+const INT: u8 = 0;
+const UINT: u8 = 1;
+const FLOAT: u8 = 2;
+const BFLOAT: u8 = 4;
+const COMPLEX: u8 = 5;
+
+/// `DLDataType`.
+#[repr(C)]
+#[derive(Clone, Copy, PartialEq)]
+struct DataType {
+    code: u8,
+    bits: u8,
+    lanes: u16,
+}
+
+impl DataType {
+    /// `None` for a type that DLPack is not known to have.
+    fn of(dtype: DType) -> Option<Self> {
+        let code = match dtype {
+            DType::I32 | DType::I64 => INT,
+            DType::U8 => UINT,
+            DType::F16 | DType::F32 | DType::F64 => FLOAT,
+            DType::Bf16 => BFLOAT,
+            DType::C64 | DType::C128 => COMPLEX,
+            _ => return None,
+        };
+        Some(Self { code, bits: u8::try_from(8 * dtype.size()).ok()?, lanes: 1 })
+    }
 }
 
 fn refused(reason: impl Into<String>) -> Error {
@@ -103,9 +120,10 @@ pub fn place_of(device: &Device) -> Result<(i32, i32)> {
 fn check_place(tensor: &Tensor, device: &Device) -> Result<()> {
     let theirs = (tensor.device_type, tensor.device_id);
     let ours = place_of(device)?;
+    let (our_type, _) = ours;
     let is_reachable = match tensor.device_type {
-        CUDA_PINNED | ROCM_PINNED => ours.0 == HOST,
-        CUDA_MANAGED => ours.0 == CUDA,
+        CUDA_PINNED | ROCM_PINNED => our_type == HOST,
+        CUDA_MANAGED => our_type == CUDA,
         _ => theirs == ours,
     };
     if is_reachable {
@@ -121,32 +139,37 @@ fn check_place(tensor: &Tensor, device: &Device) -> Result<()> {
 }
 
 /// Gives a tensor back to its producer when dropped.
-struct Borrowed(NonNull<c_void>, Deleter);
+struct Borrowed {
+    managed: NonNull<c_void>,
+    deleter: Deleter,
+}
 
 // SAFETY: DLPack lets any thread call a deleter, and nothing else is done with the pointer.
 unsafe impl Send for Borrowed {}
-// SAFETY: as above.
+// SAFETY: nothing is done with the pointer through a shared reference.
 unsafe impl Sync for Borrowed {}
 
 impl Drop for Borrowed {
     fn drop(&mut self) {
-        // SAFETY: `import` took the tensor over, and this is its one deletion.
-        self.1.inspect(|deleter| unsafe { deleter(self.0.as_ptr()) });
+        if let Some(deleter) = self.deleter {
+            // SAFETY: this owns the tensor, and this is its one deletion.
+            unsafe { deleter(self.managed.as_ptr()) }
+        }
     }
 }
 
 /// # Safety
 /// The tensor's shape, and any strides, have as many entries as it says.
 unsafe fn layout_of(tensor: &Tensor) -> Result<Layout> {
-    let Tensor { code, bits, lanes, rank, .. } = *tensor;
-    let dtype = DType::ALL.iter().find(|&&dtype| code_of(dtype) == (code, bits) && lanes == 1);
+    let dtype = DType::ALL.iter().find(|&&dtype| DataType::of(dtype) == Some(tensor.data_type));
     let dtype = *dtype.ok_or_else(|| {
+        let DataType { code, bits, .. } = tensor.data_type;
         refused(format!("has the type code {code} of {bits} bits, which no buffer has"))
     })?;
-    let rank = usize::try_from(rank).ok().filter(|&rank| rank <= Layout::MAX_RANK);
+    let rank = usize::try_from(tensor.rank).ok().filter(|&rank| rank <= Layout::MAX_RANK);
     let rank = rank.ok_or_else(|| refused(format!("has more than {} axes", Layout::MAX_RANK)))?;
     let read = |list: *mut i64| -> Result<Vec<usize>> {
-        // SAFETY: the caller's promise.
+        // SAFETY: each list has an entry for each of the tensor's axes.
         let entries = (0..rank).map(|axis| usize::try_from(unsafe { list.add(axis).read() }));
         entries
             .collect::<Result<_, _>>()
@@ -171,27 +194,28 @@ pub unsafe fn import(
     managed: NonNull<c_void>,
     form: Form,
 ) -> Result<(Buffer, Layout)> {
-    // SAFETY: the caller's promise. Every major version starts with its number.
-    let (tensor, deleter, flags) = unsafe {
-        match form {
-            Form::Unversioned => {
-                let Unversioned { tensor, deleter, .. } = managed.cast().read();
-                (tensor, deleter, 0)
+    let managed_tensor = match form {
+        Form::Unversioned => {
+            // SAFETY: `managed` points to the struct that `form` names.
+            let Unversioned { tensor, context, deleter } = unsafe { managed.cast().read() };
+            Versioned { version: VERSION, context, deleter, flags: 0, tensor }
+        }
+        Form::Versioned => {
+            // SAFETY: the struct of every version starts with its major number.
+            let major = unsafe { managed.cast::<u32>().read() };
+            if major != VERSION[0] {
+                return Err(refused(format!("is of version {major}; ask for version 1")));
             }
-            Form::Versioned => match managed.cast::<u32>().read() {
-                1 => {
-                    let Versioned { tensor, deleter, flags, .. } = managed.cast().read();
-                    (tensor, deleter, flags)
-                }
-                other => return Err(refused(format!("is of version {other}; ask for version 1"))),
-            },
+            // SAFETY: `managed` points to the struct of the version that is declared here.
+            unsafe { managed.cast().read() }
         }
     };
+    let Versioned { tensor, deleter, flags, .. } = managed_tensor;
     check_place(&tensor, device)?;
-    // SAFETY: the caller's promise.
+    // SAFETY: a valid tensor has a length, and any stride, for each of its axes.
     let layout = unsafe { layout_of(&tensor) }?;
     let start = tensor.data.wrapping_byte_add(tensor.byte_offset as usize);
-    let owner = || Borrowed(managed, deleter);
+    let owner = || Borrowed { managed, deleter };
     let buffer =
         Buffer::foreign(device, start, layout.dtype, layout.span(), flags & READ_ONLY != 0, owner)?;
     Ok((buffer, layout))
@@ -202,17 +226,19 @@ pub unsafe fn import(
 /// # Safety
 /// `managed` is a valid tensor of that `form`, which the caller owns and does not use again.
 pub unsafe fn release(managed: NonNull<c_void>, form: Form) {
-    // SAFETY: the caller's promise. Every version keeps its deleter in the same place.
+    // SAFETY: `managed` points to the struct that `form` names, and every version of that keeps
+    // its deleter in the same place.
     let deleter = unsafe {
         match form {
             Form::Versioned => (*managed.cast::<Versioned>().as_ptr()).deleter,
             Form::Unversioned => (*managed.cast::<Unversioned>().as_ptr()).deleter,
         }
     };
-    drop(Borrowed(managed, deleter));
+    drop(Borrowed { managed, deleter });
 }
 
-/// Comes first, so that a pointer to it is one to the whole.
+/// An exported tensor with what it points to. `managed` comes first, so that a pointer to that is
+/// one to the whole.
 #[repr(C)]
 struct Lent<M> {
     managed: M,
@@ -239,47 +265,66 @@ pub fn export(
     consumer: Option<&Stream>,
 ) -> Result<NonNull<c_void>> {
     refuse_misuse()?;
-    let ((device_type, device_id), resource) = (place_of(buffer.device())?, &buffer.block.resource);
+    let (device_type, device_id) = place_of(buffer.device())?;
     view.validate().map_err(|reason| Error::argument("the view", reason))?;
     let start = buffer.locate(view, || "the view".to_owned())?;
-    if resource.is_read_only && form == Form::Unversioned {
-        return Err(Error::argument(
-            "the buffer",
-            "is read-only, which only a versioned tensor can say",
-        ));
+    let data_type = DataType::of(view.dtype).ok_or_else(|| Error::Unsupported {
+        subject: buffer.device().name().to_owned(),
+        reason: format!("DLPack has no type for {}; cast it first", view.dtype),
+    })?;
+    let is_read_only = buffer.is_read_only();
+    if is_read_only && form == Form::Unversioned {
+        let reason = "is read-only, which only a versioned tensor can say";
+        return Err(Error::argument("the buffer", reason));
     }
     let mut shared = buffer.alias();
     match consumer {
-        Some(stream) if resource.is_read_only => stream.record_use(&[buffer], &mut []),
-        Some(stream) => stream.record_use(&[], &mut [&mut shared]),
-        None => resource.wait(true).and_then(|()| resource.wait(false)),
-    }?;
+        Some(stream) if is_read_only => stream.record_use(&[buffer], &mut [])?,
+        Some(stream) => stream.record_use(&[], &mut [&mut shared])?,
+        None => {
+            buffer.block.resource.wait(true)?;
+            // Only a wait to read reports that the last write has failed.
+            buffer.block.resource.wait(false)?;
+        }
+    }
     buffer.block.keep_out_of_pool();
 
     let mut axes: Vec<_> = view.shape.iter().chain(&view.strides).map(|&it| it as i64).collect();
-    let ((code, bits), shape) = (code_of(view.dtype), axes.as_mut_ptr());
+    let shape = axes.as_mut_ptr();
     let tensor = Tensor {
         data: ptr::with_exposed_provenance_mut(if view.is_empty() { 0 } else { start }),
         device_type,
         device_id,
         rank: view.rank() as i32,
-        code,
-        bits,
-        lanes: 1,
+        data_type,
         shape,
         strides: shape.wrapping_add(view.rank()),
         byte_offset: 0,
     };
-    let (context, flags) = (ptr::null_mut(), if resource.is_read_only { READ_ONLY } else { 0 });
+    let context = ptr::null_mut();
     Ok(match form {
         Form::Versioned => {
             let deleter: Deleter = Some(delete::<Versioned>);
-            lend(Versioned { version: [1, 0], context, deleter, flags, tensor }, axes, shared)
+            let flags = if is_read_only { READ_ONLY } else { 0 };
+            lend(Versioned { version: VERSION, context, deleter, flags, tensor }, axes, shared)
         }
-        Form::Unversioned => lend(
-            Unversioned { tensor, context, deleter: Some(delete::<Unversioned>) },
-            axes,
-            shared,
-        ),
+        Form::Unversioned => {
+            let deleter: Deleter = Some(delete::<Unversioned>);
+            lend(Unversioned { tensor, context, deleter }, axes, shared)
+        }
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_type_has_a_dlpack_type_of_its_own() {
+        for (index, &dtype) in DType::ALL.iter().enumerate() {
+            let own = DataType::of(dtype);
+            assert!(own.is_some(), "{dtype}");
+            assert!(DType::ALL[..index].iter().all(|&other| DataType::of(other) != own), "{dtype}");
+        }
+    }
 }

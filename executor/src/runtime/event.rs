@@ -33,9 +33,10 @@ impl Stream {
         let device = &self.device().open;
         let raw = Arc::new(device.raw.create_event(true).map_err(|error| device.error(error))?);
         let resource = Resource::new(raw.clone(), &device.retired);
-        let submission =
-            self.queue().submit(&mut [Claim::write(&resource)], |stream| stream.record(&raw))?;
-        self.queue().mark(&submission)?;
+        let mut claims = [Claim::write(&resource)];
+        let submitted = self.queue().submit(&mut claims, |stream| stream.record(&raw));
+        let submission = self.sweep_on_error(submitted)?;
+        self.queue().pin(&submission)?;
         Ok(Event { raw, resource, submission, device: self.device().clone(), waker: None })
     }
 
@@ -74,18 +75,23 @@ impl Future for Event {
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
         // The waker is in place before the work is looked at, so its end cannot be missed.
-        self.waker.iter().for_each(|waker| waker.lock().clone_from(context.waker()));
+        if let Some(waker) = &self.waker {
+            waker.lock().clone_from(context.waker());
+        }
         if self.is_done()? {
             return Poll::Ready(Ok(()));
         }
         if self.waker.is_none() {
             // A host callback would come after the stream's later work, and a failed stream skips it.
             let waker = Arc::new(Mutex::new(context.waker().clone()));
-            let (work, device, shared) =
-                (self.submission.clone(), self.device.clone(), waker.clone());
+            let shared = waker.clone();
+            let submission = self.submission.clone();
+            let device = self.device.clone();
             parallel::detach("se-event", move || {
-                work.finish();
-                drop((work, device));
+                submission.finish();
+                // The task that is woken may expect its own handles to be the device's last.
+                drop(submission);
+                drop(device);
                 let waker = shared.lock().clone();
                 waker.wake();
             })?;

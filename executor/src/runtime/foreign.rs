@@ -42,9 +42,9 @@ impl Device {
         owner: impl Any + Send + Sync,
     ) -> Result<Stream> {
         refuse_misuse()?;
-        // SAFETY: the caller's promise.
-        let queue =
-            unsafe { self.open.raw.adopt_stream(handle, Box::new(owner)) }.and_then(Queue::new);
+        // SAFETY: the handle is this device's, and the result holds the owner that keeps it valid.
+        let stream = unsafe { self.open.raw.adopt_stream(handle, Box::new(owner)) };
+        let queue = stream.and_then(|stream| Queue::new(stream, &self.open.retired));
         Ok(Stream::new(self, queue.map_err(|error| self.open.error(error))?))
     }
 }
@@ -92,15 +92,14 @@ impl Stream {
     /// makes that wait for earlier uses. The second makes later uses, and freeing, wait for it.
     pub fn record_use(&self, reads: &[&Buffer], writes: &mut [&mut Buffer]) -> Result<()> {
         let mut claims = SmallVec::<[Claim; 8]>::new();
-        let buffers =
-            reads.iter().map(|it| (*it, false)).chain(writes.iter().map(|it| (&**it, true)));
-        for (buffer, is_written) in buffers {
+        for buffer in reads {
             self.device().check_owns(buffer.device(), || "the buffer".to_owned())?;
-            claims.push(if is_written {
-                Claim::update(&buffer.block.resource)
-            } else {
-                buffer.claim_read()
-            });
+            claims.push(buffer.claim_read());
+        }
+        for buffer in writes {
+            self.device().check_owns(buffer.device(), || "the buffer".to_owned())?;
+            buffer.check_writable(|| "the buffer".to_owned())?;
+            claims.push(Claim::update(&buffer.block.resource));
         }
         self.submit(&mut claims, |_| Ok(()))
     }

@@ -2,18 +2,16 @@
 
 use std::fmt;
 use std::mem::ManuallyDrop;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc;
 
 use parking_lot::Mutex;
-use stream_executor_sdk::{self as sdk, Direction};
+use stream_executor_sdk as sdk;
 
 use crate::base::parallel;
 use crate::plugin::RawStream;
-use crate::runtime::allocator::Block;
-use crate::runtime::buffer::check_disjoint;
-use crate::runtime::order::{Claim, Queue, in_callback, refuse_misuse};
-use crate::{Buffer, Device, Element, HostBuffer, Result};
+use crate::runtime::order::{Claim, HostFunction, Queue, in_callback};
+use crate::{Buffer, DType, Device, Result};
 
 /// Work that runs in order, while the host goes on. Any thread may use it.
 ///
@@ -48,49 +46,14 @@ impl Stream {
     /// Blocks until all its work is done.
     pub fn synchronize(&self) -> Result<()> {
         let outcome = self.queue.synchronize();
-        if !in_callback() {
-            self.device.open.retired.sweep();
-        }
+        self.device.open.retired.sweep();
         outcome
-    }
-
-    /// Enqueues a copy between two buffers of one type and length. The source may be on another
-    /// device of the same platform.
-    pub fn copy(&self, to: &mut Buffer, from: &Buffer) -> Result<()> {
-        refuse_misuse()?;
-        let (own, source) = (&self.device, from.device());
-        let mut direction = Direction::OnDevice;
-        if source != own && Arc::ptr_eq(&source.open.raw.platform, &own.open.raw.platform) {
-            direction = Direction::FromPeer;
-            let mut peers = self.peers.lock();
-            if !peers.contains(source) {
-                peers.push(source.clone());
-            }
-        } else {
-            own.check_owns(source, || "the source".to_owned())?;
-        }
-        check_disjoint([("from", from, false), ("to", &*to, true)].into_iter())?;
-        self.check_side(to, from.dtype(), from.len())?;
-        self.transfer(direction, &to.block, &from.block, to.bytes())
-    }
-
-    /// Enqueues a copy from the host.
-    pub fn copy_to_device<T: Element>(&self, to: &mut Buffer, from: &HostBuffer<T>) -> Result<()> {
-        self.device.check_owns(&from.device, || "the host buffer".to_owned())?;
-        self.check_side(to, T::DTYPE, from.len)?;
-        self.transfer(Direction::ToDevice, &to.block, &from.block, to.bytes())
-    }
-
-    /// Enqueues a copy to the host.
-    pub fn copy_to_host<T: Element>(&self, to: &mut HostBuffer<T>, from: &Buffer) -> Result<()> {
-        self.device.check_owns(&to.device, || "the host buffer".to_owned())?;
-        self.check_side(from, T::DTYPE, to.len)?;
-        self.transfer(Direction::ToHost, &to.block, &from.block, from.bytes())
     }
 
     /// Enqueues a fill with zeros.
     pub fn zero(&self, buffer: &mut Buffer) -> Result<()> {
         self.device.check_owns(buffer.device(), || "the buffer".to_owned())?;
+        buffer.check_writable(|| "the buffer".to_owned())?;
         // SAFETY: the range is the claimed buffer's, on this device.
         self.submit(&mut [buffer.claim_write()], |stream| unsafe {
             stream.zero(buffer.address(), buffer.bytes())
@@ -102,28 +65,41 @@ impl Stream {
     ///
     /// It may not use a device: such a call fails with
     /// [`Error::InHostCallback`](crate::Error::InHostCallback). If it panics, the stream fails.
+    /// To reach a buffer's elements, use a [`HostOp`](crate::HostOp).
     pub fn call_host(&self, function: impl FnOnce() + Send + 'static) -> Result<()> {
-        self.queue.call_host(function)
+        let function = HostFunction::Once(Box::new(function));
+        self.submit_callback(&mut [], |_| Ok(()), function, |_| Ok(()))
     }
 
-    /// Like [`Device::zeros`], but it only enqueues the filling, so the host does not wait.
-    pub fn zeros(&self, dtype: crate::DType, len: usize) -> Result<Buffer> {
-        let mut buffer = Buffer::allocate(&self.device, dtype, len)?;
-        self.zero(&mut buffer).map(|()| buffer)
+    /// Like [`Device::zeros`], but it only enqueues the filling, so the host does not wait. It may
+    /// take over the memory of a dropped buffer whose work is still queued on this stream.
+    pub fn zeros(&self, dtype: DType, len: usize) -> Result<Buffer> {
+        let mut buffer = self.take_memory(dtype, len)?;
+        self.zero(&mut buffer)?;
+        Ok(buffer)
     }
 
-    fn check_side(&self, buffer: &Buffer, dtype: crate::DType, len: usize) -> Result<()> {
-        self.device.check_owns(buffer.device(), || "the buffer".to_owned())?;
-        buffer.check_holds(dtype, len, || "the buffer".to_owned())
+    /// Like [`Self::zeros`], with no fill. The elements are safe to read, and hold any values, such
+    /// as those of a dropped buffer.
+    pub fn allocate(&self, dtype: DType, len: usize) -> Result<Buffer> {
+        let buffer = self.take_memory(dtype, len)?;
+        self.submit(&mut [buffer.claim_write()], |_| Ok(()))?;
+        Ok(buffer)
     }
 
-    /// Both blocks hold `bytes`, and lie where `direction` says.
-    fn transfer(&self, direction: Direction, to: &Block, from: &Block, bytes: usize) -> Result<()> {
-        let mut claims = [Claim::write(&to.resource), Claim::read(&from.resource)];
-        // SAFETY: the callers have checked the above, and both blocks are claimed.
-        self.submit_marked(&mut claims, |stream| unsafe {
-            stream.copy(direction, to.address, from.address, bytes)
-        })
+    /// A buffer whose first use has to be a write, since queued work may still use its memory.
+    fn take_memory(&self, dtype: DType, len: usize) -> Result<Buffer> {
+        let bytes = len.saturating_mul(dtype.size());
+        let block = self.device.open.allocate_on(&self.queue, bytes)?;
+        Ok(Buffer::within(block, dtype, len, &self.device))
+    }
+
+    /// Keeps `peer` open for as long as this stream, whose work reads its memory.
+    pub(super) fn keep_open(&self, peer: &Device) {
+        let mut peers = self.peers.lock();
+        if !peers.contains(peer) {
+            peers.push(peer.clone());
+        }
     }
 
     pub(crate) fn queue(&self) -> &Queue {
@@ -135,7 +111,7 @@ impl Stream {
         claims: &mut [Claim],
         enqueue: impl FnOnce(&RawStream) -> sdk::Result<()>,
     ) -> Result<()> {
-        self.queue.submit(claims, enqueue).map(drop)
+        self.sweep_on_error(self.queue.submit(claims, enqueue)).map(drop)
     }
 
     /// For large pieces of work. Another stream that needs their results then waits for them
@@ -145,13 +121,38 @@ impl Stream {
         claims: &mut [Claim],
         enqueue: impl FnOnce(&RawStream) -> sdk::Result<()>,
     ) -> Result<()> {
-        let submission = self.queue.submit(claims, enqueue)?;
+        let submission = self.sweep_on_error(self.queue.submit(claims, enqueue))?;
         if self.device.open.streams.load(Relaxed) > 1 {
-            self.queue.mark(&submission)
-        } else {
-            Ok(())
+            self.queue.mark(&submission)?;
         }
+        Ok(())
     }
+
+    /// Submits a call of `function`, between the work of `before` and that of `after`.
+    pub(crate) fn submit_callback(
+        &self,
+        claims: &mut [Claim],
+        before: impl FnOnce(&RawStream) -> sdk::Result<()>,
+        function: HostFunction,
+        after: impl FnOnce(&RawStream) -> sdk::Result<()>,
+    ) -> Result<()> {
+        self.sweep_on_error(self.queue.submit_callback(claims, before, function, after)).map(drop)
+    }
+
+    /// Drops the callbacks that a failure has cancelled, since the host may make no further call.
+    pub(super) fn sweep_on_error<T>(&self, outcome: Result<T>) -> Result<T> {
+        if outcome.is_err() && self.queue.has_failed() {
+            self.device.open.retired.sweep();
+        }
+        outcome
+    }
+}
+
+/// What a stream that was dropped in a host callback leaves for another thread to drop, in this order.
+struct Closing {
+    queue: Queue,
+    _peers: Vec<Device>,
+    device: Device,
 }
 
 impl Drop for Stream {
@@ -160,16 +161,24 @@ impl Drop for Stream {
         let queue = unsafe { ManuallyDrop::take(&mut self.queue) };
         let device = &self.device.open;
         device.streams.fetch_sub(1, Relaxed);
-        if in_callback() {
-            // Waiting here could be waiting for this very callback.
-            let parts = (queue, self.device.clone(), std::mem::take(self.peers.get_mut()));
-            // The device's own list is a last resort: there, it keeps the device open until a sweep.
-            let (sender, receiver) = std::sync::mpsc::channel();
-            _ = parallel::detach("se-close", move || drop(receiver.recv()));
-            _ = sender.send(parts).map_err(|unsent| device.retired.defer(unsent.0));
-        } else {
+        if !in_callback() {
             drop(queue);
             device.retired.sweep();
+            return;
+        }
+        // Waiting here could be waiting for this very callback.
+        let peers = std::mem::take(self.peers.get_mut());
+        let (sender, receiver) = mpsc::channel::<Closing>();
+        _ = parallel::detach("se-close", move || {
+            if let Ok(closing) = receiver.recv() {
+                drop(closing.queue);
+                closing.device.open.retired.sweep();
+            }
+        });
+        let closing = Closing { queue, _peers: peers, device: self.device.clone() };
+        if let Err(unsent) = sender.send(closing) {
+            // No thread could be started. This keeps the device open until its next sweep.
+            device.retired.defer(unsent.0);
         }
     }
 }

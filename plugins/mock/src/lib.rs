@@ -1,9 +1,9 @@
 //! Test a host without hardware.
 //!
 //! [`MockPlatform`] is a whole platform that records every call and fails where it is told to. Its
-//! memory and copies are real, and its work is done as soon as it is enqueued. Its plans compute
-//! nothing, unless a test scripts their results. Its collectives wait for every replica, and those
-//! that only move data do move it.
+//! memory and copies are real, and its work is done as soon as it is enqueued, unless it is
+//! [deferred](MockPlatform::deferring_work). Its plans compute nothing, unless a test scripts their
+//! results. Its collectives wait for every replica, and those that only move data do move it.
 //!
 //! ```
 //! use stream_executor::{DType::F32, Error, ProgramBuilder, Registry, Tensors};
@@ -32,6 +32,7 @@
 mod library;
 pub mod mocks;
 mod platform;
+mod queue;
 mod script;
 
 use std::ffi::CStr;
@@ -39,8 +40,8 @@ use std::sync::Arc;
 
 pub use bytemuck::Pod;
 pub use library::Launched;
-use script::Script;
 pub use script::{Call, CallKind};
+use script::{PlannedFault, Script};
 /// The failures that a mock can be told to report.
 pub use stream_executor_sdk::Error as Fault;
 use stream_executor_sdk::{DeviceInfo, Kind, Plugin, Registrar, Result, export_plugin};
@@ -52,6 +53,7 @@ pub struct MockPlatform {
     priority: i32,
     kinds: Vec<Kind>,
     devices: Vec<DeviceInfo>,
+    defers_work: bool,
     script: Arc<Script>,
 }
 
@@ -70,6 +72,7 @@ impl MockPlatform {
             priority: -1,
             kinds: [Kind::STANDARD, &[Kind::COLLECTIVES]].concat(),
             devices,
+            defers_work: false,
             script: Arc::default(),
         }
     }
@@ -90,6 +93,27 @@ impl MockPlatform {
     #[must_use]
     pub fn with_devices(self, devices: impl IntoIterator<Item = DeviceInfo>) -> Self {
         Self { devices: devices.into_iter().collect(), ..self }
+    }
+
+    /// Does a stream's work only when the host waits for it, or at [`Self::run_next`], so that a host
+    /// which forgets to wait fails at every run. Asking whether an event is done does no work.
+    ///
+    /// A launch is then recorded, answered and failed when it runs. A failed stream skips the rest.
+    #[must_use]
+    pub fn deferring_work(self) -> Self {
+        Self { defers_work: true, ..self }
+    }
+
+    /// Does the next piece of deferred work of one stream. Of the streams that can go on, it takes the
+    /// one at `choice` modulo their number. Says whether there was one.
+    pub fn run_next(&self, choice: usize) -> bool {
+        let ready: Vec<_> = self.script.queues().iter().filter_map(|it| it.next_ready()).collect();
+        if ready.is_empty() {
+            return false;
+        }
+        // A failure stays with the stream.
+        _ = ready[choice % ready.len()].reach();
+        true
     }
 
     /// Has `respond` called at each launch of `op`, to look at its inputs and write its results.
@@ -114,10 +138,11 @@ impl MockPlatform {
 
     /// Lets `passes` calls of this kind succeed, and fails the one after them.
     pub fn fail_after(&self, kind: CallKind, passes: usize, fault: Fault) {
-        self.script.state.lock().faults.push((kind, passes, fault));
+        self.script.state.lock().faults.push(PlannedFault { kind, passes, fault });
     }
 
-    /// Fails every call from now on, as when a GPU falls off the bus.
+    /// Fails every call from now on, as when a GPU falls off the bus. The host's errors then say
+    /// `is_device_lost`.
     pub fn lose_devices(&self) {
         self.script.state.lock().is_lost = true;
     }
@@ -151,14 +176,18 @@ impl Plugin for MockPlatform {
         registrar.platform(
             &self.name,
             self.priority,
-            platform::Scripted { devices: self.devices.clone(), script: script.clone() },
+            platform::ScriptedPlatform {
+                devices: self.devices.clone(),
+                defers_work: self.defers_work,
+                script: script.clone(),
+            },
         );
         for kind in &self.kinds {
             registrar.factory(
                 &self.name,
                 kind,
                 &self.name,
-                library::Opener { kind: kind.clone(), script: script.clone() },
+                library::ScriptedFactory { kind: kind.clone(), script: script.clone() },
             );
         }
         Ok(())

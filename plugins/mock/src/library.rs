@@ -12,12 +12,12 @@ use stream_executor_sdk::{
 use crate::CallKind;
 use crate::script::{Live, Script};
 
-pub(crate) struct Opener {
+pub(crate) struct ScriptedFactory {
     pub kind: Kind,
     pub script: Arc<Script>,
 }
 
-impl Factory for Opener {
+impl Factory for ScriptedFactory {
     fn probe(&self) -> Result<()> {
         self.script.call(CallKind::Probe, self.kind.name(), 0)
     }
@@ -40,7 +40,7 @@ impl Library for ScriptedLibrary {
         let collective = match Op::parse(descriptor) {
             Ok(Op::Collective(op)) => {
                 op.require_dense(self.group.size())?;
-                Some((op, self.group.clone()))
+                Some(PlannedCollective { op, group: self.group.clone() })
             }
             _ => None,
         };
@@ -70,20 +70,25 @@ impl Library for ScriptedLibrary {
 struct ScriptedPlan {
     script: Live,
     descriptor: Descriptor,
-    collective: Option<(Collective, Arc<HostGroup>)>,
+    collective: Option<PlannedCollective>,
+}
+
+struct PlannedCollective {
+    op: Collective,
+    group: Arc<HostGroup>,
 }
 
 impl Plan for ScriptedPlan {
     /// As with the vendors' collectives, which connect at their first launch.
     fn needs_warm_up(&self) -> bool {
-        self.collective.as_ref().is_some_and(|(_, group)| group.size() > 1)
+        self.collective.as_ref().is_some_and(|collective| collective.group.size() > 1)
     }
 
     unsafe fn execute(&self, _: NativeStream, arguments: &[*mut u8]) -> Result<()> {
-        let _flight = self.collective.as_ref().map(|_| self.script.start_collective());
+        let _running = self.collective.as_ref().map(|_| self.script.start_collective());
         self.script.call(CallKind::Launch, &self.descriptor.op, 0)?;
-        if let Some((op, group)) = &self.collective {
-            // SAFETY: the caller's promise, and `plan` has checked the op.
+        if let Some(PlannedCollective { op, group }) = &self.collective {
+            // SAFETY: the arguments hold the op's operands, which `plan` has checked to be dense.
             unsafe { group.run(op, arguments, |_, _| {}) }?;
         }
         let response = self.script.state.lock().responses.get(&self.descriptor.op).cloned();
@@ -111,43 +116,37 @@ impl Launched<'_> {
 
     /// An operand's elements in row-major order.
     pub fn read<T: Pod>(&self, name: &str) -> Vec<T> {
+        let elements = self.elements::<T>(self.operand(name));
         // SAFETY: each is an element of the operand, in the host's memory, and any bits are a `T`.
-        self.elements::<T>(name)
-            .1
-            .into_iter()
-            .map(|element| unsafe { element.read_unaligned() })
-            .collect()
+        elements.into_iter().map(|element| unsafe { element.read_unaligned() }).collect()
     }
 
     /// Sets all of a written operand's elements, in row-major order.
     pub fn write<T: Pod>(&mut self, name: &str, values: &[T]) {
-        let (operand, elements) = self.elements::<T>(name);
+        let operand = self.operand(name);
+        let elements = self.elements::<T>(operand);
         assert!(operand.is_written(), "`{name}` is only read");
         assert_eq!(values.len(), elements.len(), "`{name}` is {}", operand.layout);
-        // SAFETY: as in `read`, and the launch may write them.
-        elements
-            .into_iter()
-            .zip(values)
-            .for_each(|(element, &value)| unsafe { element.write_unaligned(value) });
+        for (element, &value) in elements.into_iter().zip(values) {
+            // SAFETY: it is an element of an operand that the launch may write, in the host's memory.
+            unsafe { element.write_unaligned(value) };
+        }
     }
 
-    fn elements<T>(&self, name: &str) -> (&Operand, Vec<*mut T>) {
-        let operand = self
-            .descriptor
-            .operand(name)
-            .unwrap_or_else(|| panic!("{} has no `{name}`", self.descriptor));
+    fn operand(&self, name: &str) -> &Operand {
+        let operand = self.descriptor.operand(name);
+        operand.unwrap_or_else(|| panic!("{} has no `{name}`", self.descriptor))
+    }
+
+    fn elements<T>(&self, operand: &Operand) -> Vec<*mut T> {
+        let name = &operand.name;
         assert_eq!(size_of::<T>(), operand.dtype.size(), "`{name}` is {}", operand.layout);
-        let elements = operand.axes().fold(
-            vec![self.arguments[operand.index].cast::<T>()],
-            |starts, (size, stride)| {
-                starts
-                    .iter()
-                    .flat_map(|start| {
-                        (0..size).map(move |index| start.wrapping_add(index * stride))
-                    })
-                    .collect()
-            },
-        );
-        (operand, elements)
+        let mut elements = vec![self.arguments[operand.index].cast::<T>()];
+        for (size, stride) in operand.axes() {
+            let along_axis =
+                |start: *mut T| (0..size).map(move |at| start.wrapping_add(at * stride));
+            elements = elements.into_iter().flat_map(along_axis).collect();
+        }
+        elements
     }
 }

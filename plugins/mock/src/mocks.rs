@@ -1,5 +1,7 @@
 //! `mockall` mocks of the SDK's traits, and a plugin that hands them to a registry.
 //!
+//! An expectation that was not met panics where the host drops its last handle to the mock.
+//!
 //! ```
 //! use stream_executor::{Error, Kind, Registry};
 //! use stream_executor_mock::mocks::{MockFactory, OnePlugin};
@@ -96,6 +98,20 @@ mock! {
     }
 }
 
+/// Lets the panic of an unmet expectation, which comes when a mock's fields are dropped, reach the test.
+macro_rules! report_unmet_expectations {
+    ($($mock:ty),*) => {$(
+        impl Drop for $mock {
+            fn drop(&mut self) {
+                sdk::export::expectations::note_dropped_mock();
+            }
+        }
+    )*};
+}
+
+report_unmet_expectations!(MockPlatform, MockDevice, MockStream, MockEvent);
+report_unmet_expectations!(MockFactory, MockLibrary, MockPlan);
+
 impl MockPlan {
     /// A plan that needs no workspace, warm-up or packing. Only `execute` is left to expect.
     pub fn plain() -> Self {
@@ -120,9 +136,10 @@ impl<F: FnOnce(&mut Registrar<'_>) + Send> sdk::Plugin for OnePlugin<F> {
     const NAME: &'static std::ffi::CStr = c"test";
 
     fn register(&self, registrar: &mut Registrar<'_>) -> Result<()> {
-        let register = self.0.lock().take();
-        register
-            .map(|register| register(registrar))
-            .ok_or_else(|| Error::Failed("it has been registered before".to_owned()))
+        let Some(register) = self.0.lock().take() else {
+            return Err(Error::Failed("it has been registered before".to_owned()));
+        };
+        register(registrar);
+        Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! The mock's devices: host memory, and streams that do their work at once.
+//! The mock's devices: host memory, and streams that do their work at once or defer it.
 
 use std::ptr;
 use std::sync::Arc;
@@ -11,37 +11,47 @@ use stream_executor_sdk::{
 };
 
 use crate::CallKind;
+use crate::queue::{Point, Queue, Work};
 use crate::script::{Live, Script};
 
-pub(crate) struct Scripted {
+pub(crate) struct ScriptedPlatform {
     pub devices: Vec<DeviceInfo>,
+    pub defers_work: bool,
     pub script: Arc<Script>,
 }
 
-impl Platform for Scripted {
+impl Platform for ScriptedPlatform {
     type Device = ScriptedDevice;
 
     fn devices(&self) -> Result<Vec<DeviceInfo>> {
-        self.script.call(CallKind::ListDevices, "", 0).map(|()| self.devices.clone())
+        self.script.call(CallKind::ListDevices, "", 0)?;
+        Ok(self.devices.clone())
     }
 
     fn open(&self, ordinal: usize) -> Result<ScriptedDevice> {
-        self.devices
-            .get(ordinal)
-            .ok_or_else(|| Error::Absent(format!("there is no device {ordinal}")))?;
-        self.script.create(CallKind::OpenDevice, "", 0).map(ScriptedDevice)
+        if ordinal >= self.devices.len() {
+            return Err(Error::Absent(format!("there is no device {ordinal}")));
+        }
+        let script = self.script.create(CallKind::OpenDevice, "", 0)?;
+        Ok(ScriptedDevice { script, defers_work: self.defers_work })
     }
 }
 
-pub(crate) struct ScriptedDevice(Live);
+pub(crate) struct ScriptedDevice {
+    script: Live,
+    defers_work: bool,
+}
 
 /// Records that memory is freed.
-struct Allocation(Live, usize);
+struct Allocation {
+    script: Live,
+    bytes: usize,
+}
 
 impl Drop for Allocation {
     fn drop(&mut self) {
         // Freeing has no way to fail.
-        _ = self.0.call(CallKind::Free, "", self.1);
+        _ = self.script.call(CallKind::Free, "", self.bytes);
     }
 }
 
@@ -49,72 +59,145 @@ impl Device for ScriptedDevice {
     type Stream = ScriptedStream;
 
     fn allocate(&self, _: Space, bytes: usize) -> Result<Memory> {
-        let live = self.0.create(CallKind::Allocate, "", bytes)?;
-        Ok(Memory::host(bytes)?.with_guard(Allocation(live, bytes)))
+        let script = self.script.create(CallKind::Allocate, "", bytes)?;
+        Ok(Memory::host(bytes)?.with_guard(Allocation { script, bytes }))
     }
 
     fn create_stream(&self) -> Result<ScriptedStream> {
-        self.0.create(CallKind::CreateStream, "", 0).map(ScriptedStream)
+        let script = self.script.create(CallKind::CreateStream, "", 0)?;
+        let queue = self.defers_work.then(|| script.create_queue());
+        Ok(ScriptedStream { script, queue })
     }
 
     fn create_event(&self, _timed: bool) -> Result<ScriptedEvent> {
-        Ok(ScriptedEvent(self.0.create(CallKind::CreateEvent, "", 0)?, Mutex::new(Instant::now())))
+        let script = self.script.create(CallKind::CreateEvent, "", 0)?;
+        let time = Arc::new(Mutex::new(Instant::now()));
+        Ok(ScriptedEvent { script, time, point: Mutex::default() })
     }
 }
 
-pub(crate) struct ScriptedStream(Live);
+pub(crate) struct ScriptedStream {
+    script: Live,
+    /// `None` if it does its work at once.
+    queue: Option<Arc<Queue>>,
+}
+
+impl ScriptedStream {
+    /// Has `work` done once, in stream order.
+    fn enqueue(&self, work: impl FnOnce() -> Result<()> + Send + 'static) -> Result<()> {
+        let Some(queue) = &self.queue else { return work() };
+        queue.push(Work::Run(Box::new(work)));
+        Ok(())
+    }
+}
 
 impl Stream for ScriptedStream {
     type Event = ScriptedEvent;
 
     unsafe fn copy(&self, _: Direction, to: *mut u8, from: *const u8, bytes: usize) -> Result<()> {
-        // SAFETY: the caller's promise. All of the mock's memory is the host's.
-        self.0
-            .call(CallKind::Copy, "", bytes)
-            .map(|()| unsafe { to.copy_from_nonoverlapping(from, bytes) })
+        self.script.call(CallKind::Copy, "", bytes)?;
+        let to = to.expose_provenance();
+        let from = from.expose_provenance();
+        self.enqueue(move || {
+            let to = ptr::with_exposed_provenance_mut::<u8>(to);
+            // SAFETY: all the mock's memory is the host's, and both ranges are valid until now.
+            unsafe { to.copy_from_nonoverlapping(ptr::with_exposed_provenance(from), bytes) };
+            Ok(())
+        })
     }
 
     unsafe fn zero(&self, to: *mut u8, bytes: usize) -> Result<()> {
-        // SAFETY: as above.
-        self.0.call(CallKind::Zero, "", bytes).map(|()| unsafe { to.write_bytes(0, bytes) })
+        self.script.call(CallKind::Zero, "", bytes)?;
+        let to = to.expose_provenance();
+        self.enqueue(move || {
+            // SAFETY: all the mock's memory is the host's, and the range is valid until now.
+            unsafe { ptr::with_exposed_provenance_mut::<u8>(to).write_bytes(0, bytes) };
+            Ok(())
+        })
     }
 
+    /// The plan records the call, since only it knows its op.
     unsafe fn launch(&self, launch: &Launch) -> Result<()> {
-        // SAFETY: all earlier work is done. The plan records the call, since only it knows its op.
-        unsafe { launch.run(ptr::null_mut()) }
+        let launch = *launch;
+        // SAFETY: it runs once, after all earlier work, and its plan and arguments are valid until then.
+        self.enqueue(move || unsafe { launch.run(ptr::null_mut()) })
     }
 
     unsafe fn call_host(&self, call: HostCall) -> Result<()> {
-        // SAFETY: all earlier work is done.
-        self.0.call(CallKind::CallHost, "", 0).map(|()| unsafe { call.run() })
+        self.script.call(CallKind::CallHost, "", 0)?;
+        self.enqueue(move || {
+            // SAFETY: it runs once, after all earlier work, and its data is valid until then.
+            unsafe { call.run() };
+            Ok(())
+        })
     }
 
     fn record(&self, event: &ScriptedEvent) -> Result<()> {
-        self.0.call(CallKind::Record, "", 0).map(|()| *event.1.lock() = Instant::now())
+        self.script.call(CallKind::Record, "", 0)?;
+        let time = event.time.clone();
+        self.enqueue(move || {
+            *time.lock() = Instant::now();
+            Ok(())
+        })?;
+        *event.point.lock() = self.queue.as_ref().map(Queue::end);
+        Ok(())
     }
 
-    fn wait(&self, _: &ScriptedEvent) -> Result<()> {
-        self.0.call(CallKind::Wait, "", 0)
+    fn wait(&self, event: &ScriptedEvent) -> Result<()> {
+        self.script.call(CallKind::Wait, "", 0)?;
+        if let Some(queue) = &self.queue
+            && let Some(point) = event.point()
+        {
+            queue.push(Work::Wait(point));
+        }
+        Ok(())
     }
 
     fn synchronize(&self) -> Result<()> {
-        self.0.call(CallKind::Synchronize, "", 0)
+        let called = self.script.call(CallKind::Synchronize, "", 0);
+        let Some(queue) = &self.queue else { return called };
+        // Even a failed call promises that no work is left to touch memory.
+        if let Err(error) = &called {
+            queue.fail(error.clone());
+        }
+        called.and(queue.end().reach())
     }
 }
 
-pub(crate) struct ScriptedEvent(Live, Mutex<Instant>);
+impl Drop for ScriptedStream {
+    fn drop(&mut self) {
+        if let Some(queue) = &self.queue {
+            _ = queue.end().reach();
+        }
+    }
+}
+
+pub(crate) struct ScriptedEvent {
+    script: Live,
+    time: Arc<Mutex<Instant>>,
+    /// Where it was last recorded, if that stream defers its work.
+    point: Mutex<Option<Point>>,
+}
+
+impl ScriptedEvent {
+    fn point(&self) -> Option<Point> {
+        self.point.lock().clone()
+    }
+}
 
 impl Event for ScriptedEvent {
     fn is_done(&self) -> Result<bool> {
-        self.0.call(CallKind::Query, "", 0).map(|()| true)
+        self.script.call(CallKind::Query, "", 0)?;
+        self.point().map_or(Ok(true), |point| point.is_reached())
     }
 
     fn synchronize(&self) -> Result<()> {
-        self.0.call(CallKind::Synchronize, "", 0)
+        self.script.call(CallKind::Synchronize, "", 0)?;
+        self.point().map_or(Ok(()), |point| point.reach())
     }
 
     fn elapsed_since(&self, start: &Self) -> Result<Duration> {
-        let start = *start.1.lock();
-        Ok(self.1.lock().duration_since(start))
+        let start = *start.time.lock();
+        Ok(self.time.lock().duration_since(start))
     }
 }

@@ -1,12 +1,13 @@
 //! What a mock has been asked, and how it has been told to answer.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use parking_lot::{Condvar, Mutex};
 use stream_executor_sdk::{Error, Result};
 
 use crate::Launched;
+use crate::queue::Queue;
 
 /// What a call asks for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -52,24 +53,32 @@ pub(crate) type Response = Arc<dyn Fn(&mut Launched<'_>) + Send + Sync>;
 
 pub(crate) type Hook = Arc<dyn Fn(&Call) -> Result<()> + Send + Sync>;
 
+pub(crate) struct PlannedFault {
+    pub kind: CallKind,
+    /// The number of calls of this kind that still succeed.
+    pub passes: usize,
+    pub fault: Error,
+}
+
 #[derive(Default)]
 pub(crate) struct Script {
     pub state: Mutex<State>,
-    landed: Condvar,
+    collective_ended: Condvar,
 }
 
 #[derive(Default)]
 pub(crate) struct State {
     pub calls: Vec<Call>,
     pub is_muted: bool,
-    /// Each with the number of calls of its kind that still pass.
-    pub faults: Vec<(CallKind, usize, Error)>,
+    pub faults: Vec<PlannedFault>,
     pub is_lost: bool,
     pub responses: HashMap<String, Response>,
     pub hook: Option<Hook>,
     pub live: usize,
     pub plans_stall: bool,
     collectives_in_flight: usize,
+    /// Those of the streams that defer their work.
+    queues: Vec<Weak<Queue>>,
 }
 
 impl Script {
@@ -80,27 +89,48 @@ impl Script {
             state.calls.push(Call { kind, subject: subject.to_owned(), bytes });
         }
         if state.is_lost {
-            return Err(Error::Failed("the mock's devices are lost".to_owned()));
+            return Err(Error::DeviceLost("the mock's devices are lost".to_owned()));
         }
-        let due = state.faults.iter().position(|fault| (fault.0, fault.1) == (kind, 0));
-        let fault = due.map(|index| state.faults.remove(index).2);
-        for later in state.faults.iter_mut().filter(|fault| fault.0 == kind) {
-            later.1 = later.1.saturating_sub(1);
+        let mut due = None;
+        state.faults.retain_mut(|planned| {
+            if planned.kind != kind {
+                return true;
+            }
+            if planned.passes == 0 && due.is_none() {
+                due = Some(planned.fault.clone());
+                return false;
+            }
+            planned.passes = planned.passes.saturating_sub(1);
+            true
+        });
+        if let Some(fault) = due {
+            return Err(fault);
         }
-        fault.map_or(Ok(()), Err)?;
         let Some(hook) = state.hook.clone() else { return Ok(()) };
         drop(state);
         hook(&Call { kind, subject: subject.to_owned(), bytes })
     }
 
-    pub fn start_collective(&self) -> Flight<'_> {
+    pub fn start_collective(&self) -> RunningCollective<'_> {
         self.state.lock().collectives_in_flight += 1;
-        Flight(self)
+        RunningCollective(self)
     }
 
     pub fn wait_to_plan(&self) {
         let stalls = |state: &mut State| state.plans_stall && state.collectives_in_flight > 0;
-        self.landed.wait_while(&mut self.state.lock(), stalls);
+        self.collective_ended.wait_while(&mut self.state.lock(), stalls);
+    }
+
+    pub fn create_queue(&self) -> Arc<Queue> {
+        let queue = Arc::default();
+        let queues = &mut self.state.lock().queues;
+        queues.retain(|queue| queue.strong_count() > 0);
+        queues.push(Arc::downgrade(&queue));
+        queue
+    }
+
+    pub fn queues(&self) -> Vec<Arc<Queue>> {
+        self.state.lock().queues.iter().filter_map(Weak::upgrade).collect()
     }
 
     /// A call that makes an object.
@@ -112,12 +142,12 @@ impl Script {
 }
 
 /// Counts as a collective in flight until it is dropped.
-pub(crate) struct Flight<'a>(&'a Script);
+pub(crate) struct RunningCollective<'a>(&'a Script);
 
-impl Drop for Flight<'_> {
+impl Drop for RunningCollective<'_> {
     fn drop(&mut self) {
         self.0.state.lock().collectives_in_flight -= 1;
-        self.0.landed.notify_all();
+        self.0.collective_ended.notify_all();
     }
 }
 

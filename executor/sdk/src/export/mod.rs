@@ -5,6 +5,8 @@
 //! items that the header names. Each catches panics.
 
 mod diagnosis;
+#[doc(hidden)]
+pub mod expectations;
 mod library;
 mod log;
 mod platform;
@@ -17,7 +19,7 @@ pub(crate) use library::put_factory;
 pub(crate) use platform::put_platform;
 use stream_executor_abi::{self as abi, Growable};
 
-use crate::{Error, Plugin, Registrar, ffi};
+use crate::{Plugin, Registrar, ffi};
 
 /// The table of a plugin. It is valid while `plugin` is borrowed.
 pub const fn table<P: Plugin>(plugin: &P) -> abi::Plugin {
@@ -50,7 +52,8 @@ unsafe extern "C" fn register<P: Plugin>(
     host: *const abi::Host,
     errors: abi::Sink,
 ) -> abi::Status {
-    // SAFETY: see the module's header.
+    // SAFETY: `this` is the plugin that `table` was given, and the host's table and its sink of
+    // errors are valid during the call.
     unsafe {
         let host = abi::Host::read(host);
         ffi::answer(errors, || {
@@ -70,8 +73,8 @@ macro_rules! entries {
             $($argument: $kind,)*
             errors: Sink,
         ) -> Status {
-            // SAFETY: see the module's header. Where a trait's method is unsafe, the header asks of
-            // the host what that method asks of its caller.
+            // SAFETY: the host passes live handles and valid sinks. Where a trait's method is
+            // unsafe, the header asks of the host what that method asks of its caller.
             unsafe {
                 let $this = borrow::<$type>($this);
                 answer(errors, || {
@@ -91,18 +94,14 @@ fn into_handle<T>(value: T) -> abi::Handle {
 /// # Safety
 /// `handle` points to a `T` that outlives `'a`.
 unsafe fn borrow<'a, T>(handle: abi::Handle) -> &'a T {
-    // SAFETY: the caller's promise.
+    // SAFETY: `handle` points to a `T` that outlives the reference.
     unsafe { &*handle.cast() }
 }
 
 unsafe extern "C" fn release<T>(handle: abi::Handle) {
     // SAFETY: `into_handle` boxed it, and the host releases it once.
     let value = unsafe { Box::from_raw(handle.cast::<T>()) };
-    let dropped = Error::catch(|| {
-        drop(value);
-        Ok(())
-    });
-    if let Err(error) = dropped {
+    if let Err(error) = expectations::drop_caught(value) {
         tracing::warn!("while releasing an object, {error}");
     }
 }

@@ -1,6 +1,7 @@
 //! Host code that runs in stream order.
 
 use std::cell::Cell;
+use std::collections::VecDeque;
 use std::ffi::c_void;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -8,7 +9,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use parking_lot::Mutex;
 use stream_executor_sdk as sdk;
 
-use super::timeline::Timeline;
+use super::Use;
+use crate::plugin::is_forked;
 use crate::{Error, Result};
 
 thread_local! {
@@ -23,55 +25,101 @@ pub(crate) fn in_callback() -> bool {
 
 /// Fails where no device may be used: in a host callback, and after a `fork`.
 pub(crate) fn refuse_misuse() -> Result<()> {
-    match (in_callback(), crate::plugin::is_forked()) {
-        (_, true) => Err(Error::Forked),
-        (true, _) => Err(Error::InHostCallback),
-        _ => Ok(()),
+    if is_forked() {
+        return Err(Error::Forked);
+    }
+    if in_callback() {
+        return Err(Error::InHostCallback);
+    }
+    Ok(())
+}
+
+/// What a host callback calls.
+pub(crate) enum HostFunction {
+    Once(Box<dyn FnOnce() + Send>),
+    /// A function that many submissions share. Its error fails the stream, and it is skipped on a
+    /// stream that has failed.
+    Shared(Arc<dyn Fn() -> Result<()> + Send + Sync>),
+}
+
+/// A function that has been enqueued, and has not started.
+pub(super) struct Task {
+    pub function: HostFunction,
+    pub submission: Use,
+}
+
+impl Task {
+    fn run(self) {
+        let Self { function, submission } = self;
+        let caught = sdk::Error::catch(|| {
+            Ok(match function {
+                HostFunction::Once(function) => {
+                    function();
+                    Ok(())
+                }
+                HostFunction::Shared(_) if submission.outcome().is_err() => Ok(()),
+                HostFunction::Shared(function) => function(),
+            })
+        });
+        let timeline = &submission.timeline;
+        let outcome = caught.unwrap_or_else(|panic| {
+            let message = match panic {
+                sdk::Error::Panicked(message) => message,
+                other => other.to_string(),
+            };
+            Err(timeline.error(sdk::Error::Failed(format!("a host callback panicked: {message}"))))
+        });
+        if let Err(error) = outcome {
+            timeline.note_failed_callback(submission.number, error);
+        }
     }
 }
 
-type Function = Box<dyn FnOnce() + Send>;
-
-pub(crate) struct Callback {
-    function: Mutex<Option<Function>>,
-    timeline: Arc<Timeline>,
+/// What a platform's host call points to.
+#[derive(Default)]
+pub(super) struct Callback {
+    task: Mutex<Option<Task>>,
     has_returned: AtomicBool,
 }
 
 impl Callback {
-    pub(super) fn new(function: impl FnOnce() + Send + 'static, timeline: Arc<Timeline>) -> Self {
-        Self {
-            function: Mutex::new(Some(Box::new(function))),
-            timeline,
-            has_returned: AtomicBool::new(false),
-        }
-    }
-
-    pub(super) fn has_returned(&self) -> bool {
-        self.has_returned.load(Ordering::Acquire)
-    }
-
-    /// Takes the function away, unless it has started.
-    pub(super) fn cancel(&self) -> Option<Function> {
-        self.function.lock().take()
+    /// Takes the task away, unless it has started.
+    pub fn cancel(&self) -> Option<Task> {
+        self.task.lock().take()
     }
 
     /// # Safety
-    /// `this` points to a `Callback` that lives until it [has returned](Self::has_returned).
-    pub(super) unsafe extern "C" fn run(this: *mut c_void) {
-        // SAFETY: the caller's promise.
+    /// `this` points to a `Callback` that lives until this has set its `has_returned`.
+    pub unsafe extern "C" fn run(this: *mut c_void) {
+        // SAFETY: the callback lives until the store below, which is its last use here.
         let this = unsafe { &*this.cast::<Self>() };
         // A platform that runs work at once may be inside an outer callback.
         let outer = IN_CALLBACK.replace(true);
-        let function = this.function.lock().take();
-        let outcome = sdk::Error::catch(|| {
-            function.into_iter().for_each(|function| function());
-            Ok(())
-        });
-        IN_CALLBACK.set(outer);
-        if let Err(sdk::Error::Panicked(message)) = outcome {
-            this.timeline.fail(sdk::Error::Failed(format!("a host callback panicked: {message}")));
+        if let Some(task) = this.cancel() {
+            task.run();
         }
+        IN_CALLBACK.set(outer);
         this.has_returned.store(true, Ordering::Release);
+    }
+}
+
+/// The callbacks of one stream, the oldest first. They are reused, and freed only with the list.
+#[derive(Default)]
+pub(super) struct Callbacks(VecDeque<Arc<Callback>>);
+
+impl Callbacks {
+    /// A callback that will run `task`.
+    pub fn push(&mut self, task: Task) -> Arc<Callback> {
+        let returned = self.0.pop_front_if(|oldest| oldest.has_returned.load(Ordering::Acquire));
+        let callback = returned.unwrap_or_default();
+        callback.has_returned.store(false, Ordering::Relaxed);
+        *callback.task.lock() = Some(task);
+        self.0.push_back(callback.clone());
+        callback
+    }
+
+    /// Takes away the tasks that have not started.
+    pub fn cancel(&self) -> Vec<Task> {
+        self.0.iter().filter_map(|callback| callback.cancel()).collect()
     }
 }

@@ -3,13 +3,10 @@
 use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
-use smallvec::SmallVec;
 use stream_executor_sdk::Membership;
 
 use crate::plugin::RawLibrary;
 use crate::{Error, Result};
-
-pub(super) type Members = SmallVec<[Arc<Member>; 4]>;
 
 /// The part of a group that is in this process.
 #[derive(Default)]
@@ -23,7 +20,9 @@ impl Group {
     pub fn abort(&self, failure: Error) -> Error {
         let first = self.failure.get_or_init(|| failure).clone();
         let libraries = std::mem::take(&mut *self.libraries.lock());
-        libraries.iter().filter_map(Weak::upgrade).for_each(|library| library.abort_group());
+        for library in libraries.iter().filter_map(Weak::upgrade) {
+            library.abort_group();
+        }
         first
     }
 }
@@ -63,7 +62,8 @@ impl Member {
 }
 
 impl Error {
-    /// Names the replica that a failure came from. One that waited in vain is not to blame.
+    /// Names the replica that a failure came from. A timeout names none, since the replica that
+    /// waited is not the one at fault.
     pub(crate) fn of_replica(self, rank: usize) -> Self {
         match self {
             Self::Timeout { .. } | Self::ReplicaFailed { .. } | Self::ReplicaMismatch { .. } => {

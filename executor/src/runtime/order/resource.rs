@@ -2,35 +2,52 @@
 
 use std::any::Any;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
-use parking_lot::{Mutex, ReentrantMutex};
-use smallvec::SmallVec;
+use parking_lot::Mutex;
 
-use super::member::Members;
-use super::{Member, Queue, Use, in_callback, refuse_misuse};
+use super::retired::{Contents, Entry};
+use super::{LastUses, Member, Retired, Use, in_callback, refuse_misuse};
+use crate::Result;
 use crate::plugin::is_forked;
-use crate::{Error, Result};
 
-type Contents = Box<dyn Any + Send + Sync>;
-
-#[derive(Default)]
-struct Uses {
-    write: Option<Use>,
-    /// The last read on each stream since that write.
-    reads: SmallVec<[Use; 4]>,
+#[derive(Clone, Default)]
+pub(super) struct Uses {
+    /// The last write.
+    pub write: Option<Use>,
+    /// The reads since that write, and earlier uses that it is not yet ordered behind.
+    pub others: LastUses,
 }
 
 impl Uses {
-    /// What must be over before a read, or a write.
-    fn conflicts(&self, writes: bool) -> impl Iterator<Item = &Use> {
-        self.write.iter().chain(self.reads.iter().filter(move |_| writes))
+    /// What must be over before a read, or before a write.
+    pub fn conflicts(&self, writes: bool) -> impl Iterator<Item = &Use> {
+        let others = writes.then(|| self.others.iter());
+        self.write.iter().chain(others.into_iter().flatten())
+    }
+
+    pub fn note(&mut self, submission: &Use, writes: bool) {
+        if !writes {
+            self.others.retain(|earlier| !earlier.is_finished());
+            self.others.add(submission);
+            return;
+        }
+        let still_counts =
+            |earlier: &Use| !earlier.shares_stream(submission) && !earlier.is_finished();
+        self.others.retain(still_counts);
+        match &mut self.write {
+            Some(write) if write.shares_stream(submission) => write.number = submission.number,
+            write => {
+                if let Some(replaced) = write.replace(submission.clone()).filter(still_counts) {
+                    self.others.add(&replaced);
+                }
+            }
+        }
     }
 }
 
 /// Owns memory, plans or an event, and knows which submissions use them.
 pub(crate) struct Resource {
-    uses: Mutex<Uses>,
+    pub(super) uses: Mutex<Uses>,
     contents: Option<Contents>,
     retired: Arc<Retired>,
     /// What a submission that claims this resource runs collectives with.
@@ -43,7 +60,7 @@ pub(crate) struct Resource {
 
 impl Resource {
     pub fn new(contents: impl Any + Send + Sync, retired: &Arc<Retired>) -> Arc<Self> {
-        Arc::new(Self::holding(contents, retired))
+        Arc::new(Self::holding(Box::new(contents), retired))
     }
 
     pub fn foreign(
@@ -51,23 +68,31 @@ impl Resource {
         is_read_only: bool,
         retired: &Arc<Retired>,
     ) -> Arc<Self> {
-        let mut resource = Self::holding(owner, retired);
-        (resource.is_foreign, resource.is_read_only) = (true, is_read_only);
+        let mut resource = Self::holding(Box::new(owner), retired);
+        resource.is_foreign = true;
+        resource.is_read_only = is_read_only;
         Arc::new(resource)
     }
 
     /// Each of a member's collectives claims this, so they run one after another.
     pub fn of_member(member: Arc<Member>, retired: &Arc<Retired>) -> Arc<Self> {
-        let mut resource = Self::holding(member.clone(), retired);
+        let mut resource = Self::holding(Box::new(member.clone()), retired);
         resource.member = Some(member);
         Arc::new(resource)
     }
 
-    fn holding(contents: impl Any + Send + Sync, retired: &Arc<Retired>) -> Self {
-        let (uses, contents) = (Mutex::default(), Some(Box::new(contents) as Contents));
+    /// Takes over the contents of a dropped resource. Its first use has to be a write, which then
+    /// comes after the work that still uses them.
+    pub(super) fn reviving(entry: Entry, retired: &Arc<Retired>) -> Arc<Self> {
+        let mut resource = Self::holding(entry.contents, retired);
+        resource.uses.get_mut().others = entry.uses;
+        Arc::new(resource)
+    }
+
+    fn holding(contents: Contents, retired: &Arc<Retired>) -> Self {
         Self {
-            uses,
-            contents,
+            uses: Mutex::default(),
+            contents: Some(contents),
             retired: retired.clone(),
             member: None,
             is_read_only: false,
@@ -82,10 +107,25 @@ impl Resource {
     /// Blocks until the host may read the resource, or write it.
     pub fn wait(&self, writes: bool) -> Result<()> {
         refuse_misuse()?;
-        let pending: SmallVec<[Use; 5]> = self.uses.lock().conflicts(writes).cloned().collect();
-        pending.iter().for_each(Use::finish);
+        let uses = self.uses.lock().clone();
+        uses.conflicts(writes).for_each(Use::finish);
         self.retired.sweep();
-        if writes { Ok(()) } else { pending.iter().try_for_each(Use::outcome) }
+        match uses.write {
+            Some(write) if !writes => write.outcome(),
+            Some(_) | None => Ok(()),
+        }
+    }
+
+    /// Asks the device about the last write, so that its stream learns of a failure.
+    pub fn poll_write(&self) {
+        if refuse_misuse().is_err() {
+            return;
+        }
+        let write = self.uses.lock().write.clone();
+        if let Some(write) = write {
+            write.poll();
+            self.retired.sweep();
+        }
     }
 
     /// Notes that the host has replaced the contents, whatever became of the last write.
@@ -96,159 +136,21 @@ impl Resource {
 
 impl Drop for Resource {
     fn drop(&mut self) {
+        let Some(contents) = self.contents.take() else { return };
         if is_forked() {
-            return std::mem::forget((self.contents.take(), self.retired.clone()));
+            std::mem::forget(contents);
+            std::mem::forget(self.retired.clone());
+            return;
         }
-        let uses = self.uses.get_mut().conflicts(true);
-        let pending: Vec<_> =
-            uses.filter(|submission| !submission.is_finished()).cloned().collect();
-        if (in_callback() || !pending.is_empty())
-            && let Some(contents) = self.contents.take()
-        {
-            self.retired.entries.lock().push((pending, contents));
+        let Uses { write, others: mut uses } = std::mem::take(self.uses.get_mut());
+        if let Some(write) = &write {
+            uses.add(write);
         }
-    }
-}
-
-/// The contents of dropped resources that queued work may still use.
-#[derive(Default)]
-pub(crate) struct Retired {
-    entries: Mutex<Vec<(Vec<Use>, Contents)>>,
-    /// Held while entries are out of the list, so that `drain` can wait for those too.
-    freeing: ReentrantMutex<()>,
-    freed: AtomicUsize,
-}
-
-impl Retired {
-    /// Drops `contents` at the next sweep.
-    pub fn defer(&self, contents: impl Any + Send + Sync) {
-        self.entries.lock().push((Vec::new(), Box::new(contents)));
-    }
-
-    /// Frees what is known to be unused, without asking the device.
-    pub fn sweep(&self) {
-        self.free(Use::is_finished);
-    }
-
-    /// Frees what the device is done with.
-    pub fn poll(&self) {
-        self.free(Use::poll);
-    }
-
-    /// How many entries any thread has freed so far.
-    pub fn freed(&self) -> usize {
-        self.freed.load(Ordering::Relaxed)
-    }
-
-    /// Waits until everything is freed.
-    pub fn drain(&self) {
-        let _turn = self.freeing.lock();
-        self.free(|submission| {
-            submission.finish();
-            true
-        });
-    }
-
-    fn free(&self, is_over: impl Fn(&Use) -> bool) {
-        let Some(_turn) = self.freeing.try_lock().filter(|_| !is_forked()) else { return };
-        // Contents are dropped outside the list's lock, because they may hold resources themselves.
-        let mut entries = std::mem::take(&mut *self.entries.lock());
-        let over: Vec<_> = entries.extract_if(.., |(uses, _)| uses.iter().all(&is_over)).collect();
-        // The rest go back first, in case a host's destructor panics.
-        self.entries.lock().append(&mut entries);
-        let count = over.len();
-        drop(over);
-        self.freed.fetch_add(count, Ordering::Relaxed);
-    }
-}
-
-/// A resource that a submission is about to read or write.
-pub(crate) struct Claim {
-    resource: Arc<Resource>,
-    reads: bool,
-    writes: bool,
-}
-
-impl Claim {
-    pub fn read(resource: &Arc<Resource>) -> Self {
-        Self { resource: resource.clone(), reads: true, writes: false }
-    }
-
-    /// For work that does not depend on the old contents.
-    pub fn write(resource: &Arc<Resource>) -> Self {
-        Self { resource: resource.clone(), reads: false, writes: true }
-    }
-
-    pub fn update(resource: &Arc<Resource>) -> Self {
-        Self { resource: resource.clone(), reads: true, writes: true }
-    }
-}
-
-/// Claims whose resources are locked, so that ordering, enqueueing and noting are one step.
-pub(super) struct Held<'a>(&'a [Claim]);
-
-pub(super) fn hold(claims: &mut [Claim]) -> Held<'_> {
-    // Locking in the order of addresses cannot deadlock.
-    claims.sort_unstable_by_key(|claim| Arc::as_ptr(&claim.resource));
-    let held = Held(claims);
-    // Guards would need a list of their own, and a submission may not allocate.
-    held.groups().for_each(|group| std::mem::forget(group[0].resource.uses.lock()));
-    held
-}
-
-impl<'a> Held<'a> {
-    /// The claims on each resource.
-    fn groups(&self) -> impl Iterator<Item = &'a [Claim]> + use<'a> {
-        self.0.chunk_by(|a, b| Arc::ptr_eq(&a.resource, &b.resource))
-    }
-
-    /// Each resource's uses, and whether it is read and written.
-    fn uses(&mut self) -> impl Iterator<Item = (&mut Uses, bool, bool)> {
-        self.groups().map(|group| {
-            // SAFETY: `hold` locked it, each resource comes once, and `self` is borrowed mutably.
-            let uses = unsafe { &mut *group[0].resource.uses.data_ptr() };
-            (uses, group.iter().any(|claim| claim.reads), group.iter().any(|claim| claim.writes))
-        })
-    }
-
-    /// Orders `queue` behind the earlier uses, and gives the members that its work then depends on.
-    pub fn precede(&mut self, queue: &Queue) -> Result<Members> {
-        if self.0.iter().any(|claim| claim.writes && claim.resource.is_read_only) {
-            return Err(Error::argument("a buffer", "is read-only; write to a copy of it"));
-        }
-        let mut members: Members =
-            self.0.iter().filter_map(|c| c.resource.member.clone()).collect();
-        for (uses, reads, writes) in self.uses() {
-            let check_write = || uses.write.iter().filter(|_| reads).try_for_each(Use::outcome);
-            check_write()?;
-            if let Some(write) = uses.write.as_ref().filter(|_| reads) {
-                write.add_members(&mut members);
-            }
-            uses.conflicts(writes).try_for_each(|earlier| earlier.precede(queue))?;
-            // Another thread may have seen the write fail meanwhile, and then there was no wait.
-            check_write()?;
-        }
-        Ok(members)
-    }
-
-    pub fn note(&mut self, submission: &Use) {
-        for (uses, _, writes) in self.uses() {
-            if writes {
-                uses.write = Some(submission.clone());
-                uses.reads.clear();
-            } else {
-                uses.reads.retain(|read| !read.shares_stream(submission) && !read.is_finished());
-                uses.reads.push(submission.clone());
-            }
-        }
-    }
-}
-
-impl Drop for Held<'_> {
-    fn drop(&mut self) {
-        for group in self.groups() {
-            // SAFETY: `hold` locked it on this thread, and forgot the guard.
-            unsafe { group[0].resource.uses.force_unlock() }
+        let entry = Entry { uses, contents };
+        if in_callback() || !entry.is_finished() {
+            self.retired.push(entry);
+        } else {
+            entry.free();
         }
     }
 }

@@ -1,127 +1,247 @@
-//! How far a stream has come, and the one way to put work on it.
+//! How far a stream has come, and how the host waits for one of its submissions.
 
-use std::collections::VecDeque;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
-use parking_lot::Mutex;
+use parking_lot::{Condvar, Mutex};
 use smallvec::SmallVec;
 use stream_executor_sdk as sdk;
 
-use super::member::Members;
-use super::{Callback, Claim, Member, refuse_misuse, resource};
-use crate::plugin::{RawEvent, RawStream};
+use super::Retired;
+use super::callback::Callbacks;
+use super::dependency::{CallbackFailure, Dependencies, Dependency};
+use super::fences::{Fence, Fences};
+use crate::plugin::RawStream;
 use crate::{Error, Result};
 
-/// Events are made with the stream and reused in turn, so that submitting never creates one.
-const FENCES: usize = 8;
-
-/// A member, and the last submission that depends on its collectives.
-type Watched = (Arc<Member>, u64);
-
 /// The progress of one stream. It outlives the stream while some resource remembers a use on it.
+///
+/// No plugin is called while one of its locks is held.
 pub(super) struct Timeline {
     device: String,
-    /// The number of the last submission. It goes up only after the work is enqueued.
-    submitted: AtomicU64,
+    /// Submissions up to this one have been handed to the platform.
+    enqueued: AtomicU64,
     /// Submissions up to this one no longer touch memory.
     finished: AtomicU64,
     /// Submissions up to this one are known to have given their results.
     succeeded: AtomicU64,
+    /// The last submission with blocking work.
+    last_blocking: AtomicU64,
     failure: OnceLock<Arc<Error>>,
-    watched: Mutex<SmallVec<[Watched; 4]>>,
+    callback_failure: Arc<OnceLock<CallbackFailure>>,
+    dependencies: Mutex<Dependencies>,
+    pub callbacks: Mutex<Callbacks>,
     /// `None` once the stream is gone, and so is all its work.
     fences: Mutex<Option<Fences>>,
-}
-
-struct Fences {
-    stream: Arc<RawStream>,
-    /// Each event and the last submission ahead of it, the oldest first.
-    marks: Vec<(Arc<RawEvent>, u64)>,
+    /// Is notified, under the lock of `fences`, when `enqueued` goes up.
+    has_enqueued: Condvar,
+    retired: Weak<Retired>,
 }
 
 impl Timeline {
-    /// Makes the stream stay failed, and gives the error to return.
-    pub fn fail(&self, error: sdk::Error) -> Error {
-        self.fail_with(Error::from_plugin(&self.device, error))
+    pub fn new(stream: &Arc<RawStream>, retired: &Arc<Retired>) -> sdk::Result<Self> {
+        Ok(Self {
+            device: stream.device.name.clone(),
+            enqueued: AtomicU64::new(0),
+            finished: AtomicU64::new(0),
+            succeeded: AtomicU64::new(0),
+            last_blocking: AtomicU64::new(0),
+            failure: OnceLock::new(),
+            callback_failure: Arc::default(),
+            dependencies: Mutex::default(),
+            callbacks: Mutex::default(),
+            fences: Mutex::new(Some(Fences::new(stream.clone())?)),
+            has_enqueued: Condvar::new(),
+            retired: Arc::downgrade(retired),
+        })
     }
 
-    fn fail_with(&self, error: Error) -> Error {
+    /// Lets go of the stream, once all its work has finished.
+    pub fn close(&self) {
+        let fences = self.fences.lock().take();
+        self.cancel_callbacks();
+        drop(fences);
+    }
+
+    pub fn enqueued(&self) -> u64 {
+        self.enqueued.load(SeqCst)
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.finished.load(SeqCst) >= self.enqueued()
+    }
+
+    /// Whether blocking work may be pending.
+    pub fn may_block(&self) -> bool {
+        self.last_blocking.load(SeqCst) > self.finished.load(SeqCst)
+    }
+
+    pub fn note_enqueued(&self, number: u64) {
+        let _fences = self.fences.lock();
+        self.enqueued.store(number, SeqCst);
+        self.has_enqueued.notify_all();
+    }
+
+    /// Prepares for the blocking work of the submission `number`, which is about to be enqueued.
+    pub fn note_blocking(&self, number: u64) -> Result<()> {
+        self.last_blocking.store(number, SeqCst);
+        self.pin_fence(number - 1)
+    }
+
+    /// Makes the newest submission, `number`, fail if `dependency` does.
+    pub fn depend_on(&self, dependency: &Dependency, number: u64) {
+        self.dependencies.lock().add(dependency, number);
+    }
+
+    /// What the plugin reported about this stream's device.
+    pub fn error(&self, error: sdk::Error) -> Error {
+        Error::from_plugin(&self.device, error)
+    }
+
+    pub fn health(&self) -> Result<()> {
+        match self.failure.get() {
+            Some(cause) => Err(Error::StreamFailed { cause: cause.clone() }),
+            None => Ok(()),
+        }
+    }
+
+    /// Makes the stream stay failed, and gives the error to return.
+    pub fn fail(&self, error: Error) -> Error {
+        let is_device_lost = error.is_device_lost();
         // The other replicas would wait for collectives that this stream will now skip.
-        let watched = self.watched.lock().clone();
-        let error = watched.iter().fold(error, |error, (member, _)| member.abort(error));
+        let dependencies = self.dependencies.lock().clone();
+        let error = dependencies.abort_groups(error);
         self.failure.get_or_init(|| Arc::new(error.clone()));
+        if is_device_lost {
+            self.cancel_callbacks();
+        }
         error
     }
 
-    /// Numbers a submission that has been enqueued.
-    fn number(&self, members: Members) -> u64 {
-        if members.is_empty() {
-            return self.submitted.fetch_add(1, SeqCst) + 1;
-        }
-        // No thread may see it finished before it sees what it depends on.
-        let mut watched = self.watched.lock();
-        let number = self.submitted.fetch_add(1, SeqCst) + 1;
-        for member in members {
-            watched.retain(|(known, _)| !Arc::ptr_eq(known, &member));
-            watched.push((member, number));
-        }
-        number
+    /// Fails the stream because the platform says that queued work failed. It skips the rest.
+    fn fail_on_device(&self, error: sdk::Error) -> Error {
+        let error = self.fail(self.error(error));
+        self.cancel_callbacks();
+        error
     }
 
-    fn health(&self) -> Result<()> {
-        self.failure.get().map_or(Ok(()), |cause| Err(Error::StreamFailed { cause: cause.clone() }))
+    pub fn note_failed_callback(&self, number: u64, error: Error) {
+        self.callback_failure.get_or_init(|| CallbackFailure { number, error: error.clone() });
+        self.fail(error);
     }
 
-    /// Notes that the device has passed submission `number`. Fails if a collective did not succeed.
+    /// Has the callbacks that have not started dropped at the next sweep. A skipped one may hold its
+    /// own stream, or a channel that the host waits on.
+    pub fn cancel_callbacks(&self) {
+        let tasks = self.callbacks.lock().cancel();
+        if !tasks.is_empty() {
+            self.drop_later(tasks);
+        }
+    }
+
+    /// Drops `value` at the next sweep, where the host's destructors find no lock held.
+    pub fn drop_later(&self, value: impl Send + 'static) {
+        if let Some(retired) = self.retired.upgrade() {
+            retired.defer(value);
+        }
+    }
+
+    /// Notes that the device has passed the submission `number`. Fails if a dependency has.
     fn advance(&self, number: u64) -> Result<()> {
-        let watched = self.watched.lock().clone();
-        let checked = watched.iter().try_for_each(|(member, _)| member.check());
-        let checked = checked.map_err(|error| self.fail_with(error));
+        let dependencies = self.dependencies.lock().clone();
+        let checked = dependencies.check().map_err(|error| self.fail(error));
         if self.failure.get().is_none() {
             self.succeeded.fetch_max(number, SeqCst);
         }
         // ThreadSanitizer does not see `fetch_max`, and this is what orders a free after the work.
         _ = self.finished.fetch_update(SeqCst, SeqCst, |old| Some(old.max(number)));
-        if !watched.is_empty() {
-            self.watched.lock().retain(|(_, last)| *last > number);
+        self.dependencies.lock().pass(number);
+        if let Some(fences) = &mut *self.fences.lock() {
+            fences.pass(number);
         }
         checked
     }
 
-    fn synchronize(&self, stream: &RawStream) -> Result<()> {
-        let number = self.submitted.load(SeqCst);
-        let outcome = stream.synchronize().map_err(|error| self.fail(error));
+    /// Blocks until all the work enqueued so far has let go of its memory, even if it fails.
+    pub fn synchronize(&self, stream: &RawStream) -> Result<()> {
+        let number = self.enqueued();
+        let outcome = stream.synchronize().map_err(|error| self.fail_on_device(error));
         outcome.and(self.advance(number))
     }
 
-    /// The first event behind submission `number`, recorded now if there is none.
-    fn fence<'a>(
-        &self,
-        fences: &'a mut Fences,
-        number: u64,
-    ) -> sdk::Result<&'a (Arc<RawEvent>, u64)> {
-        let Fences { stream, marks } = fences;
-        if marks[FENCES - 1].1 < number {
-            let last = self.submitted.load(SeqCst);
-            stream.record(&marks[0].0)?;
-            marks[0].1 = last;
-            marks.rotate_left(1);
+    fn stream(&self) -> Option<Arc<RawStream>> {
+        self.fences.lock().as_ref().map(|fences| fences.stream.clone())
+    }
+
+    /// Asks the device about the oldest fence, and says whether it has passed that.
+    fn poll_oldest_fence(&self) -> Result<bool> {
+        let oldest = self.fences.lock().as_ref().and_then(|fences| fences.oldest().cloned());
+        let Some(Fence { event, number, .. }) = oldest else { return Ok(false) };
+        let is_done = event.is_done().map_err(|error| self.fail_on_device(error))?;
+        if is_done {
+            // A failure stays on the timeline.
+            _ = self.advance(number);
         }
-        Ok(&marks[marks.partition_point(|mark| mark.1 < number)])
+        Ok(is_done)
+    }
+
+    /// Records a fence behind all that has been enqueued.
+    fn record_fence(&self) -> Result<()> {
+        let Some(stream) = self.stream() else { return Ok(()) };
+        let take_event = || self.fences.lock().as_mut().and_then(Fences::take_event);
+        let mut event = take_event();
+        if event.is_none() && self.poll_oldest_fence()? {
+            event = take_event();
+        }
+        let fail = |error| self.fail(self.error(error));
+        let event = match event {
+            Some(event) => event,
+            None => Arc::new(stream.device.create_event(false).map_err(fail)?),
+        };
+        let number = self.enqueued();
+        stream.record(&event).map_err(fail)?;
+        if let Some(fences) = &mut *self.fences.lock() {
+            fences.add(event, number);
+        }
+        Ok(())
+    }
+
+    /// The first fence behind the submission `number`, which is recorded now if there is none. A
+    /// submission that is known to have finished has none.
+    fn find_fence(&self, number: u64, pins: bool) -> Result<Option<Fence>> {
+        loop {
+            let mut guard = self.fences.lock();
+            // Another thread may have claimed its resources, and still be enqueueing it.
+            self.has_enqueued.wait_while(&mut guard, |_| self.enqueued() < number);
+            let Some(fences) = &mut *guard else { return Ok(None) };
+            if self.finished.load(SeqCst) >= number {
+                return Ok(None);
+            }
+            if let Some(fence) = fences.behind(number) {
+                fence.is_pinned |= pins;
+                return Ok(Some(fence.clone()));
+            }
+            drop(guard);
+            self.record_fence()?;
+        }
+    }
+
+    /// Keeps a fence right behind the newest submission, `number`, until the device has passed it.
+    pub fn pin_fence(&self, number: u64) -> Result<()> {
+        self.find_fence(number, true).map(drop)
     }
 }
 
 /// One submission on one stream.
 #[derive(Clone)]
 pub(crate) struct Use {
-    timeline: Arc<Timeline>,
-    number: u64,
+    pub(super) timeline: Arc<Timeline>,
+    pub(super) number: u64,
 }
 
 impl Use {
-    pub fn shares_stream(&self, other: &Self) -> bool {
+    pub(super) fn shares_stream(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.timeline, &other.timeline)
     }
 
@@ -130,176 +250,97 @@ impl Use {
         self.timeline.finished.load(SeqCst) >= self.number
     }
 
+    /// Whether waiting for it may be waiting for blocking work.
+    pub fn may_block(&self) -> bool {
+        !self.is_finished() && self.timeline.may_block()
+    }
+
     /// Fails if the stream failed before this submission was seen to succeed.
     pub fn outcome(&self) -> Result<()> {
         if self.timeline.succeeded.load(SeqCst) >= self.number {
-            Ok(())
-        } else {
-            self.timeline.health()
+            return Ok(());
         }
+        self.timeline.health()
     }
 
-    /// Asks the device whether it is over.
+    /// The fence to wait for, unless it is known to be over.
+    pub(super) fn fence(&self) -> Result<Option<Fence>> {
+        self.timeline.find_fence(self.number, false)
+    }
+
+    /// Asks the device whether it is over. A failure stays on the timeline.
     pub fn poll(&self) -> bool {
-        let timeline = &self.timeline;
-        if !self.is_finished()
-            && let Some(fences) = &mut *timeline.fences.lock()
-        {
-            let fence = timeline.fence(fences, self.number);
-            match fence.and_then(|(event, number)| Ok(event.is_done()?.then_some(*number))) {
-                Ok(Some(number)) => drop(timeline.advance(number)),
-                Ok(None) => {}
-                Err(error) => drop(timeline.fail(error)),
-            }
+        let is_enqueued = self.timeline.enqueued() >= self.number;
+        if is_enqueued && !self.is_finished() && self.fence().is_ok() {
+            while !self.is_finished() && matches!(self.timeline.poll_oldest_fence(), Ok(true)) {}
         }
         self.is_finished()
     }
 
-    /// Blocks until it is over, whether it succeeds or not.
+    /// Blocks until it is over. A failure stays on the timeline.
     pub fn finish(&self) {
-        let timeline = &self.timeline;
-        if self.is_finished() {
+        if self.is_finished() || self.wait_for_fence().is_ok() {
             return;
         }
-        let (stream, fence) = match &mut *timeline.fences.lock() {
-            Some(fences) => (fences.stream.clone(), timeline.fence(fences, self.number).cloned()),
-            None => return,
-        };
-        match fence.and_then(|(event, number)| event.synchronize().map(|()| number)) {
-            Ok(number) => drop(timeline.advance(number)),
-            Err(error) => {
-                timeline.fail(error);
-                // Only this call promises that a failed stream has let go of its memory.
-                _ = timeline.synchronize(&stream);
+        // Only this call promises that a failed stream has let go of its memory.
+        if let Some(stream) = self.timeline.stream() {
+            _ = self.timeline.synchronize(&stream);
+        }
+    }
+
+    fn wait_for_fence(&self) -> Result<()> {
+        if let Some(fence) = self.fence()? {
+            fence.event.synchronize().map_err(|error| self.timeline.fail_on_device(error))?;
+            _ = self.timeline.advance(fence.number);
+        }
+        Ok(())
+    }
+
+    /// Makes this, the newest submission of its stream, fail with whatever spoils the result of
+    /// `input`, which it reads. Fails if `input` is already known to have failed.
+    pub(super) fn depend_on(&self, input: &Self) -> Result<()> {
+        let source = &input.timeline;
+        if !input.is_finished() {
+            let inherited = source.dependencies.lock().clone();
+            for dependency in inherited.iter() {
+                self.timeline.depend_on(dependency, self.number);
             }
         }
-    }
-
-    /// Adds the members whose collectives may yet spoil its result.
-    pub(super) fn add_members(&self, members: &mut Members) {
-        if !self.is_finished() {
-            for (member, _) in self.timeline.watched.lock().iter() {
-                if !members.iter().any(|known| Arc::ptr_eq(known, member)) {
-                    members.push(member.clone());
-                }
-            }
+        if input.may_block() {
+            let failure = source.callback_failure.clone();
+            let callbacks = Dependency::Callbacks { failure, number: input.number };
+            self.timeline.depend_on(&callbacks, self.number);
         }
-    }
-
-    /// Makes later work on `queue` wait for it, on the device.
-    pub(super) fn precede(&self, queue: &Queue) -> Result<()> {
-        if Arc::ptr_eq(&self.timeline, &queue.timeline) || self.is_finished() {
-            return Ok(());
-        }
-        let event = match &mut *self.timeline.fences.lock() {
-            Some(fences) => self.timeline.fence(fences, self.number).map(|fence| fence.0.clone()),
-            None => return Ok(()),
-        };
-        let event = event.map_err(|error| self.timeline.fail(error))?;
-        queue.stream.wait(&event).map_err(|error| queue.timeline.fail(error))
+        input.outcome()
     }
 }
 
-/// A stream and its timeline. Dropping it waits for its work.
-pub(crate) struct Queue {
-    stream: Arc<RawStream>,
-    timeline: Arc<Timeline>,
-    callbacks: Mutex<VecDeque<Arc<Callback>>>,
-}
+/// Of some uses, the last on each stream. Once that is over, so are the others.
+#[derive(Clone, Default)]
+pub(crate) struct LastUses(SmallVec<[Use; 8]>);
 
-impl Queue {
-    pub fn new(stream: RawStream) -> sdk::Result<Self> {
-        let stream = Arc::new(stream);
-        let device = &stream.device;
-        let marks = (0..FENCES).map(|_| Ok((Arc::new(device.create_event(false)?), 0)));
-        let fences = Fences { stream: stream.clone(), marks: marks.collect::<sdk::Result<_>>()? };
-        let timeline = Arc::new(Timeline {
-            device: device.name.clone(),
-            submitted: AtomicU64::new(0),
-            finished: AtomicU64::new(0),
-            succeeded: AtomicU64::new(0),
-            failure: OnceLock::new(),
-            watched: Mutex::default(),
-            fences: Mutex::new(Some(fences)),
-        });
-        Ok(Self { stream, timeline, callbacks: Mutex::default() })
+impl LastUses {
+    pub fn iter(&self) -> impl Iterator<Item = &Use> {
+        self.0.iter()
     }
 
-    pub fn raw(&self) -> &RawStream {
-        &self.stream
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
     }
 
-    pub fn has_failed(&self) -> bool {
-        self.timeline.failure.get().is_some()
-    }
-
-    /// Orders the work that `enqueue` puts on the stream behind earlier uses of `claims`, and
-    /// notes it as their latest use. It allocates nothing.
-    pub fn submit(
-        &self,
-        claims: &mut [Claim],
-        enqueue: impl FnOnce(&RawStream) -> sdk::Result<()>,
-    ) -> Result<Use> {
-        refuse_misuse()?;
-        self.timeline.health()?;
-        let mut held = resource::hold(claims);
-        let members = held.precede(self)?;
-        let outcome = enqueue(&self.stream);
-        // Part of the work may be queued even after a failure, and must not be seen to succeed.
-        let outcome = outcome.map_err(|error| {
-            let error = Error::from_plugin(&self.timeline.device, error);
-            self.timeline.fail_with(members.iter().fold(error, |error, member| member.abort(error)))
-        });
-        let this = Use { timeline: self.timeline.clone(), number: self.timeline.number(members) };
-        held.note(&this);
-        outcome.map(|()| this)
-    }
-
-    /// Enqueues a host function.
-    pub fn call_host(&self, function: impl FnOnce() + Send + 'static) -> Result<()> {
-        let callback = Arc::new(Callback::new(function, self.timeline.clone()));
-        let data = Arc::as_ptr(&callback).cast_mut().cast();
-        let enqueue = |stream: &RawStream| {
-            let mut pending = self.callbacks.lock();
-            while pending.pop_front_if(|earlier| earlier.has_returned()).is_some() {}
-            pending.push_back(callback);
-            drop(pending);
-            // SAFETY: the list keeps the callback until it has returned, or the stream has ended.
-            unsafe { stream.call_host(Callback::run, data) }
-        };
-        self.submit(&mut [], enqueue).map(drop)
-    }
-
-    /// Records an event behind `submission`, so that another stream can later wait for just that.
-    pub fn mark(&self, submission: &Use) -> Result<()> {
-        let mut fences = self.timeline.fences.lock();
-        let Some(fences) = &mut *fences else { return Ok(()) };
-        self.timeline.fence(fences, submission.number).map(drop).map_err(|e| self.timeline.fail(e))
-    }
-
-    pub fn synchronize(&self) -> Result<()> {
-        refuse_misuse()?;
-        let earlier = self.timeline.health();
-        let outcome = self.timeline.synchronize(&self.stream);
-        if self.has_failed() {
-            // A failed stream skips its callbacks, and whoever waits on what they hold must see that.
-            let skipped: Vec<_> =
-                self.callbacks.lock().iter().filter_map(|callback| callback.cancel()).collect();
-            drop(skipped);
+    pub(super) fn add(&mut self, new: &Use) {
+        match self.0.iter_mut().find(|known| known.shares_stream(new)) {
+            Some(known) => known.number = known.number.max(new.number),
+            None => self.0.push(new.clone()),
         }
-        earlier.and(outcome).and_then(|()| self.timeline.health())
     }
-}
 
-impl Drop for Queue {
-    fn drop(&mut self) {
-        if crate::plugin::is_forked() {
-            return;
-        }
-        if self.timeline.finished.load(SeqCst) < self.timeline.submitted.load(SeqCst) {
-            // A failure stays on the timeline, for whoever reads what this stream wrote.
-            _ = self.timeline.synchronize(&self.stream);
-        }
-        *self.timeline.fences.lock() = None;
+    /// Whether `other` is over once these are.
+    pub(super) fn covers(&self, other: &Use) -> bool {
+        self.iter().any(|known| known.shares_stream(other) && known.number >= other.number)
+    }
+
+    pub(super) fn retain(&mut self, keeps: impl Fn(&Use) -> bool) {
+        self.0.retain(|known| keeps(known));
     }
 }

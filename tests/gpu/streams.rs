@@ -1,0 +1,65 @@
+//! Host ops, waits and lost devices on a GPU's own streams.
+
+use std::sync::mpsc::channel;
+use std::time::Duration;
+
+use stream_executor::DType::I32;
+use stream_executor::Device;
+
+use crate::host_op_cases;
+use crate::support::{double, open};
+
+fn assert_runs_host_ops(device: &Device) {
+    host_op_cases::assert_runs_in_stream_order(device);
+    host_op_cases::assert_fails_its_stream(device);
+    host_op_cases::assert_runs_in_a_program(device);
+}
+
+fn assert_a_wait_leaves_out_a_later_callback(device: &Device) {
+    let stream = device.stream().unwrap();
+    let mut y = device.upload(&[7, 7, 7]).unwrap();
+    let (open, opened) = channel();
+    let (report, reported) = channel();
+    let event = stream.record().unwrap();
+    stream.zero(&mut y.slice_mut(1..2).unwrap()).unwrap();
+    let block = move || _ = report.send(opened.recv_timeout(Duration::from_secs(20)));
+    stream.call_host(block).unwrap();
+    let _later: Vec<_> = (0..20).map(|_| stream.record().unwrap()).collect();
+    event.synchronize().unwrap();
+    assert_eq!(y.to_vec::<i32>().unwrap(), [7, 0, 7]);
+    _ = open.send(());
+    stream.synchronize().unwrap();
+    assert_eq!(reported.recv(), Ok(Ok(())));
+}
+
+#[test]
+fn host_ops_run() {
+    double("gfx90a").run(|| assert_runs_host_ops(&open("rocm").unwrap()));
+}
+
+#[test]
+fn a_wait_leaves_out_a_later_callback() {
+    double("gfx90a").run(|| assert_a_wait_leaves_out_a_later_callback(&open("rocm").unwrap()));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn this_machines_gpu_runs_host_ops_and_waits_only_for_earlier_work() {
+    let device = open("auto").unwrap();
+    assert_runs_host_ops(&device);
+    assert_a_wait_leaves_out_a_later_callback(&device);
+}
+
+#[test]
+fn only_a_sticky_status_says_that_the_device_is_lost() {
+    const INVALID_VALUE: &str = "hipMemsetAsync:1:1";
+    const ILLEGAL_ADDRESS: &str = "hipMemsetAsync:1:700";
+    for fault in [INVALID_VALUE, ILLEGAL_ADDRESS] {
+        double("gfx90a").env("ROCM_STANDIN_FAIL", fault).run(|| {
+            let is_sticky = std::env::var("ROCM_STANDIN_FAIL").unwrap() == ILLEGAL_ADDRESS;
+            let stream = open("rocm").unwrap().stream().unwrap();
+            assert_eq!(stream.zeros(I32, 1).unwrap_err().is_device_lost(), is_sticky);
+            assert_eq!(stream.synchronize().unwrap_err().is_device_lost(), is_sticky);
+        });
+    }
+}
