@@ -45,9 +45,11 @@ fn compare(device: &Device, [m, k, n]: [usize; 3]) -> Result<()> {
         p.output("c", p.input("a", F32, [m, k]).matmul(p.buffer("b", role, F32, [k, n])).emit());
         Harness::new(&p.build()?, device, &data)
     };
-    let (mut input, mut constant) = (ours(Role::Input)?, ours(Role::Constant)?);
+    let mut input = ours(Role::Input)?;
+    let mut constant = ours(Role::Constant)?;
 
-    let (mut c, mut times) = (vec![0.0; m * n], [const { Vec::new() }; 3]);
+    let mut c = vec![0.0; m * n];
+    let mut times = [const { Vec::new() }; 3];
     for _ in 0..ROUNDS {
         take_turn(&mut times[0], || {
             peer([m, k, n], &a, &b, &mut c);

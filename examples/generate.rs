@@ -56,7 +56,8 @@ fn run(options: &Options) -> Result<()> {
 
     let encoding = tokenizer.encode(&*options.prompt, false).map_err(Error::from_boxed)?;
     let ids: Vec<_> = encoding.get_ids().iter().map(|id| id.cast_signed()).collect();
-    let (given, limit) = (ids.len(), model.n_positions);
+    let given = ids.len();
+    let limit = model.n_positions;
     ensure!(given < limit, "the prompt has {given} tokens, and a whole text at most {limit}");
     let wanted = options.tokens.get().min(limit - given);
     if wanted < options.tokens.get() {
@@ -72,7 +73,8 @@ fn run(options: &Options) -> Result<()> {
     let mut prompt = prompt.initialize_in(&mut store)?;
     let mut step = step.initialize_in(&mut store)?;
 
-    let (stream, token) = (device.stream()?, step.state("token")?);
+    let stream = device.stream()?;
+    let token = step.state("token")?;
     let mut logits = device.zeros(DType::F32, model.vocab_size)?;
     let outputs = &mut [("logits", &mut logits)];
     let start = Instant::now();
@@ -81,9 +83,11 @@ fn run(options: &Options) -> Result<()> {
     let prompt_time = start.elapsed();
 
     // A character may span tokens, so the decoder holds text back until it is whole.
-    let (mut decoder, mut out) = (tokenizer.decode_stream(false), io::stdout());
+    let mut decoder = tokenizer.decode_stream(false);
+    let mut out = io::stdout();
     write!(out, "{}", options.prompt)?;
-    let (start, mut steps) = (Instant::now(), 0);
+    let start = Instant::now();
+    let mut steps = 0;
     loop {
         let id = token.to_vec::<i32>()?[0].cast_unsigned();
         if id == model.eos_token_id {

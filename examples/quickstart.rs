@@ -43,7 +43,8 @@ fn main() -> Result<()> {
 
     // Every plan is built here.
     let mut radar = program.initialize(&device, &constants()?)?;
-    let (stream, mut peak) = (device.stream()?, device.zeros(I32, 1)?);
+    let stream = device.stream()?;
+    let mut peak = device.zeros(I32, 1)?;
     for target in
         [Target { bearing: 6, range: 141, speed: 11 }, Target { bearing: 2, range: 17, speed: 29 }]
     {

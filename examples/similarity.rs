@@ -53,7 +53,8 @@ fn run(options: &Options) -> Result<()> {
 
     let rows = tokenize(tokenizer, &options.sentences, model.max_position_embeddings)
         .map_err(Error::from_boxed)?;
-    let (batch, longest) = (rows.len(), rows.iter().map(Vec::len).max().unwrap_or(0));
+    let batch = rows.len();
+    let longest = rows.iter().map(Vec::len).max().unwrap_or(0);
     let lengths: Vec<_> = rows.iter().map(|row| row.len() as i32).collect();
     // Any token will do as padding, because `lengths` hides it.
     let padded = rows.iter().flat_map(|row| (0..longest).map(|i| *row.get(i).unwrap_or(&0)));

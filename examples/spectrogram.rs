@@ -41,18 +41,21 @@ fn run(options: &Options) -> Result<()> {
     let sound = wav::load(&options.wav, SAMPLE_RATE).with_context(|| {
         format!("cannot read {} as a WAV of 8 to 32-bit PCM or float", options.wav.display())
     })?;
-    let (frames, seconds) = (sound.len() / HOP, sound.len() as f64 / SAMPLE_RATE as f64);
+    let frames = sound.len() / HOP;
+    let seconds = sound.len() as f64 / SAMPLE_RATE as f64;
 
     let program = mel::program(sound.len())?;
     let device = Registry::discover()?.open_for(&options.device, &program.kinds())?;
     eprintln!("{seconds:.2} s of sound on {device}");
     let mut analyze = program.initialize(&device, &mel::constants()?)?;
 
-    let (audio, mut mel) = (device.upload(&sound)?, device.zeros(F32, BANDS * frames)?);
+    let audio = device.upload(&sound)?;
+    let mut mel = device.zeros(F32, BANDS * frames)?;
     analyze.execute(&device.stream()?, &[("audio", &audio)], &mut [("mel", &mut mel)])?;
     let mel = mel.to_tensor([BANDS, frames])?;
 
-    let (picture, out) = (heatmap::draw(&mel.to_vec()?, BANDS), options.out.display());
+    let picture = heatmap::draw(&mel.to_vec()?, BANDS);
+    let out = options.out.display();
     picture
         .save_with_format(&options.out, ImageFormat::Png)
         .with_context(|| format!("cannot write {out}"))?;

@@ -58,8 +58,12 @@ fn run(options: &Options) -> Result<()> {
     let replicas = Replicas::new(devices)
         .in_job(job.through_file(&options.rendezvous))
         .timeout(Duration::from_secs(options.timeout.get()));
-    let (whole, size) = (options.batch.get(), replicas.size());
-    ensure!(whole % size == 0, "--batch {whole} does not split evenly over {size} replicas");
+    let whole = options.batch.get();
+    let size = replicas.size();
+    ensure!(
+        whole.is_multiple_of(size),
+        "--batch {whole} does not split evenly over {size} replicas"
+    );
 
     let step = denoiser::training_step(whole / size)?;
     let executables = step.initialize_replicas(&replicas, &denoiser::initial_weights()?)?;
@@ -91,7 +95,8 @@ fn run(options: &Options) -> Result<()> {
     if let Some(path) = &options.out {
         let values = noisy.values.iter().chain(&denoised.values);
         let bytes: Vec<_> = values.map(|value| (255.0 * (value + 0.5)).round() as u8).collect();
-        let (width, height) = (photo.width as u32, 2 * photo.height() as u32);
+        let width = photo.width as u32;
+        let height = 2 * photo.height() as u32;
         image::save_buffer(path, &bytes, width, height, image::ColorType::Rgb8)
             .with_context(|| format!("cannot write {}", path.display()))?;
     }

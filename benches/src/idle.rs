@@ -65,7 +65,7 @@ impl Stream for Idle {
     }
 
     unsafe fn call_host(&self, call: HostCall) -> Result<()> {
-        // SAFETY: as above.
+        // SAFETY: this stream does its work at once, so all earlier work is done.
         unsafe { call.run() };
         Ok(())
     }

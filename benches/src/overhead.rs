@@ -13,10 +13,13 @@ use crate::{median, print, seconds};
 
 pub fn launch() -> Result<()> {
     const LAUNCHES: usize = 100_000;
-    let (device, matrix) = (Registry::with(&Idle)?.open("idle")?, Layout::dense(F32, [8, 8]));
+    let device = Registry::with(&Idle)?.open("idle")?;
+    let matrix = Layout::dense(F32, [8, 8]);
     let gemm = Descriptor::new("gemm").read("a", matrix.clone()).read("b", matrix.clone());
     let plan = device.blas()?.plan(&gemm.write("out", matrix))?;
-    let (a, b, mut out) = (device.zeros(F32, 64)?, device.zeros(F32, 64)?, device.zeros(F32, 64)?);
+    let a = device.zeros(F32, 64)?;
+    let b = device.zeros(F32, 64)?;
+    let mut out = device.zeros(F32, 64)?;
     let stream = device.stream()?;
     let mut launch = |_| stream.launch(&plan, &[("a", &a), ("b", &b)], &mut [("out", &mut out)]);
     let time = median(9, || (0..LAUNCHES).try_for_each(&mut launch))?;
@@ -26,7 +29,8 @@ pub fn launch() -> Result<()> {
 pub fn scaling(device: &Device) -> Result<()> {
     let measure = |thunks: usize| -> Result<[f64; 3]> {
         let p = ProgramBuilder::new();
-        let (x, w) = (p.input("x", F32, [16, 16]), p.input("w", F32, [16, 16]));
+        let x = p.input("x", F32, [16, 16]);
+        let w = p.input("w", F32, [16, 16]);
         p.output("y", (0..thunks / 2).fold(x, |x, _| x.matmul(w).emit().rms_norm().emit()));
         let program = p.build()?;
         let data = random_inputs(&program, &mut Rng::with_seed(0))?;
@@ -36,7 +40,8 @@ pub fn scaling(device: &Device) -> Result<()> {
     };
     // What is paid once for a process would hide the growth.
     measure(10)?;
-    let (small, large) = (measure(5_000)?, measure(50_000)?);
+    let small = measure(5_000)?;
+    let large = measure(50_000)?;
     let names = ["initialize, ms", "execute, ms", "arena, bytes"];
     names.iter().zip(small).zip(large).try_for_each(|((name, small), large)| {
         print(json!({"work": name, "at_5000": small, "at_50000": large, "growth": large / small}))

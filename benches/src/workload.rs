@@ -99,7 +99,8 @@ impl Workload {
         rng: &mut Rng,
         write: impl for<'p> FnOnce([&dyn Fn() -> Value<'p>; 2]) -> Value<'p>,
     ) -> Result<Built> {
-        let (p, size) = (ProgramBuilder::new(), self.size.get());
+        let p = ProgramBuilder::new();
+        let size = self.size.get();
         let dtype = if matches!(self.model, Model::Fft) { DType::C64 } else { self.dtype };
         let input = |name| p.input(name, dtype, [size, size]);
         p.output("y", write([&|| input("a"), &|| input("b")]));
@@ -115,7 +116,8 @@ impl Workload {
         rng: &mut Rng,
     ) -> Result<Built> {
         let model = checkpoint.as_ref().map_or_else(|| Ok(ResNet::resnet50()), ResNet::infer)?;
-        let (p, shape) = (ProgramBuilder::new(), [self.batch.get(), IMAGE_SIZE, IMAGE_SIZE, 3]);
+        let p = ProgramBuilder::new();
+        let shape = [self.batch.get(), IMAGE_SIZE, IMAGE_SIZE, 3];
         p.output("logits", model.logits(p.input("images", self.dtype, shape)));
         let program = p.build()?;
 
@@ -138,7 +140,8 @@ impl Workload {
         inputs: Option<Tensors>,
         rng: &mut Rng,
     ) -> Result<Built> {
-        let (p, shape) = (ProgramBuilder::new(), [self.batch.get(), self.tokens.get()]);
+        let p = ProgramBuilder::new();
+        let shape = [self.batch.get(), self.tokens.get()];
         let is_padded = inputs.as_ref().is_some_and(|inputs| inputs.contains("lengths"));
         let lengths = is_padded.then(|| p.input("lengths", I32, [self.batch.get()]));
         p.output("hidden", model.encode(p.input("ids", I32, shape), lengths, self.dtype));
@@ -162,7 +165,8 @@ pub fn random_inputs(program: &Program, rng: &mut Rng) -> Result<Tensors> {
     let inputs = program.buffers().iter().filter(|spec| spec.role == Role::Input);
     let tensor = |spec: &BufferSpec| {
         let bytes = Tensor::new([pattern.len()], &pattern)?.convert(spec.dtype.real())?;
-        let (bytes, size) = (bytes.bytes()?, spec.elements() * spec.dtype.size());
+        let bytes = bytes.bytes()?;
+        let size = spec.elements() * spec.dtype.size();
         let mut all = bytes.repeat(size.div_ceil(bytes.len()));
         all.truncate(size);
         Ok((spec.name.clone(), Tensor::from_bytes(spec.dtype, &*spec.shape, all)?))

@@ -200,11 +200,17 @@ fn run_the_largest_programs(bytes: usize) -> Vec<&'static str> {
     let state = |name: &str| format!(r#""{name}":{{"dtype":"u8","shape":[],"role":"state"}}"#);
     let eight_axes = BUFFERS.replace("1,1,1", &repeated("1", 8));
     let sum = "a+".repeat(2000);
-    let programs: [(&str, &dyn Fn() -> String); 7] = [
+    let programs: [(&str, &dyn Fn() -> String); 8] = [
         ("tiny thunks", &|| program(BUFFERS, &repeated(TINY_THUNK, most_thunks))),
         ("thunks that share no plan", &|| {
             let thunks = (0..most_thunks * 5 / 6).map(|n| TINY_THUNK.replace('1', &n.to_string()));
             program(BUFFERS, &thunks.collect::<Vec<_>>().join(","))
+        }),
+        ("a chain of maps", &|| {
+            let buffers = format!(r#"{BUFFERS},"t":{{"dtype":"f32","shape":[1,1,1]}}"#);
+            let step = |n| format!(r#"{{"op":"map","inputs":{{"a":"t"}},"out":"t","expr":"{n}"}}"#);
+            let first = TINY_THUNK.replace(r#""x""#, r#""t""#);
+            program(&buffers, &format!("{first},{}", filled(bytes, step)))
         }),
         ("operands", &|| program(&eight_axes, &filled(bytes, |_| map(16, "a")))),
         ("operands that share no plan", &|| {

@@ -42,7 +42,8 @@ impl Picture {
 
     /// A square from a random place.
     fn patch(&self, rng: &mut Rng) -> Self {
-        let (top, left) = (rng.usize(..=self.height() - PATCH), rng.usize(..=self.width - PATCH));
+        let top = rng.usize(..=self.height() - PATCH);
+        let left = rng.usize(..=self.width - PATCH);
         let row = |y: usize| &self.values[3 * (y * self.width + left)..][..3 * PATCH];
         Self { values: (top..top + PATCH).flat_map(row).copied().collect(), width: PATCH }
     }
@@ -81,7 +82,8 @@ fn forward<'p>(weights: Value<'p>, noisy: Value<'p>) -> Vec<Value<'p>> {
 
 /// The state `weights` before any training.
 pub fn initial_weights() -> Result<Tensors> {
-    let (mut rng, mut values) = (Rng::with_seed(0), Vec::new());
+    let mut rng = Rng::with_seed(0);
+    let mut values = Vec::new();
     for (filters, bias) in sizes() {
         let radius = (3.0 * bias as f32 / filters as f32).sqrt();
         values.extend((0..filters).map(|_| radius * (2.0 * rng.f32() - 1.0)));
@@ -92,8 +94,11 @@ pub fn initial_weights() -> Result<Tensors> {
 
 /// One step of Adam on `batch` patches, `noisy` and `clean`. Its `loss` is that of all replicas.
 pub fn training_step(batch: usize) -> Result<Program> {
-    let (p, shape, count) = (ProgramBuilder::new(), [batch, PATCH, PATCH, 3], weight_count());
-    let (noisy, clean) = (p.input("noisy", F32, shape), p.input("clean", F32, shape));
+    let p = ProgramBuilder::new();
+    let shape = [batch, PATCH, PATCH, 3];
+    let count = weight_count();
+    let noisy = p.input("noisy", F32, shape);
+    let clean = p.input("clean", F32, shape);
     let weights = p.state("weights", F32, [count]);
     let values = forward(weights, noisy);
 
@@ -115,8 +120,10 @@ pub fn training_step(batch: usize) -> Result<Program> {
     let shared = own.all_reduce(Combine::Mean);
     p.output("loss", shared.at(0, count));
 
-    let (g, t) = (shared.slice(0, 0..count), p.state("steps", F32, []));
-    let (m, v) = (p.state("mean", F32, [count]), p.state("variance", F32, [count]));
+    let g = shared.slice(0, 0..count);
+    let t = p.state("steps", F32, []);
+    let m = p.state("mean", F32, [count]);
+    let v = p.state("variance", F32, [count]);
     p.map("t + 1", &[("t", t)]).emit_into(t);
     p.map("0.9 * m + 0.1 * g", &[("m", m), ("g", g)]).emit_into(m);
     p.map("0.99 * v + 0.01 * g * g", &[("v", v), ("g", g)]).emit_into(v);
@@ -135,12 +142,16 @@ pub fn train(
     mut report: impl FnMut(usize, f32) -> Result<()>,
 ) -> Result<Tensor> {
     ensure!(photo.width.min(photo.height()) >= PATCH, "the photo is under {PATCH} pixels a side");
-    let (device, len) = (replica.device().clone(), batch * PATCH * PATCH * 3);
-    let (mut noisy, mut clean) = (device.zeros(F32, len)?, device.zeros(F32, len)?);
-    let (stream, mut loss) = (device.stream()?, device.zeros(F32, 1)?);
+    let device = replica.device().clone();
+    let len = batch * PATCH * PATCH * 3;
+    let mut noisy = device.zeros(F32, len)?;
+    let mut clean = device.zeros(F32, len)?;
+    let stream = device.stream()?;
+    let mut loss = device.zeros(F32, 1)?;
     for step in 0..steps {
         let first = (step * device.replica_count() + device.rank()) * batch;
-        let (mut with_noise, mut without) = (Vec::new(), Vec::new());
+        let mut with_noise = Vec::new();
+        let mut without = Vec::new();
         for mut rng in (first..first + batch).map(|place| Rng::with_seed(place as u64)) {
             let patch = photo.patch(&mut rng);
             with_noise.extend(patch.noisy(&mut rng).values);
@@ -167,7 +178,8 @@ pub fn denoise(device: &Device, weights: Tensor, noisy: &Picture) -> Result<Pict
         x - forward(p.constant("weights", F32, weights.shape()), x)[WIDTHS.len() - 1],
     );
     let mut model = p.build()?.initialize(device, &Tensors::from_iter([("weights", weights)]))?;
-    let (x, mut clean) = (device.upload(&noisy.values)?, device.zeros(F32, noisy.values.len())?);
+    let x = device.upload(&noisy.values)?;
+    let mut clean = device.zeros(F32, noisy.values.len())?;
     model.execute(&device.stream()?, &[("noisy", &x)], &mut [("clean", &mut clean)])?;
     Ok(Picture { values: clean.to_vec()?, ..*noisy })
 }

@@ -66,9 +66,12 @@ impl Gpt2 {
 
     fn program(&self, prompt: Option<usize>, capacity: usize, dtype: DType) -> Result<Program> {
         let p = ProgramBuilder::new();
-        let (token, length) = (p.state("token", I32, [1]), p.state("length", I32, [1]));
+        let token = p.state("token", I32, [1]);
+        let length = p.state("length", I32, [1]);
         let ids = prompt.map_or(token, |tokens| p.input("prompt", I32, [tokens]));
-        let (tokens, width, heads) = (ids.shape()[0], self.n_embd, self.n_head);
+        let tokens = ids.shape()[0];
+        let width = self.n_embd;
+        let heads = self.n_head;
 
         let positions = length.broadcast([tokens]).map("x + index(0)");
         p.map("last + 1", &[("last", positions.at(0, tokens - 1))]).emit_into(length);

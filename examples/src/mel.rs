@@ -57,7 +57,8 @@ pub fn constants() -> Result<Tensors> {
             rising.min(falling).max(0.0) * 2.0 / (high - low)
         }));
     }
-    let (window, filters) = (Tensor::new([FRAME], &window)?, Tensor::new([BANDS, BINS], &filters)?);
+    let window = Tensor::new([FRAME], &window)?;
+    let filters = Tensor::new([BANDS, BINS], &filters)?;
     Ok(Tensors::from_iter([("window", window), ("filters", filters)]))
 }
 

@@ -20,7 +20,8 @@ pub fn draw(values: &[f32], rows: usize) -> RgbImage {
         Luma([(values[(rows - 1 - y as usize) * columns + x as usize] - low) / range])
     });
     // Scaling before coloring keeps every pixel on the color scale.
-    let (width, height) = (levels.width().saturating_mul(ZOOM).min(WIDEST), levels.height() * ZOOM);
+    let width = levels.width().saturating_mul(ZOOM).min(WIDEST);
+    let height = levels.height() * ZOOM;
     let levels = imageops::resize(&levels, width, height, FilterType::CatmullRom);
     RgbImage::from_fn(width, height, |x, y| color(levels[(x, y)][0]))
 }

@@ -23,7 +23,8 @@ pub fn load(path: &Path) -> Result<Tensor> {
 
     let target = (IMAGE_SIZE as f64 / CROP) as u64;
     let scaled = |side| (u64::from(side) * target / u64::from(shorter.max(1))) as u32;
-    let (width, height) = (scaled(photo.width()), scaled(photo.height()));
+    let width = scaled(photo.width());
+    let height = scaled(photo.height());
     let photo = imageops::resize(&photo, width, height, FilterType::CatmullRom);
 
     let photo = middle(&photo, IMAGE_SIZE as u32);

@@ -40,7 +40,8 @@ pub unsafe extern "C" fn op_new(
     on_error: OnError,
 ) -> *mut Op {
     or_null(on_error, || {
-        // SAFETY: the caller's promises.
+        // SAFETY: `device` ends in a NUL, `stream` outlives the op, and `a` and `b` are unversioned
+        // DLPack tensors that only that stream writes.
         let (stream, (a, a_view), (b, b_view)) = unsafe {
             let device = Registry::discover()?.open(CStr::from_ptr(device).to_str()?)?;
             let import = |tensor| dlpack::import(&device, tensor, Form::Unversioned);

@@ -8,7 +8,8 @@
 //! use stream_executor::{DType::F32, ProgramBuilder, Registry, Tensor, Tensors};
 //!
 //! let p = ProgramBuilder::new();
-//! let (x, w) = (p.input("x", F32, [1, 2]), p.constant("w", F32, [2, 2]));
+//! let x = p.input("x", F32, [1, 2]);
+//! let w = p.constant("w", F32, [2, 2]);
 //! p.output("y", x.matmul(w).emit() + 0.5);
 //! let program = p.build()?;
 //!
@@ -16,7 +17,8 @@
 //! let weights = Tensors::from_iter([("w", Tensor::new([2, 2], &[1.0f32, 2.0, 3.0, 4.0])?)]);
 //! let mut model = program.initialize(&device, &weights)?;
 //!
-//! let (x, mut y) = (device.upload(&[1.0f32, 1.0])?, device.zeros(F32, 2)?);
+//! let x = device.upload(&[1.0f32, 1.0])?;
+//! let mut y = device.zeros(F32, 2)?;
 //! model.execute(&device.stream()?, &[("x", &x)], &mut [("y", &mut y)])?;
 //! assert_eq!(y.to_vec::<f32>()?, [4.5, 6.5]);
 //! # Ok::<(), stream_executor::Error>(())

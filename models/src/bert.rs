@@ -78,8 +78,11 @@ impl Bert {
         lengths: Option<Value<'p>>,
         dtype: DType,
     ) -> Value<'p> {
-        let (p, batch, tokens) = (ids.builder(), ids.shape()[0], ids.shape()[1]);
-        let (width, heads) = (self.hidden_size, self.num_attention_heads);
+        let p = ids.builder();
+        let batch = ids.shape()[0];
+        let tokens = ids.shape()[1];
+        let width = self.hidden_size;
+        let heads = self.num_attention_heads;
 
         let table = |name, rows| {
             p.constant(&format!("embeddings.{name}_embeddings.weight"), dtype, [rows, width])
@@ -113,7 +116,8 @@ impl Bert {
 
     /// An `f32` vector of length 1 for each row of `ids`: the direction of its tokens' mean.
     pub fn embed<'p>(&self, ids: Value<'p>, lengths: Value<'p>, dtype: DType) -> Value<'p> {
-        let (p, batch) = (ids.builder(), ids.shape()[0]);
+        let p = ids.builder();
+        let batch = ids.shape()[0];
         let hidden = self.encode(ids, Some(lengths), dtype);
         let inputs = [("x", hidden), ("length", lengths.reshape([batch, 1, 1]))];
         let mean = p.map("select(index(1) < length, x / length, 0)", &inputs).emit().sum([1]);

@@ -38,7 +38,8 @@ struct Conv {
 impl ResNet {
     /// ResNet-50 with 1,000 classes.
     pub fn resnet50() -> Self {
-        let (mut blocks, mut channels) = (Vec::new(), 64);
+        let mut blocks = Vec::new();
+        let mut channels = 64;
         for (layer, width, count) in [(1, 64, 3), (2, 128, 4), (3, 256, 6), (4, 512, 3)] {
             for index in 0..count {
                 let conv = |part: &str, filters, channels, size| Conv {
@@ -112,7 +113,8 @@ impl ResNet {
 
     /// The logits, `[batch, classes]`, of normalized images, `[batch, height, width, 3]`.
     pub fn logits<'p>(&self, images: Value<'p>) -> Value<'p> {
-        let (p, dtype) = (images.builder(), images.dtype());
+        let p = images.builder();
+        let dtype = images.dtype();
         let x = self.stem.apply(images).activation(Relu).emit();
         let x = x.max_pool([3, 3]).stride([2, 2]).pad(1).emit();
         let features = self.blocks.iter().fold(x, |x, block| block.apply(x)).mean([1, 2]);
@@ -169,11 +171,15 @@ impl Conv {
             let name = format!("{}.{field}", self.norm());
             checkpoint.get_as(&name, F32, &[filters])?.to_vec::<f32>()
         };
-        let (gain, shift) = (statistic("weight")?, statistic("bias")?);
-        let (mean, variance) = (statistic("running_mean")?, statistic("running_var")?);
+        let gain = statistic("weight")?;
+        let shift = statistic("bias")?;
+        let mean = statistic("running_mean")?;
+        let variance = statistic("running_var")?;
         let source = checkpoint.get(&format!("{}.weight", self.name))?.to_vec::<f32>()?;
 
-        let (taps, mut weight, mut bias) = (height * width, Vec::new(), Vec::new());
+        let taps = height * width;
+        let mut weight = Vec::new();
+        let mut bias = Vec::new();
         for k in 0..filters {
             let scale = gain[k] / (variance[k] + NORM_EPSILON).sqrt();
             for tap in 0..taps {

@@ -4,7 +4,7 @@ use std::ffi::{c_char, c_int, c_uint};
 
 use stream_executor_gpu::ffi::{Handle, Meaning, Names, Statuses, text};
 use stream_executor_gpu::{load_once, vendor_api, vendor_constants};
-use stream_executor_sdk::Result;
+use stream_executor_sdk::{Error, Result};
 
 use crate::install::{self, Install};
 
@@ -73,7 +73,7 @@ pub(crate) struct Properties {
     _rest: [u8; 56],
 }
 
-pub(crate) const STATUSES: Statuses = Statuses { library: "HIP", explain };
+pub(crate) const STATUSES: Statuses = Statuses { library: Error::HIP, explain };
 
 pub(crate) fn api() -> Result<&'static HipApi> {
     // SAFETY: the header test holds these declarations against AMD's.

@@ -1,11 +1,11 @@
 //! Optimized programs with their graphs, on the double and on this machine's GPU.
 
-use stream_executor::DType::F32;
-use stream_executor::{Device, Pass, Tensors};
+use stream_executor::DType::{F16, F32};
+use stream_executor::{Device, Options, Pass, Tensors};
 
 use crate::programs::Sketch;
 use crate::random_programs::{program, run};
-use crate::support::{double, open, warnings};
+use crate::support::{compute, data, double, open, warnings};
 
 fn assert_optimized_programs_match_the_cpu(device: &Device, count: u64) {
     let cpu = open("cpu").unwrap();
@@ -16,6 +16,27 @@ fn assert_optimized_programs_match_the_cpu(device: &Device, count: u64) {
         replayed += optimized.thunks.iter().filter(|thunk| thunk.is_in_graph).count();
     }
     assert!(replayed > 0);
+}
+
+/// A block of a transformer, as an exporter writes it: with copies that transpose, and weights that
+/// are scaled in the program. Its plans pack derived constants, and read views in place of copies.
+fn assert_an_exported_block_matches_the_cpu(device: &Device) {
+    let program = Sketch::program(|s| {
+        let x = s.input(F16, &[32, 64]);
+        let project = || x.matmul((s.constant(F16, &[64, 64]) * 0.5).transpose().copy()).emit();
+        let heads = || project().reshape([1, 32, 2, 32]).copy();
+        let mixed = heads().attention(heads(), heads()).emit().reshape([1, 32, 64]).copy();
+        s.0.output("y", mixed.conv(s.constant(F16, &[16, 3, 64]) * 2.0).emit());
+    });
+    let optimized = device.with_options(Options::default());
+    let executable = program.initialize(&optimized, &data(&program)).unwrap();
+    assert_eq!(executable.thunks().iter().filter(|thunk| thunk.is_launched()).count(), 5);
+
+    let found = compute(&program, &optimized).unwrap();
+    let expected = compute(&program, &open("cpu").unwrap()).unwrap();
+    let largest = expected.iter().fold(0f32, |largest, value| largest.max(value.abs()));
+    assert!(largest > 0.0 && found.len() == expected.len());
+    assert!(found.iter().zip(&expected).all(|(a, b)| (a - b).abs() <= 5e-3 * largest));
 }
 
 /// A small cache is staged, so its thunks are in a graph. A large one is used where it lies.
@@ -47,6 +68,11 @@ fn optimized_random_programs_match_the_cpu() {
 }
 
 #[test]
+fn an_exported_block_matches_the_cpu() {
+    double("gfx90a").run(|| assert_an_exported_block_matches_the_cpu(&open("rocm").unwrap()));
+}
+
+#[test]
 fn one_executable_serves_two_caches() {
     double("gfx90a").run(|| assert_one_executable_serves_two_caches(&open("rocm").unwrap()));
 }
@@ -56,5 +82,6 @@ fn one_executable_serves_two_caches() {
 fn passes_and_caches_work_on_this_machines_gpu() {
     let device = open("auto").unwrap();
     assert_eq!(warnings(|| assert_optimized_programs_match_the_cpu(&device, 60)), "");
+    assert_an_exported_block_matches_the_cpu(&device);
     assert_one_executable_serves_two_caches(&device);
 }

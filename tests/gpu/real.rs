@@ -5,13 +5,11 @@ use std::time::Duration;
 
 use stream_executor::Activation::GeluTanh;
 use stream_executor::DType::{Bf16, F16, F32};
-use stream_executor::{Executable, Program, Tensors};
+use stream_executor::{Executable, Options, Program, Tensors};
 
 use crate::machines::assert_gfx1036_is_refused;
 use crate::programs::{self, Sketch};
-use crate::support::{
-    Machine, algorithms, as_written, assert_only_enqueues, data, open, untuned, warnings,
-};
+use crate::support::{Machine, algorithms, assert_only_enqueues, data, open, untuned, warnings};
 
 /// CI takes ROCm 7. Set `ROCM_RELEASE=6` for the other.
 fn is_rocm_6() -> bool {
@@ -139,8 +137,8 @@ fn real_rocfft_takes_every_mode_and_rank() {
 
 /// `tiled` is the name of our kernels on the GPU's matrix unit.
 fn assert_whole_models_get_no_naive_kernel(tiled: &str) {
-    let device = open("rocm").unwrap();
-    let tuned = device.with_options(as_written().tuning_budget(Duration::from_secs(1)));
+    let device = open("rocm").unwrap().with_options(Options::default());
+    let tuned = device.with_options(Options::default().tuning_budget(Duration::from_secs(1)));
     for model in [programs::resnet50(F16), programs::minilm(F16)] {
         let untuned = assert_only_enqueues(&model, &device);
         let tuned = model.initialize(&tuned, &data(&model)).unwrap();

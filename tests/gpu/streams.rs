@@ -3,7 +3,6 @@
 use std::sync::mpsc::channel;
 use std::time::Duration;
 
-use stream_executor::DType::I32;
 use stream_executor::Device;
 
 use crate::host_op_cases;
@@ -20,6 +19,10 @@ fn assert_a_wait_leaves_out_a_later_callback(device: &Device) {
     let mut y = device.upload(&[7, 7, 7]).unwrap();
     let (open, opened) = channel();
     let (report, reported) = channel();
+    // Freeing pinned memory waits for the whole GPU, so it has to be put off.
+    let mut pinned = device.host_buffer::<i32>(3).unwrap();
+    stream.copy_to_host(&mut pinned, &y).unwrap();
+    drop(pinned);
     let event = stream.record().unwrap();
     stream.zero(&mut y.slice_mut(1..2).unwrap()).unwrap();
     let block = move || _ = report.send(opened.recv_timeout(Duration::from_secs(20)));
@@ -52,13 +55,13 @@ fn this_machines_gpu_runs_host_ops_and_waits_only_for_earlier_work() {
 
 #[test]
 fn only_a_sticky_status_says_that_the_device_is_lost() {
-    const INVALID_VALUE: &str = "hipMemsetAsync:1:1";
-    const ILLEGAL_ADDRESS: &str = "hipMemsetAsync:1:700";
+    const INVALID_VALUE: &str = "hipLaunchHostFunc:1:1";
+    const ILLEGAL_ADDRESS: &str = "hipLaunchHostFunc:1:700";
     for fault in [INVALID_VALUE, ILLEGAL_ADDRESS] {
         double("gfx90a").env("ROCM_STANDIN_FAIL", fault).run(|| {
             let is_sticky = std::env::var("ROCM_STANDIN_FAIL").unwrap() == ILLEGAL_ADDRESS;
             let stream = open("rocm").unwrap().stream().unwrap();
-            assert_eq!(stream.zeros(I32, 1).unwrap_err().is_device_lost(), is_sticky);
+            assert_eq!(stream.call_host(|| {}).unwrap_err().is_device_lost(), is_sticky);
             assert_eq!(stream.synchronize().unwrap_err().is_device_lost(), is_sticky);
         });
     }

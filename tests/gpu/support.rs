@@ -179,7 +179,7 @@ const ENQUEUES: &[&str] = &[
 /// have not seen, do not compile, load, allocate or wait.
 pub fn assert_only_enqueues(program: &Program, device: &Device) -> Executable {
     // Where no kernel runs, tuning would compile every candidate and learn nothing.
-    let options = as_written().tuning_budget(Duration::ZERO);
+    let options = device.options().clone().tuning_budget(Duration::ZERO);
     let one_by_one =
         assert_only_enqueues_on(program, &device.with_options(options.clone().graphs(false)));
     assert!(one_by_one.thunks().iter().all(|thunk| !thunk.is_in_graph));

@@ -183,6 +183,7 @@ fn each_mistake_in_a_files_call_names_its_field() {
         ("updates", json!({"again": "y"}), "overlaps"),
         ("attributes", json!({"k": [0.5]}), "`k` is [0.5], but must be a list of whole numbers"),
         ("attributes", json!({"k": vec![1; 33]}), "longer than 32 entries"),
+        ("attributes", json!({"k": u64::MAX}), "must be a whole number below 2^63"),
         ("attributes", json!({"k": {}}), "`k` is an object"),
         ("attributes", json!({"k": "a\0"}), "NUL"),
     ] {

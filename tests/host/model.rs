@@ -13,7 +13,7 @@ use stream_executor::DType::I32;
 use stream_executor::{
     Buffer, Descriptor, Device, Event, HostBuffer, HostOp, Layout, Plan, Registry, Result, Stream,
 };
-use stream_executor_mock::MockPlatform;
+use stream_executor_mock::{CallKind, Fault, MockPlatform};
 
 const LEN: usize = 8;
 const STREAMS: usize = 3;
@@ -44,6 +44,8 @@ struct World {
     events: Vec<RecordedEvent>,
     /// Of the callbacks that have run during this step, the last step that enqueued one.
     latest_callback: Arc<AtomicUsize>,
+    /// Whether a call has been made to fail. A wait may then cover all of a stream's work.
+    has_faults: bool,
     step: usize,
     rng: Rng,
 }
@@ -83,6 +85,7 @@ impl World {
             },
             events: Vec::new(),
             latest_callback: Arc::default(),
+            has_faults: false,
             step: 0,
             rng: Rng::with_seed(seed),
             device,
@@ -170,7 +173,8 @@ impl World {
         self.latest_callback.store(0, SeqCst);
         let value = wait()?;
         let latest = self.latest_callback.load(SeqCst);
-        assert!(latest <= step, "a wait for step {step} ran the callback of step {latest}");
+        let is_in_order = latest <= step || self.has_faults;
+        assert!(is_in_order, "a wait for step {step} ran the callback of step {latest}");
         Ok(value)
     }
 
@@ -237,6 +241,32 @@ fn work_that_runs_in_any_order_gives_the_results_of_the_order_of_the_calls() {
         for tracked in &world.buffers {
             world.check(tracked).unwrap();
         }
+        drop(world);
+        assert_eq!(mock.live_objects(), 0);
+    }
+}
+
+#[test]
+fn after_a_fault_each_read_gives_an_error_or_the_right_values() {
+    use CallKind::{CallHost, Copy, Launch, Query, Record, Wait, Zero};
+    for seed in 0..100 {
+        println!("seed {seed}");
+        let mock = MockPlatform::new().deferring_work();
+        let mut world = World::new(&mock, seed).unwrap();
+        world.has_faults = true;
+        let mut failed_steps = 0;
+        for step in 0..STEPS {
+            if step % 30 == 0 {
+                let kind = world.rng.choice([CallHost, Copy, Launch, Query, Record, Wait, Zero]);
+                mock.fail_next(kind.unwrap(), Fault::Failed("a fault".into()));
+            }
+            // A step that fails drops the buffers that it had taken.
+            if world.act().is_err() {
+                failed_steps += 1;
+                world.streams[world.rng.usize(..STREAMS)] = world.device.stream().unwrap();
+            }
+        }
+        assert!((1..STEPS / 2).contains(&failed_steps), "{failed_steps}");
         drop(world);
         assert_eq!(mock.live_objects(), 0);
     }

@@ -144,6 +144,7 @@ fn at_the_memory_limit_a_stream_takes_over_dropped_memory_and_waits_for_no_callb
     let taken_over = other.zeros(U8, 500).unwrap();
     gate.open();
     assert!(matches!(too_large, Err(Error::OutOfMemory { .. })), "{too_large:?}");
+    assert!(too_large.unwrap_err().to_string().contains("synchronize its stream"));
     blocked.synchronize().unwrap();
     assert_eq!(taken_over.to_vec::<u8>().unwrap(), [0; 500]);
 }
@@ -263,4 +264,69 @@ fn what_another_stream_makes_of_work_behind_a_failed_callback_fails_too() {
     third.copy(&mut last, &copy).unwrap();
     gate.open();
     assert!(last.to_vec::<i32>().unwrap_err().to_string().contains("a bug"));
+}
+
+#[test]
+fn what_another_stream_makes_of_a_skipped_host_op_fails_too() {
+    let (mock, device) = deferring_mock();
+    let [first, second] = [(); 2].map(|()| device.stream().unwrap());
+    let [mut y, mut copy] = [(); 2].map(|()| device.zeros(I32, 1).unwrap());
+    let operands = Descriptor::new("seven").write("y", Layout::dense(I32, [1]));
+    let seven = device.host_op(&operands, |operands| operands.write("y").map(|y| y[0] = 7));
+    first.launch_host_op(&seven.unwrap(), &[], &mut [("y", &mut y)]).unwrap();
+    second.copy(&mut copy, &y).unwrap();
+    mock.fail_next(CallKind::Record, Fault::Failed("it gave up".into()));
+    assert!(first.record().is_err());
+    assert!(copy.to_vec::<i32>().is_err());
+}
+
+#[test]
+fn memory_in_doubt_is_not_pooled_after_another_stream_has_rewritten_it() {
+    let (mock, device) = mock();
+    let [failing, other] = [(); 2].map(|()| device.stream().unwrap());
+    let mut buffer = failing.zeros(U8, 1000).unwrap();
+    mock.fail_next(CallKind::Synchronize, Fault::Failed("it gave up".into()));
+    assert!(failing.synchronize().is_err());
+    other.zero(&mut buffer).unwrap();
+    other.synchronize().unwrap();
+    drop(buffer);
+    assert_eq!(device.memory_stats().pooled, 0);
+}
+
+#[test]
+fn at_the_memory_limit_a_stream_waits_for_work_that_comes_before_a_callback() {
+    let device = cpu();
+    device.set_memory_limit(16 << 20).unwrap();
+    let stream = device.stream().unwrap();
+    let mut dropped = stream.zeros(U8, 8 << 20).unwrap();
+    (0..20).for_each(|_| stream.zero(&mut dropped).unwrap());
+    drop(dropped);
+    let gate = Gate::on(&stream);
+    assert!(stream.zeros(U8, 16 << 20).is_ok());
+    gate.open();
+}
+
+#[test]
+fn nothing_is_freed_while_a_callback_is_pending_since_a_gpus_free_would_wait_for_it() {
+    let (mock, device) = deferring_mock();
+    let stream = device.stream().unwrap();
+    let mut y = device.zeros(I32, 1).unwrap();
+    let [used, unused] = [(); 2].map(|()| device.host_buffer::<i32>(1).unwrap());
+    stream.copy_to_device(&mut y, &used).unwrap();
+    drop(used);
+    stream.call_host(|| {}).unwrap();
+    drop(unused);
+    assert_eq!(y.to_vec::<i32>().unwrap(), [0]);
+    assert_eq!(mock.count(CallKind::Free), 0);
+    stream.synchronize().unwrap();
+    assert_eq!(mock.count(CallKind::Free), 2);
+}
+
+#[test]
+fn a_host_that_always_has_a_callback_pending_still_frees() {
+    let (mock, device) = deferring_mock();
+    let stream = device.stream().unwrap();
+    stream.call_host(|| {}).unwrap();
+    (0..1000).for_each(|_| drop(device.host_buffer::<i32>(1).unwrap()));
+    assert!(mock.count(CallKind::Free) > 700);
 }

@@ -3,9 +3,12 @@
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
-use stream_executor::DType::F32;
+use stream_executor::DType::{F32, U8};
 use stream_executor::program::{Store, ThunkInfo};
-use stream_executor::{Error, Options, Pass, Program, ProgramBuilder, Registry, Tensor, Tensors};
+use stream_executor::{
+    Device, Error, Executable, Kind, Options, Pass, Program, ProgramBuilder, Registry, Tensor,
+    Tensors,
+};
 use stream_executor_mock::{CallKind, MockPlatform};
 
 use crate::random_programs::{self, run};
@@ -61,7 +64,8 @@ fn only_the_result_of_folded_thunks_is_kept() {
     let mut executable = with_derived_weight(2).initialize(&device, &weight()).unwrap();
     let launched = executable.thunks().iter().filter(|thunk| thunk.is_launched());
     assert_eq!(launched.count(), 1);
-    assert!(device.memory_stats().in_use < 1024, "{:?}", device.memory_stats());
+    assert!(executable.arena_bytes() < WEIGHT);
+    assert_eq!(device.memory_stats().in_use as usize, executable.arena_bytes() + size_of::<f32>());
     assert_eq!(execute(&mut executable, &[1.0, -2.0]).unwrap(), [32769.0, -65538.0]);
 }
 
@@ -105,6 +109,80 @@ fn constants_that_are_derived_in_different_ways_are_not_shared() {
     }
 }
 
+/// A device that refuses the first plan of `op`.
+fn refusing_once(op: &'static str) -> (MockPlatform, Device) {
+    let (mock, device) = mock();
+    let is_first = AtomicBool::new(true);
+    mock.on_call(move |call| {
+        if call.kind == CallKind::Plan && call.subject == op && is_first.swap(false, SeqCst) {
+            return Err(stream_executor_sdk::Error::Unsupported("not like this".into()));
+        }
+        Ok(())
+    });
+    (mock, device)
+}
+
+fn launched(executable: &Executable) -> Vec<bool> {
+    executable.thunks().iter().map(ThunkInfo::is_launched).collect()
+}
+
+#[test]
+fn a_refused_merged_map_and_a_refused_view_are_undone() {
+    let p = ProgramBuilder::new();
+    let x = p.input("x", F32, [4, 4]);
+    p.output("merged", x.map("exp(x)").map("1 / x"));
+    p.output("viewed", x.matmul(x.transpose().copy()).emit());
+    let program = p.build().unwrap();
+    for (op, expected) in [("map", [true, true, false, true]), ("gemm", [false, true, true, true])]
+    {
+        let (_mock, device) = refusing_once(op);
+        let executable = program.initialize(&device, &Tensors::new()).unwrap();
+        assert_eq!(launched(&executable), expected, "{op}");
+    }
+}
+
+#[test]
+fn no_pass_removes_a_custom_call_or_a_hosts_op() {
+    let kind = Kind::new("logging");
+    let p = ProgramBuilder::new();
+    let w = p.constant("w", F32, [WEIGHT]);
+    // Each repeats another, reads only a constant, and has a result that nothing reads.
+    for _ in 0..2 {
+        p.custom_call(&kind, "log").read("x", w).write("out", p.temp(F32, [1])).emit();
+        p.host_op("log", &[("x", w)], &[("out", p.temp(F32, [1]))], |_| Ok(()));
+    }
+    let mock = MockPlatform::new().with_kinds([kind]);
+    let device = Registry::with(&mock).unwrap().open("mock").unwrap();
+    let executable = p.build().unwrap().initialize(&device, &weight()).unwrap();
+    assert_eq!(launched(&executable), [true; 4]);
+}
+
+#[test]
+fn a_program_that_only_fits_unfolded_runs_unfolded() {
+    const LEN: usize = 1 << 16;
+    let p = ProgramBuilder::new();
+    let mut y = p.input("x", F32, [LEN]);
+    let mut data = Tensors::new();
+    for layer in 0..16 {
+        let name = format!("w{layer}");
+        y = (y * p.constant(&name, U8, [LEN]).cast(F32)).softmax();
+        data.insert(&name, Tensor::new([LEN], &[1u8; LEN]).unwrap());
+    }
+    p.output("y", y);
+    let program = p.build().unwrap();
+
+    let (_mock, device) = mock();
+    device.set_memory_limit(64 << 20).unwrap();
+    let is_folded = || {
+        let executable = program.initialize(&device, &data).unwrap();
+        executable.thunks()[0].removed_by == Some(Pass::ConstantFolding)
+    };
+    assert!(is_folded());
+    let _other_models = device.zeros(U8, 61 << 20).unwrap();
+    let warnings = warnings(|| assert!(!is_folded()));
+    assert!(warnings.contains("folding no constants"), "{warnings}");
+}
+
 #[test]
 fn a_refused_fusion_is_undone_alone_and_no_plan_is_built_twice() {
     let p = ProgramBuilder::new();
@@ -113,23 +191,14 @@ fn a_refused_fusion_is_undone_alone_and_no_plan_is_built_twice() {
     p.output("y", refused.matmul(x.transpose()).emit().map("relu(x)"));
     let program = p.build().unwrap();
 
-    let mock = MockPlatform::new();
-    let is_first = AtomicBool::new(true);
-    mock.on_call(move |call| {
-        let is_conv = call.kind == CallKind::Plan && call.subject == "conv";
-        if is_conv && is_first.swap(false, SeqCst) {
-            return Err(stream_executor_sdk::Error::Unsupported("no gelu".into()));
-        }
-        Ok(())
-    });
-    let device = Registry::with(&mock).unwrap().open("mock").unwrap();
+    let (mock, device) = refusing_once("conv");
     let warnings = warnings(|| {
         let executable = program.initialize(&device, &Tensors::new()).unwrap();
         let fused: Vec<_> = executable.thunks().iter().map(|thunk| thunk.fused_into).collect();
         assert_eq!(fused, [None, Some(2), None, Some(4), None]);
     });
     assert_eq!(mock.count(CallKind::Plan), 4);
-    assert!(warnings.contains("thunk 2") && warnings.contains("no gelu"), "{warnings}");
+    assert!(warnings.contains("thunk 2") && warnings.contains("not like this"), "{warnings}");
 }
 
 #[test]

@@ -3,8 +3,9 @@
 use stream_executor::DType::F32;
 use stream_executor::program::{Role, Store};
 use stream_executor::{Error, Executable, Program, ProgramBuilder, Tensor, Tensors};
+use stream_executor_mock::{CallKind, Fault};
 
-use crate::support::{allocations, cpu, execute};
+use crate::support::{allocations, cpu, execute, mock};
 
 /// Adds `x` to the buffer `total`, and gives the new total as `y`.
 fn accumulating(role: Role, len: usize) -> Program {
@@ -35,6 +36,18 @@ fn one_executable_serves_many_caches() {
     let error = model.execute(&stream, &[("x", &x), ("total", &x)], &mut [("y", &mut y)]);
     let message = error.unwrap_err().to_string();
     assert!(message.contains("the outputs [total, y]"), "{message}");
+}
+
+#[test]
+fn a_cache_whose_last_write_failed_is_refused() {
+    let (mock, device) = mock();
+    let mut model = accumulating(Role::InOut, 1).initialize(&device, &Tensors::new()).unwrap();
+    let [x, mut y, mut cache] = [(); 3].map(|()| device.zeros(F32, 1).unwrap());
+    let [failing, other] = [(); 2].map(|()| device.stream().unwrap());
+    mock.fail_next(CallKind::Zero, Fault::Failed("a page fault".into()));
+    assert!(failing.zero(&mut cache).is_err());
+    let refused = model.execute(&other, &[("x", &x)], &mut [("total", &mut cache), ("y", &mut y)]);
+    assert!(matches!(refused, Err(Error::StreamFailed { .. })));
 }
 
 #[test]

@@ -207,7 +207,7 @@ fn an_exported_tensor_shares_its_memory_and_keeps_it() {
         // SAFETY: it was just exported.
         unsafe { dlpack::release(dlpack::export(&buffer, &view, form, None).unwrap(), form) };
         drop(buffer);
-        // SAFETY: as above.
+        // SAFETY: `managed` was exported in this form, and has not been released.
         let (back, layout) = unsafe { dlpack::import(&device, managed, form) }.unwrap();
         assert_eq!((back.as_ptr(), layout, Arc::strong_count(&alive)), (address, view, 2));
         assert_eq!(back.to_vec::<f32>().unwrap(), [1., 2., 3., 4., 5., 6.]);

@@ -92,7 +92,7 @@ fn device(algorithms: &'static [&'static str]) -> (Device, Scripted) {
                 to.copy_from(from, bytes);
                 Ok(())
             });
-            // SAFETY: as above.
+            // SAFETY: this stream does its work at once, so all earlier work is done.
             stream
                 .expect_launch()
                 .returning(|launch| unsafe { launch.run(NativeStream::default()) });
@@ -167,6 +167,18 @@ fn a_wrong_answer_is_rejected_however_fast_and_early() {
 }
 
 #[test]
+fn a_wrong_answer_is_rejected_for_a_folded_thunk_too() {
+    let (device, _library) = device(&["idle 1", "right 900"]);
+    let p = ProgramBuilder::new();
+    let w = p.constant("w", F32, [SIDE; 2]);
+    p.output("y", p.input("x", F32, [1, SIDE]).matmul(w.matmul(w).emit()).emit());
+    let w = stream_executor::Tensor::new([SIDE; 2], &vec![0f32; SIDE * SIDE]).unwrap();
+    let data = Tensors::from_iter([("w", w)]);
+    let log = warnings(|| drop(p.build().unwrap().initialize(&device, &data).unwrap()));
+    assert!(log.contains("rejected idle"), "{log}");
+}
+
+#[test]
 fn with_no_answer_to_trust_the_first_is_taken_with_a_warning() {
     let (chosen, _, log) = choose(&["idle 900", "idle 1", "last idle 1"], Options::default());
     assert!(
@@ -185,7 +197,7 @@ fn no_budget_and_the_deterministic_mode_time_nothing() {
 }
 
 #[test]
-fn like_thunks_are_tuned_once_and_progress_is_told() {
+fn thunks_with_the_same_op_and_shapes_are_tuned_once_and_progress_is_told() {
     let ((device, library), p) = (device(&["a 900", "b 600"]), ProgramBuilder::new());
     let x = p.input("x", F32, [SIDE; 2]);
     p.output("y", (0..5).fold(x, |y, _| y.matmul(x).emit()));
@@ -197,5 +209,8 @@ fn like_thunks_are_tuned_once_and_progress_is_told() {
         p.build().unwrap().initialize(&device.with_options(options), &Tensors::new()).unwrap();
     assert!(executable.thunks().iter().all(|thunk| thunk.algorithm == "b 600"));
     assert_eq!(*library.planned.lock().unwrap(), ["a 900", "b 600"]);
-    assert_eq!(stages.lock().unwrap()[..2], ["building plans", "tuning"]);
+    assert_eq!(
+        stages.lock().unwrap()[..3],
+        ["building plans", "compiling and warming up", "tuning"]
+    );
 }

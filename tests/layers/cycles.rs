@@ -50,6 +50,11 @@ fn the_rocm_plugin_has_no_import_cycle() {
 }
 
 #[test]
+fn what_the_gpu_plugins_share_has_no_import_cycle() {
+    assert_no_cycle("plugins/gpu/src");
+}
+
+#[test]
 fn a_cycle_is_reported_with_each_of_its_imports() {
     let cycle_with = |source_of_c| {
         shortest_cycle(&parse_files(&[

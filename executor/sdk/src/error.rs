@@ -53,6 +53,13 @@ pub enum Error {
 }
 
 impl Error {
+    /// The `library` of an [`Error::Vendor`] from AMD's runtime, whose statuses the host knows.
+    #[doc(hidden)]
+    pub const HIP: &str = "HIP";
+    /// The `library` of an [`Error::Vendor`] from NVIDIA's runtime, whose statuses the host knows.
+    #[doc(hidden)]
+    pub const CUDA_DRIVER: &str = "the CUDA driver";
+
     /// Runs `body`, and turns a panic into [`Error::Panicked`].
     pub fn catch<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
         std::panic::catch_unwind(std::panic::AssertUnwindSafe(body)).unwrap_or_else(|payload| {

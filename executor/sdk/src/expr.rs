@@ -371,17 +371,23 @@ impl<'a> Parser<'a> {
 
     fn call(&mut self, name: &str) -> Parsed {
         if name == "index" {
-            let (text, rank) = (self.number_text(), self.scope.rank);
+            let text = self.number_text();
+            let rank = self.scope.rank;
             let axis = (0..rank).find(|&axis| text.parse() == Ok(axis as f64));
             self.push(Step::Index(axis.ok_or_else(|| {
                 format!("asks for `index` along {}, but `out` has {rank} axes", quoted(text))
             })?))?;
             return self.expect(")");
         }
-        let unary = Unary::ALL.iter().find(|f| f.name() == name).map(|&f| (Step::Unary(f), 1));
-        let binary = Binary::ALL.iter().find(|f| f.name() == name).map(|&f| (Step::Binary(f), 2));
-        let (step, wanted) = (unary.or(binary).or((name == "select").then_some((Step::Select, 3))))
-            .ok_or_else(|| format!("calls {}, which is no known function", quoted(name)))?;
+        let (step, wanted) = if let Some(&unary) = Unary::ALL.iter().find(|f| f.name() == name) {
+            (Step::Unary(unary), 1)
+        } else if let Some(&binary) = Binary::ALL.iter().find(|f| f.name() == name) {
+            (Step::Binary(binary), 2)
+        } else if name == "select" {
+            (Step::Select, 3)
+        } else {
+            return Err(format!("calls {}, which is no known function", quoted(name)));
+        };
         let mut given = 0;
         while given == 0 || self.eat(",") {
             self.nested(Self::comparison)?;
@@ -405,7 +411,9 @@ mod tests {
 
     #[test]
     fn operators_bind_as_in_arithmetic() {
-        let (a, b, two) = (Step::Input(0), Step::Input(1), Step::Real(2.0));
+        let a = Step::Input(0);
+        let b = Step::Input(1);
+        let two = Step::Real(2.0);
         let [minus, times, less] =
             [Binary::Subtract, Binary::Multiply, Binary::LessEqual].map(Step::Binary);
         let negate = Step::Unary(Unary::Negate);

@@ -10,13 +10,11 @@ use stream_executor_sdk::{self as sdk, Kind, quoted};
 /// The result of a call that can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// The names that the vendors' runtimes have in an [`Error::Vendor`].
-const GPU_RUNTIMES: [&str; 2] = ["HIP", "the CUDA driver"];
-
-/// The statuses after which those runtimes refuse all work. HIP numbers its own as CUDA does.
-const STICKY_STATUSES: [i64; 13] = [
+/// The statuses after which a GPU's runtime refuses all work. HIP numbers its own as CUDA does.
+const STICKY_STATUSES: &[i64] = &[
     214, // uncorrectable ECC error
     220, // uncorrectable NVLink error
+    226, // a fault that the GPU has contained
     700, // illegal address
     702, // launch timed out
     709, // context is destroyed
@@ -27,6 +25,8 @@ const STICKY_STATUSES: [i64; 13] = [
     717, // invalid address space
     718, // invalid program counter
     719, // launch failed
+    721, // a kernel leaked tensor memory
+    810, // the MPS server ended this client
     911, // external device failed
 ];
 
@@ -280,7 +280,8 @@ impl Error {
         match self {
             Self::DeviceFailure { is_lost, .. } => *is_lost,
             Self::Vendor { library, status, .. } => {
-                GPU_RUNTIMES.contains(&library.as_str()) && STICKY_STATUSES.contains(status)
+                let is_runtime = library == sdk::Error::HIP || library == sdk::Error::CUDA_DRIVER;
+                is_runtime && STICKY_STATUSES.contains(status)
             }
             Self::StreamFailed { cause } | Self::ReplicaFailed { cause, .. } => {
                 cause.is_device_lost()

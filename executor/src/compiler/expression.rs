@@ -67,6 +67,11 @@ impl Terms {
         TermId(self.0.insert_full(term).0)
     }
 
+    /// How many there are, with those that no result depends on.
+    pub fn count(&self) -> usize {
+        self.0.len()
+    }
+
     /// Adds a copy of `expression` that has `inputs[n]` in place of its input `n`.
     pub fn inline(&mut self, expression: &Expression, inputs: &[TermId]) -> TermId {
         let mut copies = Vec::<TermId>::new();

@@ -17,7 +17,7 @@ use crate::program::BufferSpec;
 use crate::program::thunk::AnyThunk;
 use crate::{Access, Attribute, Kind, Layout, Pass};
 
-/// It borrows what no pass has changed from the program, whose lifetime is `'p`.
+/// A program in SSA form. What no pass has changed is borrowed from the program, for `'p`.
 pub(super) struct Graph<'p> {
     /// The program's buffers, and then those that the compiler has added.
     pub buffers: Vec<BufferSpec>,

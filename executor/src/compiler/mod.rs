@@ -43,11 +43,11 @@ pub(crate) struct Compiled {
 
 pub(crate) struct PlannedThunk {
     pub thunk: LoweredThunk,
-    /// It has no calls if the thunk is the host's own.
+    /// The thunk's plans. A thunk of the host's own has none.
     pub op: Arc<LoweredOp>,
 }
 
-/// `libraries` has one for each kind that the program needs.
+/// Rewrites and plans a program. `libraries` has a library of each kind that the program needs.
 ///
 /// If a library refuses a thunk that a pass has rewritten, the program is compiled again with that
 /// thunk as it was written. All other thunks keep their rewrites and their plans.
@@ -132,11 +132,11 @@ fn name_thunk(
     }
 }
 
-/// Tunes the thunks that each execution runs, and gives every thunk its plan.
+/// Tunes the thunks, and gives each its plan. A folded thunk is tuned too, since tuning is also what
+/// rejects an algorithm whose answer is wrong.
 fn tune(mut planner: Planner, module: Module, requests: &[Option<RequestId>]) -> Result<Compiled> {
     let Module { buffers, thunks, removals } = module;
-    let executed = thunks.iter().zip(requests).filter(|(thunk, _)| thunk.stage == Stage::Execute);
-    planner.tune(executed.filter_map(|(_, request)| *request));
+    planner.tune(requests.iter().flatten().copied());
 
     let mut compiled = Compiled { buffers, folded: Vec::new(), thunks: Vec::new(), removals };
     for (thunk, request) in thunks.into_iter().zip(requests) {

@@ -1,13 +1,13 @@
-//! Gives each planned thunk its addresses, and groups the thunks into the steps of an execution.
+//! Gives each planned thunk its addresses, and groups the thunks into the commands of an execution.
 
 use std::ptr;
 
 use indexmap::IndexMap;
 
 use super::Store;
-use super::bound::{BoundThunk, Effects, View};
+use super::bound::{BoundThunk, BoundView, Effects};
 use super::constants::{Constants, Form};
-use super::launch::{Address, HostStep, Launch, Port, Source, Step, ThunkLaunches};
+use super::launch::{Address, Command, HostThunk, Launch, Port, Source, ThunkLaunches};
 use super::replay::Replayer;
 use super::variation::Variation;
 use crate::base::headroom::Headroom;
@@ -22,7 +22,7 @@ use crate::{Buffer, Device, Program, Result};
 
 /// What an execution enqueues, and the memory that it is bound to.
 pub(super) struct BoundProgram {
-    pub steps: Vec<Step>,
+    pub commands: Vec<Command>,
     pub ports: Vec<Port>,
     pub state: IndexMap<String, Buffer>,
 }
@@ -45,7 +45,7 @@ enum Location {
 #[derive(Default)]
 struct Segment<'a> {
     thunks: Vec<BoundThunk<'a>>,
-    host: Option<HostStep>,
+    host: Option<HostThunk>,
 }
 
 pub(super) struct Binder<'a> {
@@ -136,7 +136,7 @@ impl<'a> Binder<'a> {
     /// Binds every thunk, with graphs wherever `replayer` makes them.
     pub fn bind_all(self, program: &Program, replayer: &mut Replayer<'_>) -> Result<BoundProgram> {
         let headroom = Headroom::new(self.compiled.thunks.len());
-        let mut steps = Vec::new();
+        let mut commands = Vec::new();
         for Segment { thunks, host } in self.segments(program)? {
             if !thunks.is_empty() {
                 let all = replayer.launches(&thunks, headroom)?;
@@ -144,11 +144,11 @@ impl<'a> Binder<'a> {
                     position: thunk.position,
                     launches: thunk.launches,
                 });
-                steps.push(Step::Launches { all, by_thunk: by_thunk.collect() });
+                commands.push(Command::Launches { all, by_thunk: by_thunk.collect() });
             }
-            steps.extend(host.map(Step::Host));
+            commands.extend(host.map(Command::Host));
         }
-        Ok(BoundProgram { steps, ports: self.ports, state: self.state })
+        Ok(BoundProgram { commands, ports: self.ports, state: self.state })
     }
 
     fn segments(&self, program: &Program) -> Result<Vec<Segment<'a>>> {
@@ -161,9 +161,9 @@ impl<'a> Binder<'a> {
             headroom.check(index)?;
             let thunk = &planned.thunk;
             if let Some(host) = &thunk.node.host {
-                let step = self.bind_host(thunk, &**host);
-                let step = step.map_err(|it| it.in_thunk(&program.place(thunk.position())))?;
-                open.host = Some(step);
+                let bound = self.bind_host(thunk, &**host);
+                let bound = step.map_err(|it| it.in_thunk(&program.place(thunk.position())))?;
+                open.host = Some(bound);
                 segments.push(std::mem::take(&mut open));
             } else {
                 open.thunks.push(self.bind(index, planned));
@@ -191,7 +191,7 @@ impl<'a> Binder<'a> {
                 let address = base + start;
                 if !operand.is_empty() {
                     let state = state.map(|block| block.resource.clone());
-                    effects.views.push(View { operand, buffer, address, state, live_until });
+                    effects.views.push(BoundView { operand, buffer, address, state, live_until });
                 }
                 Address::Fixed(address)
             };
@@ -227,10 +227,10 @@ impl<'a> Binder<'a> {
         bound
     }
 
-    fn bind_host(&self, thunk: &LoweredThunk, host: &dyn AnyThunk) -> Result<HostStep> {
+    fn bind_host(&self, thunk: &LoweredThunk, host: &dyn AnyThunk) -> Result<HostThunk> {
         let node = &thunk.node;
         let initialized = host.initialize_any(&self.device, &node.descriptor)?;
-        let mut step = HostStep::new(thunk.position(), initialized);
+        let mut bound = HostThunk::new(thunk.position(), initialized);
         for (operand, &buffer) in node.descriptor.operands.iter().zip(&node.buffers) {
             let spec = &self.compiled.buffers.specs[buffer];
             let own = |block| {
@@ -242,15 +242,18 @@ impl<'a> Binder<'a> {
                 Location::State(ref block) => own(block.clone()),
                 Location::Constant => own(self.constants.block(Form::whole(buffer)).clone()),
             };
-            step.add(operand, source);
+            bound.add(operand, source);
         }
-        Ok(step)
+        Ok(bound)
     }
 }
 
-/// The staging copies as work of the thunk `beside` which they run, if there are any.
+/// The staging copies, if there are any. A trace counts them toward their neighbour `beside`.
 fn copies<'a>(launches: &[Launch], beside: Option<&PlannedThunk>) -> Option<BoundThunk<'a>> {
-    let position = beside.filter(|_| !launches.is_empty())?.thunk.position();
+    if launches.is_empty() {
+        return None;
+    }
+    let position = beside?.thunk.position();
     Some(BoundThunk::outside_graphs(position, launches.to_vec()))
 }
 

@@ -17,7 +17,7 @@ pub(super) struct BoundThunk<'a> {
     pub launches: Vec<Launch>,
     /// The memory that it touches, if it can be in a graph.
     pub footprint: Option<Footprint>,
-    /// It is empty unless the thunk can be in a graph.
+    /// What it reads and writes, for checking a graph. A thunk that cannot be in one has none.
     pub effects: Effects<'a>,
 }
 
@@ -38,14 +38,14 @@ impl BoundThunk<'_> {
 pub(super) struct Effects<'a> {
     /// The thunk's place among those that run.
     pub index: usize,
-    pub views: Vec<View<'a>>,
+    pub views: Vec<BoundView<'a>>,
     pub scratch: Range<usize>,
     pub variation: Variation,
 }
 
 /// An operand in the arena or in the state. It is not empty.
 #[derive(Clone)]
-pub(super) struct View<'a> {
+pub(super) struct BoundView<'a> {
     pub operand: &'a Operand,
     pub buffer: usize,
     /// The address of its first element.
@@ -56,7 +56,7 @@ pub(super) struct View<'a> {
     pub live_until: usize,
 }
 
-impl View<'_> {
+impl BoundView<'_> {
     /// The addresses that it reaches over.
     pub fn range(&self) -> Range<usize> {
         self.address..self.address + self.operand.byte_range().len()

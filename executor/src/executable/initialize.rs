@@ -8,11 +8,11 @@ use super::replay::{MIN_THUNKS, Replayer};
 use super::summary::Summary;
 use super::{Executable, Store};
 use crate::compiler::buffer_assignment::BufferAssignment;
-use crate::compiler::compile;
+use crate::compiler::{Compiled, compile};
 use crate::planning::warm_up::CollectiveWarmUps;
 use crate::program::{BufferSpec, Role};
 use crate::runtime::order::Resource;
-use crate::{Device, Program, Result, Tensors};
+use crate::{Device, Error, Library, Pass, Program, Result, Tensors};
 
 impl Program {
     /// Builds every plan, binds the constants and the initial state from `data`, and lays the
@@ -43,6 +43,26 @@ impl Program {
         let libraries = libraries.collect::<Result<Vec<_>>>()?;
 
         let compiled = compile(self, &device, &libraries)?;
+        let has_folded = !compiled.folded.is_empty();
+        match self.load(compiled, &libraries, store) {
+            Err(error @ Error::OutOfMemory { .. }) if has_folded => {
+                tracing::warn!("folding no constants, since their results do not fit: {error}");
+                let options = device.options().clone().skip_pass(Pass::ConstantFolding);
+                let unfolded = compile(self, &device.with_options(options), &libraries)?;
+                self.load(unfolded, &libraries, store)
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// Gives a compiled program its memory, its constants and its graphs.
+    fn load(
+        &self,
+        compiled: Compiled,
+        libraries: &[Library],
+        store: &mut Store<'_>,
+    ) -> Result<(Executable, CollectiveWarmUps)> {
+        let device = store.device.clone();
         let capturable = compiled.thunks.iter().filter(|thunk| thunk.op.is_capturable());
         let uses_graphs = device.options().replays && capturable.count() >= MIN_THUNKS;
         let assignment = BufferAssignment::new(&compiled, uses_graphs);
@@ -54,7 +74,7 @@ impl Program {
         let mut replayer = Replayer::new(&device, &arena, uses_graphs);
         let bound = binder.bind_all(self, &mut replayer)?;
         let Replayer { graphs, captured, .. } = replayer;
-        let summary = Summary::new(self, &compiled, &libraries, &captured, assignment.arena_bytes);
+        let summary = Summary::new(self, &compiled, libraries, &captured, assignment.arena_bytes);
 
         let ops: Vec<_> = compiled.thunks.iter().map(|thunk| thunk.op.clone()).collect();
         let due = ops.iter().filter_map(|op| op.warm_up.as_ref());

@@ -69,7 +69,7 @@ impl Launch {
 }
 
 /// A part of an execution.
-pub(super) enum Step {
+pub(super) enum Command {
     /// Launches that are submitted as one.
     Launches {
         all: Vec<Launch>,
@@ -77,7 +77,7 @@ pub(super) enum Step {
         by_thunk: Vec<ThunkLaunches>,
     },
     /// A thunk of the host's own.
-    Host(HostStep),
+    Host(HostThunk),
 }
 
 /// The launches of the thunk at `position`.
@@ -92,14 +92,14 @@ pub(super) enum Source {
     Port(usize),
 }
 
-pub(super) struct HostStep {
+pub(super) struct HostThunk {
     pub position: usize,
     thunk: Box<dyn InitializedThunk>,
     reads: Vec<(String, Source)>,
     writes: Vec<(String, Source)>,
 }
 
-impl HostStep {
+impl HostThunk {
     pub fn new(position: usize, thunk: Box<dyn InitializedThunk>) -> Self {
         Self { position, thunk, reads: Vec::new(), writes: Vec::new() }
     }

@@ -27,7 +27,7 @@ use crate::runtime::buffer::{bindings, check_disjoint};
 use crate::runtime::order::{Claim, Member, Resource, refuse_misuse};
 use crate::{Buffer, Device, Error, Kind, Result, Stream};
 use bind::BoundProgram;
-use launch::{Launch, Port, Step};
+use launch::{Command, Launch, Port};
 pub use store::Store;
 use summary::Summary;
 pub use summary::ThunkInfo;
@@ -37,7 +37,7 @@ pub use summary::ThunkInfo;
 /// Its executions run one after another, even on different streams. It may be dropped while they
 /// are queued.
 pub struct Executable {
-    steps: Vec<Step>,
+    commands: Vec<Command>,
     ports: Vec<Port>,
     port_named: HashMap<String, usize>,
     state: IndexMap<String, Buffer>,
@@ -59,7 +59,7 @@ impl Executable {
         owned: [Arc<Resource>; 2],
         summary: Summary,
     ) -> Self {
-        let BoundProgram { steps, ports, state } = bound;
+        let BoundProgram { commands, ports, state } = bound;
         let port_names = ports.iter().map(|port| port.spec.name.clone());
         let resources = state.values().map(|buffer| &buffer.block.resource).chain(&owned);
         let mut own_memory: Vec<_> = resources.map(|it| Arc::as_ptr(it).addr()).collect();
@@ -67,7 +67,7 @@ impl Executable {
         // The last claim is that of the communicator.
         let claims = Vec::with_capacity(ports.len() + state.len() + owned.len() + 1);
         Self {
-            steps,
+            commands,
             port_named: port_names.zip(0..).collect(),
             ports,
             state,
@@ -85,6 +85,9 @@ impl Executable {
     /// It builds no plan, allocates nothing, and blocks only if the stream's queue is full.
     /// Replicas may fill theirs while they wait for each other, so give each a thread of its own.
     /// One that fails here aborts its group, unless it is only given the wrong buffers.
+    ///
+    /// Each pending collective or host op holds an event. A stream starts with 8, and makes another
+    /// only when the host is further ahead than it has been before.
     pub fn execute(
         &mut self,
         stream: &Stream,
@@ -146,9 +149,8 @@ impl Executable {
 
     /// Its place in a group, if it has collectives.
     fn member(&self) -> Option<&Arc<Member>> {
-        self.device
-            .member()
-            .filter(|_| self.providers().any(|(kind, _)| *kind == Kind::COLLECTIVES))
+        let has_collectives = self.providers().any(|(kind, _)| *kind == Kind::COLLECTIVES);
+        if has_collectives { self.device.member() } else { None }
     }
 
     fn bind<'a>(&mut self, given: impl Iterator<Item = (&'a str, &'a Buffer, bool)>) -> Result<()> {
@@ -196,13 +198,14 @@ impl Executable {
     }
 
     fn enqueue(&mut self, stream: &Stream) -> Result<()> {
-        let Self { steps, ports, claims, .. } = self;
-        steps.iter_mut().try_for_each(|step| match step {
-            Step::Launches { all, .. } => {
+        let Self { commands, ports, claims, .. } = self;
+        commands.iter_mut().try_for_each(|command| match command {
+            Command::Launches { all, .. } => {
                 // SAFETY: `bind` has checked and claimed every buffer, the plans and the arena.
-                stream.submit_marked(claims, |stream| unsafe { enqueue_all(all, stream, ports) })
+                stream
+                    .submit_with_fence(claims, |stream| unsafe { enqueue_all(all, stream, ports) })
             }
-            Step::Host(step) => step.execute(stream, ports),
+            Command::Host(thunk) => thunk.execute(stream, ports),
         })
     }
 
@@ -212,14 +215,14 @@ impl Executable {
         // a time limit, since the queue may fill up and block this thread.
         let (_held, released) = mpsc::channel::<()>();
         stream.call_host(move || _ = released.recv_timeout(Duration::from_millis(250)))?;
-        let Self { steps, ports, claims, .. } = self;
+        let Self { commands, ports, claims, .. } = self;
         let record = |index: usize| stream.submit(&mut [], |stream| stream.record(&events[index]));
         // The first event follows the waits for other streams, which this submission makes.
         stream.submit(claims, |_| Ok(()))?;
         record(0)?;
-        for step in steps {
-            match step {
-                Step::Launches { by_thunk, .. } => stream.submit(claims, |stream| {
+        for command in commands {
+            match command {
+                Command::Launches { by_thunk, .. } => stream.submit(claims, |stream| {
                     for thunk in by_thunk.iter() {
                         // SAFETY: `bind` has checked and claimed every buffer, the plans and the
                         // arena.
@@ -228,9 +231,9 @@ impl Executable {
                     }
                     Ok(())
                 })?,
-                Step::Host(step) => {
-                    step.execute(stream, ports)?;
-                    record(step.position + 1)?;
+                Command::Host(thunk) => {
+                    thunk.execute(stream, ports)?;
+                    record(thunk.position + 1)?;
                 }
             }
         }

@@ -32,7 +32,8 @@ struct SharedState {
     buffer: Buffer,
 }
 
-/// It is weak, so that a constant which every plan has packed does not stay beside its packed forms.
+/// A constant's memory, for as long as an executable uses it. So one that every plan has packed does
+/// not stay beside its packed forms.
 struct SharedConstant {
     resource: Weak<Resource>,
     address: usize,

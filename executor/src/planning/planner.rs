@@ -116,7 +116,7 @@ impl Planner {
         }
     }
 
-    /// Tunes the built requests among `launches`, which lists each as often as an execution runs it.
+    /// Tunes the built requests among `launches`, which lists each once for each thunk that uses it.
     pub fn tune(&mut self, launches: impl IntoIterator<Item = RequestId>) {
         for RequestId(index) in launches {
             if let Ok(choice) = &mut self.outcomes[index] {

@@ -63,7 +63,8 @@ impl Registry {
         kinds: &[Kind],
         local_rank: Option<usize>,
     ) -> Result<Vec<Device>> {
-        let Some(rank) = local_rank.filter(|_| !names.contains([',', ':'])) else {
+        let names_devices = names.contains([',', ':']);
+        let (Some(rank), false) = (local_rank, names_devices) else {
             return names.split(',').map(|name| self.open_for(name.trim(), kinds)).collect();
         };
         let platform = match names {

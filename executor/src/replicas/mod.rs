@@ -4,17 +4,17 @@
 //! replica. So initializing goes in phases, and no replica starts one before all have ended the
 //! last: join the group, build every plan, and only then run the first collective.
 
+mod barrier;
 mod file;
 mod job;
 mod phase;
-mod roll_call;
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use barrier::Barrier;
 pub use job::Job;
 use phase::Phase;
-use roll_call::RollCall;
 use stream_executor_sdk::{GroupId, Membership};
 
 use crate::executable::Store;
@@ -34,7 +34,8 @@ use crate::{Device, Error, Executable, Kind, Program, Result, Tensors};
 /// let threads = p.build()?.initialize_replicas(&replicas, &Tensors::new())?.into_iter().map(|mut replica| {
 ///     std::thread::spawn(move || {
 ///         let device = replica.device().clone();
-///         let (x, mut total) = (device.upload(&[1.0 + device.rank() as f32])?, device.zeros(F32, 1)?);
+///         let x = device.upload(&[1.0 + device.rank() as f32])?;
+///         let mut total = device.zeros(F32, 1)?;
 ///         replica.execute(&device.stream()?, &[("x", &x)], &mut [("total", &mut total)])?;
 ///         total.to_vec::<f32>()
 ///     })
@@ -148,7 +149,7 @@ impl Replicas {
                 let device = library.device.in_group(Member::new(&shared, joined, &place)?);
                 // Building the first plan waits for the other replicas. It comes after this replica
                 // has become a member, so that aborting the group ends that wait.
-                RollCall::plan(&device).map(|_| device)
+                Barrier::plan(&device).map(|_| device)
             },
         )
     }
@@ -179,19 +180,21 @@ impl Program {
         } else {
             replicas.devices.clone()
         };
-        let (program, data, fingerprint) = (self.clone(), data.clone(), self.fingerprint());
+        let program = self.clone();
+        let data = data.clone();
+        let fingerprint = self.fingerprint();
         let built = replicas.phase("building its plans", &group).run(devices, move |device| {
             let (executable, warm_ups) = program.build(&mut Store::new(&device, &data))?;
-            let roll_call = device.member().map(|_| RollCall::new(&device, fingerprint));
-            Ok((executable, warm_ups, roll_call.transpose()?))
+            let barrier = device.member().map(|_| Barrier::new(&device, fingerprint));
+            Ok((executable, warm_ups, barrier.transpose()?))
         })?;
         let ready =
             replicas.phase("warming up its collectives", &group).run(built, |mut built| {
-                if let (_, warm_ups, Some(roll_call)) = &mut built {
+                if let (_, warm_ups, Some(barrier)) = &mut built {
                     // The collectives of different programs must never meet.
-                    roll_call.take()?;
+                    barrier.wait()?;
                     warm_ups.run()?;
-                    roll_call.take()?;
+                    barrier.wait()?;
                 }
                 // Freeing memory waits for the device, so that is left until no collective runs.
                 Ok(built)

@@ -63,7 +63,8 @@ impl OpenDevice {
         self.retired.poll();
         let freed = self.retired.freed();
         let mut outcome = self.heap.allocate(Space::Device, bytes, true);
-        if is_out_of_memory(&outcome) && self.heap.trim() {
+        let may_free = !self.retired.free_may_block();
+        if is_out_of_memory(&outcome) && may_free && self.heap.trim() {
             outcome = self.heap.allocate(Space::Device, bytes, true);
         }
         if is_out_of_memory(&outcome) {
@@ -71,10 +72,20 @@ impl OpenDevice {
             if let Some(block) = self.retired.reuse(bytes, |_| true) {
                 return Ok(block);
             }
-            self.retired.drain(|earlier| !earlier.may_block());
-            if self.heap.trim() || self.retired.freed() != freed {
-                outcome = self.heap.allocate(Space::Device, bytes, true);
+            if may_free {
+                self.retired.drain(|earlier| !earlier.may_block());
+                if self.heap.trim() || self.retired.freed() != freed {
+                    outcome = self.heap.allocate(Space::Device, bytes, true);
+                }
             }
+        }
+        if let Err(sdk::Error::OutOfMemory(reason)) = &mut outcome
+            && (!self.retired.is_empty() || self.heap.stats().pooled > 0)
+        {
+            reason.push_str(
+                ", and a pending host callback or collective keeps dropped memory from being freed \
+                 (synchronize its stream and try again, or allocate through the device, which waits)",
+            );
         }
         self.track(outcome)
     }

@@ -165,6 +165,12 @@ impl Heap {
 }
 
 impl State {
+    /// Whether the pool takes `bytes` that are now in use.
+    fn has_room_in_pool(&self, bytes: u64) -> bool {
+        let MemoryStats { in_use, pooled, limit, .. } = self.stats;
+        pooled + bytes <= limit / POOL_SHARE && in_use + pooled <= limit
+    }
+
     /// Counts `bytes` as in use, if the limit allows. A system that overcommits would grant too
     /// much, and kill the process later.
     fn reserve(&mut self, bytes: u64) -> bool {
@@ -186,6 +192,12 @@ impl Allocation {
         self.returns_to_pool.store(false, Relaxed);
     }
 
+    /// Whether dropping it now would put it in the pool.
+    pub fn would_be_pooled(&self) -> bool {
+        self.returns_to_pool.load(Relaxed)
+            && self.heap.state.lock().has_room_in_pool(self.counted_bytes as u64)
+    }
+
     /// Whether a buffer of `bytes` may have it next.
     pub fn serves(&self, bytes: usize) -> bool {
         self.returns_to_pool.load(Relaxed) && sizes_for(bytes).contains(&self.counted_bytes)
@@ -202,8 +214,7 @@ impl Drop for Allocation {
     fn drop(&mut self) {
         let size = self.counted_bytes as u64;
         let mut state = self.heap.state.lock();
-        let MemoryStats { in_use, pooled, limit, .. } = state.stats;
-        let has_room = pooled + size <= limit / POOL_SHARE && in_use + pooled <= limit;
+        let has_room = state.has_room_in_pool(size);
         match self.memory.take() {
             Some(memory) if has_room && self.returns_to_pool.load(Relaxed) => {
                 state.pool.entry(self.counted_bytes).or_default().push(memory);

@@ -165,7 +165,7 @@ impl Buffer {
             return copied;
         }
         // The write that the copy waited for may have failed meanwhile.
-        self.block.resource.wait(false)
+        self.block.resource.wait_to_read()
     }
 
     fn write_bytes(&mut self, bytes: &[u8]) -> Result<()> {
@@ -173,7 +173,7 @@ impl Buffer {
         let from = bytes.as_ptr().expose_provenance();
         let count = bytes.len().min(self.bytes());
         // Waiting here keeps the failure of an old use from spreading to the new contents.
-        self.block.resource.wait(true)?;
+        self.block.resource.wait_to_write()?;
         // SAFETY: both ranges are this long, and `run_now` returns after the copy.
         self.device.open.run_now(&mut [self.claim_write()], |stream| unsafe {
             stream.copy(Direction::ToDevice, self.address(), from, count)

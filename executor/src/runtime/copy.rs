@@ -29,7 +29,7 @@ impl Stream {
         self.check_buffer(to, from.dtype(), from.len())?;
         // SAFETY: both buffers are claimed, are this long, do not overlap, and are on the devices
         // that `direction` says.
-        self.submit_marked(&mut [to.claim_write(), from.claim_read()], |stream| unsafe {
+        self.submit_with_fence(&mut [to.claim_write(), from.claim_read()], |stream| unsafe {
             stream.copy(direction, to.address(), from.address(), to.bytes())
         })
     }
@@ -53,7 +53,7 @@ impl Stream {
         let source = from.block.address + range.start * size_of::<T>();
         let mut claims = [to.claim_write(), Claim::read(&from.block.resource)];
         // SAFETY: both are claimed and are this device's, and the range is as long as the buffer.
-        self.submit_marked(&mut claims, |stream| unsafe {
+        self.submit_with_fence(&mut claims, |stream| unsafe {
             stream.copy(Direction::ToDevice, to.address(), source, to.bytes())
         })
     }
@@ -78,7 +78,7 @@ impl Stream {
         let claim =
             if range.len() == to.len { Claim::write(resource) } else { Claim::update(resource) };
         // SAFETY: both are claimed and are this device's, and the range is as long as the buffer.
-        self.submit_marked(&mut [claim, from.claim_read()], |stream| unsafe {
+        self.submit_with_fence(&mut [claim, from.claim_read()], |stream| unsafe {
             stream.copy(Direction::ToHost, target, from.address(), from.bytes())
         })
     }

@@ -12,6 +12,7 @@ use stream_executor_sdk as sdk;
 use crate::base::parallel;
 use crate::plugin::{RawDevice, RawFactory, RawLibrary, RawStream, is_forked};
 use crate::runtime::allocator::{Heap, MemoryStats};
+use crate::runtime::dlpack;
 use crate::runtime::order::{Claim, Member, Queue, Resource, Retired, in_callback, refuse_misuse};
 use crate::{DeviceInfo, Error, Kind, Options, PassedOver, Result};
 
@@ -69,7 +70,7 @@ impl OpenDevice {
         let device = Self {
             helpers: Mutex::default(),
             libraries: Mutex::default(),
-            retired: Arc::default(),
+            retired: Arc::new(Retired::new(info.dlpack_type != dlpack::HOST)),
             warming_up: Mutex::default(),
             streams: AtomicUsize::new(0),
             heap: Heap::new(&raw, info.memory_bytes),
@@ -140,7 +141,7 @@ impl OpenDevice {
 }
 
 /// What a device that was dropped in a host callback leaves for another thread to drop.
-struct Closing {
+struct ClosingDevice {
     retired: Arc<Retired>,
     _helpers: Vec<Queue>,
     _libraries: HashMap<(Kind, String), LibrarySlot>,
@@ -154,7 +155,7 @@ impl Drop for OpenDevice {
         }
         if in_callback() {
             // Vendors forbid all calls here. Without a thread, the device is leaked.
-            let closing = ManuallyDrop::new(Closing {
+            let closing = ManuallyDrop::new(ClosingDevice {
                 retired: self.retired.clone(),
                 _helpers: take(self.helpers.get_mut()),
                 _libraries: take(self.libraries.get_mut()),
@@ -259,6 +260,7 @@ impl Device {
     pub fn trim_memory(&self) -> Result<()> {
         refuse_misuse()?;
         self.open.retired.poll();
+        self.open.retired.sweep_all();
         self.open.heap.trim();
         Ok(())
     }

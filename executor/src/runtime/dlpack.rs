@@ -63,7 +63,7 @@ struct Unversioned {
 const VERSION: [u32; 2] = [1, 0];
 const READ_ONLY: u64 = 1;
 /// The host's memory is one device to DLPack, whichever of the CPU's a buffer is on.
-const HOST: i32 = 1;
+pub(super) const HOST: i32 = 1;
 const CUDA: i32 = 2;
 const CUDA_PINNED: i32 = 3;
 const ROCM_PINNED: i32 = 11;
@@ -282,9 +282,9 @@ pub fn export(
         Some(stream) if is_read_only => stream.record_use(&[buffer], &mut [])?,
         Some(stream) => stream.record_use(&[], &mut [&mut shared])?,
         None => {
-            buffer.block.resource.wait(true)?;
+            buffer.block.resource.wait_to_write()?;
             // Only a wait to read reports that the last write has failed.
-            buffer.block.resource.wait(false)?;
+            buffer.block.resource.wait_to_read()?;
         }
     }
     buffer.block.keep_out_of_pool();

@@ -36,7 +36,7 @@ impl Stream {
         let mut claims = [Claim::write(&resource)];
         let submitted = self.queue().submit(&mut claims, |stream| stream.record(&raw));
         let submission = self.sweep_on_error(submitted)?;
-        self.queue().pin(&submission)?;
+        self.sweep_on_error(self.queue().keep_fence(&submission))?;
         Ok(Event { raw, resource, submission, device: self.device().clone(), waker: None })
     }
 
@@ -58,7 +58,7 @@ impl Event {
 
     /// Blocks until the work is done.
     pub fn synchronize(&self) -> Result<()> {
-        self.resource.wait(false)
+        self.resource.wait_to_read()
     }
 
     /// Waits for both events, and gives the time between them on the device's clock.

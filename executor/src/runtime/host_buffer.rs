@@ -40,14 +40,14 @@ impl<T: Element> HostBuffer<T> {
 
     /// Waits for the copies into it, and lends its contents.
     pub fn as_slice(&self) -> Result<&[T]> {
-        self.block.resource.wait(false)?;
+        self.block.resource.wait_to_read()?;
         // SAFETY: the memory is initialized and aligned, and a new copy into it needs `&mut self`.
         Ok(unsafe { std::slice::from_raw_parts(self.pointer(), self.len) })
     }
 
     /// Waits for all copies that use it, and lends its contents to be changed.
     pub fn as_mut_slice(&mut self) -> Result<&mut [T]> {
-        self.block.resource.wait(true)?;
+        self.block.resource.wait_to_write()?;
         self.block.resource.forget_finished_write();
         // SAFETY: the memory is initialized and aligned, and any new copy needs to borrow `self`.
         Ok(unsafe { std::slice::from_raw_parts_mut(self.pointer(), self.len) })

@@ -65,14 +65,18 @@ impl Stream {
     ///
     /// It may not use a device: such a call fails with
     /// [`Error::InHostCallback`](crate::Error::InHostCallback). If it panics, the stream fails.
+    /// A stream that has failed may skip it, and drops it at the call that reports the failure.
     /// To reach a buffer's elements, use a [`HostOp`](crate::HostOp).
     pub fn call_host(&self, function: impl FnOnce() + Send + 'static) -> Result<()> {
         let function = HostFunction::Once(Box::new(function));
         self.submit_callback(&mut [], |_| Ok(()), function, |_| Ok(()))
     }
 
-    /// Like [`Device::zeros`], but it only enqueues the filling, so the host does not wait. It may
-    /// take over the memory of a dropped buffer whose work is still queued on this stream.
+    /// Like [`Device::zeros`], but it only enqueues the filling, and it may take over the memory
+    /// of a dropped buffer whose work is still queued.
+    ///
+    /// The host waits only at the memory limit, for work on the device that holds dropped memory. If
+    /// that would be waiting for a host callback or a collective, the error is `OutOfMemory`.
     pub fn zeros(&self, dtype: DType, len: usize) -> Result<Buffer> {
         let mut buffer = self.take_memory(dtype, len)?;
         self.zero(&mut buffer)?;
@@ -116,14 +120,14 @@ impl Stream {
 
     /// For large pieces of work. Another stream that needs their results then waits for them
     /// alone, not also for what follows them, which is what lets copies overlap with programs.
-    pub(crate) fn submit_marked(
+    pub(crate) fn submit_with_fence(
         &self,
         claims: &mut [Claim],
         enqueue: impl FnOnce(&RawStream) -> sdk::Result<()>,
     ) -> Result<()> {
         let submission = self.sweep_on_error(self.queue.submit(claims, enqueue))?;
         if self.device.open.streams.load(Relaxed) > 1 {
-            self.queue.mark(&submission)?;
+            self.sweep_on_error(self.queue.record_fence(&submission))?;
         }
         Ok(())
     }
@@ -149,7 +153,7 @@ impl Stream {
 }
 
 /// What a stream that was dropped in a host callback leaves for another thread to drop, in this order.
-struct Closing {
+struct ClosingStream {
     queue: Queue,
     _peers: Vec<Device>,
     device: Device,
@@ -168,14 +172,14 @@ impl Drop for Stream {
         }
         // Waiting here could be waiting for this very callback.
         let peers = std::mem::take(self.peers.get_mut());
-        let (sender, receiver) = mpsc::channel::<Closing>();
+        let (sender, receiver) = mpsc::channel::<ClosingStream>();
         _ = parallel::detach("se-close", move || {
             if let Ok(closing) = receiver.recv() {
                 drop(closing.queue);
                 closing.device.open.retired.sweep();
             }
         });
-        let closing = Closing { queue, _peers: peers, device: self.device.clone() };
+        let closing = ClosingStream { queue, _peers: peers, device: self.device.clone() };
         if let Err(unsent) = sender.send(closing) {
             // No thread could be started. This keeps the device open until its next sweep.
             device.retired.defer(unsent.0);

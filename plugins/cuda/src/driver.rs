@@ -6,7 +6,7 @@ use std::ptr;
 use stream_executor_gpu::ffi::{Handle, Meaning, Names, Search, SharedLibrary, Statuses, text};
 use stream_executor_gpu::system::System;
 use stream_executor_gpu::{Gpu, load_once, vendor_api, vendor_constants};
-use stream_executor_sdk::Result;
+use stream_executor_sdk::{Error, Result};
 
 vendor_api! {
     pub(crate) struct DriverApi {
@@ -75,7 +75,7 @@ pub(crate) fn search(system: &System<'_>) -> Search {
     Search { last: folders.map(|folder| system.path(folder)).into(), ..Search::default() }
 }
 
-pub(crate) const STATUSES: Statuses = Statuses { library: "the CUDA driver", explain };
+pub(crate) const STATUSES: Statuses = Statuses { library: Error::CUDA_DRIVER, explain };
 
 pub(crate) fn library() -> Result<&'static SharedLibrary> {
     load_once!(SharedLibrary, {

@@ -16,7 +16,9 @@
 //! let p = ProgramBuilder::new();
 //! p.output("y", p.input("x", F32, [2]).softmax());
 //! let mut model = p.build()?.initialize(&device, &Tensors::new())?;
-//! let (stream, x, mut y) = (device.stream()?, device.zeros(F32, 2)?, device.zeros(F32, 2)?);
+//! let stream = device.stream()?;
+//! let x = device.zeros(F32, 2)?;
+//! let mut y = device.zeros(F32, 2)?;
 //! model.execute(&stream, &[("x", &x)], &mut [("y", &mut y)])?;
 //! assert_eq!(y.to_vec::<f32>()?, [0.25, 0.75]);
 //! assert_eq!(mock.count(CallKind::Launch), 1);

@@ -11,7 +11,7 @@ use crate::check::draft::{Draft, arg};
 use crate::check::{Case, Outcome, Reproduction, Verdict, failed, require};
 use crate::program::{BufferSpec, Role};
 use crate::reference::Tolerance;
-use crate::{Device, Error, Program, Tensor, Tensors};
+use crate::{Device, Error, Executable, Pass, Program, Result, Tensor, Tensors};
 
 const COLUMNS: usize = 512;
 /// Rows repeat with this period. It is prime, so an index that wraps lands on other values.
@@ -36,17 +36,18 @@ struct Matrix<'a> {
     shape: [usize; 2],
     /// An expression in the row `R`, the row modulo `PERIOD`, `P`, and the column `C`.
     element: &'a str,
+    role: Role,
 }
 
 fn matrix<'a>(name: &'a str, shape: [usize; 2], element: &'a str) -> Matrix<'a> {
-    Matrix { name, dtype: F16, shape, element }
+    Matrix { name, dtype: F16, shape, element, role: Role::Temp }
 }
 
 impl Matrix<'_> {
     fn declare(self, draft: Draft) -> Draft {
         let parts = if self.dtype.is_complex() { 2 } else { 1 };
         let shape = [self.shape[0], self.shape[1] / parts];
-        draft.declare(self.name, arg(self.dtype, &shape).role(Role::Temp))
+        draft.declare(self.name, arg(self.dtype, &shape).role(self.role))
     }
 
     /// The view of each piece, and the expression for its elements.
@@ -95,9 +96,10 @@ fn fill_and_run(operands: &[Matrix<'_>], thunk: Value, result: Matrix<'_>, size:
     for operand in operands {
         draft = operand.fill(draft, size);
     }
-    // A result that is not among the operands starts out wrong everywhere.
+    // A result that is not among the operands starts out wrong everywhere. It is an output, since
+    // the compiler gives a temporary new memory when a thunk overwrites all of it.
     if operands.iter().all(|operand| operand.name != result.name) {
-        draft = Matrix { element: "-1", ..result }.fill(draft, size);
+        draft = Matrix { element: "-1", role: Role::Output, ..result }.fill(draft, size);
     }
     draft.then(thunk)
 }
@@ -184,14 +186,32 @@ fn run(program: Program, device: &Device) -> Verdict {
     verdict
 }
 
+/// Has every thunk run as it is written. The passes would remove the fill of a result, and fold an
+/// op whose operands need no data.
+fn initialize(program: &Program, device: &Device) -> Result<Executable> {
+    let mut options = device.options().clone();
+    for &pass in Pass::ALL {
+        options = options.skip_pass(pass);
+    }
+    program.initialize(&device.with_options(options), &Tensors::new())
+}
+
 fn execute(program: &Program, output: &BufferSpec, device: &Device) -> Verdict {
-    let mut executable = match program.initialize(device, &Tensors::new()) {
-        Err(error @ Error::OutOfMemory { .. }) => return Err(Outcome::Skipped(error.to_string())),
-        other => other?,
+    let skip_if_too_large = |error| match error {
+        Error::OutOfMemory { .. } => Outcome::Skipped(error.to_string()),
+        other => other.into(),
     };
+    let mut executable = initialize(program, device).map_err(skip_if_too_large)?;
     let count = output.elements();
     let mut agrees = device.zeros(output.dtype, count)?;
-    executable.execute(&device.stream()?, &[], &mut [("agrees", &mut agrees)])?;
+    let mut result = None;
+    if let Some(spec) = executable.outputs().find(|spec| spec.name != output.name) {
+        let buffer = device.allocate(spec.dtype, spec.elements()).map_err(skip_if_too_large)?;
+        result = Some((spec.name.clone(), buffer));
+    }
+    let mut outputs = vec![("agrees", &mut agrees)];
+    outputs.extend(result.as_mut().map(|(name, buffer)| (name.as_str(), buffer)));
+    executable.execute(&device.stream()?, &[], &mut outputs)?;
     let agrees = agrees.to_tensor([count])?.to_vec::<f32>()?;
     let wrong: Vec<_> = (0..count).filter(|&piece| agrees[piece] != 1.0).collect();
     require(wrong.is_empty(), format!("of the {count} pieces of the result, {wrong:?} are wrong"))
@@ -226,6 +246,17 @@ mod tests {
         };
         assert!(failure.reason.contains("[2]"), "{}", failure.reason);
         assert!(failure.reproduction.is_some());
+    }
+
+    #[test]
+    fn a_result_is_filled_with_wrong_values_before_the_op() {
+        let x = matrix("x", [SMALL.rows, COLUMNS], "P + C");
+        let out = Matrix { name: "out", ..x };
+        let copy = json!({"op": "map", "expr": "x", "inputs": {"x": "x"}, "out": "out"});
+        let program = fill_and_run(&[x], copy, out, SMALL).program().unwrap();
+        let executable = initialize(&program, &cpu()).unwrap();
+        assert!(executable.output("out").is_ok());
+        assert!(executable.thunks().iter().all(|thunk| thunk.is_launched()));
     }
 
     #[test]

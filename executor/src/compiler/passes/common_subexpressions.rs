@@ -6,6 +6,20 @@ use crate::compiler::graph::{Edge, Graph, Instruction, ValueId};
 use crate::compiler::uses::Uses;
 use crate::{Attribute, DType, Layout, Pass};
 
+/// A result of this size is shared however long that keeps it alive.
+const SMALL_BYTES: usize = 64 << 10;
+/// A larger one is kept for at most this many instructions after its last reader. A program may
+/// compute it again in order to save memory.
+const MAX_DISTANCE: usize = 16;
+
+/// The instruction whose results stand for those of its repeats.
+#[derive(Clone, Copy)]
+struct Original {
+    index: usize,
+    /// The last instruction that reads one of those results.
+    last_use: usize,
+}
+
 /// All that decides the results of a pure instruction.
 #[derive(PartialEq, Eq, Hash)]
 struct Computation<'g> {
@@ -41,12 +55,21 @@ pub(super) fn run(graph: &mut Graph<'_>) {
             attributes: &instruction.attributes,
             operands: instruction.edges.iter().map(key).collect(),
         };
-        let first = *known.entry(computation).or_insert(index);
-        if first != index {
-            is_repeat[index] = true;
-            for (own, earlier) in instruction.writes().zip(graph.instructions[first].writes()) {
-                canonical[own.value.0] = earlier.value;
-            }
+        let last_readers = instruction.writes().filter_map(|edge| uses[edge.value].readers.last());
+        let own = Original { index, last_use: last_readers.copied().max().unwrap_or(index) };
+        let original = known.entry(computation).or_insert(own);
+        let is_small =
+            instruction.writes().all(|it| graph.spec_of(it.value).bytes() <= SMALL_BYTES);
+        let is_near = index <= original.last_use + MAX_DISTANCE;
+        if original.index == index || !(is_small || is_near) {
+            *original = own;
+            continue;
+        }
+        is_repeat[index] = true;
+        original.last_use = original.last_use.max(own.last_use);
+        let earlier_writes = graph.instructions[original.index].writes();
+        for (write, earlier) in instruction.writes().zip(earlier_writes) {
+            canonical[write.value.0] = earlier.value;
         }
     }
 
@@ -84,7 +107,22 @@ mod tests {
         let p = ProgramBuilder::new();
         let x = p.input("x", F32, [4]);
         p.output("y", x.map("exp(x)").softmax() + x.map("exp(x)").softmax());
-        assert_rewrites(p, run, &[], &[]);
+        assert_rewrites(
+            p,
+            run,
+            &[
+                "%6 = map(x: %0 `x`, `exp(x)`) from thunk 0",
+                "%7 = softmax(x: %6) from thunk 1",
+                "%8 = map(x: %0 `x`, `exp(x)`) from thunk 2",
+                "%9 = softmax(x: %8) from thunk 3",
+                "%10 `y` = map(a: %7, b: %9, `a+b`) from thunk 4",
+            ],
+            &[
+                "%6 = map(x: %0 `x`, `exp(x)`) from thunk 0",
+                "%7 = softmax(x: %6) from thunk 1",
+                "%10 `y` = map(a: %7, b: %7, `a+b`) from thunk 4",
+            ],
+        );
     }
 
     #[test]
@@ -94,6 +132,15 @@ mod tests {
         let before = state.softmax() + state.transpose().softmax();
         state.assign(before);
         p.output("y", state.softmax() + before);
+        assert_keeps(p, run);
+    }
+
+    #[test]
+    fn a_large_result_is_computed_again_long_after_its_last_use() {
+        let p = ProgramBuilder::new();
+        let x = p.input("x", F32, [1 << 20]);
+        let later = (0..20).fold(x.softmax().sum([0]), |sum, _| sum + 1.0);
+        p.output("y", x.softmax() * later);
         assert_keeps(p, run);
     }
 

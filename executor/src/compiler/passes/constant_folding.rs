@@ -127,7 +127,22 @@ mod tests {
         joined.at(0, 0).assign(p.constant("v", F32, [4]));
         joined.at(0, 1).assign(p.constant("w", F32, [4]).softmax());
         p.output("y", p.input("x", F32, [3, 2]).matmul(joined).emit());
-        assert_rewrites(p, with_ample_memory, &[], &[]);
+        assert_rewrites(
+            p,
+            with_ample_memory,
+            &[
+                "%6 over %0 = map(x: %1 `v`, `x`) from thunk 0",
+                "%7 = softmax(x: %2 `w`) from thunk 1",
+                "%8 over %6 = map(x: %7, `x`) from thunk 2",
+                "%9 `y` = gemm(a: %4 `x`, b: %8) from thunk 3",
+            ],
+            &[
+                "%6 over %0 = map(x: %1 `v`, `x`) from thunk 0, at initialize",
+                "%7 = softmax(x: %2 `w`) from thunk 1, at initialize",
+                "%8 over %6 = map(x: %7, `x`) from thunk 2, at initialize",
+                "%9 `y` = gemm(a: %4 `x`, b: %8) from thunk 3",
+            ],
+        );
     }
 
     #[test]

@@ -100,21 +100,22 @@ impl CopyOp {
 
 /// A view of the source with the elements that `outer` names in a dense copy of `inner`.
 ///
-/// A position in the copy is a number with a digit for each loop of `inner`. A view exists if each
-/// axis of `outer` counts in one digit only, and never carries into the next.
+/// A view exists if each axis of `outer` moves along one coalesced dimension of `inner`, and stays
+/// within it. In a copy of a transposed `[4, 4]`, the positions 1 and 2 lie in one row, and so are
+/// a view of the source. The positions 3 and 4 are not.
 fn compose(inner: &Layout, outer: &Layout) -> Option<Layout> {
     if outer.dtype != inner.dtype || outer.is_empty() {
         return None;
     }
     let mut composed = outer.clone().at(inner.offset);
-    // The distance in the copy between two steps of the present loop.
+    // The distance in the copy between neighbours along the present dimension.
     let mut pitch = 1;
-    for digit in coalesce(&inner.shape, &[&inner.strides]).iter().rev() {
-        let source_stride = digit.strides[0];
-        let start = outer.offset / pitch % digit.size;
+    for dimension in coalesce(&inner.shape, &[&inner.strides]).iter().rev() {
+        let source_stride = dimension.strides[0];
+        let start = outer.offset / pitch % dimension.size;
         let mut end = start;
         for (axis, (size, stride)) in outer.axes().enumerate() {
-            if size == 1 || !(pitch..pitch * digit.size).contains(&stride) {
+            if size == 1 || !(pitch..pitch * dimension.size).contains(&stride) {
                 continue;
             }
             if !stride.is_multiple_of(pitch) {
@@ -123,11 +124,11 @@ fn compose(inner: &Layout, outer: &Layout) -> Option<Layout> {
             end += (size - 1) * (stride / pitch);
             composed.strides[axis] = stride / pitch * source_stride;
         }
-        if end >= digit.size {
+        if end >= dimension.size {
             return None;
         }
         composed.offset += start * source_stride;
-        pitch *= digit.size;
+        pitch *= dimension.size;
     }
     Some(composed)
 }
@@ -147,7 +148,16 @@ mod tests {
         let p = ProgramBuilder::new();
         let x = p.input("x", F32, [4, 4]);
         p.output("y", x.matmul(x.transpose().map("x").map("x")).emit());
-        assert_rewrites(p, run, &[], &[]);
+        assert_rewrites(
+            p,
+            run,
+            &[
+                "%4 = map(x: %0 `x`, `x`) from thunk 0",
+                "%5 = map(x: %4, `x`) from thunk 1",
+                "%6 `y` = gemm(a: %0 `x`, b: %5) from thunk 2",
+            ],
+            &["%6 `y` = gemm(a: %0 `x`, b: %0 `x`) from thunk 2"],
+        );
     }
 
     #[test]

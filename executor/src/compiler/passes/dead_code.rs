@@ -43,7 +43,17 @@ mod tests {
         let state = p.state("s", F32, [4]);
         state.assign(x.map("exp(x)").softmax());
         state.assign(x);
-        assert_rewrites(p, run, &[], &[]);
+        assert_rewrites(
+            p,
+            run,
+            &[
+                "%4 = map(x: %0 `x`, `exp(x)`) from thunk 0",
+                "%5 = softmax(x: %4) from thunk 1",
+                "%6 `s` = map(x: %5, `x`) from thunk 2",
+                "%7 `s` = map(x: %0 `x`, `x`) from thunk 3",
+            ],
+            &["%7 `s` = map(x: %0 `x`, `x`) from thunk 3"],
+        );
     }
 
     #[test]

@@ -41,7 +41,9 @@ pub(super) fn merge<'p>(graph: &Graph<'p>, pair: Pair<'_, 'p>) -> Option<Instruc
     merged.edges.retain(|edge| !edge.is_write());
     for summand in summands.filter(|edge| edge.value != value) {
         let view = summand.view.broadcast(&out.view.shape)?;
-        if let Some(row) = as_row(&view, made).filter(|_| merged.edge("bias").is_none()) {
+        if merged.edge("bias").is_none()
+            && let Some(row) = as_row(&view, made)
+        {
             merged.edges.push(Edge::read("bias", row, summand.value));
         } else {
             merged.edges.push(Edge::read(residual_field, reshaped(&view, made)?, summand.value));

@@ -4,9 +4,10 @@
 //! [`epilogue`] of a product.
 
 use super::{epilogue, merge_maps};
-use crate::Pass;
+use crate::base::headroom::Headroom;
 use crate::compiler::graph::{Graph, Instruction, ValueId};
 use crate::compiler::uses::Uses;
+use crate::{Pass, Result};
 
 /// The producer moves to the place of its consumer, and its inputs have to live that much longer.
 /// So the two may be only this many instructions apart.
@@ -21,13 +22,15 @@ pub(super) struct Pair<'g, 'p> {
     pub value: ValueId,
 }
 
-pub(super) fn run(graph: &mut Graph<'_>) {
+pub(super) fn run(graph: &mut Graph<'_>) -> Result<()> {
+    let headroom = Headroom::new(graph.instructions.len());
     let uses = Uses::of(graph);
     // The latest instruction so far that writes each buffer.
     let mut last_write = vec![0; graph.buffers.len()];
     let mut is_merged = vec![false; graph.instructions.len()];
 
     for index in 0..graph.instructions.len() {
+        headroom.check(index)?;
         let inputs: Vec<_> = graph.instructions[index].reads().map(|edge| edge.value).collect();
         for value in inputs {
             let Some(source) = uses[value].definition else { continue };
@@ -44,7 +47,11 @@ pub(super) fn run(graph: &mut Graph<'_>) {
             let Some(mut merged) = merge(graph, Pair { producer, consumer, value }) else {
                 continue;
             };
-            merged.origins = std::mem::take(&mut graph.instructions[source].origins);
+            // The producer is emptied now, or a chain would keep a copy of each of its prefixes.
+            let producer = &mut graph.instructions[source];
+            producer.edges = Vec::new();
+            producer.built_expression = None;
+            merged.origins = std::mem::take(&mut producer.origins);
             merged.origins.append(&mut graph.instructions[index].origins);
             merged.is_rewritten = true;
             graph.instructions[index] = merged;
@@ -55,6 +62,7 @@ pub(super) fn run(graph: &mut Graph<'_>) {
         }
     }
     graph.remove(&is_merged, Pass::Fusion);
+    Ok(())
 }
 
 /// One instruction for both of the pair, if there is one.
@@ -84,15 +92,37 @@ fn merge<'p>(graph: &Graph<'p>, pair: Pair<'_, 'p>) -> Option<Instruction<'p>> {
 #[cfg(test)]
 mod tests {
     use super::super::testing::{assert_keeps, assert_rewrites};
-    use super::run;
+    use super::Graph;
     use crate::{DType::F16, DType::F32, ProgramBuilder};
+
+    fn run(graph: &mut Graph<'_>) {
+        super::run(graph).unwrap();
+    }
+
+    #[test]
+    fn a_chain_of_maps_that_ignore_their_inputs_is_cut_like_any_other() {
+        let p = ProgramBuilder::new();
+        p.output("y", (0..1000).fold(p.input("x", F32, [4]), |x, n| x.map(&n.to_string())));
+        let program = p.build().unwrap();
+        let mut graph = Graph::from_program(&program, &Default::default()).unwrap();
+        run(&mut graph);
+        assert!(graph.instructions.iter().all(|merged| merged.origins.len() < 200));
+    }
 
     #[test]
     fn two_maps_become_one_that_still_rounds_between_them() {
         let p = ProgramBuilder::new();
         let x = p.input("x", F16, [4]);
         p.output("y", x.map("exp(x)") * x);
-        assert_rewrites(p, run, &[], &[]);
+        assert_rewrites(
+            p,
+            run,
+            &[
+                "%3 = map(x: %0 `x`, `exp(x)`) from thunk 0",
+                "%4 `y` = map(a: %3, b: %0 `x`, `a*b`) from thunk 1",
+            ],
+            &["%4 `y` = map(x0: %0 `x`, `round_f16(exp(x0))*x0`) from thunk 0, 1"],
+        );
     }
 
     #[test]
@@ -101,7 +131,18 @@ mod tests {
         let x = p.input("x", F32, [4, 4]);
         let biased = x.matmul(x).emit() + p.input("bias", F32, [4]);
         p.output("y", biased.map("relu(x)"));
-        assert_rewrites(p, run, &[], &[]);
+        assert_rewrites(
+            p,
+            run,
+            &[
+                "%5 = gemm(a: %0 `x`, b: %0 `x`) from thunk 0",
+                "%6 = map(a: %5, b: %2 `bias`, `a+b`) from thunk 1",
+                "%7 `y` = map(x: %6, `relu(x)`) from thunk 2",
+            ],
+            &[
+                "%7 `y` = gemm(a: %0 `x`, b: %0 `x`, bias: %2 `bias`, activation: relu) from thunk 0, 1, 2",
+            ],
+        );
     }
 
     #[test]

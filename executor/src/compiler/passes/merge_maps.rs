@@ -42,6 +42,7 @@ pub(super) fn merge<'p>(graph: &Graph<'p>, pair: Pair<'_, 'p>) -> Option<Instruc
     let size = expression.size();
     let steps_apart = inner.size().steps + outer.size().steps;
     let is_small = size.steps <= MAX_STEPS.min(steps_apart + MAX_REPEATED_STEPS)
+        && expression.terms.count() <= MAX_STEPS
         && size.height <= Expr::MAX_LEVELS
         && merged.inputs.len() <= Expr::MAX_INPUTS;
     if !is_small || merged.inputs.iter().any(|input| is_clobbered(graph, input, out)) {

@@ -29,7 +29,7 @@ pub(super) fn run_all(graph: &mut Graph<'_>, device: &Device) -> Result<()> {
             Pass::CopyElimination => copy_elimination::run(graph),
             Pass::CommonSubexpressions => common_subexpressions::run(graph),
             Pass::ConstantFolding => constant_folding::run(graph, device.memory_stats().limit),
-            Pass::Fusion => fusion::run(graph),
+            Pass::Fusion => fusion::run(graph)?,
         }
         options.dump(format_args!("after {pass}:\n{graph:#}"));
         if let Some(position) = verify::first_broken(graph) {

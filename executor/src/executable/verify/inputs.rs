@@ -8,7 +8,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{ROUNDS, ranges};
 use crate::executable::bound::BoundThunk;
-use crate::executable::bound::View;
+use crate::executable::bound::BoundView;
 use crate::plugin::RawStream;
 use crate::{Access, DType};
 
@@ -97,7 +97,7 @@ fn small_integer(position: usize, round: usize) -> u64 {
 }
 
 /// Whether the made-up values of an integer input with one axis all differ from each other.
-pub(super) fn are_distinct(view: &View<'_>) -> bool {
+pub(super) fn are_distinct(view: &BoundView<'_>) -> bool {
     let is_repeated = view.operand.axes().any(|(size, stride)| size > 1 && stride == 0);
     let elements = view.range().len() / view.operand.dtype.size();
     let period = if view.operand.dtype == DType::U8 { 1 << u8::BITS } else { PERIOD };

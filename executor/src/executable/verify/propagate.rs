@@ -40,7 +40,7 @@ mod tests {
     use super::Repeatability::{Approximate, Arbitrary, Exact, Racing};
     use super::*;
     use crate::DType::{F16, F32, I32};
-    use crate::executable::bound::{Effects, View};
+    use crate::executable::bound::{BoundView, Effects};
     use crate::executable::variation::rounding;
     use crate::planning::lowered::LoweredOp;
     use crate::{DType, Descriptor, Layout};
@@ -54,7 +54,7 @@ mod tests {
         let descriptors: Vec<_> = chain.iter().map(descriptor).collect();
         let mut thunks = Vec::new();
         for (index, descriptor) in descriptors.iter().enumerate() {
-            let views = descriptor.operands.iter().map(|operand| View {
+            let views = descriptor.operands.iter().map(|operand| BoundView {
                 operand,
                 buffer: index + operand.index,
                 address: 0,

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::propagate;
 use crate::executable::bound::BoundThunk;
-use crate::executable::bound::View;
+use crate::executable::bound::BoundView;
 use crate::executable::variation::Variation;
 
 /// A large result is sampled in windows of this size, so the check's cost does not grow with it.
@@ -17,7 +17,7 @@ const MIN_WINDOWS: usize = 2;
 
 /// A written view that is still needed after its segment.
 pub(super) struct Sampled<'a> {
-    pub view: &'a View<'a>,
+    pub view: &'a BoundView<'a>,
     /// Of the last thunk that writes it.
     pub position: usize,
     pub variation: Variation,

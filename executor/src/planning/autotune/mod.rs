@@ -56,7 +56,7 @@ fn cache_entry(candidates: &Candidates) -> Option<cache::Entry> {
 /// The algorithm that an op has for now.
 pub(super) struct Choice {
     pub lowered: Arc<LoweredOp>,
-    /// How often an execution runs the op.
+    /// The number of thunks that use the op.
     pub uses: usize,
     /// The op's multiplications, if it is worth tuning.
     work: usize,
@@ -78,20 +78,20 @@ impl Choice {
     }
 }
 
-/// An op that is being tuned.
-struct Contest<'a> {
+/// An op that is being tuned, and where its choice goes.
+struct TuningJob<'a> {
     candidates: Box<Candidates>,
     chosen: &'a mut Arc<LoweredOp>,
 }
 
-/// Tunes the ops that an execution runs, from the most work down, while the budget lasts.
+/// Tunes the ops that are in use, from the most work down, while the budget lasts.
 pub(super) fn tune<'a>(device: &Device, choices: impl Iterator<Item = &'a mut Choice>) {
     let mut choices: Vec<_> = choices.filter(|choice| choice.uses > 0).collect();
     choices.sort_by_key(|choice| Reverse(choice.work.saturating_mul(choice.uses)));
-    let mut contests = Vec::new();
+    let mut jobs = Vec::new();
     for choice in choices {
         if let Some(candidates) = choice.untuned.take() {
-            contests.push(Contest { candidates, chosen: &mut choice.lowered });
+            jobs.push(TuningJob { candidates, chosen: &mut choice.lowered });
         }
     }
 
@@ -101,8 +101,8 @@ pub(super) fn tune<'a>(device: &Device, choices: impl Iterator<Item = &'a mut Ch
         let has_group_failed = device.member().is_some_and(|member| member.check().is_err());
         start.elapsed() < device.options().tuning_budget && !has_group_failed
     };
-    let total = contests.len();
-    for (number, batch) in contests.chunks_mut(BATCH_SIZE).enumerate() {
+    let total = jobs.len();
+    for (number, batch) in jobs.chunks_mut(BATCH_SIZE).enumerate() {
         let done = number * BATCH_SIZE;
         if !has_time() {
             let left = total - done;
@@ -111,8 +111,8 @@ pub(super) fn tune<'a>(device: &Device, choices: impl Iterator<Item = &'a mut Ch
         }
         device.options().report("tuning", done, total);
         let rivals = build_rivals(batch, &has_time);
-        for (contest, rivals) in batch.iter_mut().zip(rivals) {
-            contest.decide(rivals);
+        for (job, rivals) in batch.iter_mut().zip(rivals) {
+            job.decide(rivals);
         }
     }
 }
@@ -125,27 +125,27 @@ struct Rivals {
     is_incomplete: bool,
 }
 
-/// The rivals in each contest, built side by side.
-fn build_rivals(batch: &[Contest<'_>], has_time: &(dyn Fn() -> bool + Sync)) -> Vec<Rivals> {
-    let mut jobs = Vec::new();
-    for (index, contest) in batch.iter().enumerate() {
-        let names = contest.candidates.worth_timing();
-        let others = names.filter(|name| *name != contest.chosen.algorithm);
-        jobs.extend(others.map(|name| (index, name)));
+/// The rivals of each op, built side by side.
+fn build_rivals(batch: &[TuningJob<'_>], has_time: &(dyn Fn() -> bool + Sync)) -> Vec<Rivals> {
+    let mut builds = Vec::new();
+    for (index, job) in batch.iter().enumerate() {
+        let names = job.candidates.worth_timing();
+        let others = names.filter(|name| *name != job.chosen.algorithm);
+        builds.extend(others.map(|name| (index, name)));
     }
-    let outcomes = parallel::map(&jobs, |&(index, name)| {
+    let outcomes = parallel::map(&builds, |&(index, name)| {
         has_time().then(|| batch[index].candidates.build(name))
     });
 
     let mut all: Vec<_> = batch.iter().map(|_| Rivals::default()).collect();
-    for ((index, name), outcome) in jobs.into_iter().zip(outcomes) {
-        let contest = &batch[index];
+    for ((index, name), outcome) in builds.into_iter().zip(outcomes) {
+        let job = &batch[index];
         let rivals = &mut all[index];
         match outcome {
-            Some(Ok(rival)) if contest.has_room_for(&rival) => rivals.built.push(rival),
+            Some(Ok(rival)) if job.has_room_for(&rival) => rivals.built.push(rival),
             Some(Ok(_) | Err(Error::Unsupported { .. })) => {}
             Some(Err(error)) => {
-                log_passed_over(name, &contest.candidates.descriptor, &error);
+                log_passed_over(name, &job.candidates.descriptor, &error);
                 rivals.is_incomplete = true;
             }
             None => rivals.is_incomplete = true,
@@ -154,7 +154,7 @@ fn build_rivals(batch: &[Contest<'_>], has_time: &(dyn Fn() -> bool + Sync)) -> 
     all
 }
 
-/// How a contest ended.
+/// How the tuning of an op ended.
 enum Verdict {
     /// The fastest right candidate was chosen.
     Final,
@@ -164,7 +164,7 @@ enum Verdict {
     NoneRight,
 }
 
-impl Contest<'_> {
+impl TuningJob<'_> {
     /// A faster plan is no use if its workspace keeps the program from fitting.
     fn has_room_for(&self, rival: &LoweredOp) -> bool {
         let memory = self.candidates.library.device.memory_stats().limit;
@@ -174,7 +174,7 @@ impl Contest<'_> {
 
     /// Chooses among the first choice and its rivals, and stores a choice that will last.
     fn decide(&mut self, rivals: Rivals) {
-        let verdict = self.hold_trial(rivals.built);
+        let verdict = self.check_and_time(rivals.built);
         let descriptor = &self.candidates.descriptor;
         let chosen = &self.chosen.algorithm;
         match verdict {
@@ -192,27 +192,27 @@ impl Contest<'_> {
         }
     }
 
-    fn hold_trial(&mut self, rivals: Vec<LoweredOp>) -> Result<Verdict> {
+    fn check_and_time(&mut self, rivals: Vec<LoweredOp>) -> Result<Verdict> {
         let candidates = &self.candidates;
         let descriptor = &candidates.descriptor;
         let Some(check) = SpotCheck::new(descriptor) else { return Ok(Verdict::Provisional) };
         let mut trial = Trial::new(&candidates.library.device, descriptor, &check)?;
-        trial.enter(LoweredOp::clone(self.chosen));
+        trial.check(LoweredOp::clone(self.chosen));
         for rival in rivals {
-            trial.enter(rival);
+            trial.check(rival);
         }
         for algorithm in candidates.algorithms.iter().filter(|it| it.is_last_resort) {
             if !trial.has_right_answer()
                 && let Ok(last_resort) = candidates.build(&algorithm.name)
             {
-                trial.enter(last_resort);
+                trial.check(last_resort);
             }
         }
 
         let Some(result) = trial.finish() else { return Ok(Verdict::NoneRight) };
-        let is_last_resort = candidates.worth_timing().all(|name| name != result.winner.algorithm);
-        // The trial has launched the winner, which has warmed it up.
-        *self.chosen = Arc::new(LoweredOp { warm_up: None, ..result.winner });
+        let is_last_resort = candidates.worth_timing().all(|name| name != result.fastest.algorithm);
+        // The trial has launched the fastest, which has warmed it up.
+        *self.chosen = Arc::new(LoweredOp { warm_up: None, ..result.fastest });
         Ok(if result.has_failed || is_last_resort { Verdict::Provisional } else { Verdict::Final })
     }
 }

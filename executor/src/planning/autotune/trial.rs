@@ -59,7 +59,7 @@ struct Candidate {
 }
 
 pub(super) struct TrialResult {
-    pub winner: LoweredOp,
+    pub fastest: LoweredOp,
     /// Whether a candidate could not be run or timed.
     pub has_failed: bool,
 }
@@ -121,9 +121,9 @@ impl<'a> Trial<'a> {
     }
 
     /// Runs a candidate, and accepts it for timing if its answer is right.
-    pub fn enter(&mut self, lowered: LoweredOp) {
+    pub fn check(&mut self, lowered: LoweredOp) {
         let algorithm = lowered.algorithm.clone();
-        let reason = match self.try_enter(lowered) {
+        let reason = match self.try_check(lowered) {
             Ok(None) => return,
             Ok(Some(difference)) => difference,
             Err(error) => {
@@ -135,7 +135,7 @@ impl<'a> Trial<'a> {
     }
 
     /// Says how the candidate's answer is wrong, if it is.
-    fn try_enter(&mut self, lowered: LoweredOp) -> Result<Option<String>> {
+    fn try_check(&mut self, lowered: LoweredOp) -> Result<Option<String>> {
         let device = &self.device.open;
         if lowered.scratch_bytes > self.scratch_bytes {
             self.scratch = device.allocate(Space::Device, lowered.scratch_bytes)?;
@@ -213,13 +213,13 @@ impl<'a> Trial<'a> {
             tracing::warn!("for {descriptor}, rejected {reason}");
         }
         // A first choice that is wrong has to go, even if the timing fails.
-        let winner = self.time_candidates().unwrap_or_else(|error| {
+        let index = self.time_candidates().unwrap_or_else(|error| {
             tracing::warn!("cannot time the algorithms for {descriptor}: {error}");
             self.has_failed = true;
             0
         });
-        let winner = self.accepted.swap_remove(winner).lowered;
-        Some(TrialResult { winner, has_failed: self.has_failed })
+        let fastest = self.accepted.swap_remove(index).lowered;
+        Some(TrialResult { fastest, has_failed: self.has_failed })
     }
 
     /// The index of the fastest accepted candidate.

@@ -178,6 +178,7 @@ fn format_attribute(field: &str, value: Json) -> Checked<Attribute> {
         return Ok(Attribute::Integer(number));
     }
     match value {
+        Json::LargeInteger(number) => Ok(Attribute::Real(number as f64)),
         Json::Real(number) => Ok(Attribute::Real(number)),
         Json::Text(text) => Ok(Attribute::Text(text)),
         Json::List(ref items) if field == PAIRS => {
@@ -205,6 +206,7 @@ fn custom_attribute(name: &str, value: Json) -> Checked<Attribute> {
         Json::Real(number) => Ok(Attribute::Real(number)),
         Json::Text(text) => Ok(Attribute::Text(text)),
         Json::List(_) => list_attribute(name, &value),
+        Json::LargeInteger(_) => Err(wrong(name, &value, "a whole number below 2^63")),
         Json::Null | Json::Object(_) | Json::Oversized => {
             Err(wrong(name, &value, "a number, true, false, text or a list of whole numbers"))
         }

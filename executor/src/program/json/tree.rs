@@ -15,7 +15,9 @@ pub(super) enum Json {
     Null,
     Bool(bool),
     Integer(i64),
-    /// A number with a point or an exponent, or one too large for `Integer`.
+    /// A whole number from 2^63 up.
+    LargeInteger(u64),
+    /// A number with a point or an exponent, or one past 64 bits.
     Real(f64),
     Text(String),
     List(Vec<Json>),
@@ -46,6 +48,7 @@ impl fmt::Display for Json {
             Self::Null => f.write_str("null"),
             Self::Bool(value) => write!(f, "{value}"),
             Self::Integer(value) => write!(f, "{value}"),
+            Self::LargeInteger(value) => write!(f, "{value}"),
             Self::Real(value) => write!(f, "{value:?}"),
             Self::Text(text) => write!(f, "the text {}", quoted(text)),
             Self::List(items) => {
@@ -96,7 +99,7 @@ impl<'de> Visitor<'de> for Level {
     }
 
     fn visit_u64<E>(self, value: u64) -> Result<Json, E> {
-        Ok(i64::try_from(value).map_or(Json::Real(value as f64), Json::Integer))
+        Ok(i64::try_from(value).map_or(Json::LargeInteger(value), Json::Integer))
     }
 
     fn visit_f64<E>(self, value: f64) -> Result<Json, E> {

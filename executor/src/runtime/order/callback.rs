@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use stream_executor_sdk as sdk;
 
 use super::Use;
+use super::retired::PendingCallback;
 use crate::plugin::is_forked;
 use crate::{Error, Result};
 
@@ -46,11 +47,12 @@ pub(crate) enum HostFunction {
 pub(super) struct Task {
     pub function: HostFunction,
     pub submission: Use,
+    pub pending: Option<PendingCallback>,
 }
 
 impl Task {
     fn run(self) {
-        let Self { function, submission } = self;
+        let Self { function, submission, pending: _pending } = self;
         let caught = sdk::Error::catch(|| {
             Ok(match function {
                 HostFunction::Once(function) => {

@@ -74,7 +74,8 @@ impl<'a> Claims<'a> {
                 if is_pending_elsewhere(write) {
                     conflicts.inputs.add(write);
                 }
-                // This comes last, in case another thread has just seen the write end in a failure.
+                // Another thread may mark the write as failed and finished at any time. Asking for
+                // the outcome after `is_finished` means that one of the two checks sees that.
                 write.outcome()?;
             }
         }

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use super::Member;
 use crate::{Error, Result};
 
-/// The first host callback of a stream that failed.
+/// The first host callback of a stream that failed, or that may have been skipped.
 pub(super) struct CallbackFailure {
     /// The submission that it was part of.
     pub number: u64,

@@ -7,17 +7,17 @@ use stream_executor_sdk as sdk;
 
 use crate::plugin::{RawEvent, RawStream};
 
-/// The events that are made with a stream. More are made only while all of these are pinned.
+/// The events that are made with a stream. More are made only while all of these are kept.
 const INITIAL_EVENTS: usize = 8;
 
-/// An event that was recorded behind the submission `number`.
+/// An event that was recorded after the submission `number`.
 #[derive(Clone)]
 pub(super) struct Fence {
     pub event: Arc<RawEvent>,
     pub number: u64,
     /// Whether it stays until the device has passed it. Otherwise its event may be recorded again,
     /// and the next fence then stands in for it.
-    pub is_pinned: bool,
+    pub is_kept: bool,
 }
 
 pub(super) struct Fences {
@@ -45,13 +45,13 @@ impl Fences {
         self.pending.front()
     }
 
-    /// The first fence behind the submission `number`.
-    pub fn behind(&mut self, number: u64) -> Option<&mut Fence> {
+    /// The first fence after the submission `number`.
+    pub fn first_after(&mut self, number: u64) -> Option<&mut Fence> {
         let index = self.pending.partition_point(|fence| fence.number < number);
         self.pending.get_mut(index)
     }
 
-    /// An event to record: a spare one, or else that of an old fence that is not pinned.
+    /// An event to record: a spare one, or else that of an old fence that is not kept.
     pub fn take_event(&mut self) -> Option<Arc<RawEvent>> {
         if let Some(index) = self.spare.iter().rposition(is_unshared) {
             return Some(self.spare.swap_remove(index));
@@ -59,18 +59,20 @@ impl Fences {
         // The oldest fence stays, or a host that runs ahead would never see the device pass one.
         let index = (1..self.pending.len()).find(|&index| {
             let fence = &self.pending[index];
-            !fence.is_pinned && is_unshared(&fence.event)
+            !fence.is_kept && is_unshared(&fence.event)
         })?;
         self.pending.remove(index).map(|fence| fence.event)
     }
 
-    /// Adds a fence that has just been recorded, unless another thread has added one that covers as
-    /// much. That one is kept, since this one may lie behind blocking work that the thread enqueued.
+    /// Adds a fence that has just been recorded after the submission `number`.
+    ///
+    /// Meanwhile another thread may have fenced that submission and enqueued blocking work. The new
+    /// event would then lie after the blocking work, so the other thread's fence is the one to use.
     pub fn add(&mut self, event: Arc<RawEvent>, number: u64) {
-        if self.behind(number).is_some() {
+        if self.first_after(number).is_some() {
             self.spare.push(event);
         } else {
-            self.pending.push_back(Fence { event, number, is_pinned: false });
+            self.pending.push_back(Fence { event, number, is_kept: false });
         }
     }
 

@@ -5,7 +5,7 @@
 //! on another stream first waits for those on the device. A resource that is dropped while they are
 //! pending leaves its contents in the device's [`Retired`] list.
 //!
-//! Waiting needs a fence: an event recorded behind the submission. Recording one costs more than a
+//! Waiting needs a fence: an event recorded after the submission. Recording one costs more than a
 //! launch, so it is put off until someone waits, and then it may cover later launches too. Only
 //! *blocking* work can take for ever: a host callback, a collective, or a wait for a stream that has
 //! one pending. A fence is recorded ahead of such work, so no wait for earlier work includes it.

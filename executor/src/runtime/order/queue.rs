@@ -50,8 +50,9 @@ impl Queue {
         Arc::ptr_eq(&self.timeline, &submission.timeline)
     }
 
-    /// Orders the work that `enqueue` puts on the stream behind earlier uses of `claims`, and
-    /// notes it as their latest use. It allocates nothing.
+    /// Orders the work that `enqueue` puts on the stream after earlier uses of `claims`, and
+    /// notes it as their latest use. It allocates nothing, but for an event when more blocking
+    /// work is pending than ever before.
     pub fn submit(
         &self,
         claims: &mut [Claim],
@@ -74,7 +75,8 @@ impl Queue {
             self.timeline.note_blocking(submission.number)?;
             let enqueued = before(&self.stream).and_then(|()| {
                 if let Some(function) = function.take() {
-                    self.call_host(Task { function, submission: submission.clone() })?;
+                    let pending = self.timeline.count_callback();
+                    self.call_host(Task { function, submission: submission.clone(), pending })?;
                 }
                 after(&self.stream)
             });
@@ -140,14 +142,14 @@ impl Queue {
         conflicts.inputs.iter().try_for_each(|input| submission.depend_on(input))
     }
 
-    /// Records a fence behind `submission`, so that another stream can soon wait for just that.
-    pub fn mark(&self, submission: &Use) -> Result<()> {
+    /// Records a fence after `submission`, so that another stream can soon wait for just that.
+    pub fn record_fence(&self, submission: &Use) -> Result<()> {
         submission.fence().map(drop)
     }
 
-    /// Like [`Self::mark`], but the fence stays however much work follows it.
-    pub fn pin(&self, submission: &Use) -> Result<()> {
-        self.timeline.pin_fence(submission.number)
+    /// Like [`Self::record_fence`], but the fence stays however much work follows it.
+    pub fn keep_fence(&self, submission: &Use) -> Result<()> {
+        self.timeline.keep_fence(submission.number)
     }
 
     pub fn synchronize(&self) -> Result<()> {

@@ -14,11 +14,22 @@ use crate::plugin::is_forked;
 pub(super) struct Uses {
     /// The last write.
     pub write: Option<Use>,
-    /// The reads since that write, and earlier uses that it is not yet ordered behind.
+    /// The reads since that write, and earlier uses that it is not yet ordered after.
     pub others: LastUses,
+    /// Whether a use that has been forgotten had failed.
+    has_failed: bool,
 }
 
 impl Uses {
+    fn all(&self) -> impl Iterator<Item = &Use> {
+        self.write.iter().chain(self.others.iter())
+    }
+
+    fn remember_failure(&mut self) {
+        let has_failed = self.all().any(Use::has_failed);
+        self.has_failed |= has_failed;
+    }
+
     /// What must be over before a read, or before a write.
     pub fn conflicts(&self, writes: bool) -> impl Iterator<Item = &Use> {
         let others = writes.then(|| self.others.iter());
@@ -26,6 +37,7 @@ impl Uses {
     }
 
     pub fn note(&mut self, submission: &Use, writes: bool) {
+        self.remember_failure();
         if !writes {
             self.others.retain(|earlier| !earlier.is_finished());
             self.others.add(submission);
@@ -104,16 +116,22 @@ impl Resource {
         self.contents.as_ref()?.downcast_ref()
     }
 
-    /// Blocks until the host may read the resource, or write it.
-    pub fn wait(&self, writes: bool) -> Result<()> {
+    /// Blocks until the last write is over, and fails if that did.
+    pub fn wait_to_read(&self) -> Result<()> {
+        refuse_misuse()?;
+        let write = self.uses.lock().write.clone();
+        write.iter().for_each(Use::finish);
+        self.retired.sweep();
+        write.map_or(Ok(()), |write| write.outcome())
+    }
+
+    /// Blocks until every use is over, however it ends.
+    pub fn wait_to_write(&self) -> Result<()> {
         refuse_misuse()?;
         let uses = self.uses.lock().clone();
-        uses.conflicts(writes).for_each(Use::finish);
+        uses.all().for_each(Use::finish);
         self.retired.sweep();
-        match uses.write {
-            Some(write) if !writes => write.outcome(),
-            Some(_) | None => Ok(()),
-        }
+        Ok(())
     }
 
     /// Asks the device about the last write, so that its stream learns of a failure.
@@ -130,7 +148,9 @@ impl Resource {
 
     /// Notes that the host has replaced the contents, whatever became of the last write.
     pub fn forget_finished_write(&self) {
-        self.uses.lock().write.take_if(|write| write.is_finished());
+        let mut uses = self.uses.lock();
+        uses.remember_failure();
+        uses.write.take_if(|write| write.is_finished());
     }
 }
 
@@ -142,12 +162,15 @@ impl Drop for Resource {
             std::mem::forget(self.retired.clone());
             return;
         }
-        let Uses { write, others: mut uses } = std::mem::take(self.uses.get_mut());
+        let Uses { write, others: mut uses, has_failed } = std::mem::take(self.uses.get_mut());
         if let Some(write) = &write {
             uses.add(write);
         }
         let entry = Entry { uses, contents };
-        if in_callback() || !entry.is_finished() {
+        if has_failed {
+            entry.keep_out_of_pool();
+        }
+        if in_callback() || !entry.is_finished() || self.retired.postpones(&entry) {
             self.retired.push(entry);
         } else {
             entry.free();

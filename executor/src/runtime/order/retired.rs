@@ -7,8 +7,12 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use parking_lot::{Mutex, ReentrantMutex};
 
 use super::{LastUses, Resource, Use, in_callback};
-use crate::plugin::is_forked;
+use crate::plugin::{RawEvent, is_forked};
 use crate::runtime::allocator::{Allocation, Block};
+
+/// Past this many entries, freeing is no longer postponed for a pending callback. A host that always
+/// has one pending would otherwise never free anything.
+const MAX_POSTPONED: usize = 256;
 
 pub(super) type Contents = Box<dyn Any + Send + Sync>;
 
@@ -23,21 +27,43 @@ impl Entry {
     }
 
     fn has_failed(&self) -> bool {
-        self.uses.iter().any(|submission| submission.outcome().is_err())
+        self.uses.iter().any(Use::has_failed)
     }
 
     fn allocation(&self) -> Option<&Allocation> {
         self.contents.downcast_ref()
     }
 
-    /// Drops the contents, whose uses have finished.
-    pub fn free(self) {
-        // A vendor's wait can fail without having waited. Its own free does wait for the device.
-        if self.has_failed()
-            && let Some(allocation) = self.allocation()
-        {
+    /// For memory whose use has failed. A vendor's wait can fail without having waited, while its
+    /// free does wait for the device.
+    pub fn keep_out_of_pool(&self) {
+        if let Some(allocation) = self.allocation() {
             allocation.keep_out_of_pool();
         }
+    }
+
+    /// Whether dropping the contents may have the platform free memory or unload code.
+    fn needs_real_free(&self) -> bool {
+        match self.allocation() {
+            Some(allocation) => self.has_failed() || !allocation.would_be_pooled(),
+            None => !self.contents.is::<Arc<RawEvent>>() && !self.contents.is::<()>(),
+        }
+    }
+
+    /// Drops the contents, whose uses have finished.
+    pub fn free(self) {
+        if self.has_failed() {
+            self.keep_out_of_pool();
+        }
+    }
+}
+
+/// Counts as one of a device's pending host callbacks until it is dropped.
+pub(super) struct PendingCallback(Arc<AtomicUsize>);
+
+impl Drop for PendingCallback {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Ordering::SeqCst);
     }
 }
 
@@ -50,9 +76,35 @@ pub(crate) struct Retired {
     /// Held while finished entries are being freed, so that `drain` can wait for those too.
     freeing: ReentrantMutex<()>,
     freed: AtomicUsize,
+    /// Whether the platform's free waits for all the device's streams, as a GPU's does.
+    free_waits_for_device: bool,
+    pending_callbacks: Arc<AtomicUsize>,
 }
 
 impl Retired {
+    pub fn new(free_waits_for_device: bool) -> Self {
+        Self { free_waits_for_device, ..Self::default() }
+    }
+
+    pub(super) fn count_callback(&self) -> PendingCallback {
+        self.pending_callbacks.fetch_add(1, Ordering::SeqCst);
+        PendingCallback(self.pending_callbacks.clone())
+    }
+
+    /// Whether freeing memory now would wait for a host callback, which may be waiting for the host.
+    pub fn free_may_block(&self) -> bool {
+        self.free_waits_for_device && self.pending_callbacks.load(Ordering::SeqCst) > 0
+    }
+
+    /// Whether a finished entry has to stay until the pending callbacks have returned.
+    pub(super) fn postpones(&self, entry: &Entry) -> bool {
+        self.free_may_block() && entry.needs_real_free()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.entries.lock().is_empty()
+    }
+
     pub(super) fn push(&self, entry: Entry) {
         self.entries.lock().push(entry);
     }
@@ -69,15 +121,29 @@ impl Retired {
 
     /// Frees what is known to be unused, without asking the device.
     pub fn sweep(&self) {
-        if is_forked() || in_callback() {
+        if is_forked() {
+            return;
+        }
+        let is_crowded = self.free_may_block() && self.entries.lock().len() > MAX_POSTPONED;
+        self.free_finished(|entry| is_crowded || !self.postpones(entry));
+    }
+
+    /// Like [`Self::sweep`], even if freeing waits for a host callback.
+    pub fn sweep_all(&self) {
+        let _turn = self.freeing.lock();
+        self.free_finished(|_| true);
+    }
+
+    fn free_finished(&self, may_free: impl Fn(&Entry) -> bool) {
+        if in_callback() {
             return;
         }
         // Nothing is dropped under a list's lock, because it may hold resources itself.
         let deferred = std::mem::take(&mut *self.deferred.lock());
         drop(deferred);
         let Some(_turn) = self.freeing.try_lock() else { return };
-        let finished: Vec<_> =
-            self.entries.lock().extract_if(.., |entry| entry.is_finished()).collect();
+        let is_due = |entry: &mut Entry| entry.is_finished() && may_free(entry);
+        let finished: Vec<_> = self.entries.lock().extract_if(.., is_due).collect();
         let count = finished.len();
         finished.into_iter().for_each(Entry::free);
         self.freed.fetch_add(count, Ordering::Relaxed);
@@ -85,27 +151,25 @@ impl Retired {
 
     /// Frees what the device is done with.
     pub fn poll(&self) {
-        for submission in self.last_uses().iter() {
+        for submission in self.last_uses(|_| true).iter() {
             submission.poll();
         }
         self.sweep();
     }
 
-    /// Waits for the uses that `awaits` accepts, and frees what is then unused.
+    /// Waits for the uses that `awaits` accepts, and frees all that is then unused.
     pub fn drain(&self, awaits: impl Fn(&Use) -> bool) {
-        for submission in self.last_uses().iter() {
-            if awaits(submission) {
-                submission.finish();
-            }
-        }
-        let _turn = self.freeing.lock();
-        self.sweep();
+        self.last_uses(awaits).iter().for_each(Use::finish);
+        self.sweep_all();
     }
 
-    fn last_uses(&self) -> LastUses {
+    /// Of the uses that `accepts`, the last on each stream.
+    fn last_uses(&self, accepts: impl Fn(&Use) -> bool) -> LastUses {
         let mut last = LastUses::default();
         for entry in self.entries.lock().iter() {
-            entry.uses.iter().for_each(|submission| last.add(submission));
+            for submission in entry.uses.iter().filter(|submission| accepts(submission)) {
+                last.add(submission);
+            }
         }
         last
     }

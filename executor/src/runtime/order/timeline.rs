@@ -12,8 +12,18 @@ use super::Retired;
 use super::callback::Callbacks;
 use super::dependency::{CallbackFailure, Dependencies, Dependency};
 use super::fences::{Fence, Fences};
+use super::retired::PendingCallback;
 use crate::plugin::RawStream;
 use crate::{Error, Result};
+
+/// How long a fence stays where it was recorded.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum FenceLifetime {
+    /// Until its event is needed for a later fence.
+    UntilNeeded,
+    /// Until the device has passed it.
+    UntilPassed,
+}
 
 /// The progress of one stream. It outlives the stream while some resource remembers a use on it.
 ///
@@ -26,6 +36,8 @@ pub(super) struct Timeline {
     finished: AtomicU64,
     /// Submissions up to this one are known to have given their results.
     succeeded: AtomicU64,
+    /// No submission before this one has blocking work that is still pending.
+    first_blocking: AtomicU64,
     /// The last submission with blocking work.
     last_blocking: AtomicU64,
     failure: OnceLock<Arc<Error>>,
@@ -46,6 +58,7 @@ impl Timeline {
             enqueued: AtomicU64::new(0),
             finished: AtomicU64::new(0),
             succeeded: AtomicU64::new(0),
+            first_blocking: AtomicU64::new(0),
             last_blocking: AtomicU64::new(0),
             failure: OnceLock::new(),
             callback_failure: Arc::default(),
@@ -85,8 +98,11 @@ impl Timeline {
 
     /// Prepares for the blocking work of the submission `number`, which is about to be enqueued.
     pub fn note_blocking(&self, number: u64) -> Result<()> {
+        if !self.may_block() {
+            self.first_blocking.store(number, SeqCst);
+        }
         self.last_blocking.store(number, SeqCst);
-        self.pin_fence(number - 1)
+        self.keep_fence(number - 1)
     }
 
     /// Makes the newest submission, `number`, fail if `dependency` does.
@@ -112,6 +128,9 @@ impl Timeline {
         // The other replicas would wait for collectives that this stream will now skip.
         let dependencies = self.dependencies.lock().clone();
         let error = dependencies.abort_groups(error);
+        // Host ops are skipped from here on, which other streams have to learn of first.
+        let number = self.succeeded.load(SeqCst) + 1;
+        self.callback_failure.get_or_init(|| CallbackFailure { number, error: error.clone() });
         self.failure.get_or_init(|| Arc::new(error.clone()));
         if is_device_lost {
             self.cancel_callbacks();
@@ -138,6 +157,11 @@ impl Timeline {
         if !tasks.is_empty() {
             self.drop_later(tasks);
         }
+    }
+
+    /// Counts a host callback as pending on the device, until the result is dropped.
+    pub fn count_callback(&self) -> Option<PendingCallback> {
+        self.retired.upgrade().map(|retired| retired.count_callback())
     }
 
     /// Drops `value` at the next sweep, where the host's destructors find no lock held.
@@ -186,7 +210,7 @@ impl Timeline {
         Ok(is_done)
     }
 
-    /// Records a fence behind all that has been enqueued.
+    /// Records a fence after all that has been enqueued.
     fn record_fence(&self) -> Result<()> {
         let Some(stream) = self.stream() else { return Ok(()) };
         let take_event = || self.fences.lock().as_mut().and_then(Fences::take_event);
@@ -207,9 +231,9 @@ impl Timeline {
         Ok(())
     }
 
-    /// The first fence behind the submission `number`, which is recorded now if there is none. A
+    /// The first fence after the submission `number`, which is recorded now if there is none. A
     /// submission that is known to have finished has none.
-    fn find_fence(&self, number: u64, pins: bool) -> Result<Option<Fence>> {
+    fn find_fence(&self, number: u64, lifetime: FenceLifetime) -> Result<Option<Fence>> {
         loop {
             let mut guard = self.fences.lock();
             // Another thread may have claimed its resources, and still be enqueueing it.
@@ -218,8 +242,8 @@ impl Timeline {
             if self.finished.load(SeqCst) >= number {
                 return Ok(None);
             }
-            if let Some(fence) = fences.behind(number) {
-                fence.is_pinned |= pins;
+            if let Some(fence) = fences.first_after(number) {
+                fence.is_kept |= lifetime == FenceLifetime::UntilPassed;
                 return Ok(Some(fence.clone()));
             }
             drop(guard);
@@ -227,9 +251,9 @@ impl Timeline {
         }
     }
 
-    /// Keeps a fence right behind the newest submission, `number`, until the device has passed it.
-    pub fn pin_fence(&self, number: u64) -> Result<()> {
-        self.find_fence(number, true).map(drop)
+    /// Keeps a fence right after the newest submission, `number`, until the device has passed it.
+    pub fn keep_fence(&self, number: u64) -> Result<()> {
+        self.find_fence(number, FenceLifetime::UntilPassed).map(drop)
     }
 }
 
@@ -252,7 +276,10 @@ impl Use {
 
     /// Whether waiting for it may be waiting for blocking work.
     pub fn may_block(&self) -> bool {
-        !self.is_finished() && self.timeline.may_block()
+        let timeline = &self.timeline;
+        !self.is_finished()
+            && timeline.may_block()
+            && timeline.first_blocking.load(SeqCst) <= self.number
     }
 
     /// Fails if the stream failed before this submission was seen to succeed.
@@ -263,9 +290,14 @@ impl Use {
         self.timeline.health()
     }
 
+    /// Whether [`Self::outcome`] is an error.
+    pub fn has_failed(&self) -> bool {
+        self.timeline.failure.get().is_some() && self.outcome().is_err()
+    }
+
     /// The fence to wait for, unless it is known to be over.
     pub(super) fn fence(&self) -> Result<Option<Fence>> {
-        self.timeline.find_fence(self.number, false)
+        self.timeline.find_fence(self.number, FenceLifetime::UntilNeeded)
     }
 
     /// Asks the device whether it is over. A failure stays on the timeline.

@@ -3,15 +3,15 @@
 use crate::DType::I64;
 use crate::{Buffer, Descriptor, Device, Error, HostBuffer, Layout, Plan, Result, Stream};
 
-pub(super) struct RollCall {
+pub(super) struct Barrier {
     stream: Stream,
     plan: Plan,
     own: Buffer,
     all: Buffer,
-    answers: HostBuffer<i64>,
+    fingerprints: HostBuffer<i64>,
 }
 
-impl RollCall {
+impl Barrier {
     /// Plans the barrier's `all_gather`, without the warm-up launch that a plan usually gets.
     pub fn plan(device: &Device) -> Result<Plan> {
         let library = device.collectives()?;
@@ -29,18 +29,18 @@ impl RollCall {
             plan: Self::plan(device)?,
             own: device.upload(&[fingerprint.cast_signed()])?,
             all: device.zeros(I64, replicas)?,
-            answers: device.host_buffer(replicas)?,
+            fingerprints: device.host_buffer(replicas)?,
         })
     }
 
     /// Waits for every replica, and fails if one of them has another fingerprint.
-    pub fn take(&mut self) -> Result<()> {
+    pub fn wait(&mut self) -> Result<()> {
         self.stream.launch(&self.plan, &[("x", &self.own)], &mut [("out", &mut self.all)])?;
-        self.stream.copy_to_host(&mut self.answers, &self.all)?;
+        self.stream.copy_to_host(&mut self.fingerprints, &self.all)?;
         self.stream.synchronize()?;
-        let answers = self.answers.as_slice()?;
+        let fingerprints = self.fingerprints.as_slice()?;
         let rank = self.own.device().rank();
-        match answers.iter().position(|answer| *answer != answers[rank]) {
+        match fingerprints.iter().position(|fingerprint| *fingerprint != fingerprints[rank]) {
             Some(other) => Err(Error::ReplicaMismatch { rank, other }),
             None => Ok(()),
         }
