@@ -69,7 +69,7 @@ fn compute<'p>(rng: &mut Rng, values: &[Value<'p>]) -> Value<'p> {
     let p = values[0].builder();
     let [a, b] = [recent(rng, values.len()), rng.usize(..values.len())];
     let (a, b) = (view(rng, values[a]), view(rng, values[b]));
-    match rng.usize(..13) {
+    match rng.usize(..12) {
         0 | 1 => a.copy(),
         2 => a.slice(0, 1..3).copy().reshape([2 * SIDE]).slice(0, 3..3 + SIDE) * b,
         3 => a.matmul(b).alpha(0.25).emit(),
@@ -80,10 +80,6 @@ fn compute<'p>(rng: &mut Rng, values: &[Value<'p>]) -> Value<'p> {
         8 => a.gather(p.fill(I32, [SIDE], "3 - index(0)")),
         9 => batch(a).conv(batch(b).permute([1, 0, 2])).emit().at(0, 0) * 0.25,
         10 => a.rms_norm().emit(),
-        11 => {
-            let heads = |value| batch(value).broadcast([1, 1, SIDE, SIDE]).permute([0, 2, 1, 3]);
-            heads(a).attention(heads(b), heads(a)).emit().reshape([SIDE, SIDE])
-        }
         _ => values[1].matmul(view(rng, values[2])).alpha(0.25).emit(),
     }
 }

@@ -53,16 +53,21 @@ fn this_machines_gpu_runs_host_ops_and_waits_only_for_earlier_work() {
     assert_a_wait_leaves_out_a_later_callback(&device);
 }
 
+/// Whether the failure of a call with this status says that the device is lost.
+fn assert_status_loses_device(status: i32, is_lost: bool) {
+    double("gfx90a").env("ROCM_STANDIN_FAIL", &format!("hipLaunchHostFunc:1:{status}")).run(|| {
+        let stream = open("rocm").unwrap().stream().unwrap();
+        assert_eq!(stream.call_host(|| {}).unwrap_err().is_device_lost(), is_lost);
+        assert_eq!(stream.synchronize().unwrap_err().is_device_lost(), is_lost);
+    });
+}
+
 #[test]
-fn only_a_sticky_status_says_that_the_device_is_lost() {
-    const INVALID_VALUE: &str = "hipLaunchHostFunc:1:1";
-    const ILLEGAL_ADDRESS: &str = "hipLaunchHostFunc:1:700";
-    for fault in [INVALID_VALUE, ILLEGAL_ADDRESS] {
-        double("gfx90a").env("ROCM_STANDIN_FAIL", fault).run(|| {
-            let is_sticky = std::env::var("ROCM_STANDIN_FAIL").unwrap() == ILLEGAL_ADDRESS;
-            let stream = open("rocm").unwrap().stream().unwrap();
-            assert_eq!(stream.call_host(|| {}).unwrap_err().is_device_lost(), is_sticky);
-            assert_eq!(stream.synchronize().unwrap_err().is_device_lost(), is_sticky);
-        });
-    }
+fn an_illegal_address_loses_the_device() {
+    assert_status_loses_device(700, true);
+}
+
+#[test]
+fn an_invalid_value_does_not_lose_the_device() {
+    assert_status_loses_device(1, false);
 }

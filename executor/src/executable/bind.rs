@@ -162,7 +162,7 @@ impl<'a> Binder<'a> {
             let thunk = &planned.thunk;
             if let Some(host) = &thunk.node.host {
                 let bound = self.bind_host(thunk, &**host);
-                let bound = step.map_err(|it| it.in_thunk(&program.place(thunk.position())))?;
+                let bound = bound.map_err(|it| it.in_thunk(&program.place(thunk.position())))?;
                 open.host = Some(bound);
                 segments.push(std::mem::take(&mut open));
             } else {

@@ -140,7 +140,7 @@ mod tests {
                 "%7 `y` = map(x: %6, `relu(x)`) from thunk 2",
             ],
             &[
-                "%7 `y` = gemm(a: %0 `x`, b: %0 `x`, bias: %2 `bias`, activation: relu) from thunk 0, 1, 2",
+                "%7 `y` = gemm(a: %0 `x`, b: %0 `x`, bias: %2 `bias`, activation: `relu`) from thunk 0, 1, 2",
             ],
         );
     }
