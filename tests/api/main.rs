@@ -91,12 +91,24 @@ fn c_layouts() -> Lines {
 fn differences(path: &Path, found: &Lines, adds: bool) -> Result<Vec<String>> {
     let text = fs::read_to_string(path).with_context(|| format!("cannot read {path:?}"))?;
     let recorded: Lines = text.lines().map(str::to_owned).collect();
-    let gone = recorded.difference(found).map(|line| format!("gone: {line}"));
+    let gone = missing_from(found, &recorded).into_iter().map(|line| format!("gone: {line}"));
+    let new = missing_from(&recorded, found);
     if adds {
-        fs::write(path, recorded.union(found).flat_map(|line| [line, "\n"]).collect::<String>())?;
+        fs::write(path, recorded.union(&new).flat_map(|line| [line, "\n"]).collect::<String>())?;
         return Ok(gone.collect());
     }
-    Ok(gone.chain(found.difference(&recorded).map(|line| format!("new:  {line}"))).collect())
+    Ok(gone.chain(new.iter().map(|line| format!("new:  {line}"))).collect())
+}
+
+/// The lines of `wanted` that `present` lacks. No program can name a sealed trait, so the module
+/// that one is in does not count.
+fn missing_from(present: &Lines, wanted: &Lines) -> Lines {
+    let comparable = |line: &String| -> Vec<String> {
+        let shorten = |word: &str| word.ends_with("::sealed::Sealed").then(|| "Sealed".to_owned());
+        line.split(' ').map(|word| shorten(word).unwrap_or_else(|| word.to_owned())).collect()
+    };
+    let present: BTreeSet<_> = present.iter().map(comparable).collect();
+    wanted.iter().filter(|line| !present.contains(&comparable(line))).cloned().collect()
 }
 
 fn main() -> Result<()> {
