@@ -1,5 +1,6 @@
 //! Turns a graph back into thunks on buffers.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 use std::hash::Hash;
 
@@ -11,12 +12,12 @@ use super::graph::{Callee, Graph, Instruction, Removal, Stage};
 use crate::base::headroom::Headroom;
 use crate::program::validate::check_alone;
 use crate::program::{BufferSpec, Node, Role};
-use crate::{Error, Result};
+use crate::{Error, Program, Result};
 
 /// The thunks of a graph, which have no plans yet.
-pub(super) struct Module {
+pub(super) struct Module<'p> {
     pub buffers: Buffers,
-    pub thunks: Vec<LoweredThunk>,
+    pub thunks: Vec<LoweredThunk<'p>>,
     pub removals: Vec<Removal>,
 }
 
@@ -36,15 +37,16 @@ impl Buffers {
     }
 }
 
-pub(crate) struct LoweredThunk {
-    pub node: Node,
+pub(crate) struct LoweredThunk<'p> {
+    /// The program's own thunk, unless the compiler has changed it.
+    pub node: Cow<'p, Node>,
     /// The positions of the program's thunks whose work it does.
     pub origins: SmallVec<[usize; 2]>,
     pub stage: Stage,
     pub(super) is_rewritten: bool,
 }
 
-impl LoweredThunk {
+impl LoweredThunk<'_> {
     /// The position of the program's thunk in whose place it runs.
     pub fn position(&self) -> usize {
         self.origins[self.origins.len() - 1]
@@ -57,14 +59,20 @@ impl LoweredThunk {
     }
 }
 
-/// Each thunk is validated again, so that no fault of a pass can send a plugin out of bounds.
-pub(super) fn lower(mut graph: Graph<'_>) -> Result<Module> {
+/// A thunk that has changed is validated again, so that no fault of a pass can send a plugin out of
+/// bounds.
+pub(super) fn lower<'p>(mut graph: Graph<'p>, program: &'p Program) -> Result<Module<'p>> {
     let instructions = std::mem::take(&mut graph.instructions);
     let headroom = Headroom::new(instructions.len() + graph.buffers.len());
     let mut thunks = Vec::with_capacity(instructions.len());
     for (index, instruction) in instructions.into_iter().enumerate() {
         headroom.check(index)?;
-        let node = to_node(&graph, &instruction);
+        let original = &program.thunks[instruction.origins[0]];
+        let node = if is_unchanged(&graph, &instruction, original) {
+            Ok(Cow::Borrowed(original))
+        } else {
+            to_node(&graph, &instruction).map(Cow::Owned)
+        };
         let Instruction { origins, stage, is_rewritten, .. } = instruction;
         let position = origins[origins.len() - 1];
         let node = node.map_err(|invalid| compiler_bug(position, invalid))?;
@@ -73,6 +81,15 @@ pub(super) fn lower(mut graph: Graph<'_>) -> Result<Module> {
     let derived = hash_derived(&graph.buffers, &thunks);
     let buffers = Buffers { specs: graph.buffers, derived };
     Ok(Module { buffers, thunks, removals: graph.removals })
+}
+
+/// Whether an instruction still is the thunk that it came from, on the same buffers.
+fn is_unchanged(graph: &Graph<'_>, instruction: &Instruction<'_>, original: &Node) -> bool {
+    let has_same_operands = instruction.edges.len() == original.buffers.len()
+        && instruction.edges.iter().zip(original.operands()).all(|(edge, (operand, buffer))| {
+            graph.buffer_of(edge.value) == buffer && *edge.view == operand.layout
+        });
+    !instruction.is_rewritten && has_same_operands
 }
 
 /// The error for a valid program that the compiler has broken.
@@ -106,7 +123,7 @@ pub(super) fn to_node(graph: &Graph<'_>, instruction: &Instruction<'_>) -> Resul
 fn hash_derived(specs: &[BufferSpec], thunks: &[LoweredThunk]) -> HashMap<usize, u128> {
     let mut derived = HashMap::new();
     for thunk in thunks.iter().filter(|thunk| thunk.stage == Stage::Initialize) {
-        let Node { descriptor, buffers, .. } = &thunk.node;
+        let Node { descriptor, buffers, .. } = &*thunk.node;
         let mut hasher = Xxh3Default::new();
         descriptor.hash(&mut hasher);
         for buffer in buffers {

@@ -32,17 +32,17 @@ use graph::Graph;
 use lower::Module;
 
 /// A program after the passes, with a plan for each thunk.
-pub(crate) struct Compiled {
+pub(crate) struct Compiled<'p> {
     pub buffers: Buffers,
     /// The thunks that run once, at initialize, and compute the derived constants.
-    pub folded: Vec<PlannedThunk>,
+    pub folded: Vec<PlannedThunk<'p>>,
     /// The thunks that each execution runs.
-    pub thunks: Vec<PlannedThunk>,
+    pub thunks: Vec<PlannedThunk<'p>>,
     pub removals: Vec<Removal>,
 }
 
-pub(crate) struct PlannedThunk {
-    pub thunk: LoweredThunk,
+pub(crate) struct PlannedThunk<'p> {
+    pub thunk: LoweredThunk<'p>,
     /// The thunk's plans. A thunk of the host's own has none.
     pub op: Arc<LoweredOp>,
 }
@@ -51,17 +51,17 @@ pub(crate) struct PlannedThunk {
 ///
 /// If a library refuses a thunk that a pass has rewritten, the program is compiled again with that
 /// thunk as it was written. All other thunks keep their rewrites and their plans.
-pub(crate) fn compile(
-    program: &Program,
+pub(crate) fn compile<'p>(
+    program: &'p Program,
     device: &Device,
     libraries: &[Library],
-) -> Result<Compiled> {
+) -> Result<Compiled<'p>> {
     let mut planner = Planner::new(device);
     let mut pinned = HashSet::new();
     loop {
         let mut graph = Graph::from_program(program, &pinned)?;
         passes::run_all(&mut graph, device)?;
-        let module = lower::lower(graph)?;
+        let module = lower::lower(graph, program)?;
         let requests = request_plans(&mut planner, &module, libraries)?;
         planner.build().map_err(|failure| name_thunk(failure, program, &module, &requests))?;
 
@@ -134,7 +134,11 @@ fn name_thunk(
 
 /// Tunes the thunks, and gives each its plan. A folded thunk is tuned too, since tuning is also what
 /// rejects an algorithm whose answer is wrong.
-fn tune(mut planner: Planner, module: Module, requests: &[Option<RequestId>]) -> Result<Compiled> {
+fn tune<'p>(
+    mut planner: Planner,
+    module: Module<'p>,
+    requests: &[Option<RequestId>],
+) -> Result<Compiled<'p>> {
     let Module { buffers, thunks, removals } = module;
     planner.tune(requests.iter().flatten().copied());
 

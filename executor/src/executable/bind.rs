@@ -49,7 +49,7 @@ struct Segment<'a> {
 }
 
 pub(super) struct Binder<'a> {
-    compiled: &'a Compiled,
+    compiled: &'a Compiled<'a>,
     assignment: &'a BufferAssignment,
     constants: &'a Constants<'a>,
     arena: &'a Block,
@@ -67,7 +67,7 @@ pub(super) struct Binder<'a> {
 impl<'a> Binder<'a> {
     /// Finds the location of every buffer, and takes the state from `store`.
     pub fn new(
-        compiled: &'a Compiled,
+        compiled: &'a Compiled<'a>,
         assignment: &'a BufferAssignment,
         constants: &'a Constants<'a>,
         arena: &'a Block,
@@ -189,7 +189,7 @@ impl<'a> Binder<'a> {
             let start = operand.byte_range().start;
             let mut in_memory = |base: usize, state: Option<&Block>, live_until| {
                 let address = base + start;
-                if !operand.is_empty() {
+                if op.is_capturable() && !operand.is_empty() {
                     let state = state.map(|block| block.resource.clone());
                     effects.views.push(BoundView { operand, buffer, address, state, live_until });
                 }

@@ -41,7 +41,11 @@ impl<'a> Form<'a> {
 }
 
 impl<'a> Constants<'a> {
-    pub fn load(program: &Program, compiled: &'a Compiled, store: &mut Store<'_>) -> Result<Self> {
+    pub fn load(
+        program: &Program,
+        compiled: &'a Compiled<'a>,
+        store: &mut Store<'_>,
+    ) -> Result<Self> {
         store.forget_freed_constants();
         let mut loader = Loader {
             program,
@@ -76,7 +80,7 @@ struct Demand<'a> {
 
 struct Loader<'a, 'b, 'data> {
     program: &'b Program,
-    compiled: &'a Compiled,
+    compiled: &'a Compiled<'a>,
     store: &'b mut Store<'data>,
     loaded: HashMap<Form<'a>, Block>,
     /// The forms of each buffer that are yet to be made.

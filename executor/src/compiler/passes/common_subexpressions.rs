@@ -43,11 +43,19 @@ pub(super) fn run(graph: &mut Graph<'_>) {
     // The value that stands for each value.
     let mut canonical: Vec<_> = (0..graph.value_count()).map(ValueId).collect();
     let mut is_repeat = vec![false; graph.instructions.len()];
+    // Whether each value may have an equal that another instruction computes.
+    let mut may_repeat = vec![false; graph.value_count()];
     let mut known = HashMap::new();
 
     for (index, instruction) in graph.instructions.iter().enumerate() {
-        if !can_be_shared(instruction, &uses) {
+        // Most instructions are the only reader of some value, and need not even be hashed.
+        let is_read_again = |value: ValueId| may_repeat[value.0] || uses[value].readers.len() > 1;
+        let may_have_twin = instruction.reads().all(|edge| is_read_again(edge.value));
+        if !may_have_twin || !can_be_shared(instruction, &uses) {
             continue;
+        }
+        for edge in instruction.writes() {
+            may_repeat[edge.value.0] = true;
         }
         let key = |edge| operand_key(graph, edge, &canonical);
         let computation = Computation {
