@@ -332,7 +332,7 @@ impl Call for Gemm {
 }
 
 #[test]
-fn no_type_is_taken_for_another() {
+fn every_type_is_refused_or_has_a_code_of_its_own() {
     let mut codes = std::collections::HashSet::new();
     for &dtype in DType::ALL {
         match datatype(dtype) {

@@ -330,3 +330,31 @@ fn a_host_that_always_has_a_callback_pending_still_frees() {
     (0..1000).for_each(|_| drop(device.host_buffer::<i32>(1).unwrap()));
     assert!(mock.count(CallKind::Free) > 700);
 }
+
+#[test]
+fn what_overflows_the_pool_is_not_freed_while_a_callback_is_pending() {
+    let (mock, device) = deferring_mock();
+    device.set_memory_limit(64 << 10).unwrap();
+    let stream = device.stream().unwrap();
+    drop([(); 2].map(|()| stream.zeros(U8, 6 << 10).unwrap()));
+    let event = stream.record().unwrap();
+    stream.call_host(|| {}).unwrap();
+    (0..300).for_each(|_| drop(stream.record().unwrap()));
+    event.synchronize().unwrap();
+    assert_eq!((device.memory_stats().pooled, mock.count(CallKind::Free)), (6 << 10, 0));
+    stream.synchronize().unwrap();
+    assert_eq!(mock.count(CallKind::Free), 1);
+}
+
+#[test]
+fn at_a_gpus_memory_limit_a_stream_frees_nothing_while_a_callback_is_pending() {
+    let (_mock, device) = deferring_mock();
+    device.set_memory_limit(1000).unwrap();
+    let stream = device.stream().unwrap();
+    drop(stream.zeros(U8, 500).unwrap());
+    stream.call_host(|| {}).unwrap();
+    let refused = stream.zeros(U8, 1000).unwrap_err();
+    assert!(matches!(refused, Error::OutOfMemory { .. }), "{refused}");
+    stream.synchronize().unwrap();
+    assert!(stream.zeros(U8, 1000).is_ok());
+}

@@ -1,5 +1,7 @@
 //! Takes a program through each stage that it needs before its first execution.
 
+use std::time::Instant;
+
 use stream_executor_sdk::Space;
 
 use super::bind::Binder;
@@ -42,12 +44,15 @@ impl Program {
         let libraries = self.kinds().into_iter().map(|kind| device.library(&kind));
         let libraries = libraries.collect::<Result<Vec<_>>>()?;
 
+        let start = Instant::now();
         let compiled = compile(self, &device, &libraries)?;
         let has_folded = !compiled.folded.is_empty();
         match self.load(compiled, &libraries, store) {
             Err(error @ Error::OutOfMemory { .. }) if has_folded => {
                 tracing::warn!("folding no constants, since their results do not fit: {error}");
-                let options = device.options().clone().skip_pass(Pass::ConstantFolding);
+                let time_left = device.options().tuning_budget.saturating_sub(start.elapsed());
+                let options = device.options().clone().tuning_budget(time_left);
+                let options = options.skip_pass(Pass::ConstantFolding);
                 let unfolded = compile(self, &device.with_options(options), &libraries)?;
                 self.load(unfolded, &libraries, store)
             }

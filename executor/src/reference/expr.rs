@@ -179,7 +179,7 @@ mod tests {
     }
 
     #[test]
-    fn the_reference_has_the_integer_operators_that_the_parser_allows_and_no_others() {
+    fn the_reference_has_every_integer_operator_that_the_parser_allows_and_no_other() {
         for &op in Unary::ALL {
             assert_eq!(i64::unary(op, 3).is_ok(), takes_integers(op.name(), 1), "{op:?}");
         }

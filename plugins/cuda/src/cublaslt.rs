@@ -271,7 +271,7 @@ fn only_the_gpus_and_releases_with_the_race_leave_kernels_out() {
 }
 
 #[test]
-fn no_type_is_taken_for_another() {
+fn every_type_is_refused_or_has_a_code_of_its_own() {
     let mut codes = std::collections::HashSet::new();
     for &dtype in DType::ALL {
         let has_product = dtype.real().is_float();

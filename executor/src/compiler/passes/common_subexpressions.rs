@@ -48,10 +48,10 @@ pub(super) fn run(graph: &mut Graph<'_>) {
     let mut known = HashMap::new();
 
     for (index, instruction) in graph.instructions.iter().enumerate() {
-        // Most instructions are the only reader of some value, and need not even be hashed.
-        let is_read_again = |value: ValueId| may_repeat[value.0] || uses[value].readers.len() > 1;
-        let may_have_twin = instruction.reads().all(|edge| is_read_again(edge.value));
-        if !may_have_twin || !can_be_shared(instruction, &uses) {
+        // An instruction that is the only reader of a value with no equal is not even hashed.
+        let is_private = |value: ValueId| !may_repeat[value.0] && uses[value].readers.len() == 1;
+        let has_private_input = instruction.reads().any(|edge| is_private(edge.value));
+        if has_private_input || !can_be_shared(instruction, &uses) {
             continue;
         }
         for edge in instruction.writes() {

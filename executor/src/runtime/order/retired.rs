@@ -10,8 +10,8 @@ use super::{LastUses, Resource, Use, in_callback};
 use crate::plugin::{RawEvent, is_forked};
 use crate::runtime::allocator::{Allocation, Block};
 
-/// Past this many entries, freeing is no longer postponed for a pending callback. A host that always
-/// has one pending would otherwise never free anything.
+/// The most entries whose freeing is postponed for a pending callback. Without a bound, a host that
+/// always has one pending would never free anything.
 const MAX_POSTPONED: usize = 256;
 
 pub(super) type Contents = Box<dyn Any + Send + Sync>;
@@ -34,8 +34,8 @@ impl Entry {
         self.contents.downcast_ref()
     }
 
-    /// For memory whose use has failed. A vendor's wait can fail without having waited, while its
-    /// free does wait for the device.
+    /// Has the entry's memory really freed, as it must be after a failed use. A vendor's wait can
+    /// fail without having waited, while its free does wait for the device.
     pub fn keep_out_of_pool(&self) {
         if let Some(allocation) = self.allocation() {
             allocation.keep_out_of_pool();
@@ -124,17 +124,17 @@ impl Retired {
         if is_forked() {
             return;
         }
-        let is_crowded = self.free_may_block() && self.entries.lock().len() > MAX_POSTPONED;
-        self.free_finished(|entry| is_crowded || !self.postpones(entry));
+        self.free_finished(MAX_POSTPONED);
     }
 
     /// Like [`Self::sweep`], even if freeing waits for a host callback.
     pub fn sweep_all(&self) {
         let _turn = self.freeing.lock();
-        self.free_finished(|_| true);
+        self.free_finished(0);
     }
 
-    fn free_finished(&self, may_free: impl Fn(&Entry) -> bool) {
+    /// Frees the finished entries. Those that are postponed stay, if they are at most `max_postponed`.
+    fn free_finished(&self, max_postponed: usize) {
         if in_callback() {
             return;
         }
@@ -142,10 +142,24 @@ impl Retired {
         let deferred = std::mem::take(&mut *self.deferred.lock());
         drop(deferred);
         let Some(_turn) = self.freeing.try_lock() else { return };
-        let is_due = |entry: &mut Entry| entry.is_finished() && may_free(entry);
-        let finished: Vec<_> = self.entries.lock().extract_if(.., is_due).collect();
-        let count = finished.len();
-        finished.into_iter().for_each(Entry::free);
+        let finished: Vec<_> =
+            self.entries.lock().extract_if(.., |entry| entry.is_finished()).collect();
+        let mut count = finished.len();
+        let mut postponed = Vec::new();
+        // Each entry is judged after the one before is freed, which may have filled the pool.
+        for entry in finished {
+            if self.postpones(&entry) {
+                postponed.push(entry);
+            } else {
+                entry.free();
+            }
+        }
+        if postponed.len() > max_postponed {
+            postponed.into_iter().for_each(Entry::free);
+        } else if !postponed.is_empty() {
+            count -= postponed.len();
+            self.entries.lock().append(&mut postponed);
+        }
         self.freed.fetch_add(count, Ordering::Relaxed);
     }
 

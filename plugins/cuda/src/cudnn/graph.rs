@@ -253,7 +253,7 @@ impl<'a> Graph<'a> {
 }
 
 #[test]
-fn no_type_is_taken_for_another() {
+fn every_type_is_refused_or_has_a_code_of_its_own() {
     let mut codes = std::collections::HashSet::new();
     for &dtype in DType::ALL {
         match datatype(dtype) {

@@ -9,15 +9,19 @@ KERNEL {
     const Index first = item * LANES;
     Index image = first;
     const Index channel = split(image, CHANNELS);
-    const Index w = split(image, W::OUTPUT), h = split(image, H::OUTPUT), d = split(image, D::OUTPUT);
+    const Index out_column = split(image, W::OUTPUT);
+    const Index out_row = split(image, H::OUTPUT);
+    const Index out_layer = split(image, D::OUTPUT);
     Piece sums = {};
     for (Index i = 0; i < D::SIZE; ++i) {
       for (Index j = 0; j < H::SIZE; ++j) {
         for (Index k = 0; k < W::SIZE; ++k) {
-          const i64 z = D::source(d, i), y = H::source(h, j), column = W::source(w, k);
-          if (z < 0 || y < 0 || column < 0) continue;
+          const i64 layer = D::source(out_layer, i);
+          const i64 row = H::source(out_row, j);
+          const i64 column = W::source(out_column, k);
+          if (layer < 0 || row < 0 || column < 0) continue;
           const Index tap = (i * (Index)H::SIZE + j) * (Index)W::SIZE + k;
-          const Piece pixel = x_run::read<Real>(x + x_of(image, z, y, column, channel));
+          const Piece pixel = x_run::read<Real>(x + x_of(image, layer, row, column, channel));
           const Piece weights = taps_run::read<Real>(taps + tap * CHANNELS + channel);
           EACH_LANE sums.at[lane] += pixel.at[lane] * weights.at[lane];
         }

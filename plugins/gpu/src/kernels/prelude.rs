@@ -89,7 +89,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn what_is_written_only_for_floats_refuses_integers() {
+    fn every_operator_that_is_written_only_for_floats_refuses_integers() {
         assert!(matches!(unary(Unary::Exp, DType::I64, "a"), Err(Error::Unsupported(_))));
         assert!(matches!(binary(Binary::Pow, DType::I64, "a", "b"), Err(Error::Unsupported(_))));
         for &dtype in DType::ALL {

@@ -12,7 +12,7 @@ use crate::kernels::{AttentionTiling, Planner, Problem, ProductTiling, Unit};
 
 /// Part of a library's version. It changes with the list of algorithms, so that a choice that was
 /// made without some of them is made again.
-pub(super) const REVISION: &str = "algorithms 2";
+pub(super) const REVISION: &str = "algorithms 3";
 
 /// The convolution that has a kernel of its own, since a tile would hold only one of its channels.
 const DEPTHWISE: &str = "portable-depthwise";
@@ -96,8 +96,10 @@ pub(super) fn algorithms(gpu: &Gpu, op: &Op) -> Vec<Algorithm> {
 
 /// Whether [`plan`] builds `algorithm` for `op` on `gpu`.
 pub(super) fn builds(gpu: &Gpu, op: &Op, algorithm: &str) -> bool {
-    let is_tiling = |unit| name_of(&unit) == variant_of(algorithm).name;
-    algorithm == DEPTHWISE || unit_for(gpu, op).is_some_and(is_tiling)
+    if matches!(op, Op::Conv(op) if is_depthwise(op)) {
+        return algorithm == DEPTHWISE;
+    }
+    unit_for(gpu, op).is_some_and(|unit| name_of(&unit) == variant_of(algorithm).name)
 }
 
 pub(super) fn plan(planner: &mut Planner<'_>, op: &Op, algorithm: &str) -> Result<()> {
