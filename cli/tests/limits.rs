@@ -210,7 +210,8 @@ fn run_the_largest_programs(bytes: usize) -> Vec<&'static str> {
             let buffers = format!(r#"{BUFFERS},"t":{{"dtype":"f32","shape":[1,1,1]}}"#);
             let step = |n| format!(r#"{{"op":"map","inputs":{{"a":"t"}},"out":"t","expr":"{n}"}}"#);
             let first = TINY_THUNK.replace(r#""x""#, r#""t""#);
-            program(&buffers, &format!("{first},{}", filled(bytes, step)))
+            let steps: Vec<_> = (0..most_thunks.min(bytes / 64) - 1).map(step).collect();
+            program(&buffers, &format!("{first},{}", steps.join(",")))
         }),
         ("operands", &|| program(&eight_axes, &filled(bytes, |_| map(16, "a")))),
         ("operands that share no plan", &|| {
