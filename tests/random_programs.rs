@@ -67,8 +67,10 @@ fn batch(value: Value<'_>) -> Value<'_> {
 /// A new temporary.
 fn compute<'p>(rng: &mut Rng, values: &[Value<'p>]) -> Value<'p> {
     let p = values[0].builder();
-    let [a, b] = [recent(rng, values.len()), rng.usize(..values.len())];
-    let (a, b) = (view(rng, values[a]), view(rng, values[b]));
+    let a = values[recent(rng, values.len())];
+    let b = values[rng.usize(..values.len())];
+    let a = view(rng, a);
+    let b = view(rng, b);
     match rng.usize(..12) {
         0 | 1 => a.copy(),
         2 => a.slice(0, 1..3).copy().reshape([2 * SIDE]).slice(0, 3..3 + SIDE) * b,

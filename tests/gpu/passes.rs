@@ -5,7 +5,7 @@ use stream_executor::{Device, Options, Pass, Tensors};
 
 use crate::programs::Sketch;
 use crate::random_programs::{program, run};
-use crate::support::{compute, data, double, open, warnings};
+use crate::support::{assert_matches_cpu_within, compute, data, double, open, warnings};
 
 fn assert_optimized_programs_match_the_cpu(device: &Device, count: u64) {
     let cpu = open("cpu").unwrap();
@@ -32,11 +32,7 @@ fn assert_an_exported_block_matches_the_cpu(device: &Device) {
     let executable = program.initialize(&optimized, &data(&program)).unwrap();
     assert_eq!(executable.thunks().iter().filter(|thunk| thunk.is_launched()).count(), 5);
 
-    let found = compute(&program, &optimized).unwrap();
-    let expected = compute(&program, &open("cpu").unwrap()).unwrap();
-    let largest = expected.iter().fold(0f32, |largest, value| largest.max(value.abs()));
-    assert!(largest > 0.0 && found.len() == expected.len());
-    assert!(found.iter().zip(&expected).all(|(a, b)| (a - b).abs() <= 5e-3 * largest));
+    assert_matches_cpu_within(&program, &compute(&program, &optimized).unwrap(), 5e-3);
 }
 
 /// A small cache is staged, so its thunks are in a graph. A large one is used where it lies.

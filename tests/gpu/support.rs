@@ -128,6 +128,12 @@ pub fn compute(program: &Program, device: &Device) -> anyhow::Result<Vec<f32>> {
 
 #[track_caller]
 pub fn assert_matches_cpu(program: &Program, found: &[f32]) {
+    assert_matches_cpu_within(program, found, 5e-5);
+}
+
+/// `tolerance` is a share of the largest result.
+#[track_caller]
+pub fn assert_matches_cpu_within(program: &Program, found: &[f32], tolerance: f32) {
     let expected = compute(program, &open("cpu").unwrap()).unwrap();
     let largest = expected.iter().fold(0.0f32, |largest, value| largest.max(value.abs()));
     assert!(largest > 0.0 && found.len() == expected.len());
@@ -135,7 +141,7 @@ pub fn assert_matches_cpu(program: &Program, found: &[f32]) {
         found
             .iter()
             .zip(&expected)
-            .all(|(found, expected)| (found - expected).abs() <= 5e-5 * largest)
+            .all(|(found, expected)| (found - expected).abs() <= tolerance * largest)
     );
 }
 

@@ -6,5 +6,6 @@ pub(crate) mod headroom;
 pub(crate) mod options;
 pub(crate) mod parallel;
 pub(crate) mod pass;
+pub(crate) mod ranges;
 pub(crate) mod replace;
 pub(crate) mod tensors;

@@ -85,7 +85,7 @@ fn usages(specs: &[BufferSpec], thunks: &[PlannedThunk]) -> Vec<Option<Usage>> {
     let mut usages = vec![None; specs.len()];
     for (index, PlannedThunk { thunk, .. }) in thunks.iter().enumerate() {
         let node = &thunk.node;
-        for (operand, &buffer) in node.descriptor.operands.iter().zip(&node.buffers) {
+        for (operand, buffer) in node.operands() {
             let usage = usages[buffer].get_or_insert_with(|| Usage {
                 first: index,
                 last: index,

@@ -63,7 +63,6 @@ struct Converter<'p> {
 
 impl<'p> Converter<'p> {
     fn edges(&mut self, node: &'p Node) -> Vec<Edge<'p>> {
-        let operands = || node.descriptor.operands.iter().zip(node.buffers.iter().copied());
         // A thunk reads the values from before its own writes.
         let edge = |(operand, buffer): (&'p crate::Operand, usize)| Edge {
             name: Cow::Borrowed(&operand.name),
@@ -72,9 +71,9 @@ impl<'p> Converter<'p> {
             value: self.current[buffer],
             keeps: None,
         };
-        let mut edges: Vec<_> = operands().map(edge).collect();
+        let mut edges: Vec<_> = node.operands().map(edge).collect();
 
-        for (operand, buffer) in operands().filter(|(operand, _)| operand.is_written()) {
+        for (operand, buffer) in node.operands().filter(|(operand, _)| operand.is_written()) {
             let spec = &self.program.buffers[buffer];
             let previous = self.current[buffer];
             // A host's thunk may read what it writes, or write only a part.

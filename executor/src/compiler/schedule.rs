@@ -4,6 +4,8 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
+use crate::base::ranges::overlap;
+
 pub(crate) const MAX_LANES: usize = 4;
 /// A thunk is taken to depend on all that lie this far before it, which keeps the time linear.
 const WINDOW: usize = 24;
@@ -18,14 +20,14 @@ pub(crate) struct Footprint {
 impl Footprint {
     /// Whether either writes what the other touches.
     fn conflicts_with(&self, other: &Self) -> bool {
-        overlap(&self.writes, &other.writes)
-            || overlap(&self.writes, &other.reads)
-            || overlap(&self.reads, &other.writes)
+        any_overlap(&self.writes, &other.writes)
+            || any_overlap(&self.writes, &other.reads)
+            || any_overlap(&self.reads, &other.writes)
     }
 }
 
-fn overlap(first: &[Range<usize>], second: &[Range<usize>]) -> bool {
-    first.iter().any(|a| second.iter().any(|b| a.start.max(b.start) < a.end.min(b.end)))
+fn any_overlap(first: &[Range<usize>], second: &[Range<usize>]) -> bool {
+    first.iter().any(|a| second.iter().any(|b| overlap(a, b)))
 }
 
 #[derive(Debug, Default)]

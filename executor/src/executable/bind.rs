@@ -178,20 +178,16 @@ impl<'a> Binder<'a> {
     fn bind(&self, index: usize, PlannedThunk { thunk, op }: &'a PlannedThunk) -> BoundThunk<'a> {
         let node = &thunk.node;
         let scratch = self.arena.address + self.assignment.scratch_offsets[index];
-        let mut effects = Effects {
-            index,
-            views: Vec::new(),
-            scratch: scratch..scratch + op.scratch_bytes,
-            variation: Variation::of(&node.descriptor, op),
-        };
+        let is_capturable = op.is_capturable();
+        let mut views = Vec::new();
         let mut addresses = Vec::new();
-        for (operand, &buffer) in node.descriptor.operands.iter().zip(&node.buffers) {
+        for (operand, buffer) in node.operands() {
             let start = operand.byte_range().start;
             let mut in_memory = |base: usize, state: Option<&Block>, live_until| {
                 let address = base + start;
-                if op.is_capturable() && !operand.is_empty() {
+                if is_capturable && !operand.is_empty() {
                     let state = state.map(|block| block.resource.clone());
-                    effects.views.push(BoundView { operand, buffer, address, state, live_until });
+                    views.push(BoundView { operand, buffer, address, state, live_until });
                 }
                 Address::Fixed(address)
             };
@@ -220,7 +216,13 @@ impl<'a> Binder<'a> {
         });
         let mut bound = BoundThunk::outside_graphs(thunk.position(), launches.collect());
         let is_fixed = addresses.iter().all(|address| matches!(address, Address::Fixed(_)));
-        if is_fixed && op.is_capturable() {
+        if is_fixed && is_capturable {
+            let effects = Effects {
+                index,
+                views,
+                scratch: scratch..scratch + op.scratch_bytes,
+                variation: Variation::of(&node.descriptor, op),
+            };
             bound.footprint = Some(footprint(&effects, ptr::from_ref(&**op).addr()));
             bound.effects = effects;
         }
@@ -231,7 +233,7 @@ impl<'a> Binder<'a> {
         let node = &thunk.node;
         let initialized = host.initialize_any(&self.device, &node.descriptor)?;
         let mut bound = HostThunk::new(thunk.position(), initialized);
-        for (operand, &buffer) in node.descriptor.operands.iter().zip(&node.buffers) {
+        for (operand, buffer) in node.operands() {
             let spec = &self.compiled.buffers.specs[buffer];
             let own = |block| {
                 Source::Own(Buffer::within(block, spec.dtype, spec.elements(), &self.device))

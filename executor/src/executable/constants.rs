@@ -74,6 +74,8 @@ impl<'a> Constants<'a> {
 struct Demand<'a> {
     form: Form<'a>,
     preparation: Option<&'a Preparation>,
+    /// Where the view that is to be prepared starts in its buffer, in bytes.
+    view_start: usize,
     /// The position of the first thunk that reads it.
     position: usize,
 }
@@ -98,7 +100,7 @@ impl<'a> Loader<'a, '_, '_> {
         for (index, PlannedThunk { thunk, op }) in compiled.thunks.iter().enumerate() {
             headroom.check(index)?;
             let node = &thunk.node;
-            for (operand, &buffer) in node.descriptor.operands.iter().zip(&node.buffers) {
+            for (operand, buffer) in node.operands() {
                 let form = Form::read_by(op, operand, buffer);
                 if !compiled.buffers.is_constant(buffer) || !seen.insert(form) {
                     continue;
@@ -107,7 +109,9 @@ impl<'a> Loader<'a, '_, '_> {
                     self.loaded.insert(form, block);
                 } else {
                     let preparation = op.preparation(operand.index);
-                    let demand = Demand { form, preparation, position: thunk.position() };
+                    let view_start = operand.byte_range().start;
+                    let demand =
+                        Demand { form, preparation, view_start, position: thunk.position() };
                     self.missing.entry(buffer).or_default().push(demand);
                 }
             }
@@ -168,7 +172,7 @@ impl<'a> Loader<'a, '_, '_> {
         let node = &thunk.node;
         let mut addresses = Vec::new();
         let mut claims = Vec::new();
-        for (operand, &buffer) in node.descriptor.operands.iter().zip(&node.buffers) {
+        for (operand, buffer) in node.operands() {
             let block = self.source(buffer)?;
             addresses.push(block.address + operand.byte_range().start);
             let claim = if operand.is_written() { Claim::update } else { Claim::read };
@@ -214,12 +218,9 @@ impl<'a> Loader<'a, '_, '_> {
 
     fn make(&mut self, demand: &Demand<'_>) -> Result<Block> {
         let whole = self.source(demand.form.buffer)?;
-        let (Some(preparation), Some((view, _))) = (demand.preparation, demand.form.prepared)
-        else {
-            return Ok(whole);
-        };
+        let Some(preparation) = demand.preparation else { return Ok(whole) };
         // SAFETY: validation has kept the view inside its buffer, all of which `whole` holds.
-        unsafe { preparation.run(&self.store.device.open, whole.at(view.byte_range().start)) }
+        unsafe { preparation.run(&self.store.device.open, whole.at(demand.view_start)) }
     }
 
     /// What the store calls a form.

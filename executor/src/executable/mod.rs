@@ -178,7 +178,7 @@ impl Executable {
             self.claims.push(if !written {
                 buffer.claim_read()
             } else if self.ports[index].spec.role == Role::InOut {
-                Claim::update(&buffer.block.resource)
+                buffer.claim_update()
             } else {
                 buffer.claim_write()
             });
@@ -186,7 +186,7 @@ impl Executable {
         if let Some(missing) = self.ports.iter().find(|port| port.bound.is_none()) {
             return Err(self.misbound(&missing.spec.name, "is missing"));
         }
-        self.claims.extend(self.state.values().map(|state| Claim::update(&state.block.resource)));
+        self.claims.extend(self.state.values().map(Buffer::claim_update));
         self.claims.extend(self.owned.iter().map(Claim::write));
         self.claims.extend(self.member().and_then(|_| self.device.claim_communicator()));
         Ok(())

@@ -8,8 +8,9 @@ use std::{fmt, ptr, slice};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 use stream_executor_abi::MAX_ARGUMENTS;
-use stream_executor_sdk::{self as sdk, ALIGNMENT, Direction, Space, quoted};
+use stream_executor_sdk::{self as sdk, Direction, Space, quoted};
 
+use super::bump::Bump;
 use crate::base::error::list;
 use crate::plugin::RawStream;
 use crate::runtime::allocator::Block;
@@ -124,24 +125,21 @@ impl Staging {
     fn new(device: &Device, descriptor: &Descriptor) -> Result<Self> {
         check_descriptor(descriptor)?;
         let mut operands = Vec::new();
-        let mut bytes = 0usize;
+        let mut layout = Bump::default();
         for (index, operand) in descriptor.operands.iter().enumerate() {
             if operand.same_as.is_some() {
                 continue;
             }
             let is_in_place = descriptor.operands.iter().any(|other| other.same_as == Some(index));
-            let staged = StagedOperand {
+            operands.push(StagedOperand {
                 name: operand.name.clone(),
                 layout: operand.layout.clone(),
                 is_read: is_in_place || operand.access != Access::Write,
                 is_written: operand.is_written(),
-                offset: bytes,
-            };
-            let padded = staged.bytes().checked_next_multiple_of(ALIGNMENT);
-            bytes = bytes.saturating_add(padded.unwrap_or(usize::MAX));
-            operands.push(staged);
+                offset: layout.take(operand.byte_range().len()),
+            });
         }
-        let memory = device.open.allocate(Space::Pinned, bytes)?;
+        let memory = device.open.allocate(Space::Pinned, layout.bytes)?;
         Ok(Self { op: descriptor.op.clone(), operands, memory })
     }
 
@@ -266,7 +264,7 @@ impl Stream {
             claims.push(if !is_written {
                 buffer.claim_read()
             } else if operand.is_read || operand.bytes() < buffer.bytes() {
-                Claim::update(&buffer.block.resource)
+                buffer.claim_update()
             } else {
                 buffer.claim_write()
             });

@@ -222,7 +222,7 @@ impl Stream {
             claims.push(match (written, replaces_all) {
                 (false, _) => buffer.claim_read(),
                 (true, true) => buffer.claim_write(),
-                (true, false) => Claim::update(&buffer.block.resource),
+                (true, false) => buffer.claim_update(),
             });
         }
         if let Some(missing) = plan.parameters().find(|operand| addresses[operand.index] == 0) {

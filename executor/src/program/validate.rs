@@ -8,6 +8,7 @@ use stream_executor_sdk::ops::{Invalid, Op, Schema};
 use stream_executor_sdk::{Operand, quoted};
 
 use super::{BufferSpec, Node, Program, Role, custom_call, unwritten};
+use crate::base::ranges::overlap;
 use crate::planning::descriptor::normalize;
 use crate::{Error, Result};
 
@@ -179,7 +180,8 @@ fn find_in_place(node: &mut Node, buffers: &[BufferSpec]) -> Result<(), Invalid>
         for other in 0..operands.len() {
             let target = &operands[written];
             let operand = &operands[other];
-            if other == written || node.buffers[other] != buffer || !ranges_meet(target, operand) {
+            let shares_buffer = other != written && node.buffers[other] == buffer;
+            if !shares_buffer || !overlap(&target.byte_range(), &operand.byte_range()) {
                 continue;
             }
             if operand.is_written() || node.host.is_some() || !operand.is_same_view(target) {
@@ -194,11 +196,4 @@ fn find_in_place(node: &mut Node, buffers: &[BufferSpec]) -> Result<(), Invalid>
         }
     }
     Ok(())
-}
-
-/// Whether the address ranges of two views of one buffer have a byte in common.
-fn ranges_meet(a: &Operand, b: &Operand) -> bool {
-    let a = a.byte_range();
-    let b = b.byte_range();
-    a.start.max(b.start) < a.end.min(b.end)
 }

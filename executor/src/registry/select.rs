@@ -64,8 +64,9 @@ impl Registry {
         local_rank: Option<usize>,
     ) -> Result<Vec<Device>> {
         let names_devices = names.contains([',', ':']);
-        let (Some(rank), false) = (local_rank, names_devices) else {
-            return names.split(',').map(|name| self.open_for(name.trim(), kinds)).collect();
+        let rank = match local_rank {
+            Some(rank) if !names_devices => rank,
+            _ => return names.split(',').map(|name| self.open_for(name.trim(), kinds)).collect(),
         };
         let platform = match names {
             "auto" => self.open_for(names, kinds)?.platform().to_owned(),

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use stream_executor_sdk::{Direction, quoted};
 
+use crate::base::ranges::overlap;
 use crate::runtime::allocator::Block;
 use crate::runtime::order::Claim;
 use crate::{DType, Device, Element, Error, Layout, Result, Tensor};
@@ -194,8 +195,12 @@ impl Buffer {
 
     /// The claim of work that writes all its elements.
     pub(crate) fn claim_write(&self) -> Claim {
-        let resource = &self.block.resource;
-        if self.is_partial { Claim::update(resource) } else { Claim::write(resource) }
+        if self.is_partial { self.claim_update() } else { Claim::write(&self.block.resource) }
+    }
+
+    /// The claim of work that writes it, and reads or keeps some of its old elements.
+    pub(crate) fn claim_update(&self) -> Claim {
+        Claim::update(&self.block.resource)
     }
 
     /// Whether this handle, or its memory, may not be written.
@@ -239,10 +244,9 @@ impl Buffer {
     }
 
     fn overlaps(&self, other: &Self) -> bool {
-        let start = self.address().max(other.address());
-        let end = (self.address() + self.bytes()).min(other.address() + other.bytes());
+        let range = |buffer: &Self| buffer.address()..buffer.address() + buffer.bytes();
         // Two devices may use the same addresses for different memory.
-        self.device == other.device && start < end
+        self.device == other.device && overlap(&range(self), &range(other))
     }
 }
 

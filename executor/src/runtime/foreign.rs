@@ -99,7 +99,7 @@ impl Stream {
         for buffer in writes {
             self.device().check_owns(buffer.device(), || "the buffer".to_owned())?;
             buffer.check_writable(|| "the buffer".to_owned())?;
-            claims.push(Claim::update(&buffer.block.resource));
+            claims.push(buffer.claim_update());
         }
         self.submit(&mut claims, |_| Ok(()))
     }

@@ -7,6 +7,7 @@ use stream_executor_sdk::ops::Map;
 
 use super::fusion::Pair;
 use crate::DType;
+use crate::base::ranges::overlap;
 use crate::compiler::expression::{Expression, Term, TermId, Terms};
 use crate::compiler::graph::{Edge, Graph, Instruction};
 
@@ -74,10 +75,8 @@ fn rounding_to(dtype: DType) -> Option<Unary> {
 
 /// Whether writing `out` may overwrite an element of `input` before it is read.
 fn is_clobbered(graph: &Graph<'_>, input: &Edge<'_>, out: &Edge<'_>) -> bool {
-    let read = input.view.byte_range();
-    let written = out.view.byte_range();
     graph.buffer_of(input.value) == graph.buffer_of(out.value)
-        && read.start.max(written.start) < read.end.min(written.end)
+        && overlap(&input.view.byte_range(), &out.view.byte_range())
         && !input.view.is_same_view(&out.view)
 }
 
