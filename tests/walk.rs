@@ -48,6 +48,12 @@ fn codec(dtype: DType) -> Codec {
         DType::I32 => primitive!(i32, [i32::MIN.into(), i32::MAX.into()]),
         DType::I64 => primitive!(i64, [i64::MIN as f64, 2f64.powi(53) - 1.0]),
         DType::U8 => primitive!(u8, [1.0, 255.0]),
+        DType::Bool => primitive!(u8, [0.0, 1.0]),
+        DType::I8 => primitive!(i8, [-128.0, 127.0]),
+        DType::I16 => primitive!(i16, [-32768.0, 32767.0]),
+        DType::U16 => primitive!(u16, [1.0, 65535.0]),
+        DType::U32 => primitive!(u32, [1.0, u32::MAX.into()]),
+        DType::U64 => primitive!(u64, [2f64.powi(53) - 1.0, 1.5 * 2f64.powi(63)]),
         other => panic!("add the type {other} to `codec`"),
     }
 }
@@ -75,6 +81,36 @@ fn unary(operator: Unary, x: f64) -> f64 {
             0.5 * x * (1.0 + inner.tanh())
         }
         Unary::Silu => x * sigmoid,
+        Unary::RoundF32 => (x as f32).into(),
+        Unary::Round => x.round_ties_even(),
+        Unary::Ceil => x.ceil(),
+        Unary::Trunc => x.trunc(),
+        Unary::Sign => x.signum(),
+        Unary::Log1p => (1.0 + x).ln(),
+        Unary::Expm1 => x.exp() - 1.0,
+        Unary::Softplus => (1.0 + x.exp()).ln(),
+        Unary::Tan => x.tan(),
+        Unary::Asin => x.asin(),
+        Unary::Acos => x.acos(),
+        Unary::Atan => x.atan(),
+        Unary::Sinh => x.sinh(),
+        Unary::Cosh => x.cosh(),
+        Unary::Asinh => x.asinh(),
+        Unary::Acosh => x.acosh(),
+        Unary::Atanh => x.atanh(),
+        Unary::IsNan | Unary::IsInf | Unary::Not => 0.0,
+        Unary::BitNot => -1.0 - x,
+        Unary::ToBool => 1.0,
+        Unary::ToI8 | Unary::ToI16 | Unary::ToI32 | Unary::ToI64 => x.trunc(),
+        // The negative integers among the samples wrap, and the negative fractions saturate.
+        Unary::ToU8 | Unary::ToU16 | Unary::ToU32 | Unary::ToU64 if x.fract() != 0.0 => {
+            x.trunc().max(0.0)
+        }
+        Unary::ToU8 => (x as i64 as u8).into(),
+        Unary::ToU16 => (x as i64 as u16).into(),
+        Unary::ToU32 => (x as i64 as u32).into(),
+        // It wraps again as it is stored.
+        Unary::ToU64 => x,
         Unary::RoundF16 => f16::from_f64(x).to_f64(),
         Unary::RoundBf16 => bf16::from_f64(x).to_f64(),
         other => panic!("add the operator `{}` to `unary`", other.name()),
@@ -87,7 +123,18 @@ fn binary(operator: Binary, a: f64, b: f64) -> f64 {
         Binary::Add => a + b,
         Binary::Subtract => a - b,
         Binary::Multiply => a * b,
-        Binary::Divide => a / b,
+        Binary::Divide if a.fract() != 0.0 => a / b,
+        Binary::Divide | Binary::Div => (a / b).trunc(),
+        Binary::Rem => a % b,
+        Binary::Mod => a.rem_euclid(b),
+        Binary::And | Binary::Or => 1.0,
+        Binary::Xor => 0.0,
+        Binary::BitAnd => (a as i64 & b as i64) as f64,
+        Binary::BitOr => (a as i64 | b as i64) as f64,
+        Binary::BitXor => (a as i64 ^ b as i64) as f64,
+        Binary::ShiftLeft => a * b.exp2(),
+        Binary::ShiftRight => (a / b.exp2()).floor(),
+        Binary::RandomBits => split_mix(split_mix(0, a as i64), b as i64) as f64,
         Binary::LessEqual => f64::from(a <= b),
         Binary::Less => f64::from(a < b),
         Binary::GreaterEqual => f64::from(a >= b),
@@ -99,6 +146,12 @@ fn binary(operator: Binary, a: f64, b: f64) -> f64 {
         Binary::Max => a.max(b),
         other => panic!("add the operator `{}` to `binary`", other.name()),
     }
+}
+
+fn split_mix(state: i64, counter: i64) -> i64 {
+    let mix = |z: u64, shift: u32, factor: u64| (z ^ z >> shift).wrapping_mul(factor);
+    let z = state.wrapping_add((counter + 1).wrapping_mul(-0x61c8_8646_80b5_83eb)) as u64;
+    mix(mix(mix(z, 30, 0xbf58_476d_1ce4_e5b9), 27, 0x94d0_49bb_1331_11eb), 31, 1) as i64
 }
 
 /// The Taylor series, which is accurate for the small arguments here.
@@ -140,7 +193,10 @@ fn example(op: &str, dtype: DType) -> Descriptor {
         }
         "fft" => from_x.write("out", matrix).set("mode", "fft"),
         "map" => start.read("inputs.a", matrix.clone()).write("out", matrix).set("expr", "1 - a"),
-        "reduce" => from_x.write("out", data(&[2])).set("mode", "sum").set("axes", [1]),
+        "reduce" => from_x
+            .write("out", data(&[2]))
+            .set("mode", if dtype == DType::Bool { "max" } else { "sum" })
+            .set("axes", [1]),
         "gather" => {
             start.read("table", matrix).read("indices", indices).write("out", data(&[1, 4]))
         }
@@ -148,6 +204,38 @@ fn example(op: &str, dtype: DType) -> Descriptor {
             let inputs = start.read("updates", data(&[1, 4])).read("indices", indices);
             inputs.with("out", Access::Update, matrix)
         }
+        "gather_elements" => {
+            let indices = Layout::dense(DType::I32, [1, 4]);
+            start.read("table", matrix).read("indices", indices).write("out", data(&[1, 4]))
+        }
+        "gather_nd" => {
+            start.read("table", matrix).read("indices", indices).write("out", data(&[4]))
+        }
+        "scatter_elements" => {
+            let indices = Layout::dense(DType::I32, [1, 4]);
+            let inputs = start.read("updates", data(&[1, 4])).read("indices", indices);
+            inputs.with("out", Access::Update, matrix).set("mode", "add")
+        }
+        "scatter_nd" => {
+            let inputs = start.read("updates", data(&[4])).read("indices", indices);
+            inputs.with("out", Access::Update, matrix).set("mode", "max")
+        }
+        "scan" => from_x.write("out", matrix).set("mode", "product"),
+        "sort" => from_x.write("out", data(&[2, 3])),
+        "resize" => from_x.write("out", data(&[3, 4])).set("mode", "linear"),
+        "grid_sample" => {
+            let inputs = start.read("x", image).read("grid", data(&[1, 3, 1]));
+            inputs.write("out", data(&[1, 3, 2])).set("mode", "linear")
+        }
+        "quantized_gemm" => {
+            let inputs = start.read("a", matrix).read("b", Layout::dense(DType::U8, [3, 2]));
+            let product = inputs.read("scales", data(&[3, 1])).write("out", data(&[2, 3]));
+            product.set("bits", 4).set("block", 8)
+        }
+        "integer_gemm" => start
+            .read("a", matrix)
+            .read("b", data(&[4, 3]))
+            .write("out", Layout::dense(DType::I32, [2, 3])),
         "all_reduce" => from_x.write("out", matrix).set("mode", "sum"),
         "all_gather" => from_x.write("out", data(&[1, 2, 4])),
         "reduce_scatter" => {
@@ -309,7 +397,8 @@ pub fn every_operator(device: &Device) {
                 cases.push(case);
                 expected.push(values);
             } else {
-                assert!(dtype.is_integer(), "{} is not valid", case.descriptor);
+                let takes_bits = ["bit", "shift"].iter().any(|word| expr.contains(word));
+                assert!(dtype.is_integer() || takes_bits, "{} is not valid", case.descriptor);
             }
         };
         for &operator in Unary::ALL {
@@ -358,8 +447,14 @@ pub fn every_op(device: &Device) {
             let case = Case::with_zeros_and_ones(example(schema.op, dtype));
             if case.is_valid() {
                 let single = if dtype.is_complex() { DType::C64 } else { DType::F32 };
+                let mut model = example(schema.op, single);
+                match schema.op {
+                    "integer_gemm" => model = example("gemm", single),
+                    "reduce" => model.attributes.clone_from(&case.descriptor.attributes),
+                    _ => {}
+                }
                 cases.push(case);
-                in_single_precision.push(Case::with_zeros_and_ones(example(schema.op, single)));
+                in_single_precision.push(Case::with_zeros_and_ones(model));
             }
         }
         assert!(cases.len() > before, "the example of `{}` is valid in no type", schema.op);

@@ -53,13 +53,13 @@ extern crate stream_executor_rocm as _;
 #[doc = include_str!(concat!("../", env!("CARGO_PKG_README")))]
 struct Readme;
 
-pub use base::element::Element;
+pub use base::element::{Bool, Element};
 pub use base::error::{Error, LoadFailure, PassedOver, Result};
 pub use base::options::{Options, Progress};
 pub use base::pass::Pass;
 #[doc(hidden)]
 pub use base::replace::replace_file;
-pub use base::tensors::{Tensor, Tensors};
+pub use base::tensors::{Tensor, TensorFile, Tensors};
 pub use half::{bf16, f16};
 pub use num_complex::{Complex32, Complex64};
 pub use planning::KernelSource;
@@ -77,7 +77,9 @@ pub use runtime::dlpack;
 pub use runtime::event::Event;
 pub use runtime::host_buffer::HostBuffer;
 pub use runtime::stream::Stream;
-pub use stream_executor_sdk::ops::{Activation, Combine, Precision};
+pub use stream_executor_sdk::ops::{
+    Activation, Combine, Interpolation, Outside, Precision, ScatterMode,
+};
 pub use stream_executor_sdk::{
     ALIGNMENT, Access, Attribute, DType, Descriptor, DeviceInfo, Kind, Layout, Operand,
 };

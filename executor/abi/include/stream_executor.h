@@ -52,7 +52,10 @@ enum {
   SE_DEVICE_LOST = 9         /* the device has failed for good */
 };
 
-enum { SE_F16, SE_BF16, SE_F32, SE_F64, SE_C64, SE_C128, SE_I32, SE_I64, SE_U8 };
+enum {
+  SE_F16, SE_BF16, SE_F32, SE_F64, SE_C64, SE_C128, SE_I32, SE_I64, SE_U8,
+  SE_BOOL /* one byte, true unless 0 */, SE_I8, SE_I16, SE_U16, SE_U32, SE_U64
+};
 enum { SE_READ, SE_WRITE, SE_UPDATE /* written in part; the rest is kept */ };
 enum { SE_INTEGER, SE_REAL, SE_TEXT, SE_INTEGERS };
 enum { SE_DEVICE_MEMORY, SE_PINNED_MEMORY };

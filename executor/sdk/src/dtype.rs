@@ -1,6 +1,7 @@
 //! The types of elements.
 
 use std::fmt;
+use std::ops::RangeInclusive;
 use std::str::FromStr;
 
 use stream_executor_abi as abi;
@@ -49,6 +50,18 @@ dtypes! {
     I64 = abi::I64, "i64";
     /// A byte.
     U8 = abi::U8, "u8";
+    /// A byte that is true unless it is 0. Arithmetic sees it as the integer 0 or 1.
+    Bool = abi::BOOL, "bool";
+    /// A signed 8-bit integer.
+    I8 = abi::I8, "i8";
+    /// A signed 16-bit integer.
+    I16 = abi::I16, "i16";
+    /// An unsigned 16-bit integer.
+    U16 = abi::U16, "u16";
+    /// An unsigned 32-bit integer.
+    U32 = abi::U32, "u32";
+    /// An unsigned 64-bit integer.
+    U64 = abi::U64, "u64";
 }
 
 /// The kind of number that a type holds.
@@ -56,17 +69,19 @@ dtypes! {
 enum Category {
     Float,
     Complex,
-    Integer,
+    Signed,
+    Unsigned,
+    Bool,
 }
 
 impl DType {
     /// The size of one element in bytes.
     pub const fn size(self) -> usize {
         match self {
-            Self::U8 => 1,
-            Self::F16 | Self::Bf16 => 2,
-            Self::F32 | Self::I32 => 4,
-            Self::F64 | Self::C64 | Self::I64 => 8,
+            Self::Bool | Self::I8 | Self::U8 => 1,
+            Self::F16 | Self::Bf16 | Self::I16 | Self::U16 => 2,
+            Self::F32 | Self::I32 | Self::U32 => 4,
+            Self::F64 | Self::C64 | Self::I64 | Self::U64 => 8,
             Self::C128 => 16,
         }
     }
@@ -75,7 +90,9 @@ impl DType {
         match self {
             Self::F16 | Self::Bf16 | Self::F32 | Self::F64 => Category::Float,
             Self::C64 | Self::C128 => Category::Complex,
-            Self::I32 | Self::I64 | Self::U8 => Category::Integer,
+            Self::I8 | Self::I16 | Self::I32 | Self::I64 => Category::Signed,
+            Self::U8 | Self::U16 | Self::U32 | Self::U64 => Category::Unsigned,
+            Self::Bool => Category::Bool,
         }
     }
 
@@ -95,9 +112,30 @@ impl DType {
         matches!(self.category(), Category::Complex)
     }
 
-    /// Whether this is an integer type.
+    /// Whether this is an integer type. `bool` counts as one.
     pub const fn is_integer(self) -> bool {
-        matches!(self.category(), Category::Integer)
+        matches!(self.category(), Category::Signed | Category::Unsigned | Category::Bool)
+    }
+
+    /// The values of an integer type.
+    pub const fn integer_range(self) -> Option<RangeInclusive<i128>> {
+        let count = 1i128 << (8 * self.real().size());
+        match self.category() {
+            Category::Signed => Some(-count / 2..=count / 2 - 1),
+            Category::Unsigned => Some(0..=count - 1),
+            Category::Bool => Some(0..=1),
+            Category::Float | Category::Complex => None,
+        }
+    }
+
+    /// The type that its elements are computed in: `f32`, `f64`, `i64` or `u64`. A complex type
+    /// is computed part by part.
+    pub const fn arithmetic(self) -> Self {
+        match self {
+            Self::U64 => Self::U64,
+            _ if self.is_integer() => Self::I64,
+            _ => self.real().accumulator(),
+        }
     }
 
     /// The type of each part of a complex type. Any other type is its own.
@@ -105,18 +143,13 @@ impl DType {
         match self {
             Self::C64 => Self::F32,
             Self::C128 => Self::F64,
-            Self::F16 | Self::Bf16 | Self::F32 | Self::F64 => self,
-            Self::I32 | Self::I64 | Self::U8 => self,
+            _ => self,
         }
     }
 
     /// The type that sums are kept in: `f32` for the 16-bit floats, else the type itself.
     pub const fn accumulator(self) -> Self {
-        match self {
-            Self::F16 | Self::Bf16 => Self::F32,
-            Self::F32 | Self::F64 | Self::C64 | Self::C128 => self,
-            Self::I32 | Self::I64 | Self::U8 => self,
-        }
+        if self.is_16_bit_float() { Self::F32 } else { self }
     }
 }
 

@@ -3,7 +3,12 @@
 //! Text is parsed into [`Step`]s, which hold only numbers and enums. Kernels are generated from
 //! those, so no text of a program ever reaches a compiler.
 
-use crate::quoted;
+mod parse;
+mod typed;
+
+pub use typed::{TypedExpr, TypedStep};
+
+use crate::DType;
 
 macro_rules! named {
     ($(#[$doc:meta])* $type:ident { $($variant:ident $name:literal),* $(,)? }) => {
@@ -43,6 +48,11 @@ named! {
         Negate "-", Abs "abs", Sqrt "sqrt", Rsqrt "rsqrt", Exp "exp", Log "log", Sin "sin",
         Cos "cos", Tanh "tanh", Erf "erf", Floor "floor", Sigmoid "sigmoid", Relu "relu",
         Gelu "gelu", GeluTanh "gelu_tanh", Silu "silu", RoundF16 "round_f16", RoundBf16 "round_bf16",
+        RoundF32 "round_f32", Round "round", Ceil "ceil", Trunc "trunc", Sign "sign",
+        Log1p "log1p", Expm1 "expm1", Softplus "softplus", Tan "tan", Asin "asin", Acos "acos",
+        Atan "atan", Sinh "sinh", Cosh "cosh", Asinh "asinh", Acosh "acosh", Atanh "atanh",
+        IsNan "is_nan", IsInf "is_inf", Not "not", BitNot "bit_not", ToBool "bool", ToI8 "i8",
+        ToI16 "i16", ToI32 "i32", ToI64 "i64", ToU8 "u8", ToU16 "u16", ToU32 "u32", ToU64 "u64",
     }
 }
 
@@ -52,6 +62,37 @@ named! {
     Binary {
         Add "+", Subtract "-", Multiply "*", Divide "/", LessEqual "<=", Less "<",
         GreaterEqual ">=", Greater ">", Equal "==", NotEqual "!=", Pow "pow", Min "min", Max "max",
+        Div "div", Rem "rem", Mod "mod", And "and", Or "or", Xor "xor", BitAnd "bit_and",
+        BitOr "bit_or", BitXor "bit_xor", ShiftLeft "shift_left", ShiftRight "shift_right",
+        RandomBits "random_bits",
+    }
+}
+
+/// The function that gives a value as each real type holds it. `f64` holds every value as it is.
+const CASTS: &[(DType, Unary)] = &[
+    (DType::F16, Unary::RoundF16),
+    (DType::Bf16, Unary::RoundBf16),
+    (DType::F32, Unary::RoundF32),
+    (DType::Bool, Unary::ToBool),
+    (DType::I8, Unary::ToI8),
+    (DType::I16, Unary::ToI16),
+    (DType::I32, Unary::ToI32),
+    (DType::I64, Unary::ToI64),
+    (DType::U8, Unary::ToU8),
+    (DType::U16, Unary::ToU16),
+    (DType::U32, Unary::ToU32),
+    (DType::U64, Unary::ToU64),
+];
+
+impl Unary {
+    /// The function that gives a value as `dtype` holds it, if there is one.
+    pub fn cast_to(dtype: DType) -> Option<Self> {
+        CASTS.iter().find(|&&(target, _)| target == dtype).map(|&(_, cast)| cast)
+    }
+
+    /// The type that this function casts to, if it is a cast.
+    pub fn cast_target(self) -> Option<DType> {
+        CASTS.iter().find(|&&(_, cast)| cast == self).map(|&(target, _)| target)
     }
 }
 
@@ -60,7 +101,7 @@ named! {
 pub enum Step {
     /// Pushes a number. Only float expressions have it.
     Real(f64),
-    /// Pushes a whole number. Only integer expressions have it.
+    /// Pushes a whole number. A float expression has it only for one that no `f64` holds.
     Integer(i64),
     /// Pushes the element of the input at this place in the list.
     Input(usize),
@@ -72,6 +113,18 @@ pub enum Step {
     Binary(Binary),
     /// Replaces a condition and two values with the first if the condition is not 0, else the second.
     Select,
+}
+
+impl Step {
+    /// The number of values that it takes off the stack. It then pushes one.
+    pub const fn operands(self) -> usize {
+        match self {
+            Self::Real(_) | Self::Integer(_) | Self::Input(_) | Self::Index(_) => 0,
+            Self::Unary(_) => 1,
+            Self::Binary(_) => 2,
+            Self::Select => 3,
+        }
+    }
 }
 
 /// An expression in postfix order. It leaves one value on the stack.
@@ -104,13 +157,7 @@ impl Expr {
         if text.len() > Self::MAX_BYTES {
             return Err(format!("is {} bytes long; the limit is {}", text.len(), Self::MAX_BYTES));
         }
-        let mut parser =
-            Parser { text, rest: text.trim_start(), scope, steps: Vec::new(), level: 0 };
-        parser.comparison()?;
-        if !parser.rest.is_empty() {
-            return Err(parser.expected("an operator or the end"));
-        }
-        Ok(Self(parser.steps))
+        parse::steps(text, scope).map(Self)
     }
 
     /// The expression with these steps, which have to leave one value on the stack.
@@ -126,16 +173,7 @@ impl Expr {
 
     /// The most values that are on the stack at once.
     pub fn depth(&self) -> usize {
-        let heights = self.0.iter().scan(0, |height, step| {
-            *height = match step {
-                Step::Unary(_) => *height,
-                Step::Binary(_) => *height - 1,
-                Step::Select => *height - 2,
-                Step::Real(_) | Step::Integer(_) | Step::Input(_) | Step::Index(_) => *height + 1,
-            };
-            Some(*height)
-        });
-        heights.max().unwrap_or(0)
+        depth(self.0.iter().map(|step| step.operands()))
     }
 
     /// A text that parses to it unless it is too long, with `input` for the text of each input.
@@ -183,6 +221,15 @@ impl Expr {
     }
 }
 
+/// The most values that are on the stack at once, from the number of operands of each step.
+fn depth(operands: impl Iterator<Item = usize>) -> usize {
+    let heights = operands.scan(0, |height, taken| {
+        *height = *height + 1 - taken;
+        Some(*height)
+    });
+    heights.max().unwrap_or(0)
+}
+
 /// How firmly a text holds together beside an operator, from the weakest.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 enum Binding {
@@ -211,7 +258,8 @@ impl Infix {
             LessEqual | Less | GreaterEqual | Greater | Equal | NotEqual => {
                 Some(Self { result: Comparison, left: Sum, right: Sum })
             }
-            Pow | Min | Max => None,
+            Pow | Min | Max | Div | Rem | Mod | And | Or | Xor => None,
+            BitAnd | BitOr | BitXor | ShiftLeft | ShiftRight | RandomBits => None,
         }
     }
 }
@@ -223,182 +271,6 @@ pub(crate) fn is_identifier(name: &str) -> bool {
 
 fn is_word(c: char) -> bool {
     c.is_alphanumeric() || c == '_'
-}
-
-struct Parser<'a> {
-    text: &'a str,
-    rest: &'a str,
-    scope: Scope<'a>,
-    steps: Vec<Step>,
-    level: usize,
-}
-
-type Parsed<T = ()> = Result<T, String>;
-
-impl<'a> Parser<'a> {
-    fn take(&mut self, bytes: usize) -> &'a str {
-        let (token, rest) = self.rest.split_at(bytes);
-        self.rest = rest.trim_start();
-        token
-    }
-
-    fn eat(&mut self, token: &str) -> bool {
-        let found = self.rest.starts_with(token);
-        if found {
-            self.take(token.len());
-        }
-        found
-    }
-
-    fn expect(&mut self, token: &str) -> Parsed {
-        if self.eat(token) { Ok(()) } else { Err(self.expected(&format!("`{token}`"))) }
-    }
-
-    fn expected(&self, what: &str) -> String {
-        let column = self.text[..self.text.len() - self.rest.len()].chars().count() + 1;
-        let found = if self.rest.is_empty() { "the end".to_owned() } else { quoted(self.rest) };
-        format!("needs {what} at column {column}, not {found}")
-    }
-
-    fn operator(&mut self, choices: &[Binary]) -> Option<Binary> {
-        choices.iter().copied().find(|choice| self.eat(choice.name()))
-    }
-
-    fn push(&mut self, step: Step) -> Parsed {
-        use Binary::*;
-        let float_only = match step {
-            Step::Unary(Unary::Negate | Unary::Abs) => None,
-            Step::Unary(function) => Some(function.name()),
-            Step::Binary(operator @ (Divide | Pow)) => Some(operator.name()),
-            Step::Binary(Add | Subtract | Multiply | Min | Max) => None,
-            Step::Binary(LessEqual | Less | GreaterEqual | Greater | Equal | NotEqual) => None,
-            Step::Real(_) | Step::Integer(_) | Step::Input(_) | Step::Index(_) => None,
-            Step::Select => None,
-        };
-        if let (Some(name), true) = (float_only, self.scope.integer) {
-            return Err(format!("uses `{name}` on integers; make `out` or an input a float"));
-        }
-        self.steps.push(step);
-        Ok(())
-    }
-
-    fn comparison(&mut self) -> Parsed {
-        use Binary::*;
-        const COMPARISONS: &[Binary] = &[LessEqual, Less, GreaterEqual, Greater, Equal, NotEqual];
-        self.sum()?;
-        if let Some(operator) = self.operator(COMPARISONS) {
-            self.sum()?;
-            self.push(Step::Binary(operator))?;
-            if self.operator(COMPARISONS).is_some() {
-                return Err("chains comparisons; write `(a < b) * (b < c)`".to_owned());
-            }
-        }
-        Ok(())
-    }
-
-    fn sum(&mut self) -> Parsed {
-        self.chain(&[Binary::Add, Binary::Subtract], Self::product)
-    }
-
-    fn product(&mut self) -> Parsed {
-        self.chain(&[Binary::Multiply, Binary::Divide], Self::value)
-    }
-
-    fn chain(&mut self, operators: &[Binary], operand: fn(&mut Self) -> Parsed) -> Parsed {
-        operand(self)?;
-        while let Some(operator) = self.operator(operators) {
-            operand(self)?;
-            self.push(Step::Binary(operator))?;
-        }
-        Ok(())
-    }
-
-    fn nested(&mut self, parse: fn(&mut Self) -> Parsed) -> Parsed {
-        if self.level == Expr::MAX_LEVELS {
-            return Err(format!("nests deeper than the limit of {} levels", Expr::MAX_LEVELS));
-        }
-        self.level += 1;
-        parse(self)?;
-        self.level -= 1;
-        Ok(())
-    }
-
-    fn value(&mut self) -> Parsed {
-        if self.eat("-") {
-            self.nested(Self::value)?;
-            return self.push(Step::Unary(Unary::Negate));
-        }
-        if self.eat("(") {
-            self.nested(Self::comparison)?;
-            return self.expect(")");
-        }
-        if self.rest.starts_with(|c: char| c.is_ascii_digit() || c == '.') {
-            return self.number();
-        }
-        let name = self.take(self.rest.find(|c| !is_word(c)).unwrap_or(self.rest.len()));
-        if name.is_empty() {
-            return Err(self.expected("a value"));
-        }
-        if self.eat("(") {
-            return self.call(name);
-        }
-        let input = self.scope.inputs.iter().position(|&input| input == name);
-        self.push(Step::Input(input.ok_or_else(|| {
-            format!("names {}, which is not one of the thunk's `inputs`", quoted(name))
-        })?))
-    }
-
-    fn number_text(&mut self) -> &'a str {
-        let mut previous = ' ';
-        let end = self.rest.find(|c: char| {
-            let in_exponent = matches!(std::mem::replace(&mut previous, c), 'e' | 'E');
-            !(is_word(c) || c == '.' || (in_exponent && matches!(c, '+' | '-')))
-        });
-        self.take(end.unwrap_or(self.rest.len()))
-    }
-
-    fn number(&mut self) -> Parsed {
-        let text = self.number_text();
-        let real: f64 = text.parse().map_err(|_| format!("has {}, no number", quoted(text)))?;
-        if !self.scope.integer {
-            return self.push(Step::Real(real));
-        }
-        let whole = (real.fract() == 0.0 && real < 2f64.powi(63)).then_some(real as i64);
-        self.push(Step::Integer(text.parse().ok().or(whole).ok_or_else(|| {
-            format!("has {}, but integer arithmetic needs whole `i64` numbers", quoted(text))
-        })?))
-    }
-
-    fn call(&mut self, name: &str) -> Parsed {
-        if name == "index" {
-            let text = self.number_text();
-            let rank = self.scope.rank;
-            let axis = (0..rank).find(|&axis| text.parse() == Ok(axis as f64));
-            self.push(Step::Index(axis.ok_or_else(|| {
-                format!("asks for `index` along {}, but `out` has {rank} axes", quoted(text))
-            })?))?;
-            return self.expect(")");
-        }
-        let (step, wanted) = if let Some(&unary) = Unary::ALL.iter().find(|f| f.name() == name) {
-            (Step::Unary(unary), 1)
-        } else if let Some(&binary) = Binary::ALL.iter().find(|f| f.name() == name) {
-            (Step::Binary(binary), 2)
-        } else if name == "select" {
-            (Step::Select, 3)
-        } else {
-            return Err(format!("calls {}, which is no known function", quoted(name)));
-        };
-        let mut given = 0;
-        while given == 0 || self.eat(",") {
-            self.nested(Self::comparison)?;
-            given += 1;
-        }
-        self.expect(")")?;
-        if given != wanted {
-            return Err(format!("gives `{name}` {given} arguments; it takes {wanted}"));
-        }
-        self.push(step)
-    }
 }
 
 #[cfg(test)]
@@ -460,7 +332,7 @@ mod tests {
             ("a < b < 1", false, "chains"),
             ("index(2)", false, "2 axes"),
             ("1.2.3", false, "`1.2.3`"),
-            ("a / b", true, "`/`"),
+            ("sqrt(a)", true, "`sqrt`"),
             ("a * 0.5", true, "`0.5`"),
             (&nested(65), false, "64 levels"),
             (&"-".repeat(4000), false, "64 levels"),

@@ -138,6 +138,26 @@ impl Layout {
         Some(Self::strided(self.dtype, shape, strides).at(self.offset))
     }
 
+    /// The view whose axis `i` is this one's axis `order[i]`.
+    ///
+    /// # Panics
+    /// If `order` names an axis that the view lacks.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_axes(&self, order: impl IntoIterator<Item = usize>) -> Self {
+        let axes = order.into_iter().map(|axis| (self.shape[axis], self.strides[axis]));
+        let (shape, strides) = axes.unzip();
+        Self { shape, strides, ..*self }
+    }
+
+    /// Its axes as they lie in memory, from the one with the largest stride.
+    #[doc(hidden)]
+    pub fn axes_by_stride(&self) -> Vec<usize> {
+        let mut order: Vec<_> = (0..self.rank()).collect();
+        order.sort_by_key(|&axis| std::cmp::Reverse(self.strides[axis]));
+        order
+    }
+
     /// A complex view as its real parts, with a last axis of 2. A real view stays as it is.
     #[must_use]
     pub fn as_real(&self) -> Self {

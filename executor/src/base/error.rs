@@ -332,7 +332,18 @@ impl Error {
         Self::InvalidArgument { subject: subject.into(), reason: reason.into() }
     }
 
-    pub(crate) fn program(place: impl Into<String>, reason: impl Display) -> Self {
+    /// An [`Error::InvalidData`], whose message is `subject` followed by `reason`.
+    pub fn data(subject: impl Into<String>, reason: impl Into<String>) -> Self {
+        Self::InvalidData { subject: subject.into(), reason: reason.into() }
+    }
+
+    /// An [`Error::Unsupported`]: `subject` is valid, but cannot be served.
+    pub fn unsupported(subject: impl Into<String>, reason: impl Into<String>) -> Self {
+        Self::Unsupported { subject: subject.into(), reason: reason.into() }
+    }
+
+    /// An [`Error::InvalidProgram`], as for a host that reads programs in a format of its own.
+    pub fn program(place: impl Into<String>, reason: impl Display) -> Self {
         Self::InvalidProgram { place: place.into(), reason: reason.to_string() }
     }
 

@@ -12,7 +12,7 @@ use stream_executor_sdk::ops::Schema;
 
 use crate::program::Role;
 use crate::reference::array::{Array, positions};
-use crate::reference::compare::Tolerance;
+use crate::reference::{Tolerance, split_mix};
 use crate::{DType, Error, Kind, Layout, Program, Result, Tensor, Tensors};
 
 /// An operand: its view, who fills it, and with what.
@@ -164,7 +164,9 @@ impl Arg {
             match fill {
                 Fill::With(value) => array.set_real(at, value(position, random)),
                 Fill::Random | Fill::Poison if self.stored.is_integer() => {
-                    array.set_integer(at, bits as i64);
+                    // A `bool` is true for all but one of the patterns of bits.
+                    let bits = if self.stored == DType::Bool { bits >> 63 } else { bits };
+                    array.set_integer(at, bits.into());
                 }
                 Fill::Random => array.set_real(at, random),
                 Fill::Poison => array.set_real(at, f64::NAN),
@@ -190,10 +192,7 @@ struct Placement {
 
 /// The output function of SplitMix64.
 pub(super) fn scramble(counter: u64) -> u64 {
-    let mut bits = counter.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    bits = (bits ^ bits >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    bits = (bits ^ bits >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-    bits ^ bits >> 31
+    split_mix(0, counter)
 }
 
 /// A program under construction. Operands and fields go to its last thunk.

@@ -74,6 +74,14 @@ impl<'data> Store<'data> {
         Self { device: device.clone(), data, state: HashMap::new(), constants: HashMap::new() }
     }
 
+    /// Takes the constants and the initial state of later programs from `data`.
+    ///
+    /// A constant that some executable still uses is shared by its name, and is not read again. So
+    /// a tensor with other values needs another name.
+    pub fn set_data(&mut self, data: Tensors) {
+        self.data = Cow::Owned(data);
+    }
+
     /// Lets go of the state of this name. Its memory is freed with the last executable that uses
     /// it, and the next program that names it starts it anew.
     pub fn drop_state(&mut self, name: &str) -> Result<()> {

@@ -1,5 +1,7 @@
 //! How much the results of two right runs of a thunk may differ.
 
+use stream_executor_sdk::ops::ScatterMode;
+
 use crate::planning::lowered::LoweredOp;
 use crate::reference::Tolerance;
 use crate::{Attribute, DType, Descriptor};
@@ -36,7 +38,7 @@ impl Variation {
     pub fn of(descriptor: &Descriptor, op: &LoweredOp) -> Self {
         let repeatability = if op.calls.iter().all(|call| call.plan.is_reproducible) {
             Repeatability::Exact
-        } else if descriptor.op == "scatter" {
+        } else if is_replacing_scatter(descriptor) {
             // Among equal indices, any row may win.
             Repeatability::Racing
         } else {
@@ -68,6 +70,12 @@ impl Variation {
         let thunks = (self.depth + 1) as f64;
         (self.rounding * thunks.sqrt()).min(MAX_TOLERANCE)
     }
+}
+
+fn is_replacing_scatter(descriptor: &Descriptor) -> bool {
+    let replace = Attribute::from(ScatterMode::Replace);
+    descriptor.op.starts_with("scatter")
+        && descriptor.attribute("mode").is_none_or(|it| *it == replace)
 }
 
 /// The tolerance that `check` gives one op in this type. A type that has none must match exactly.

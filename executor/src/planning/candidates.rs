@@ -44,7 +44,7 @@ pub(super) fn log_passed_over(algorithm: &str, descriptor: &Descriptor, error: &
 impl Candidates {
     /// `descriptor` has been validated.
     pub fn new(library: &Library, descriptor: Descriptor) -> Result<Self> {
-        let schema = Schema::of(&descriptor.op).ok();
+        let schema = Schema::in_library(library.kind(), &descriptor.op);
         if schema.is_some_and(|schema| schema.kind == Kind::COLLECTIVES)
             && let Ok(Op::Collective(op)) = Op::parse(&descriptor)
         {

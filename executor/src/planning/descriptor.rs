@@ -4,22 +4,22 @@ use stream_executor_abi::MAX_ARGUMENTS;
 use stream_executor_sdk::ops::{Invalid, Op, SOURCE_KERNEL, Schema};
 use stream_executor_sdk::{ALIGNMENT, Operand};
 
-use crate::{Descriptor, Error, Result};
+use crate::{Descriptor, Error, Kind, Result};
 
 pub(super) fn invalid_descriptor(descriptor: &Descriptor, invalid: Invalid) -> Error {
     let Invalid { field, reason, .. } = invalid;
     Error::InvalidDescriptor { op: descriptor.op.clone(), field, reason }
 }
 
-/// A checked and normalized copy of a host's descriptor.
-pub(super) fn checked(given: &Descriptor) -> Result<Descriptor> {
+/// A checked and normalized copy of a host's descriptor for a library of `kind`.
+pub(super) fn checked(kind: &Kind, given: &Descriptor) -> Result<Descriptor> {
     let invalid = |invalid| invalid_descriptor(given, invalid);
     if given.op == SOURCE_KERNEL {
         return Err(invalid(Invalid::new("op", "needs `Device::compile_kernel`")));
     }
     let descriptor = with_checked_operands(given)?;
     // An op that the format lacks is for its plugin to check.
-    if Schema::of(&descriptor.op).is_ok() {
+    if Schema::in_library(kind, &descriptor.op).is_some() {
         Op::parse(&descriptor).map_err(invalid)?;
     }
     Ok(descriptor)

@@ -51,7 +51,7 @@ impl Library {
         descriptor: &Descriptor,
         constants: &[(&str, &Buffer)],
     ) -> Result<Plan> {
-        let mut descriptor = checked(descriptor)?;
+        let mut descriptor = checked(self.kind(), descriptor)?;
         for (name, _) in constants {
             let mut operands = descriptor.operands.iter_mut();
             let operand = operands.find(|operand| operand.name == *name);

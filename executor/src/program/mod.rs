@@ -20,6 +20,7 @@
 
 mod builder;
 mod custom_call;
+mod evaluate;
 mod host_op;
 mod json;
 pub(crate) mod thunk;
@@ -30,7 +31,7 @@ use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
-pub use builder::{Call, CustomCall, ProgramBuilder, Value, op};
+pub use builder::{Call, CustomCall, PadMode, ProgramBuilder, RotaryPairs, Sorted, Value, op};
 use stream_executor_sdk::ops::Schema;
 use stream_executor_sdk::{Operand, quoted};
 pub use thunk::{InitializedThunk, Thunk};
@@ -195,6 +196,12 @@ impl Node {
         Place { position, op: &self.descriptor.op, name: self.name.as_deref() }.to_string()
     }
 
+    /// Whether the program format defines its op, and neither a plugin nor the host does.
+    pub(crate) fn is_of_the_format(&self) -> bool {
+        let is_in_format = |kind| Schema::in_library(kind, &self.descriptor.op).is_some();
+        self.host.is_none() && self.custom_kind.as_ref().is_none_or(is_in_format)
+    }
+
     /// The kind of library that runs it. A host's thunk has none.
     pub(crate) fn kind(&self) -> Option<&Kind> {
         if self.host.is_some() {
@@ -222,6 +229,7 @@ impl Program {
     }
 
     /// Each thunk's descriptor, and the buffer behind each of its operands.
+    #[cfg(test)]
     pub(crate) fn operations(&self) -> impl Iterator<Item = (&Descriptor, &[usize])> {
         self.thunks.iter().map(|node| (&node.descriptor, node.buffers.as_slice()))
     }

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::fmt::Display;
 use std::panic::Location;
 
-use stream_executor_sdk::ops::{Invalid, Op, Schema};
+use stream_executor_sdk::ops::{Invalid, Op};
 use stream_executor_sdk::{Operand, quoted};
 
 use super::{BufferSpec, Node, Program, Role, custom_call, unwritten};
@@ -111,11 +111,7 @@ pub(crate) fn check_alone(node: &mut Node, buffers: &[BufferSpec]) -> Result<Opt
 
     // Plugins trust the descriptor of any op of the format, so a custom call with such a target
     // is checked as that op.
-    let is_plugins_own = node.custom_kind.is_some() && Schema::of(&node.descriptor.op).is_err();
-    if node.host.is_some() || is_plugins_own {
-        return Ok(None);
-    }
-    Op::parse(&node.descriptor).map(Some)
+    if node.is_of_the_format() { Op::parse(&node.descriptor).map(Some) } else { Ok(None) }
 }
 
 /// Checks the next thunk, and marks the buffers that it writes in `filled`.

@@ -15,9 +15,12 @@ enum Scalar {
     Bf16,
     F32,
     F64,
-    I32,
-    I64,
-    U8,
+    Bool,
+    /// Any other integer type, with its least and its greatest value.
+    Integer {
+        least: i128,
+        greatest: i128,
+    },
 }
 
 impl Scalar {
@@ -28,12 +31,33 @@ impl Scalar {
             DType::Bf16 => Ok(Self::Bf16),
             DType::F32 | DType::C64 => Ok(Self::F32),
             DType::F64 | DType::C128 => Ok(Self::F64),
-            DType::I32 => Ok(Self::I32),
-            DType::I64 => Ok(Self::I64),
-            DType::U8 => Ok(Self::U8),
-            other => Err(unknown("type", other.name())),
+            DType::Bool => Ok(Self::Bool),
+            other => {
+                let range = other.integer_range().ok_or_else(|| unknown("type", other.name()))?;
+                Ok(Self::Integer { least: *range.start(), greatest: *range.end() })
+            }
         }
     }
+}
+
+/// A number of any real type, exactly.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+pub(crate) enum Number {
+    Real(f64),
+    Integer(i128),
+}
+
+impl Number {
+    pub fn is_nan(self) -> bool {
+        matches!(self, Self::Real(value) if value.is_nan())
+    }
+}
+
+/// The value of the integer type `dtype` that has the same low bits.
+pub(super) fn wrap(value: i128, dtype: DType) -> i128 {
+    let Some(range) = dtype.integer_range() else { return value };
+    let (least, greatest) = range.into_inner();
+    least + (value.wrapping_sub(least) & (greatest - least))
 }
 
 /// A buffer as its real parts: a complex element takes two positions.
@@ -89,17 +113,20 @@ impl Array {
             Scalar::Bf16 => read::<bf16>(self.bits(at)).into(),
             Scalar::F32 => read::<f32>(self.bits(at)).into(),
             Scalar::F64 => read(self.bits(at)),
-            Scalar::I32 | Scalar::I64 | Scalar::U8 => self.integer(at) as f64,
+            Scalar::Bool | Scalar::Integer { .. } => self.integer(at) as f64,
         }
     }
 
     /// Reads an integer exactly, and truncates a float.
-    pub fn integer(&self, at: usize) -> i64 {
+    pub fn integer(&self, at: usize) -> i128 {
         match self.scalar {
-            Scalar::I64 => read(self.bits(at)),
-            Scalar::I32 => read::<i32>(self.bits(at)).into(),
-            Scalar::U8 => read::<u8>(self.bits(at)).into(),
-            Scalar::F16 | Scalar::Bf16 | Scalar::F32 | Scalar::F64 => self.real(at) as i64,
+            Scalar::Bool => (self.bits(at) != [0]).into(),
+            Scalar::Integer { .. } => {
+                let unsigned =
+                    self.bits(at).iter().rfold(0, |high, &byte| high << 8 | i128::from(byte));
+                wrap(unsigned, self.dtype)
+            }
+            Scalar::F16 | Scalar::Bf16 | Scalar::F32 | Scalar::F64 => self.real(at) as i128,
         }
     }
 
@@ -110,21 +137,36 @@ impl Array {
             Scalar::Bf16 => self.set_bits(at, &bf16::from_f32(value as f32).to_ne_bytes()),
             Scalar::F32 => self.set_bits(at, &(value as f32).to_ne_bytes()),
             Scalar::F64 => self.set_bits(at, &value.to_ne_bytes()),
-            Scalar::I64 => self.set_integer(at, value as i64),
-            Scalar::I32 => self.set_integer(at, (value as i32).into()),
-            Scalar::U8 => self.set_integer(at, (value as u8).into()),
+            Scalar::Bool => self.set_integer(at, (value != 0.0).into()),
+            Scalar::Integer { least, greatest } => {
+                self.set_integer(at, (value as i128).clamp(least, greatest))
+            }
         }
     }
 
     /// Wraps to an integer type, and rounds to a float type.
-    pub fn set_integer(&mut self, at: usize, value: i64) {
+    pub fn set_integer(&mut self, at: usize, value: i128) {
         match self.scalar {
-            Scalar::I64 => self.set_bits(at, &value.to_ne_bytes()),
-            Scalar::I32 => self.set_bits(at, &(value as i32).to_ne_bytes()),
-            Scalar::U8 => self.set_bits(at, &[value as u8]),
+            Scalar::Bool => self.set_bits(at, &[u8::from(value != 0)]),
+            Scalar::Integer { .. } => self.set_bits(at, &value.to_le_bytes()[..self.dtype.size()]),
             Scalar::F16 | Scalar::Bf16 | Scalar::F32 | Scalar::F64 => {
                 self.set_real(at, value as f64);
             }
+        }
+    }
+
+    pub fn number(&self, at: usize) -> Number {
+        if self.dtype.is_integer() {
+            Number::Integer(self.integer(at))
+        } else {
+            Number::Real(self.real(at))
+        }
+    }
+
+    pub fn set_number(&mut self, at: usize, number: Number) {
+        match number {
+            Number::Real(value) => self.set_real(at, value),
+            Number::Integer(value) => self.set_integer(at, value),
         }
     }
 
@@ -133,7 +175,7 @@ impl Array {
         match self.scalar {
             Scalar::F64 => format!("{:?}", self.real(at)),
             Scalar::F16 | Scalar::Bf16 | Scalar::F32 => format!("{:?}", self.real(at) as f32),
-            Scalar::I32 | Scalar::I64 | Scalar::U8 => self.integer(at).to_string(),
+            Scalar::Bool | Scalar::Integer { .. } => self.integer(at).to_string(),
         }
     }
 }

@@ -37,7 +37,7 @@ impl Tolerance {
                 DType::Bf16 => Ok(3e-2),
                 DType::F32 | DType::C64 => Ok(5e-5),
                 DType::F64 | DType::C128 => Ok(1e-11),
-                DType::I32 | DType::I64 | DType::U8 => Ok(0.0),
+                integer if integer.is_integer() => Ok(0.0),
                 other => Err(unknown("tolerance for the type", other.name())),
             },
         }
@@ -81,7 +81,7 @@ pub(crate) fn difference(
 /// Whether two arrays agree at a position. Integers must be equal, and NaN agrees only with NaN.
 fn agree(found: &Array, expected: &Array, at: usize, limit: f64) -> bool {
     if expected.dtype().is_integer() {
-        return found.integer(at) == expected.integer(at);
+        return found.bits(at) == expected.bits(at);
     }
     let found = found.real(at);
     let expected = expected.real(at);

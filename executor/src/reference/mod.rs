@@ -8,15 +8,17 @@ pub(crate) mod array;
 pub(crate) mod compare;
 mod expr;
 mod fft;
+mod indexing;
 mod kernels;
 mod products;
 mod rows;
+mod sample;
 mod spot;
 mod window;
 
 pub(crate) use compare::Tolerance;
+pub(crate) use expr::split_mix;
 use num_complex::Complex64;
-use rows::log_softmax;
 pub(crate) use spot::SpotCheck;
 use stream_executor_sdk::Operand;
 use stream_executor_sdk::ops::Op;
@@ -45,16 +47,24 @@ impl Memory {
         let operands = &mut Operands { memory: self, buffers };
         match op {
             Op::Gemm(op) => products::gemm(operands, &op)?,
-            Op::Attention(op) => products::attention(operands, &op),
+            Op::QuantizedGemm(op) => products::quantized_gemm(operands, &op),
+            Op::IntegerGemm(op) => products::integer_gemm(operands, &op),
+            Op::Attention(op) | Op::MaskedAttention(op) => products::attention(operands, &op),
             Op::Conv(op) => window::conv(operands, &op)?,
-            Op::Pool(op) => window::pool(operands, &op),
+            Op::Pool(op) | Op::ExtendedPool(op) => window::pool(operands, &op),
             Op::Norm(op) => rows::norm(operands, &op),
             Op::Softmax(op) => rows::softmax(operands, &op),
             Op::Fft(op) => fft::fft(operands, &op),
             Op::Map(op) => kernels::map(operands, &op)?,
-            Op::Reduce(op) => kernels::reduce(operands, &op),
-            Op::Gather(op) => kernels::gather(operands, &op),
-            Op::Scatter(op) => kernels::scatter(operands, &op),
+            Op::Reduce(op) => kernels::reduce(operands, &op.into())?,
+            Op::Reduction(op) => kernels::reduce(operands, &op)?,
+            Op::Scan(op) => kernels::scan(operands, &op)?,
+            Op::Sort(op) => kernels::sort(operands, &op),
+            Op::Gather(op) => indexing::apply(operands, &op.into())?,
+            Op::Scatter(op) => indexing::apply(operands, &op.into())?,
+            Op::Indexing(op) => indexing::apply(operands, &op)?,
+            Op::Resize(op) => sample::resize(operands, &op),
+            Op::GridSample(op) => sample::grid_sample(operands, &op),
             _ => return Err(unknown("op", &descriptor.op)),
         }
         Ok(())

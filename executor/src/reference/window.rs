@@ -88,16 +88,24 @@ pub(super) fn pool(operands: &mut Operands<'_>, op: &Pool) {
     let x = operands.reals(&op.x);
     let channels = op.x.shape[op.x.rank() - 1];
     let taps: usize = op.windows.iter().map(|window| window.size).product();
+    let pixels: usize = op.windows.iter().map(|window| window.input).product();
     let mut out = Vec::new();
+    let mut positions = Vec::new();
     for footprint in footprints(&op.windows, &op.out.shape) {
         for channel in 0..channels {
             let values = footprint.iter().map(|tap| x[tap.pixel * channels + channel]);
+            let best = largest(values.clone());
+            let first = values.clone().position(|value| value == best || value.is_nan());
+            positions.push(first.map_or(-1.0, |first| (footprint[first].pixel % pixels) as f64));
             out.push(match op.mode {
-                PoolMode::Max => largest(values),
+                PoolMode::Max => best,
                 PoolMode::Avg if op.count_padding => total(values) / taps as f64,
                 PoolMode::Avg => total(values) / footprint.len() as f64,
             });
         }
     }
     operands.store_reals(&op.out, out);
+    if let Some(indices) = &op.indices {
+        operands.store_reals(indices, positions);
+    }
 }

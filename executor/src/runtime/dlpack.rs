@@ -74,6 +74,7 @@ const UINT: u8 = 1;
 const FLOAT: u8 = 2;
 const BFLOAT: u8 = 4;
 const COMPLEX: u8 = 5;
+const BOOL: u8 = 6;
 
 /// `DLDataType`.
 #[repr(C)]
@@ -88,8 +89,9 @@ impl DataType {
     /// `None` for a type that DLPack is not known to have.
     fn of(dtype: DType) -> Option<Self> {
         let code = match dtype {
-            DType::I32 | DType::I64 => INT,
-            DType::U8 => UINT,
+            DType::I8 | DType::I16 | DType::I32 | DType::I64 => INT,
+            DType::U8 | DType::U16 | DType::U32 | DType::U64 => UINT,
+            DType::Bool => BOOL,
             DType::F16 | DType::F32 | DType::F64 => FLOAT,
             DType::Bf16 => BFLOAT,
             DType::C64 | DType::C128 => COMPLEX,

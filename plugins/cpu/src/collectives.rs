@@ -43,7 +43,7 @@ impl Library for Member {
                 match Arithmetic::of(op.x.dtype)? {
                     Arithmetic::F32 => Some(Exchange::reduce::<f32> as Reducer),
                     Arithmetic::F64 => Some(Exchange::reduce::<f64> as Reducer),
-                    Arithmetic::I64 => return Err(unsupported_type(op.x.dtype)),
+                    Arithmetic::I64 | Arithmetic::U64 => return Err(unsupported_type(op.x.dtype)),
                 }
             }
         };

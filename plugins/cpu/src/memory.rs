@@ -57,7 +57,8 @@ impl Workspace {
         self.take(len, machine.threads.count())
     }
 
-    fn take<T>(&mut self, len: usize, copies: usize) -> Region<T> {
+    /// A region for each of the first `copies` workers.
+    pub fn take<T>(&mut self, len: usize, copies: usize) -> Region<T> {
         // Whole cache lines keep vectors aligned, and workers apart.
         let stride = len.saturating_mul(size_of::<T>()).saturating_add(63) & !63;
         let offset = self.bytes;

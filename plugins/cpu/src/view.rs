@@ -6,7 +6,7 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use stream_executor_sdk::{DType, Layout, coalesce};
 
-use crate::machine::Isa;
+use crate::machine::{Isa, Machine};
 use crate::memory::Address;
 use crate::number::Number;
 
@@ -68,6 +68,22 @@ impl<const N: usize> Walk<N> {
         )
     }
 
+    /// Calls `visit(offsets, len)` for each part of `positions` that lies in one innermost loop.
+    #[inline(always)]
+    pub fn for_each_run(
+        &self,
+        positions: std::ops::Range<usize>,
+        mut visit: impl FnMut([usize; N], usize),
+    ) {
+        let (size, _) = self.inner();
+        let mut position = positions.start;
+        while position < positions.end {
+            let len = (size - position % size).min(positions.end - position);
+            visit(self.offsets(position), len);
+            position += len;
+        }
+    }
+
     /// The size and the strides of the innermost loop.
     pub fn inner(&self) -> (usize, [usize; N]) {
         self.loops[0]
@@ -99,6 +115,41 @@ impl Line {
         buffer
     }
 
+    /// The line without its first `count` elements.
+    #[inline(always)]
+    pub fn skip(self, count: usize) -> Self {
+        Self { start: self.start.add(count * self.step, self.dtype), ..self }
+    }
+
+    /// Copies the bits of `len` elements to a line of the same type, which is as long and lies
+    /// apart.
+    #[inline(always)]
+    pub unsafe fn copy_to(self, to: Self, len: usize) {
+        #[inline(always)]
+        unsafe fn copy<Bits>(from: Line, to: Line, len: usize) {
+            let (source, target) = (from.start.get::<Bits>(), to.start.get::<Bits>());
+            // SAFETY: both lines have `len` elements of this size, and lie apart.
+            unsafe {
+                if from.step == 1 && to.step == 1 && len > 1 {
+                    return source.copy_to_nonoverlapping(target, len);
+                }
+                for i in 0..len {
+                    target.add(i * to.step).write(source.add(i * from.step).read());
+                }
+            }
+        }
+        // SAFETY: each arm copies elements of the lines' size.
+        unsafe {
+            match self.dtype.size() {
+                1 => copy::<u8>(self, to, len),
+                2 => copy::<u16>(self, to, len),
+                4 => copy::<u32>(self, to, len),
+                8 => copy::<u64>(self, to, len),
+                _ => refused_at_planning(self.dtype),
+            }
+        }
+    }
+
     pub unsafe fn read<T: Number>(self, isa: Isa, to: &mut [T]) {
         // SAFETY: the line has as many valid elements as the slice, and each arm reads them as
         // their own type.
@@ -119,7 +170,13 @@ impl Line {
                     DType::F64 => self.read_as(to, T::from_f64),
                     DType::I32 => self.read_as(to, |x: i32| T::from_i64(x.into())),
                     DType::I64 => self.read_as(to, T::from_i64),
+                    DType::I16 => self.read_as(to, |x: i16| T::from_i64(x.into())),
+                    DType::I8 => self.read_as(to, |x: i8| T::from_i64(x.into())),
+                    DType::U32 => self.read_as(to, |x: u32| T::from_i64(x.into())),
+                    DType::U16 => self.read_as(to, |x: u16| T::from_i64(x.into())),
                     DType::U8 => self.read_as(to, |x: u8| T::from_i64(x.into())),
+                    DType::U64 => self.read_as(to, T::from_u64),
+                    DType::Bool => self.read_as(to, |x: u8| if x == 0 { T::ZERO } else { T::ONE }),
                     other => refused_at_planning(other),
                 }
             },
@@ -144,7 +201,13 @@ impl Line {
                     DType::F64 => self.write_as(from, T::to_f64),
                     DType::I32 => self.write_as(from, T::to_i32),
                     DType::I64 => self.write_as(from, T::to_i64),
+                    DType::I16 => self.write_as(from, T::to_i16),
+                    DType::I8 => self.write_as(from, T::to_i8),
+                    DType::U64 => self.write_as(from, T::to_u64),
+                    DType::U32 => self.write_as(from, T::to_u32),
+                    DType::U16 => self.write_as(from, T::to_u16),
                     DType::U8 => self.write_as(from, T::to_u8),
+                    DType::Bool => self.write_as(from, |x| u8::from(x != T::ZERO)),
                     other => refused_at_planning(other),
                 }
             },
@@ -248,6 +311,17 @@ pub(crate) struct Transfer {
 }
 
 impl Transfer {
+    /// Copies every element, on all cores.
+    ///
+    /// # Safety
+    /// The views lie at `from` and `to`, and do not overlap.
+    pub unsafe fn run<T: Number>(&self, machine: &Machine, from: Address, to: Address) {
+        machine.threads.split(self.to.walk.len, 1, &|part, _| {
+            // SAFETY: the views lie there, and each task has its own part.
+            unsafe { self.run_part::<T>(machine.isa, from, to, part) }
+        });
+    }
+
     /// # Safety
     /// The views lie at `from` and `to`, and do not overlap.
     pub unsafe fn run_part<T: Number>(

@@ -1,7 +1,7 @@
 //! Scaled dot-product attention.
 
-use super::Precision;
-use super::fields::{Checked, Fields};
+use super::fields::{Checked, Fields, Invalid};
+use super::{Op, Precision};
 use crate::{DType, Operand};
 
 /// Attention with grouped heads, a length for each sequence, and an optional causal mask.
@@ -27,6 +27,13 @@ pub struct Attention {
     pub causal: bool,
     pub scale: f64,
     pub precision: Precision,
+    /// Broadcast to `[batch, heads, queries, keys]`. It says which keys are seen if it is `bool`,
+    /// and is added to the scores otherwise.
+    pub mask: Option<Operand>,
+    /// How many keys a query sees up to the one that it lines up with, that one included.
+    pub window: Option<usize>,
+    /// The bound that `tanh` keeps the scaled scores within, ahead of the mask.
+    pub softcap: Option<f64>,
 }
 
 impl Attention {
@@ -49,7 +56,18 @@ impl Attention {
             format!("have a number of heads that divides the {heads} of `q`")
         })?;
         v.expect_shape(&[batch, keys, groups, width])?;
+        let mask = match fields.optional("mask") {
+            Some(mask) => Some(broadcast_mask(mask, q.dtype, &[batch, heads, queries, keys])?),
+            None => None,
+        };
+        let softcap = fields.real("softcap")?;
+        if softcap.is_some_and(|softcap| !(softcap as f32).is_normal() || softcap < 0.0) {
+            return Err(Invalid::new("softcap", "must be above 0, and in the range of f32"));
+        }
         Ok(Self {
+            mask,
+            softcap,
+            window: fields.optional_whole("window", 1)?,
             out: fields.exactly("out", q.dtype, &[batch, queries, heads, width])?,
             lengths: fields.optional_exactly("lengths", DType::I32, &[batch])?,
             causal: fields.flag("causal")?,
@@ -67,4 +85,25 @@ impl Attention {
             width,
         })
     }
+
+    /// Whether it has a mask, a window or a soft cap.
+    pub fn is_masked(&self) -> bool {
+        self.mask.is_some() || self.window.is_some() || self.softcap.is_some()
+    }
+
+    pub(super) fn into_op(self) -> Op {
+        if self.is_masked() { Op::MaskedAttention(self) } else { Op::Attention(self) }
+    }
+}
+
+/// `dtype` is that of the queries, and `shape` that of the scores.
+fn broadcast_mask(mask: Operand, dtype: DType, shape: &[usize]) -> Checked<Operand> {
+    if mask.dtype != DType::F32 {
+        mask.expect_type(&[DType::Bool, dtype])?;
+    }
+    let Some(layout) = mask.broadcast(shape) else {
+        return Err(mask.mismatch(&format!("broadcast to the scores, {shape:?}")));
+    };
+    layout.validate().map_err(|reason| Invalid::new("mask", reason))?;
+    Ok(Operand { layout, ..mask })
 }

@@ -134,12 +134,26 @@ impl<'a> Fields<'a> {
 
     /// A whole number from `min` up, which is also its default.
     pub fn whole(&mut self, name: &'static str, min: usize) -> Checked<usize> {
+        Ok(self.optional_whole(name, min)?.unwrap_or(min))
+    }
+
+    pub fn optional_whole(&mut self, name: &'static str, min: usize) -> Checked<Option<usize>> {
         let convert = |value: &Attribute| match *value {
             Attribute::Integer(value @ 0..=MAX_VALUE) => Some(value as usize).filter(|&n| n >= min),
             _ => None,
         };
         let expected = || format!("a whole number from {min} to {MAX_VALUE}");
-        Ok(self.attribute(name, expected, convert)?.unwrap_or(min))
+        self.attribute(name, expected, convert)
+    }
+
+    /// The attribute `axis`, which names an axis of `operand` and is 0 by default.
+    pub fn axis(&mut self, operand: &Operand) -> Checked<usize> {
+        let axis = self.whole("axis", 0)?;
+        if axis >= operand.rank() {
+            let reason = format!("is {axis}, but `{}` has {} axes", operand.name, operand.rank());
+            return Err(Invalid::new("axis", reason));
+        }
+        Ok(axis)
     }
 
     /// A list of whole numbers from `min` up.
@@ -166,7 +180,7 @@ impl<'a> Fields<'a> {
         required(name, self.attribute(name, || "text".to_owned(), convert)?)
     }
 
-    fn choice<T: Named>(&mut self, name: &'static str) -> Checked<Option<T>> {
+    pub fn choice<T: Named>(&mut self, name: &'static str) -> Checked<Option<T>> {
         let convert = |value: &Attribute| match value {
             Attribute::Text(text) => {
                 T::NAMES.iter().find(|(name, _)| name == text).map(|&(_, value)| value)

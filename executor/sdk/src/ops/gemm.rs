@@ -40,32 +40,16 @@ impl Gemm {
     }
 
     pub(super) fn parse(fields: &mut Fields<'_>) -> Checked<Self> {
-        let mut a = fields.operand("a")?;
-        let mut b = fields.operand("b")?;
+        let a = fields.operand("a")?;
+        let b = fields.operand("b")?;
         a.expect_type(&[FLOATS, &[DType::C64, DType::C128]].concat())?;
         b.expect_type(&[a.dtype])?;
-        a.expect_rank(2..=Layout::MAX_RANK)?;
-        b.expect_rank(2..=Layout::MAX_RANK)?;
-        let shape = Self::shape(&a.shape, &b.shape).unwrap_or_default();
-        b.expect(!shape.is_empty(), || {
-            format!("be [.., K, N] with batch axes that broadcast, for `a` {:?}", a.shape)
-        })?;
-        let batch = &shape[..shape.len() - 2];
-        let k = a.shape[a.rank() - 1];
-        let m = shape[batch.len()];
-        let n = shape[batch.len() + 1];
-
+        let Factors { a, b, shape, m, n, k } = Factors::new(a, b)?;
         let out = fields.operand("out")?;
         if out.dtype != a.dtype.accumulator() {
             out.expect_type(&[a.dtype])?;
         }
         out.expect_shape(&shape)?;
-        for (operand, matrix) in [(&mut a, [m, k]), (&mut b, [k, n])] {
-            if let Some(layout) = operand.broadcast(&[batch, &matrix].concat()) {
-                layout.validate().map_err(|reason| Invalid::new(&operand.name, reason))?;
-                operand.layout = layout;
-            }
-        }
         let beta = fields.real("beta")?.unwrap_or(1.0);
         let activation = fields.activation()?;
         if activation.is_some() && a.dtype.is_complex() {
@@ -86,5 +70,38 @@ impl Gemm {
             beta,
             activation,
         })
+    }
+}
+
+/// The two factors of a product, broadcast to its batch axes.
+pub(super) struct Factors {
+    pub a: Operand,
+    pub b: Operand,
+    /// The shape of the product.
+    pub shape: Vec<usize>,
+    pub m: usize,
+    pub n: usize,
+    pub k: usize,
+}
+
+impl Factors {
+    pub fn new(mut a: Operand, mut b: Operand) -> Checked<Self> {
+        a.expect_rank(2..=Layout::MAX_RANK)?;
+        b.expect_rank(2..=Layout::MAX_RANK)?;
+        let shape = Gemm::shape(&a.shape, &b.shape).unwrap_or_default();
+        b.expect(!shape.is_empty(), || {
+            format!("be [.., K, N] with batch axes that broadcast, for `a` {:?}", a.shape)
+        })?;
+        let batch = &shape[..shape.len() - 2];
+        let k = a.shape[a.rank() - 1];
+        let m = shape[batch.len()];
+        let n = shape[batch.len() + 1];
+        for (operand, matrix) in [(&mut a, [m, k]), (&mut b, [k, n])] {
+            if let Some(layout) = operand.broadcast(&[batch, &matrix].concat()) {
+                layout.validate().map_err(|reason| Invalid::new(&operand.name, reason))?;
+                operand.layout = layout;
+            }
+        }
+        Ok(Self { a, b, shape, m, n, k })
     }
 }

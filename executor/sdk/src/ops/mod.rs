@@ -3,7 +3,9 @@
 //! The host validates with [`Op::parse`] before any plugin sees a descriptor, and a plugin calls
 //! it again for the typed form. Their meaning is in `docs/program-format.md`.
 //!
-//! An op's modes are closed, so that a plugin can match them all: a new one would be a new op.
+//! The meaning of each variant of [`Op`] is fixed, and its modes are closed, so that a plugin can
+//! match them all. When an op gains a field or a mode, a descriptor that uses it gets a new variant,
+//! which an older plugin refuses. It never computes the op without that field.
 //! Activations and the functions of expressions may grow, and a plugin refuses those it lacks.
 
 // Each field is the program format's field of the same name.
@@ -14,8 +16,13 @@ mod collective;
 mod fft;
 mod fields;
 mod gemm;
-mod kernels;
+mod indexing;
+mod map;
+mod quantized;
+mod reduce;
 mod rows;
+mod sample;
+mod sort;
 mod window;
 
 pub use attention::Attention;
@@ -25,8 +32,13 @@ use fields::Fields;
 pub use fields::Invalid;
 pub(crate) use fields::Named;
 pub use gemm::Gemm;
-pub use kernels::{Gather, Map, Reduce, ReduceMode, Scatter};
+pub use indexing::{Gather, Indexing, Scatter, ScatterMode};
+pub use map::Map;
+pub use quantized::{IntegerGemm, QuantizedGemm};
+pub use reduce::{Reduce, ReduceMode, Reduction, ReductionMode, Scan, ScanMode};
 pub use rows::{Norm, NormMode, Softmax};
+pub use sample::{GridSample, Interpolation, Outside, Resize};
+pub use sort::Sort;
 pub use window::{Conv, ConvPass, Pool, PoolMode, Window};
 
 use crate::expr::{Unary, named};
@@ -86,6 +98,20 @@ pub enum Op {
     Gather(Gather),
     Scatter(Scatter),
     Collective(Collective),
+    /// An `attention` with a mask, a window or a soft cap.
+    MaskedAttention(Attention),
+    /// A `pool` with dilation or indices.
+    ExtendedPool(Pool),
+    /// A `reduce` that is no [`Reduce`].
+    Reduction(Reduction),
+    /// A gather or a scatter that is no [`Gather`] or [`Scatter`].
+    Indexing(Indexing),
+    Scan(Scan),
+    Sort(Sort),
+    Resize(Resize),
+    GridSample(GridSample),
+    QuantizedGemm(QuantizedGemm),
+    IntegerGemm(IntegerGemm),
 }
 
 /// What must be known of an op before its fields can be read.
@@ -105,11 +131,11 @@ pub struct Schema {
 }
 
 /// Each line has the kind of library that serves an op, the op's name, the operands that it reads,
-/// those that may be in place, how it writes which operands, and its variant of [`Op`] and parser.
+/// those that may be in place, how it writes which operands, its parser, and what makes an [`Op`].
 macro_rules! schemas {
     ($(
         $kind:ident $op:literal $reads:tt $in_place:tt $access:ident $writes:tt
-        $variant:ident($parse:expr);
+        $parse:path => $into_op:path;
     )*) => {
         const SCHEMAS: &[Schema] = &[$(Schema {
             op: $op,
@@ -118,30 +144,53 @@ macro_rules! schemas {
             in_place: &$in_place,
             writes: &$writes,
             write_access: Access::$access,
-            parse: |fields| $parse(fields).map(Op::$variant),
+            parse: |fields| $parse(fields).map($into_op),
         }),*];
     };
 }
 
 schemas! {
-    BLAS "gemm" ["a", "b", "bias"] ["c"] Write ["out"] Gemm(Gemm::parse);
-    DNN "conv" ["x", "w", "bias"] ["residual"] Write ["out"] Conv(Conv::forward);
-    DNN "conv_grad_input" ["dy", "w"] [] Write ["out"] Conv(Conv::grad_input);
-    DNN "conv_grad_filter" ["x", "dy"] [] Write ["out"] Conv(Conv::grad_filter);
-    DNN "pool" ["x"] [] Write ["out"] Pool(Pool::parse);
-    DNN "norm" ["scale", "bias"] ["x", "residual"] Write ["out", "sum"] Norm(Norm::parse);
-    DNN "softmax" [] ["x"] Write ["out"] Softmax(Softmax::parse);
-    DNN "attention" ["q", "k", "v", "lengths"] [] Write ["out"] Attention(Attention::parse);
-    FFT "fft" [] ["x"] Write ["out"] Fft(Fft::parse);
-    KERNELS "map" [] [] Write ["out"] Map(Map::parse);
-    KERNELS "reduce" ["x"] [] Write ["out"] Reduce(Reduce::parse);
-    KERNELS "gather" ["table", "indices"] [] Write ["out"] Gather(Gather::parse);
-    KERNELS "scatter" ["updates", "indices"] [] Update ["out"] Scatter(Scatter::parse);
-    COLLECTIVES "all_reduce" [] ["x"] Write ["out"] Collective(Collective::all_reduce);
-    COLLECTIVES "all_gather" ["x"] [] Write ["out"] Collective(Collective::all_gather);
-    COLLECTIVES "reduce_scatter" ["x"] [] Write ["out"] Collective(Collective::reduce_scatter);
-    COLLECTIVES "broadcast" [] ["x"] Write ["out"] Collective(Collective::broadcast);
+    BLAS "gemm" ["a", "b", "bias"] ["c"] Write ["out"] Gemm::parse => Op::Gemm;
+    BLAS "quantized_gemm" ["a", "b", "scales", "zero_points", "bias"] [] Write ["out"]
+        QuantizedGemm::parse => Op::QuantizedGemm;
+    BLAS "integer_gemm" ["a", "b", "a_zero_point", "b_zero_point"] [] Write ["out"]
+        IntegerGemm::parse => Op::IntegerGemm;
+    DNN "conv" ["x", "w", "bias"] ["residual"] Write ["out"] Conv::forward => Op::Conv;
+    DNN "conv_grad_input" ["dy", "w"] [] Write ["out"] Conv::grad_input => Op::Conv;
+    DNN "conv_grad_filter" ["x", "dy"] [] Write ["out"] Conv::grad_filter => Op::Conv;
+    DNN "pool" ["x"] [] Write ["out", "indices"] Pool::parse => Pool::into_op;
+    DNN "norm" ["scale", "bias"] ["x", "residual"] Write ["out", "sum"] Norm::parse => Op::Norm;
+    DNN "softmax" [] ["x"] Write ["out"] Softmax::parse => Op::Softmax;
+    DNN "attention" ["q", "k", "v", "lengths", "mask"] [] Write ["out"]
+        Attention::parse => Attention::into_op;
+    FFT "fft" [] ["x"] Write ["out"] Fft::parse => Op::Fft;
+    KERNELS "map" [] [] Write ["out"] Map::parse => Op::Map;
+    KERNELS "reduce" ["x"] [] Write ["out"] Reduction::parse => Reduction::into_op;
+    KERNELS "scan" ["x"] [] Write ["out"] Scan::parse => Op::Scan;
+    KERNELS "sort" ["x"] [] Write ["out", "indices"] Sort::parse => Op::Sort;
+    KERNELS "gather" ["table", "indices"] [] Write ["out"] Indexing::parse => Indexing::into_op;
+    KERNELS "gather_elements" ["table", "indices"] [] Write ["out"] Indexing::parse => Op::Indexing;
+    KERNELS "gather_nd" ["table", "indices"] [] Write ["out"] Indexing::parse => Op::Indexing;
+    KERNELS "scatter" ["updates", "indices"] [] Update ["out"] Indexing::parse => Indexing::into_op;
+    KERNELS "scatter_elements" ["updates", "indices"] [] Update ["out"]
+        Indexing::parse => Op::Indexing;
+    KERNELS "scatter_nd" ["updates", "indices"] [] Update ["out"] Indexing::parse => Op::Indexing;
+    KERNELS "resize" ["x"] [] Write ["out"] Resize::parse => Op::Resize;
+    KERNELS "grid_sample" ["x", "grid"] [] Write ["out"] GridSample::parse => Op::GridSample;
+    COLLECTIVES "all_reduce" [] ["x"] Write ["out"] Collective::all_reduce => Op::Collective;
+    COLLECTIVES "all_gather" ["x"] [] Write ["out"] Collective::all_gather => Op::Collective;
+    COLLECTIVES "reduce_scatter" ["x"] [] Write ["out"] Collective::reduce_scatter => Op::Collective;
+    COLLECTIVES "broadcast" [] ["x"] Write ["out"] Collective::broadcast => Op::Collective;
 }
+
+/// The names that mean the format's op in a library of any kind. The list never grows, since a
+/// plugin may already have an op of its own under any other name.
+#[rustfmt::skip]
+const RESERVED: &[&str] = &[
+    "gemm", "conv", "conv_grad_input", "conv_grad_filter", "pool", "norm", "softmax", "attention",
+    "fft", "map", "reduce", "gather", "scatter", "all_reduce", "all_gather", "reduce_scatter",
+    "broadcast",
+];
 
 impl Schema {
     /// The schema of every op.
@@ -153,6 +202,12 @@ impl Schema {
             let known: Vec<_> = SCHEMAS.iter().map(|schema| schema.op).collect();
             Invalid::new("op", format!("is {}; the ops are {}", quoted(op), known.join(", ")))
         })
+    }
+
+    /// The schema of `op` in a library of `kind`, unless the op is that library's own.
+    pub fn in_library(kind: &Kind, op: &str) -> Option<&'static Self> {
+        let schema = SCHEMAS.iter().find(|schema| schema.op == op)?;
+        (schema.kind == *kind || RESERVED.contains(&op)).then_some(schema)
     }
 
     /// What the op does with `field`, if that is one of its operands.

@@ -1,7 +1,7 @@
 //! The ops that slide a window over channels-last data: convolution and pooling.
 
 use super::fields::{Checked, FLOATS, Fields, Invalid, required};
-use super::{Activation, Precision};
+use super::{Activation, Op, Precision};
 use crate::Operand;
 use crate::expr::named;
 
@@ -213,6 +213,8 @@ pub struct Pool {
     pub mode: PoolMode,
     pub windows: Vec<Window>,
     pub count_padding: bool,
+    /// Receives the row-major position among the spatial axes of each window's first maximum.
+    pub indices: Option<Operand>,
 }
 
 impl Pool {
@@ -227,16 +229,31 @@ impl Pool {
             let reason = format!("needs one number for each of the {rank} spatial axes");
             return Err(Invalid::new("window", reason));
         }
-        let windows = Window::parse(fields, [&x, &out], &sizes, None, x.shape[rank + 1])?;
-        if windows.iter().any(|window| window.before.max(window.after) >= window.size) {
+        let dilation = fields.list("dilation", 1)?;
+        let windows = Window::parse(fields, [&x, &out], &sizes, dilation, x.shape[rank + 1])?;
+        if windows.iter().any(|window| window.before.max(window.after) >= window.reach()) {
+            let reach: Vec<_> = windows.iter().map(Window::reach).collect();
             return Err(Invalid::new(
                 "padding",
-                format!("must be smaller than the window {sizes:?}"),
+                format!("must be smaller than the window {reach:?}"),
             ));
         }
         x.expect(out.is_empty() || !x.is_empty(), || "have an element in each window".to_owned())?;
         let mode = fields.mode()?;
         let count_padding = fields.flag("count_padding")?;
-        Ok(Self { x, out, mode, windows, count_padding })
+        let indices = fields.optional("indices");
+        if let Some(indices) = &indices {
+            if mode != PoolMode::Max {
+                return Err(Invalid::new("indices", "needs the mode `max`"));
+            }
+            indices.expect_positions_below(x.shape[1..=rank].iter().product())?;
+            indices.expect_shape(&out.shape)?;
+        }
+        Ok(Self { x, out, mode, windows, count_padding, indices })
+    }
+
+    pub(super) fn into_op(self) -> Op {
+        let is_dilated = self.windows.iter().any(|window| window.dilation > 1);
+        if is_dilated || self.indices.is_some() { Op::ExtendedPool(self) } else { Op::Pool(self) }
     }
 }

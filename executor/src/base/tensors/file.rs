@@ -28,6 +28,12 @@ const TYPES: &[(Dtype, DType)] = &[
     (Dtype::I32, DType::I32),
     (Dtype::I64, DType::I64),
     (Dtype::U8, DType::U8),
+    (Dtype::BOOL, DType::Bool),
+    (Dtype::I8, DType::I8),
+    (Dtype::I16, DType::I16),
+    (Dtype::U16, DType::U16),
+    (Dtype::U32, DType::U32),
+    (Dtype::U64, DType::U64),
 ];
 
 fn from_file_type(wanted: Dtype) -> Option<DType> {
@@ -41,6 +47,40 @@ fn to_file_type(wanted: DType) -> Option<Dtype> {
 struct OpenFile {
     file: File,
     path: PathBuf,
+    bytes: u64,
+}
+
+/// An open file of any format that holds tensors as plain elements. Clones share it.
+#[derive(Clone)]
+pub struct TensorFile(Arc<OpenFile>);
+
+impl TensorFile {
+    /// Takes a regular file that is open for reading. Errors call it `path`.
+    pub fn new(file: File, path: impl Into<PathBuf>) -> Result<Self> {
+        let path = path.into();
+        let bytes = file.metadata().map_err(|error| Error::io("read", &path, error))?.len();
+        Ok(Self(Arc::new(OpenFile { file, path, bytes })))
+    }
+
+    /// The dense tensor that starts at the byte `start`. Its data is read when it is used.
+    pub fn tensor(&self, start: u64, dtype: DType, shape: impl Into<Vec<usize>>) -> Result<Tensor> {
+        let layout = Layout::dense(dtype, shape);
+        let len = layout.byte_range().end;
+        let OpenFile { path, bytes, .. } = &*self.0;
+        if start.saturating_add(len as u64) > *bytes {
+            let reason =
+                format!("has {bytes} bytes, too few for a tensor of {len} at byte {start}");
+            return Err(Error::data(path.display().to_string(), reason));
+        }
+        let data = Data::File(Extent { source: self.0.clone(), start, len });
+        Ok(Tensor { dtype, shape: layout.shape, data })
+    }
+}
+
+impl std::fmt::Debug for TensorFile {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("TensorFile").field(&self.0.path).finish()
+    }
 }
 
 /// Where a tensor lies in an open file. Reading, unlike mapping, stays safe if the file shrinks.
@@ -53,7 +93,7 @@ pub(super) struct Extent {
 
 impl Extent {
     pub fn read(&self) -> Result<Vec<u8>> {
-        let OpenFile { file, path } = &*self.source;
+        let OpenFile { file, path, .. } = &*self.source;
         let mut bytes = zeroed(self.len)?;
         file.read_exact_at(&mut bytes, self.start)
             .map_err(|error| Error::io("read", path, error))?;
@@ -71,8 +111,8 @@ impl Tensors {
             reason: format!("is no valid safetensors file: {reason}"),
         };
         let file = open_seekable(path).map_err(unreadable)?;
-        let size = file.metadata().map_err(unreadable)?.len();
-        let source = Arc::new(OpenFile { file, path: path.to_owned() });
+        let TensorFile(source) = TensorFile::new(file, path)?;
+        let size = source.bytes;
         let extent = |start, len| Extent { source: source.clone(), start, len };
 
         let no_header = || broken("it does not start with the length of a header".to_owned());

@@ -9,6 +9,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use bytemuck::{pod_read_unaligned, try_cast_slice, try_cast_slice_mut};
+pub use file::TensorFile;
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use indexmap::IndexMap;

@@ -55,7 +55,30 @@ fn causal(attention: Draft) -> Draft {
     attention.set("causal", true)
 }
 
+fn masks(cases: &mut Drafts) {
+    // The first query sees no key, and the second sees only the last.
+    let sparse = |keys: usize| {
+        move |at: usize, random: f64| {
+            f64::from(if at < 2 * keys { at == 2 * keys - 1 } else { random > 0.0 })
+        }
+    };
+    let seen = arg(DType::Bool, &[2, 1, 5, 67]).fill(sparse(67));
+    cases.add("attention/mask", ODD.of(F32).read("mask", seen));
+    let long = Sizes { queries: 70, keys: 200, ..FUSED };
+    let bias = arg(F16, &[2, 70, 200]).range(-3.0, 3.0).transposed();
+    cases.add("attention/bias-causal", long.of(F16).read("mask", bias).set("causal", true));
+    let padding = arg(F32, &[200]).fill(|key, _| if key < 150 { f32::MIN.into() } else { 0.0 });
+    cases.add("attention/bias-of-the-least-f32", long.of(Bf16).read("mask", padding));
+    let sliding = long.with_lengths(F16, &[200.0, 90.0, 30.0]).set("causal", true);
+    cases.add("attention/window-causal-lengths", sliding.set("window", 37));
+    cases.add("attention/window-softcap", ODD.of(F32).set("window", 2).set("softcap", 1.5));
+    let decoding = Sizes { queries: 1, keys: 300, ..ODD }.of(F32).set("window", 140);
+    let hidden = arg(F32, &[6, 1, 300]).except(&[(299, f64::NEG_INFINITY)]);
+    cases.add("attention/window-bias-one-query", decoding.read("mask", hidden).set("softcap", 2));
+}
+
 pub(super) fn add(cases: &mut Drafts) {
+    masks(cases);
     for dtype in [F16, Bf16, F32] {
         cases.add("attention/depth-64", FUSED.of(dtype));
     }

@@ -13,7 +13,26 @@ use crate::{DType, Descriptor};
 const COLLECTIVES: &[&str] = &["all_reduce", "all_gather", "reduce_scatter", "broadcast"];
 
 /// The tuner takes the first algorithm for these ops, so they need no spot check.
-const UNTUNED: &[&str] = &["pool", "norm", "softmax", "fft", "map", "reduce", "gather", "scatter"];
+const UNTUNED: &[&str] = &[
+    "pool",
+    "norm",
+    "softmax",
+    "fft",
+    "map",
+    "reduce",
+    "gather",
+    "scatter",
+    "scan",
+    "sort",
+    "gather_elements",
+    "gather_nd",
+    "scatter_elements",
+    "scatter_nd",
+    "resize",
+    "grid_sample",
+    "quantized_gemm",
+    "integer_gemm",
+];
 
 /// The descriptor of every thunk of every case.
 fn descriptors() -> Vec<Descriptor> {

@@ -1,7 +1,7 @@
-//! Cases for `reduce`, `gather` and `scatter`.
+//! Cases for `reduce`, `scan` and `sort`.
 
 use super::{Drafts, FLOATS, INFINITY, NAN, PAST_GRID};
-use crate::DType::{self, Bf16, F16, F32, F64, I32, I64, U8};
+use crate::DType::{self, Bf16, Bool, F16, F32, F64, I8, I16, I32, I64, U8, U64};
 use crate::check::draft::{Arg, Draft, arg};
 
 /// A reduction from the first of the two types to the second.
@@ -10,26 +10,14 @@ fn reduce(mode: &str, [dtype, out]: [DType; 2], shape: &[usize], axes: &[usize])
     let out = arg(out, &kept.collect::<Vec<_>>());
     let draft = Draft::of("reduce").set("mode", mode).set("axes", axes);
     let draft = draft.read("x", arg(dtype, shape)).write("out", out);
-    if matches!(mode, "sum" | "mean") { draft } else { draft.exact() }
-}
-
-fn gather(dtype: DType, table: &[usize], index: DType, indices: &[usize]) -> Draft {
-    let out = arg(dtype, &[indices, &table[1..]].concat());
-    let indices = arg(index, indices).range(0.0, table[0] as f64);
-    let draft = Draft::of("gather").read("table", arg(dtype, table)).read("indices", indices);
-    draft.write("out", out).exact()
-}
-
-fn scatter(dtype: DType, out: &[usize], index: DType, indices: &[f64]) -> Draft {
-    let updates = arg(dtype, &[&[indices.len()], &out[1..]].concat());
-    let indices = arg(index, &[indices.len()]).values(indices);
-    let draft = Draft::of("scatter").read("updates", updates).read("indices", indices);
-    draft.update("out", arg(dtype, out)).exact()
+    if matches!(mode, "sum" | "mean" | "product") { draft } else { draft.exact() }
 }
 
 pub(super) fn add(cases: &mut Drafts) {
     reductions(cases);
-    indexing(cases);
+    other_reductions(cases);
+    scans(cases);
+    sorts(cases);
 }
 
 fn reductions(cases: &mut Drafts) {
@@ -75,28 +63,55 @@ fn reductions(cases: &mut Drafts) {
     cases.add("reduce/argmax-long-rows", long.vary("x", |x| x.except(&peaks)));
 }
 
-fn indexing(cases: &mut Drafts) {
-    // Indices that turn into rows 1 and 2 if they are cut to 32 bits.
-    let wild = [3.0, -1.0, 11.0, 0.0, 4_294_967_297.0, -4_294_967_294.0, 10.0, INFINITY, -INFINITY];
-    let widths = [(F16, 64), (Bf16, 3), (F32, 65), (F64, 2), (I32, 4), (I64, 1), (U8, 7)];
-    for ((dtype, width), index) in widths.into_iter().zip([I32, I64].into_iter().cycle()) {
-        let clamped = gather(dtype, &[11, width], index, &[2, 5]);
-        cases.add("gather/clamps", clamped.vary("indices", |indices| indices.values(&wild)));
-        cases.add("scatter/drops", scatter(dtype, &[11, width], index, &wild));
-    }
-    let views = gather(F32, &[9, 3, 4], I32, &[2, 3]).vary("table", |t| t.swapped(1).constant());
-    let views = views.vary("indices", Arg::transposed);
-    cases.add("gather/views", views.vary("out", |out| out.padded(1)));
-    cases.add("gather/misaligned", gather(F16, &[5, 16], I64, &[]).vary_all(Arg::misaligned));
-    cases.add("gather/rows-past-grid", gather(F32, &[100], I32, &[PAST_GRID]));
+fn other_reductions(cases: &mut Drafts) {
+    // The integers have any bits, so a sum that passes through a float is wrong.
+    cases.add("reduce/sum-wraps", reduce("sum", [I64; 2], &[3, 70_000], &[1]));
+    cases.add("reduce/sum-columns", reduce("sum", [I16; 2], &[300, 33], &[0]));
+    cases.add("reduce/max-unsigned", reduce("max", [U64; 2], &[3, 130], &[1]));
+    cases.add("reduce/min-columns", reduce("min", [I8; 2], &[3, 40], &[0]));
+    cases.add("reduce/all", reduce("min", [Bool; 2], &[40, 3], &[1]));
+    let odd = |x: Arg| x.fill(|_, random| 2.0 * (50.0 * random).floor() + 1.0);
+    cases.add("reduce/product-wraps", reduce("product", [I32; 2], &[3, 99], &[1]).vary("x", odd));
+    let product = reduce("product", [F32; 2], &[70, 9], &[0]);
+    cases.add("reduce/product", product.vary("x", |x| x.range(0.9, 1.1)));
+    cases.add("reduce/product-of-nothing", reduce("product", [F64; 2], &[4, 0], &[1]));
+    let special = [(3, NAN), (9, NAN), (50_000 + 20_000, -2.0), (50_000 + 20_001, -2.0)];
+    let long = reduce("argmin", [F32, I32], &[2, 50_000], &[1]);
+    cases.add("reduce/argmin-long-rows", long.vary("x", |x| x.except(&special)));
+    cases.add("reduce/argmin-columns", reduce("argmin", [U8, I64], &[600, 9], &[0]));
+    let lowest = reduce("argmax", [I64, I64], &[2, 9], &[1]).vary("x", |x| x.values(&[-INFINITY]));
+    cases.add("reduce/argmax-of-least-integers", lowest);
+}
 
-    let views = scatter(F32, &[6, 3, 4], I32, &[4.0, 0.0, 5.0]).vary("indices", Arg::spaced);
-    let views = views.vary("updates", Arg::transposed);
-    cases.add("scatter/views", views.vary("out", |out| out.swapped(1).spaced().misaligned()));
-    // Any update with a repeated index may win, so all updates hold the same row.
-    let equal = scatter(F32, &[4, 33], I64, &[2.0, 2.0, 0.0, 2.0]);
-    cases.add("scatter/equal-indices", equal.vary("updates", |updates| updates.broadcast(0)));
-    cases.add("scatter/no-updates", scatter(F32, &[4, 3], I32, &[]));
-    let reversed: Vec<_> = (0..PAST_GRID).rev().map(|row| row as f64).collect();
-    cases.add("scatter/rows-past-grid", scatter(F32, &[PAST_GRID], I32, &reversed));
+fn scan(mode: &str, dtype: DType, shape: &[usize]) -> Draft {
+    Draft::of("scan").set("mode", mode).read("x", arg(dtype, shape)).write("out", arg(dtype, shape))
+}
+
+fn scans(cases: &mut Drafts) {
+    cases.add("scan/sum-long", scan("sum", F32, &[2, 9000]).vary("x", |x| x.range(0.0, 1.0)));
+    let backward = scan("sum", I64, &[3, 700]).set("reverse", true).set("exclusive", true);
+    cases.add("scan/sum-reverse-exclusive", backward);
+    let columns = scan("sum", F16, &[5, 2, 70]).set("exclusive", true);
+    cases.add("scan/sum-views", columns.vary("x", Arg::transposed).vary("out", |it| it.padded(1)));
+    let product = scan("product", F64, &[4, 130]).vary("x", |x| x.range(0.9, 1.1));
+    cases.add("scan/product-reverse", product.set("reverse", true));
+    cases.add("scan/product-wraps", scan("product", U8, &[9, 5]));
+}
+
+/// The first `kept` of each row of `x`, with their positions.
+fn sort(dtype: DType, [rows, length]: [usize; 2], kept: usize) -> Draft {
+    let draft = Draft::of("sort").read("x", arg(dtype, &[rows, length]));
+    draft.write("out", arg(dtype, &[rows, kept])).write("indices", arg(I64, &[rows, kept])).exact()
+}
+
+fn sorts(cases: &mut Drafts) {
+    let special = [(0, NAN), (5, INFINITY), (7, -INFINITY), (200, NAN), (400, 0.0), (401, -0.0)];
+    cases.add("sort/nan-and-infinity", sort(F32, [3, 300], 300).vary("x", |x| x.except(&special)));
+    cases.add("sort/ties-descending", sort(U8, [2, 1000], 1000).set("descending", true));
+    let top = sort(F16, [2, 5000], 50).set("descending", true);
+    cases.add("sort/top-k", top.vary("x", |x| x.except(&special)));
+    let views = sort(U64, [6, 9], 4).vary("x", Arg::transposed).vary("out", Arg::spaced);
+    cases.add("sort/views", views);
+    let values = Draft::of("sort").read("x", arg(I32, &[129])).write("out", arg(I32, &[129]));
+    cases.add("sort/values-alone", values);
 }

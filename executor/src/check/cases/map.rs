@@ -1,7 +1,9 @@
 //! Cases for `map`.
 
 use super::{Drafts, FLOATS, INFINITY, NAN, PAST_GRID};
-use crate::DType::{self, Bf16, C64, C128, F16, F32, F64, I32, I64, U8};
+use crate::DType::{
+    self, Bf16, Bool, C64, C128, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64,
+};
 use crate::check::draft::{Arg, Draft, arg};
 
 /// `inputs` are named `x`, `y` and `z`.
@@ -36,6 +38,8 @@ const CHOICES: &[&str] = &["min(x, y)", "max(x, y)", "select(x, y, 7)", "abs(x)"
 
 pub(super) fn add(cases: &mut Drafts) {
     arithmetic(cases);
+    more_functions(cases);
+    integers(cases);
     casts(cases);
     views(cases);
 }
@@ -84,10 +88,73 @@ fn arithmetic(cases: &mut Drafts) {
     cases.add("map/fill", map("-2.5", [], arg(Bf16, &[3, 33]).padded(2)).exact());
 }
 
+fn more_functions(cases: &mut Drafts) {
+    let smooth = [
+        [
+            "log1p(abs(x))",
+            "expm1(x / 4)",
+            "softplus(x)",
+            "tan(x / 4)",
+            "asin(x / 5)",
+            "acos(x / 5)",
+        ],
+        ["atan(x)", "sinh(x / 4)", "cosh(x / 4)", "asinh(x)", "acosh(abs(x) + 2)", "atanh(x / 5)"],
+    ];
+    for dtype in [F32, F64] {
+        let x = arg(dtype, &[129]).range(-4.0, 4.0);
+        cases.add("map/more-functions", table(smooth.as_flattened(), [x], dtype, 129));
+    }
+    let tiny = arg(F32, &[9]).range(1e-12, 1e-10);
+    cases.add("map/functions-near-0", table(&["log1p(x) / x", "expm1(x) / x"], [tiny], F32, 9));
+
+    let exact = [
+        ["round(x)", "ceil(x)", "trunc(x)", "sign(x)", "is_nan(x)", "is_inf(x)", "round_f32(x)"],
+        ["div(x, y)", "rem(x, y)", "mod(x, y)", "and(x, y)", "or(x, y)", "xor(x, y)", "not(x)"],
+    ];
+    for dtype in [F32, F64] {
+        let (inputs, length) = pairs(dtype, &[NAN, -INFINITY, -2.5, -0.5, 0.0, 1.5, 2.0, 7.25]);
+        cases
+            .add("map/exact-functions", table(exact.as_flattened(), inputs, dtype, length).exact());
+    }
+}
+
+fn integers(cases: &mut Drafts) {
+    let division =
+        ["x / y", "div(x, y)", "rem(x, y)", "mod(x, y)", "pow(x, y)", "sign(x)", "relu(x)"];
+    let bits =
+        ["bit_and(x, y)", "bit_or(x, y)", "bit_xor(x, y)", "bit_not(x)", "random_bits(x, y)"];
+    let shifts = ["shift_left(x, y)", "shift_right(x, y)", "and(x, y)", "x < y", "max(x, y)"];
+    for dtype in [I8, U16, I64, U64] {
+        // The infinities become the least and the greatest integer.
+        let (inputs, length) =
+            pairs(dtype, &[-INFINITY, -7.0, -1.0, 0.0, 1.0, 3.0, 64.0, INFINITY]);
+        let exprs = [&division[..], &bits, &shifts].concat();
+        cases.add("map/integer-functions", table(&exprs, inputs, dtype, length));
+    }
+    let casts = ["bool", "i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64"];
+    let casts = casts.map(|name| format!("i64({name}(x))"));
+    let casts = casts.each_ref().map(String::as_str);
+    cases.add("map/casts", table(&casts, [arg(I64, &[33])], I64, 33));
+    let floats = arg(F32, &[8]).values(&[NAN, 1e30, -1e30, 3e9, 200.9, -200.9, 0.5, 0.0]);
+    cases.add("map/casts", table(&casts, [floats], I64, 8));
+
+    // The integers have any bits, so one that passes through a float is wrong.
+    let beside_floats =
+        ["select(x > 0, y, -1)", "select(x > 0, y, x)", "y - (x > 0)", "y == y + 1"];
+    let inputs = [arg(F32, &[70]), arg(I64, &[70])];
+    cases.add("map/integers-beside-floats", table(&beside_floats, inputs, I64, 70));
+    let inputs = [arg(Bool, &[70]), arg(I16, &[70]), arg(F16, &[70])];
+    cases.add("map/mask-saturates", map("select(x, y, z * 99)", inputs, arg(U8, &[70])));
+    let uniform = "shift_right(u64(random_bits(x, index(0))), 40) / 16777216";
+    cases.add("map/random", map(uniform, [arg(U32, &[])], arg(F32, &[999])).exact());
+}
+
 fn casts(cases: &mut Drafts) {
     let cast = |x, to, length| map("x", [x], arg(to, &[length])).exact();
     let hard = [NAN, INFINITY, -INFINITY, 1e30, -1e30, 3e9, -3e9, 255.9, 256.0, -0.9, -7.9, 2.5];
-    for (from, to) in [(F32, U8), (F32, I32), (F64, I64)] {
+    for (from, to) in
+        [(F32, U8), (F32, I32), (F64, I64), (F32, I8), (F32, U32), (F64, U64), (F16, Bool)]
+    {
         let x = arg(from, &[hard.len()]).values(&hard);
         cases.add(&format!("map/saturate-to-{to}"), cast(x, to, hard.len()));
     }

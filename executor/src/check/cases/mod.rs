@@ -7,12 +7,15 @@ mod attention;
 mod coverage;
 mod fft;
 mod gemm;
+mod indexing;
 mod kernels;
 mod large;
 mod lifecycle;
 mod map;
 mod programs;
+mod quantized;
 mod rows;
+mod sample;
 mod streams;
 mod window;
 
@@ -46,7 +49,10 @@ fn drafts() -> Drafts {
     let mut cases = Drafts::default();
     map::add(&mut cases);
     kernels::add(&mut cases);
+    indexing::add(&mut cases);
+    sample::add(&mut cases);
     gemm::add(&mut cases);
+    quantized::add(&mut cases);
     window::add(&mut cases);
     rows::add(&mut cases);
     attention::add(&mut cases);

@@ -3,7 +3,7 @@
 use serde_json::json;
 use stream_executor_sdk::ops::Window;
 
-use super::{Drafts, FLOATS, INFINITY, PAST_GRID};
+use super::{Drafts, FLOATS, INFINITY, NAN, PAST_GRID};
 use crate::DType::{self, Bf16, F16, F32, F64};
 use crate::check::draft::{Arg, Draft, arg};
 
@@ -95,7 +95,12 @@ impl Geometry {
 
     fn pool(&self, mode: &str, dtype: DType) -> Draft {
         let draft = self.draft("pool").read("x", self.x(dtype)).write("out", self.y(dtype));
-        let draft = draft.set("window", self.list(|w| w.size)).set("mode", mode);
+        let mut draft = draft.set("window", self.list(|w| w.size)).set("mode", mode);
+        let dilation = self.list(|w| w.dilation);
+        // A plugin that predates the field can run the other cases.
+        if dilation.iter().any(|&step| step > 1) {
+            draft = draft.set("dilation", dilation);
+        }
         if mode == "max" { draft.exact() } else { draft }
     }
 }
@@ -211,5 +216,11 @@ fn pool(cases: &mut Drafts) {
     cases.add("pool/1d-padded-misaligned", line.vary_all(|arg| arg.padded(2).misaligned()));
     let volume = windows(&[1, 4, 5, 6, 3], &[2, 3, 2]).padding(&[(1, 0)]).pool("max", F32);
     cases.add("pool/3d-channels-first", volume.vary_all(Arg::channels_first));
+    let dilated = windows(&[2, 9, 8, 4], &[3, 2]).dilation(&[2, 3]).padding(&[(3, 1)]);
+    cases.add("pool/avg-dilated", dilated.pool("avg", F32));
+    let ties =
+        |x: Arg| x.fill(|at, random| if at % 41 == 0 { NAN } else { (3.0 * random).floor() });
+    let found = dilated.pool("max", F16).write("indices", dilated.y(DType::I64));
+    cases.add("pool/max-dilated-indices", found.vary("x", ties));
     cases.add("pool/batch-past-grid", windows(&[PAST_GRID, 2, 1], &[2]).pool("max", F32));
 }

@@ -4,24 +4,13 @@
 mod tests;
 
 use crate::reference::Memory;
-use crate::reference::array::Array;
 use crate::{Program, Result, Tensors};
 
-/// The buffers after `executions` executions. A buffer that `data` lacks starts as zeros.
+/// The buffers after `executions` executions.
 pub(super) fn run(program: &Program, data: &Tensors, executions: usize) -> Result<Memory> {
-    let mut arrays = Vec::new();
-    for spec in program.buffers() {
-        if data.contains(&spec.name) {
-            arrays.push(Array::of(data.get(&spec.name)?)?);
-        } else {
-            arrays.push(Array::zeros(spec.dtype, spec.elements())?);
-        }
-    }
-    let mut memory = Memory::new(arrays);
+    let mut memory = program.initial_memory(data)?;
     for _ in 0..executions {
-        for (descriptor, buffers) in program.operations() {
-            memory.evaluate(descriptor, buffers)?;
-        }
+        program.evaluate_in(&mut memory)?;
     }
     Ok(memory)
 }

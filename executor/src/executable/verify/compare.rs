@@ -147,7 +147,12 @@ fn decoder(dtype: DType) -> Option<Decoder> {
         DType::F64 => Some(read::<f64>),
         DType::I32 => Some(|bytes| read::<i32>(bytes).into()),
         DType::I64 => Some(|bytes| read::<i64>(bytes) as f64),
-        DType::U8 => Some(|bytes| read::<u8>(bytes).into()),
+        DType::I16 => Some(|bytes| read::<i16>(bytes).into()),
+        DType::I8 => Some(|bytes| read::<i8>(bytes).into()),
+        DType::U64 => Some(|bytes| read::<u64>(bytes) as f64),
+        DType::U32 => Some(|bytes| read::<u32>(bytes).into()),
+        DType::U16 => Some(|bytes| read::<u16>(bytes).into()),
+        DType::U8 | DType::Bool => Some(|bytes| read::<u8>(bytes).into()),
         _ => None,
     }
 }

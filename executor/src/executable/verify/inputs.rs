@@ -100,6 +100,6 @@ fn small_integer(position: usize, round: usize) -> u64 {
 pub(super) fn are_distinct(view: &BoundView<'_>) -> bool {
     let is_repeated = view.operand.axes().any(|(size, stride)| size > 1 && stride == 0);
     let elements = view.range().len() / view.operand.dtype.size();
-    let period = if view.operand.dtype == DType::U8 { 1 << u8::BITS } else { PERIOD };
+    let period = if view.operand.dtype.size() == 1 { 1 << u8::BITS } else { PERIOD };
     !is_repeated && elements <= period
 }

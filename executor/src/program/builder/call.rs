@@ -20,6 +20,8 @@ pub struct Call<'p, O> {
     /// The type of the result.
     pub(super) dtype: DType,
     shape: Inference<'p>,
+    /// The operand that it updates, in place of making a result.
+    pub(super) target: Option<Value<'p>>,
     op: PhantomData<O>,
 }
 
@@ -32,7 +34,7 @@ impl<'p, O> Call<'p, O> {
         shape: impl FnOnce(&Descriptor) -> Vec<usize> + 'p,
     ) -> Self {
         let node = Node::new(op);
-        Self { builder, node, dtype, shape: Box::new(shape), op: PhantomData }
+        Self { builder, node, dtype, shape: Box::new(shape), target: None, op: PhantomData }
     }
 
     #[track_caller]
@@ -61,7 +63,10 @@ impl<'p, O> Call<'p, O> {
     #[track_caller]
     #[must_use]
     pub fn emit(self) -> Value<'p> {
-        let out = self.builder.temp(self.dtype, (self.shape)(&self.node.descriptor));
+        let out = match self.target {
+            Some(target) => target,
+            None => self.builder.temp(self.dtype, (self.shape)(&self.node.descriptor)),
+        };
         finish(self.builder, self.node, out);
         out
     }

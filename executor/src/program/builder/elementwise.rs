@@ -79,7 +79,7 @@ impl Value<'_> {
 }
 
 /// The text of a number in an expression, which can spell an infinity or a NaN only as a division.
-fn literal(number: f64) -> String {
+pub(super) fn literal(number: f64) -> String {
     if number.is_finite() {
         format!("({number:?})")
     } else if number.is_nan() {

@@ -3,10 +3,15 @@
 //! No call here fails or panics. The first mistake is kept, with the line that made it, and
 //! [`ProgramBuilder::build`] returns it.
 
+mod arrange;
 mod call;
 mod custom_call;
 mod elementwise;
+mod indexing;
+mod layers;
 mod ops;
+mod random;
+mod reduce;
 mod view;
 
 use std::cell::RefCell;
@@ -15,9 +20,12 @@ use std::fmt;
 use std::panic::Location;
 use std::sync::Arc;
 
+pub use arrange::PadMode;
 pub use call::Call;
 pub use custom_call::CustomCall;
+pub use layers::RotaryPairs;
 pub use ops::op;
+pub use reduce::Sorted;
 use stream_executor_sdk::quoted;
 
 use super::validate::SourceLines;
@@ -47,6 +55,8 @@ struct Draft {
     thunks: Vec<Node>,
     views: Vec<View>,
     lines: SourceLines,
+    /// The name of the thunks to come, unless they get their own.
+    thunk_name: Option<String>,
     /// The first mistake that a call made.
     mistake: Option<Error>,
 }
@@ -158,12 +168,25 @@ impl ProgramBuilder {
         self.add_thunk(node);
     }
 
+    /// Names each thunk that is added from now on, unless it is [named](Call::named) itself.
+    pub fn name_thunks(&self, name: Option<&str>) {
+        self.0.borrow_mut().thunk_name = name.map(str::to_owned);
+    }
+
+    /// The number of thunks so far.
+    pub fn thunk_count(&self) -> usize {
+        self.0.borrow().thunks.len()
+    }
+
+    /// Fails if a call so far has made a mistake. It is quick, and finds less than [`Self::build`].
+    pub fn check(&self) -> Result<()> {
+        self.0.borrow().mistake.clone().map_or(Ok(()), Err)
+    }
+
     /// Validates the program as it stands. An error has the source line of the call at fault.
     pub fn build(&self) -> Result<Program> {
+        self.check()?;
         let draft = self.0.borrow();
-        if let Some(mistake) = &draft.mistake {
-            return Err(mistake.clone());
-        }
         let taken: HashSet<_> = draft.buffers.iter().map(|buffer| buffer.name.as_str()).collect();
         let mut free_names =
             (0..).map(|number| format!("t{number}")).filter(|name| !taken.contains(name.as_str()));
@@ -187,8 +210,9 @@ impl ProgramBuilder {
 
     /// Appends a thunk at the caller's source line.
     #[track_caller]
-    fn add_thunk(&self, node: Node) {
+    fn add_thunk(&self, mut node: Node) {
         let mut draft = self.0.borrow_mut();
+        node.name = node.name.or_else(|| draft.thunk_name.clone());
         draft.thunks.push(node);
         draft.lines.thunks.push(Location::caller());
     }
@@ -234,6 +258,11 @@ impl<'p> Value<'p> {
     /// Where its elements lie in its buffer.
     pub fn layout(self) -> Layout {
         self.builder.resolve(self).layout
+    }
+
+    /// The number of axes.
+    pub fn rank(self) -> usize {
+        self.builder.0.borrow().views[self.view].layout.rank()
     }
 
     /// The program that it belongs to.

@@ -1,9 +1,11 @@
 //! The ops of the program format as methods, with their options.
 
-use stream_executor_sdk::ops::{FftMode, Gemm, NormMode, PoolMode, Precision, ReduceMode, Window};
+use stream_executor_sdk::ops::{FftMode, Gemm, NormMode, PoolMode, Precision, Window};
 
 use super::{Call, Value};
-use crate::{Activation, Attribute, Combine, DType, Descriptor};
+use crate::{
+    Activation, Attribute, Combine, DType, Descriptor, Interpolation, Outside, ScatterMode,
+};
 
 /// The ops that a [`Call`] can stand for. Each has its own options.
 pub mod op {
@@ -17,7 +19,9 @@ pub mod op {
 
     markers!(
         Gemm "`gemm`", Conv "`conv`", ConvGrad "a convolution's gradients", Pool "`pool`",
-        Norm "`norm`", Attention "`attention`", Map "`map`"
+        Norm "`norm`", Attention "`attention`", Map "`map`", Gather "the gathers",
+        Scatter "the scatters", Scan "`scan`", Resize "`resize`", GridSample "`grid_sample`",
+        QuantizedGemm "`quantized_gemm`", IntegerGemm "`integer_gemm`"
     );
 }
 
@@ -29,7 +33,7 @@ macro_rules! options {
 }
 
 options! {
-    [Gemm, Conv, Norm] {
+    [Gemm, QuantizedGemm, Conv, Norm] {
         /// Adds a vector along the last axis.
         #[track_caller]
         pub fn bias(self, bias: Value<'_>) -> Self {
@@ -66,6 +70,11 @@ options! {
             self.attribute("padding", padding.as_ref().as_flattened())
         }
 
+        /// The step between taps along each spatial axis.
+        pub fn dilation(self, dilation: impl AsRef<[usize]>) -> Self {
+            self.attribute("dilation", dilation.as_ref())
+        }
+
         /// The same padding on every side.
         pub fn pad(self, amount: usize) -> Self {
             let rank = self.spatial_rank();
@@ -73,11 +82,6 @@ options! {
         }
     }
     [Conv, ConvGrad] {
-        /// The step between taps along each spatial axis.
-        pub fn dilation(self, dilation: impl AsRef<[usize]>) -> Self {
-            self.attribute("dilation", dilation.as_ref())
-        }
-
         /// Splits the channels and the filters into groups.
         pub fn groups(self, groups: usize) -> Self {
             self.attribute("groups", groups)
@@ -110,6 +114,12 @@ options! {
         /// Counts the padding in an average.
         pub fn count_padding(self) -> Self {
             self.attribute("count_padding", true)
+        }
+
+        /// Also writes where each maximum is, as a row-major position among the spatial axes.
+        #[track_caller]
+        pub fn indices_into(self, indices: Value<'_>) -> Self {
+            self.operand("indices", indices)
         }
     }
     [Norm] {
@@ -146,6 +156,98 @@ options! {
         pub fn scale(self, scale: f64) -> Self {
             self.attribute("scale", scale)
         }
+
+        /// Says which keys are seen if it is `bool`, and is added to the scores otherwise. It
+        /// broadcasts to `[B, H, S, T]`.
+        #[track_caller]
+        pub fn mask(self, mask: Value<'_>) -> Self {
+            self.operand("mask", mask)
+        }
+
+        /// Lets each query see only this many keys up to the one that it lines up with.
+        pub fn window(self, keys: usize) -> Self {
+            self.attribute("window", keys)
+        }
+
+        /// Keeps the scaled scores within `±bound`, as `bound·tanh(score / bound)`.
+        pub fn softcap(self, bound: f64) -> Self {
+            self.attribute("softcap", bound)
+        }
+    }
+    [Gather, Scatter] {
+        /// Has a negative index count from the end of its axis.
+        pub fn count_from_end(self) -> Self {
+            self.attribute("from_end", true)
+        }
+    }
+    [Scatter] {
+        /// Combines each update with the element that it lands on, and does not replace that.
+        pub fn mode(self, mode: ScatterMode) -> Self {
+            self.attribute("mode", mode)
+        }
+    }
+    [Scan] {
+        /// Runs from the end of each row.
+        pub fn reverse(self) -> Self {
+            self.attribute("reverse", true)
+        }
+
+        /// Leaves each element out of its own result.
+        pub fn exclusive(self) -> Self {
+            self.attribute("exclusive", true)
+        }
+    }
+    [Resize] {
+        /// Samples at `start + i·step`. By default the outer edges of both ends stay in place.
+        pub fn positions(self, start: f64, step: f64) -> Self {
+            self.attribute("start", start).attribute("step", step)
+        }
+
+        /// Widens the filter by this factor. Against aliasing, it is the factor of shrinking.
+        pub fn stretch(self, factor: f64) -> Self {
+            self.attribute("stretch", factor)
+        }
+
+        /// The parameter of the cubic filter, in place of -0.75.
+        pub fn cubic_a(self, a: f64) -> Self {
+            self.attribute("cubic_a", a)
+        }
+
+        /// Leaves out the taps past either end, which otherwise repeat the last element.
+        pub fn exclude_outside(self) -> Self {
+            self.attribute("exclude_outside", true)
+        }
+    }
+    [GridSample] {
+        /// What lies outside the image, in place of zeros.
+        pub fn outside(self, outside: Outside) -> Self {
+            self.attribute("outside", outside)
+        }
+
+        /// Puts -1 and 1 at the centres of the outermost pixels, and not at their outer edges.
+        pub fn align_corners(self) -> Self {
+            self.attribute("align_corners", true)
+        }
+    }
+    [QuantizedGemm] {
+        /// The zero point of each block, in place of the middle of the range.
+        #[track_caller]
+        pub fn zero_points(self, zero_points: Value<'_>) -> Self {
+            self.operand("zero_points", zero_points)
+        }
+    }
+    [IntegerGemm] {
+        /// Is taken off the left factor. It broadcasts to `[.., M, 1]`.
+        #[track_caller]
+        pub fn a_zero_point(self, zero_point: Value<'_>) -> Self {
+            self.operand("a_zero_point", zero_point)
+        }
+
+        /// Is taken off the right factor. It broadcasts to `[.., 1, N]`.
+        #[track_caller]
+        pub fn b_zero_point(self, zero_point: Value<'_>) -> Self {
+            self.operand("b_zero_point", zero_point)
+        }
     }
 }
 
@@ -177,7 +279,7 @@ fn windowed(
 impl<'p> Value<'p> {
     /// Starts a call of `op` with this value as its operand `field`, and a result of `shape`.
     #[track_caller]
-    fn call<O>(self, op: &str, field: &str, shape: Vec<usize>) -> Call<'p, O> {
+    pub(super) fn call<O>(self, op: &str, field: &str, shape: Vec<usize>) -> Call<'p, O> {
         Call::new(self.builder, op, self.dtype(), |_| shape).operand(field, self)
     }
 
@@ -186,6 +288,32 @@ impl<'p> Value<'p> {
     pub fn matmul(self, b: Value<'_>) -> Call<'p, op::Gemm> {
         self.call("gemm", "a", Gemm::shape(&self.shape(), &b.shape()).unwrap_or_default())
             .operand("b", b)
+    }
+
+    /// The product of these `[M, K]` values with the transpose of `N` rows of weights.
+    ///
+    /// `packed` has `u8` rows of numbers of 4 or 8 `bits`, the first in the low bits. Each `block`
+    /// of them in a row has one of the `scales`, `[N, ceil(K / block)]`.
+    #[track_caller]
+    pub fn quantized_matmul(
+        self,
+        packed: Value<'_>,
+        scales: Value<'_>,
+        bits: usize,
+        block: usize,
+    ) -> Call<'p, op::QuantizedGemm> {
+        let shape = with_last(self.shape(), |_| packed.shape().first().copied().unwrap_or(0));
+        let call = self.call("quantized_gemm", "a", shape).operand("b", packed);
+        call.operand("scales", scales).attribute("bits", bits).attribute("block", block)
+    }
+
+    /// The matrix product of 8-bit integers, in `i32`. Batch axes broadcast.
+    #[track_caller]
+    pub fn integer_matmul(self, b: Value<'_>) -> Call<'p, op::IntegerGemm> {
+        let shape = Gemm::shape(&self.shape(), &b.shape()).unwrap_or_default();
+        let mut call = self.call("integer_gemm", "a", shape).operand("b", b);
+        call.dtype = DType::I32;
+        call
     }
 
     /// The convolution of channels-last data with `filters`, `[K, *R, C / groups]`.
@@ -244,6 +372,24 @@ impl<'p> Value<'p> {
             .operand("x", self)
             .attribute("mode", mode)
             .attribute("window", window)
+    }
+
+    /// Interpolates along `axis`, to give it `length` elements. An image takes a call for each axis.
+    #[track_caller]
+    pub fn resize(self, axis: usize, length: usize, mode: Interpolation) -> Call<'p, op::Resize> {
+        let mut shape = self.shape();
+        if let Some(size) = shape.get_mut(axis) {
+            *size = length;
+        }
+        self.call("resize", "x", shape).attribute("axis", axis).attribute("mode", mode)
+    }
+
+    /// Samples channels-last images at the points of `grid`, `[N, *O, rank]`. A point's
+    /// coordinates go from -1 to 1, the last spatial axis first.
+    #[track_caller]
+    pub fn grid_sample(self, grid: Value<'_>, mode: Interpolation) -> Call<'p, op::GridSample> {
+        let shape = with_last(grid.shape(), |_| self.shape().pop().unwrap_or(0));
+        self.call("grid_sample", "x", shape).operand("grid", grid).attribute("mode", mode)
     }
 
     /// Layer normalization over the last axis.
@@ -322,65 +468,6 @@ impl<'p> Value<'p> {
         call.emit()
     }
 
-    /// The sum over `axes`, which the result lacks.
-    #[track_caller]
-    #[must_use]
-    pub fn sum(self, axes: impl AsRef<[usize]>) -> Self {
-        self.reduce(ReduceMode::Sum, axes.as_ref(), self.dtype())
-    }
-
-    /// The mean over `axes`.
-    #[track_caller]
-    #[must_use]
-    pub fn mean(self, axes: impl AsRef<[usize]>) -> Self {
-        self.reduce(ReduceMode::Mean, axes.as_ref(), self.dtype())
-    }
-
-    /// The largest value over `axes`.
-    #[track_caller]
-    #[must_use]
-    pub fn max(self, axes: impl AsRef<[usize]>) -> Self {
-        self.reduce(ReduceMode::Max, axes.as_ref(), self.dtype())
-    }
-
-    /// The smallest value over `axes`.
-    #[track_caller]
-    #[must_use]
-    pub fn min(self, axes: impl AsRef<[usize]>) -> Self {
-        self.reduce(ReduceMode::Min, axes.as_ref(), self.dtype())
-    }
-
-    /// The first position of the largest value along `axis`, as `i32`, or `i64` if it needs that.
-    #[track_caller]
-    #[must_use]
-    pub fn argmax(self, axis: usize) -> Self {
-        let is_long = self.shape().get(axis).is_some_and(|&size| size > 1 << 31);
-        self.reduce(ReduceMode::Argmax, &[axis], if is_long { DType::I64 } else { DType::I32 })
-    }
-
-    #[track_caller]
-    fn reduce(self, mode: ReduceMode, axes: &[usize], dtype: DType) -> Self {
-        let kept = self.shape().into_iter().enumerate().filter(|(axis, _)| !axes.contains(axis));
-        let mut call = self.call::<()>("reduce", "x", kept.map(|(_, size)| size).collect());
-        call.dtype = dtype;
-        call.attribute("mode", mode).attribute("axes", axes).emit()
-    }
-
-    /// The rows of this table at `indices`, which are clamped into range.
-    #[track_caller]
-    #[must_use]
-    pub fn gather(self, indices: Value<'_>) -> Self {
-        let shape = indices.shape().into_iter().chain(self.shape().into_iter().skip(1)).collect();
-        self.call::<()>("gather", "table", shape).operand("indices", indices).emit()
-    }
-
-    /// Replaces this value's rows at `indices` with `updates`. An index out of range is dropped.
-    #[track_caller]
-    pub fn scatter(self, indices: Value<'_>, updates: Value<'_>) {
-        let call = Call::<()>::new(self.builder, "scatter", self.dtype(), |_| Vec::new());
-        call.operand("updates", updates).operand("indices", indices).emit_into(self);
-    }
-
     /// The reduction of this value over all replicas.
     #[track_caller]
     #[must_use]
@@ -411,7 +498,7 @@ impl<'p> Value<'p> {
     }
 }
 
-fn with_last(mut shape: Vec<usize>, change: impl FnOnce(usize) -> usize) -> Vec<usize> {
+pub(super) fn with_last(mut shape: Vec<usize>, change: impl FnOnce(usize) -> usize) -> Vec<usize> {
     if let Some(last) = shape.last_mut() {
         *last = change(*last);
     }

@@ -76,6 +76,33 @@ impl Value<'_> {
         })
     }
 
+    /// Every `step`-th position along an axis, from the first.
+    #[track_caller]
+    #[must_use]
+    pub fn step_by(self, axis: usize, step: usize) -> Self {
+        self.try_view(format_args!("take steps of {step} along axis {axis}"), |mut layout| {
+            let size = *layout.shape.get(axis).filter(|_| step > 0)?;
+            layout.shape[axis] = size.div_ceil(step);
+            layout.strides[axis] = layout.strides[axis].checked_mul(step.min(size.max(1)))?;
+            Some(layout)
+        })
+    }
+
+    /// Adds an axis of length 1, which is `axis` of the result.
+    #[track_caller]
+    #[must_use]
+    pub fn unsqueeze(self, axis: usize) -> Self {
+        self.try_view(format_args!("add the axis {axis} to those"), |mut layout| {
+            if axis > layout.rank() {
+                return None;
+            }
+            let stride = layout.axes().nth(axis).map_or(1, |(size, stride)| size * stride);
+            layout.shape.insert(axis, 1);
+            layout.strides.insert(axis, stride);
+            Some(layout)
+        })
+    }
+
     /// One position along an axis, which the result lacks.
     #[track_caller]
     #[must_use]

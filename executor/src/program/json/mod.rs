@@ -16,7 +16,17 @@ use crate::{Access, Error, Result};
 
 const VERSION: i64 = 1;
 /// The attributes that JSON spells as booleans.
-const FLAGS: &[&str] = &["causal", "count_padding", "log"];
+const FLAGS: &[&str] = &[
+    "align_corners",
+    "causal",
+    "count_padding",
+    "descending",
+    "exclude_outside",
+    "exclusive",
+    "from_end",
+    "log",
+    "reverse",
+];
 /// The attribute that JSON spells as a list of pairs.
 const PAIRS: &str = "padding";
 /// The `op` of a thunk that runs a plugin's own op.

@@ -48,7 +48,8 @@ fn unary_keeps_nan(function: Unary) -> bool {
     let algebraic = matches!(function, Negate | Abs | Sqrt | Rsqrt);
     let transcendental = matches!(function, Exp | Log | Sin | Cos | Tanh | Erf);
     let activation = matches!(function, Sigmoid | Relu | Gelu | GeluTanh | Silu);
-    let rounding = matches!(function, Floor | RoundF16 | RoundBf16);
+    let rounding =
+        matches!(function, Floor | Ceil | Round | Trunc | RoundF16 | RoundBf16 | RoundF32);
     algebraic || transcendental || activation || rounding
 }
 

@@ -21,7 +21,7 @@ use crate::{Attribute, Combine, Descriptor};
 
 /// The flows of a valid thunk.
 pub(super) fn flows_of(node: &Node) -> Vec<Flow> {
-    if node.host.is_some() {
+    if !node.is_of_the_format() {
         return Vec::new();
     }
     let Ok(op) = Op::parse(&node.descriptor) else { return Vec::new() };

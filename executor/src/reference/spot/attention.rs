@@ -5,8 +5,8 @@ use stream_executor_sdk::ops::Attention;
 use super::{MAX_SPOTS, MAX_TERMS, MAX_TERMS_OF_SPOT, Patterns, SpotCheck, offset, random_index};
 use crate::reference::array::Array;
 use crate::reference::compare::Tolerance;
-use crate::reference::log_softmax;
-use crate::{Descriptor, Result};
+use crate::reference::products::{attention_score, attention_weights};
+use crate::{DType, Descriptor, Result};
 
 /// The weights of a row are most of a spot's work, so each row has several spots.
 const SPOTS_OF_ROW: usize = 8;
@@ -29,6 +29,9 @@ pub(super) fn check(descriptor: &Descriptor, op: &Attention) -> Result<SpotCheck
         patterns.replace(lengths, |random| (op.keys as f64 * (0.75 + random / 4.0)).ceil());
     }
 
+    if let Some(mask) = op.mask.as_ref().filter(|mask| mask.dtype == DType::Bool) {
+        patterns.replace(mask, |random| f64::from(random > -0.5));
+    }
     let rows = (MAX_TERMS / (op.keys * op.depth).max(1)).clamp(MIN_ROWS, MAX_SPOTS / SPOTS_OF_ROW);
     let mut offsets = Vec::new();
     let mut expected = Array::zeros(op.out.dtype, rows * SPOTS_OF_ROW + 1)?;
@@ -66,16 +69,14 @@ impl Row {
         Self { sequence: index[0], query: index[1], head: index[2], group }
     }
 
-    /// The softmax weight of each key that this row attends to.
+    /// The softmax weight of each key.
     fn weights(&self, op: &Attention, patterns: &Patterns) -> Vec<f64> {
-        let mut visible_keys = op.keys;
+        let mut length = op.keys;
         if let Some(lengths) = &op.lengths {
-            visible_keys = visible_keys
-                .min(patterns.value(lengths, offset(lengths, &[self.sequence])) as usize);
+            length =
+                length.min(patterns.value(lengths, offset(lengths, &[self.sequence])) as usize);
         }
-        if op.causal {
-            visible_keys = visible_keys.saturating_sub(op.queries - 1 - self.query);
-        }
+
         let of_query = |feature| offset(&op.q, &[self.sequence, self.query, self.head, feature]);
         let query: Vec<_> =
             (0..op.depth).map(|feature| patterns.value(&op.q, of_query(feature))).collect();
@@ -83,9 +84,12 @@ impl Row {
             let first = offset(&op.k, &[self.sequence, key, self.group]);
             let of_key = (0..op.depth)
                 .map(|feature| patterns.value(&op.k, first + feature * op.k.strides[3]));
-            op.scale * query.iter().zip(of_key).map(|(q, k)| q * k).sum::<f64>()
+            let product = query.iter().zip(of_key).map(|(q, k)| q * k).sum();
+            let in_mask = [self.sequence, self.head, self.query, key];
+            let mask =
+                || op.mask.as_ref().map_or(0.0, |it| patterns.value(it, offset(it, &in_mask)));
+            attention_score(op, product, mask)
         };
-        let scores: Vec<_> = (0..visible_keys).map(score).collect();
-        log_softmax(&scores).map(f64::exp).collect()
+        attention_weights(op, self.query, length, score)
     }
 }

@@ -97,7 +97,7 @@ impl SpotCheck {
     /// The multiplications that an operation takes, if it is one that can be checked.
     pub fn work(descriptor: &Descriptor) -> Option<usize> {
         let op = Op::parse(descriptor).ok()?;
-        if let Op::Attention(op) = &op {
+        if let Op::Attention(op) | Op::MaskedAttention(op) = &op {
             return attention::work(op);
         }
         let sum = SumOfProducts::of(&op).filter(|sum| sum.terms <= MAX_TERMS_OF_SPOT)?;
@@ -107,7 +107,7 @@ impl SpotCheck {
     /// The spot check of an op for which [`Self::work`] is `Some`.
     pub fn new(descriptor: &Descriptor) -> Option<Self> {
         let check = match &Op::parse(descriptor).ok()? {
-            Op::Attention(op) => attention::check(descriptor, op),
+            Op::Attention(op) | Op::MaskedAttention(op) => attention::check(descriptor, op),
             op => SumOfProducts::of(op)?.check(descriptor),
         };
         check.inspect_err(|error| tracing::warn!("`{}` is not tuned: {error}", descriptor.op)).ok()

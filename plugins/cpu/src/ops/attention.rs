@@ -3,13 +3,16 @@
 
 use std::ops::Range;
 
+use stream_executor_sdk::expr::Unary;
 use stream_executor_sdk::ops::Attention;
-use stream_executor_sdk::{NativeStream, Operand, Plan, Result};
+use stream_executor_sdk::{DType, NativeStream, Operand, Plan, Result};
 
 use crate::machine::Machine;
 use crate::math;
 use crate::memory::{Address, Region, Workspace};
-use crate::number::{Arithmetic, Number, Real, each, exponentiate, largest, unsupported_type};
+use crate::number::{
+    Arithmetic, Number, each, each_with, exponentiate, largest, unary, unsupported_type,
+};
 use crate::product::{Kernels, Strided, prefetch_run};
 use crate::view::Line;
 
@@ -148,12 +151,35 @@ impl AttentionPlan {
         );
     }
 
+    /// Applies any soft cap and any mask to the scores of one query.
+    ///
+    /// # Safety
+    /// The mask has an element for each score.
+    #[inline(always)]
+    unsafe fn apply_mask(&self, mask: Option<Line>, scores: &mut [f32]) {
+        let isa = self.machine.isa;
+        if let Some(bound) = self.op.softcap.map(|bound| bound as f32) {
+            each(scores, |score| score / bound);
+            unary(isa, Unary::Tanh, scores);
+            each(scores, |share| share * bound);
+        }
+        let Some(mask) = mask else { return };
+        let mut buffer = [0.0; KEYS];
+        // SAFETY: the mask has an element for each score.
+        let values = unsafe { mask.borrow(isa, &mut buffer[..scores.len()]) };
+        if mask.dtype == DType::Bool {
+            each_with(scores, values, |score, seen| if seen == 0.0 { f32::LOWEST } else { score });
+        } else {
+            each_with(scores, values, |score, bias| score + bias);
+        }
+    }
+
     /// # Safety
     /// The addresses are those of a launch, and no other thread is `worker` or has these queries.
     #[inline(always)]
     unsafe fn run(
         &self,
-        [q, k, v, out, lengths, workspace]: [Address; 6],
+        [q, k, v, out, lengths, mask, workspace]: [Address; 7],
         [b, head]: [usize; 2],
         rows: Range<usize>,
         worker: usize,
@@ -172,6 +198,10 @@ impl AttentionPlan {
             let visible = |query: usize| {
                 if op.causal { (query + 1 + length).saturating_sub(op.queries) } else { length }
             };
+            let first_visible = |query: usize| {
+                op.window
+                    .map_or(0, |window| (query + 1 + length).saturating_sub(op.queries + window))
+            };
             let [queries, keys, values, scores, results] =
                 self.regions.map(|region| region.slice(workspace, worker));
             for (query, row) in rows.clone().zip(queries.chunks_mut(op.depth)) {
@@ -182,7 +212,8 @@ impl AttentionPlan {
             let mut peaks = [f32::LOWEST; QUERIES];
             let mut totals = [0.0f32; QUERIES];
 
-            for first in (0..visible(rows.end - 1)).step_by(KEYS) {
+            let start = first_visible(rows.start);
+            for first in (start..visible(rows.end - 1)).step_by(KEYS) {
                 let count = KEYS.min(visible(rows.end - 1) - first);
                 let [k, v] = [(&op.k, k), (&op.v, v)].map(|(operand, base)| KeyBlock {
                     first: line(operand, base, [b, first, group]),
@@ -195,11 +226,17 @@ impl AttentionPlan {
                     let (seen, hidden) =
                         row.split_at_mut(visible(query).saturating_sub(first).min(count));
                     hidden.fill(0.0);
+                    if op.is_masked() {
+                        let mask = op.mask.as_ref().map(|it| line(it, mask, [b, head, query]));
+                        self.apply_mask(mask.map(|line| line.skip(first)), seen);
+                        let early = first_visible(query).saturating_sub(first).min(seen.len());
+                        seen[..early].fill(f32::LOWEST);
+                    }
                     let peak = largest(seen).larger(peaks[i]);
                     // Until some score is finite, there is nothing to measure from.
                     let shift = if peak == f32::LOWEST { 0.0 } else { peak };
                     // The first block has nothing to scale down.
-                    if first > 0 {
+                    if first > start {
                         let decay = math::exp::<false>(peaks[i] - shift);
                         each(&mut results[i * width..][..width], |x| x * decay);
                         totals[i] *= decay;
@@ -211,7 +248,7 @@ impl AttentionPlan {
             }
 
             for ((query, row), total) in rows.zip(results.chunks_mut(width)).zip(totals) {
-                if visible(query) == 0 {
+                if total == 0.0 {
                     row.fill(0.0)
                 } else {
                     each(row, |x| x * (1.0 / total))
@@ -230,10 +267,10 @@ impl Plan for AttentionPlan {
     unsafe fn execute(&self, _: NativeStream, arguments: &[*mut u8]) -> Result<()> {
         let op = &self.op;
         let Machine { isa, threads } = self.machine;
-        let [q, k, v, out, lengths] =
-            [&op.q, &op.k, &op.v, &op.out, op.lengths.as_ref().unwrap_or(&op.q)]
-                .map(|operand| Address::of(operand, arguments));
-        let addresses = [q, k, v, out, lengths, Address::workspace(arguments)];
+        let [q, k, v, out] = [&op.q, &op.k, &op.v, &op.out].map(|it| Address::of(it, arguments));
+        let [lengths, mask] = [&op.lengths, &op.mask]
+            .map(|it| it.as_ref().map_or(q, |it| Address::of(it, arguments)));
+        let addresses = [q, k, v, out, lengths, mask, Address::workspace(arguments)];
         let blocks = op.queries.div_ceil(QUERIES);
         threads.run(op.batch * op.heads * blocks, &|task, worker| {
             let first = task % blocks * QUERIES;

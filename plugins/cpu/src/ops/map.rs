@@ -1,94 +1,175 @@
 //! `map`: a stack machine whose values are blocks of elements, so each step is a vector loop.
 
-use stream_executor_sdk::expr::{Expr, Step};
+use std::slice;
+
+use stream_executor_sdk::expr::{Expr, Step, TypedStep};
 use stream_executor_sdk::ops::Map;
-use stream_executor_sdk::{Layout, NativeStream, Plan, Result};
+use stream_executor_sdk::{DType, Layout, NativeStream, Plan, Result};
 
 use crate::machine::Machine;
 use crate::memory::{Address, Region, Workspace};
 use crate::number::{Number, binary, require_binary, require_unary, unary};
-use crate::view::{BLOCK, View};
+use crate::view::{BLOCK, Line, View};
 
-struct MapPlan<T> {
+/// The words of one value on the stack. It holds a block of any [`Number`], and a cache line more,
+/// so that the values do not all fall into the same sets of the cache.
+const SLOT: usize = BLOCK + 8;
+
+/// Evaluates `$body` with `$T` as the [`Number`] of the type `$dtype`, one of those of a
+/// [`TypedStep`].
+macro_rules! with_number {
+    ($dtype:expr, $T:ident => $body:expr) => {
+        match $dtype {
+            DType::F32 => {
+                type $T = f32;
+                $body
+            }
+            DType::F64 => {
+                type $T = f64;
+                $body
+            }
+            DType::U64 => {
+                type $T = u64;
+                $body
+            }
+            _ => {
+                type $T = i64;
+                $body
+            }
+        }
+    };
+}
+
+struct MapPlan {
     machine: &'static Machine,
     op: Map,
     inputs: Vec<View>,
     out: View,
     /// How many elements pass between steps along each axis of `out`.
     periods: Vec<usize>,
-    stack: Region<T>,
+    stack: Region<[u64; SLOT]>,
     workspace: Workspace,
 }
 
-pub(super) fn plan<T: Number>(machine: &'static Machine, op: Map) -> Result<Box<dyn Plan>> {
-    for &step in op.expr.steps() {
+pub(super) fn plan(machine: &'static Machine, op: Map) -> Result<Box<dyn Plan>> {
+    for &step in op.typed.steps() {
         match step {
-            Step::Unary(operation) => require_unary::<T>(operation)?,
-            Step::Binary(operation) => require_binary::<T>(operation)?,
-            Step::Real(_) | Step::Integer(_) | Step::Input(_) | Step::Index(_) | Step::Select => {}
+            TypedStep::Compute(Step::Unary(operation), dtype) => {
+                with_number!(dtype, T => require_unary::<T>(operation))?
+            }
+            TypedStep::Compute(Step::Binary(operation), dtype) => {
+                with_number!(dtype, T => require_binary::<T>(operation))?
+            }
+            _ => {}
         }
     }
     let mut workspace = Workspace::default();
-    Ok(Box::new(MapPlan::<T> {
+    Ok(Box::new(MapPlan {
         machine,
         inputs: op.inputs.iter().map(|input| View::new(input)).collect(),
         out: View::new(&op.out),
         periods: Layout::dense(op.out.dtype, op.out.shape.clone()).strides,
-        stack: workspace.per_worker(machine, op.expr.depth() * BLOCK),
+        // A conversion needs a spare value.
+        stack: workspace.per_worker(machine, op.typed.depth() + 1),
         workspace,
         op,
     }))
 }
 
-impl<T: Number> MapPlan<T> {
-    /// Leaves the values of the `len` elements from `first` on at the bottom of `stack`.
+/// The first `len` numbers of a value.
+#[inline(always)]
+fn numbers<T: Number>(slot: &mut [u64; SLOT], len: usize) -> &mut [T] {
+    // SAFETY: a `Number` is no larger than a `u64`, and is valid for any bits.
+    unsafe { &mut slice::from_raw_parts_mut(slot.as_mut_ptr().cast(), SLOT)[..len] }
+}
+
+/// Some consecutive elements of `out`.
+#[derive(Clone, Copy)]
+struct Block {
+    first: usize,
+    len: usize,
+}
+
+impl MapPlan {
+    /// Leaves the values of `block` at the bottom of `stack`.
     ///
     /// # Safety
     /// The inputs lie at `inputs`.
     #[inline(always)]
-    unsafe fn evaluate(&self, inputs: &[Address], first: usize, len: usize, stack: &mut [T]) {
+    unsafe fn evaluate(&self, inputs: &[Address], block: Block, stack: &mut [[u64; SLOT]]) {
         let mut height = 0;
-        for &step in self.op.expr.steps() {
-            let taken = match step {
-                Step::Unary(_) => 1,
-                Step::Binary(_) => 2,
-                Step::Select => 3,
-                Step::Real(_) | Step::Integer(_) | Step::Input(_) | Step::Index(_) => 0,
-            };
-            let (top, above) = stack[(height - taken) * BLOCK..].split_at_mut(BLOCK);
-            let top = &mut top[..len];
-            height = height + 1 - taken;
+        for &step in self.op.typed.steps() {
             match step {
-                Step::Real(value) => top.fill(T::from_f64(value)),
-                Step::Integer(value) => top.fill(T::from_i64(value)),
-                // SAFETY: this input lies at `inputs[input]`, and is broadcast to the shape of
-                // `out`.
-                Step::Input(input) => unsafe {
-                    self.inputs[input].read(self.machine.isa, inputs[input], first, top)
-                },
-                Step::Index(axis) => {
-                    for (position, value) in (first..).zip(top) {
-                        *value = T::from_i64(
-                            (position / self.periods[axis] % self.op.out.shape[axis]) as i64,
-                        );
+                TypedStep::Compute(step, dtype) => {
+                    height -= step.operands();
+                    let slots = &mut stack[height..];
+                    // SAFETY: the inputs lie at `inputs`.
+                    with_number!(dtype, T => unsafe { self.compute::<T>(step, inputs, block, slots) });
+                    height += 1;
+                }
+                TypedStep::Convert { from, to } => {
+                    let [top, spare, ..] = &mut stack[height - 1..] else { continue };
+                    spare[..block.len].copy_from_slice(&top[..block.len]);
+                    let start = Address::new(spare.as_mut_ptr().cast());
+                    let source = Line { start, dtype: from, step: 1 };
+                    let isa = self.machine.isa;
+                    // SAFETY: the spare value holds a block of the type `from`.
+                    with_number!(to, T => unsafe { source.read(isa, numbers::<T>(top, block.len)) });
+                }
+            }
+        }
+    }
+
+    /// Does one step, whose operands are the first of `slots` and whose result replaces the first.
+    ///
+    /// # Safety
+    /// The inputs lie at `inputs`.
+    #[inline(always)]
+    unsafe fn compute<T: Number>(
+        &self,
+        step: Step,
+        inputs: &[Address],
+        Block { first, len }: Block,
+        slots: &mut [[u64; SLOT]],
+    ) {
+        let [top, second, above @ ..] = slots else { return };
+        let top = numbers::<T>(top, len);
+        let second = numbers::<T>(second, len);
+        match step {
+            Step::Real(value) => top.fill(T::from_f64(value)),
+            Step::Integer(value) => top.fill(T::from_i64(value)),
+            // SAFETY: this input lies at `inputs[input]`, and is broadcast to the shape of `out`.
+            Step::Input(input) => unsafe {
+                self.inputs[input].read(self.machine.isa, inputs[input], first, top)
+            },
+            Step::Index(axis) => {
+                let period = self.periods[axis];
+                let size = self.op.out.shape[axis];
+                let mut index = first / period % size;
+                let mut left = period - first % period;
+                for value in top {
+                    *value = T::from_i64(index as i64);
+                    left -= 1;
+                    if left == 0 {
+                        left = period;
+                        index = if index + 1 == size { 0 } else { index + 1 };
                     }
                 }
-                // `plan` has refused the operators for which these two give false.
-                Step::Unary(operation) => _ = unary(self.machine.isa, operation, top),
-                Step::Binary(operation) => _ = binary(operation, top, above),
-                Step::Select => {
-                    for (condition, (&a, &b)) in
-                        top.iter_mut().zip(above.iter().zip(&above[BLOCK..]))
-                    {
-                        *condition = if *condition != T::default() { a } else { b };
-                    }
+            }
+            // `plan` has refused the operators for which these two give false.
+            Step::Unary(operation) => _ = unary(self.machine.isa, operation, top),
+            Step::Binary(operation) => _ = binary(operation, top, second),
+            Step::Select => {
+                let choices = second.iter().zip(&*numbers::<T>(&mut above[0], len));
+                for (condition, (&a, &b)) in top.iter_mut().zip(choices) {
+                    *condition = if *condition != T::ZERO { a } else { b };
                 }
             }
         }
     }
 }
 
-impl<T: Number> Plan for MapPlan<T> {
+impl Plan for MapPlan {
     fn workspace_bytes(&self) -> usize {
         self.workspace.bytes
     }
@@ -102,25 +183,24 @@ impl<T: Number> Plan for MapPlan<T> {
             *address = Address::of(input, arguments);
         }
         let count = self.out.walk.len;
-        threads.split(
-            count.div_ceil(BLOCK),
-            BLOCK * self.op.expr.steps().len(),
-            &|blocks, worker| {
-                // SAFETY: the host passes views that fit the descriptor, and the workspace that was
-                // asked for. Each task has its own blocks, and reads a block before it writes it.
-                isa.vectorize(
-                    #[inline(always)]
-                    || unsafe {
-                        let stack = self.stack.slice(workspace, worker);
-                        for first in blocks.map(|block| block * BLOCK) {
-                            let len = BLOCK.min(count - first);
-                            self.evaluate(&inputs, first, len, stack);
-                            self.out.write(*isa, out, first, &stack[..len]);
-                        }
-                    },
-                );
-            },
-        );
+        let expr = &self.op.typed;
+        threads.split(count.div_ceil(BLOCK), BLOCK * expr.steps().len(), &|blocks, worker| {
+            // SAFETY: the host passes views that fit the descriptor, and the workspace that was
+            // asked for. Each task has its own blocks, and reads a block before it writes it.
+            isa.vectorize(
+                #[inline(always)]
+                || unsafe {
+                    let stack = self.stack.slice(workspace, worker);
+                    for first in blocks.map(|block| block * BLOCK) {
+                        let len = BLOCK.min(count - first);
+                        self.evaluate(&inputs, Block { first, len }, stack);
+                        with_number!(expr.result(), T => {
+                            self.out.write(*isa, out, first, numbers::<T>(&mut stack[0], len))
+                        });
+                    }
+                },
+            );
+        });
         Ok(())
     }
 }

@@ -8,10 +8,15 @@ mod attention;
 mod conv;
 mod fft;
 mod gemm;
+mod grid_sample;
 mod indexing;
 mod map;
+mod quantized;
 mod reduce;
+mod resize;
 mod rows;
+mod scan;
+mod sort;
 mod window;
 mod winograd;
 
@@ -37,7 +42,7 @@ macro_rules! typed {
         match $crate::number::Arithmetic::of($dtype) {
             Ok($crate::number::Arithmetic::F32) => Ok($module::$plan::<f32> $arguments),
             Ok($crate::number::Arithmetic::F64) => Ok($module::$plan::<f64> $arguments),
-            Ok($crate::number::Arithmetic::I64) => Err($crate::number::unsupported_type($dtype)),
+            Ok(_) => Err($crate::number::unsupported_type($dtype)),
             Err(error) => Err(error),
         }
     };
@@ -46,6 +51,7 @@ macro_rules! typed {
             Ok($crate::number::Arithmetic::F32) => Ok($module::$plan::<f32> $arguments),
             Ok($crate::number::Arithmetic::F64) => Ok($module::$plan::<f64> $arguments),
             Ok($crate::number::Arithmetic::I64) => Ok($module::$plan::<i64> $arguments),
+            Ok($crate::number::Arithmetic::U64) => Ok($module::$plan::<u64> $arguments),
             Err(error) => Err(error),
         }
     };
@@ -84,15 +90,25 @@ impl Library for Ops {
                     typed!(real op.x.dtype, conv::plan(machine, &op))?
                 }
             }
-            Op::Pool(op) => typed!(real op.x.dtype, window::pool(machine, op)),
+            Op::Pool(op) | Op::ExtendedPool(op) => {
+                typed!(real op.x.dtype, window::pool(machine, op))
+            }
             Op::Norm(op) => typed!(real op.x.dtype, rows::norm(machine, op)),
             Op::Softmax(op) => typed!(real op.x.dtype, rows::softmax(machine, op)),
-            Op::Attention(op) => attention::plan(machine, op),
+            Op::Attention(op) | Op::MaskedAttention(op) => attention::plan(machine, op),
             Op::Fft(op) => typed!(real op.x.dtype, fft::plan(machine, &op))?,
-            Op::Map(op) => typed!(op.arithmetic, map::plan(machine, op))?,
-            Op::Reduce(op) => reduce::plan(machine, &op),
-            Op::Gather(op) => typed!(op.out.dtype, indexing::gather(machine, &op)),
-            Op::Scatter(op) => typed!(op.out.dtype, indexing::scatter(machine, &op)),
+            Op::Map(op) => map::plan(machine, op),
+            Op::Reduce(op) => reduce::plan(machine, op.into()),
+            Op::Reduction(op) => reduce::plan(machine, op),
+            Op::Scan(op) => scan::plan(machine, op),
+            Op::Sort(op) => typed!(op.x.dtype, sort::plan(machine, op)),
+            Op::Gather(op) => indexing::plan(machine, op.into()),
+            Op::Scatter(op) => indexing::plan(machine, op.into()),
+            Op::Indexing(op) => indexing::plan(machine, op),
+            Op::Resize(op) => typed!(real op.x.dtype, resize::plan(machine, op)),
+            Op::GridSample(op) => typed!(real op.x.dtype, grid_sample::plan(machine, op)),
+            Op::QuantizedGemm(op) => quantized::weights_plan(machine, op),
+            Op::IntegerGemm(op) => Ok(quantized::integer_plan(machine, op)),
             _ => Err(Error::Unsupported(format!("the CPU plugin lacks `{}`", descriptor.op))),
         }
     }

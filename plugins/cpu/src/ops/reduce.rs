@@ -1,13 +1,13 @@
-//! `reduce`, in `f64` whatever the type: memory is the limit, and long sums stay accurate.
+//! `reduce`. All floats are reduced in `f64`: memory is the limit, and long sums stay accurate.
 
 use std::ops::Range;
 
-use stream_executor_sdk::ops::{Reduce, ReduceMode};
+use stream_executor_sdk::ops::{Reduction, ReductionMode as Mode};
 use stream_executor_sdk::{NativeStream, Plan, Result};
 
 use crate::machine::Machine;
 use crate::memory::{Address, Region, Workspace};
-use crate::number::{Number, each_with, fold, largest, sum, unsupported_type};
+use crate::number::{Arithmetic, Number, each_with, fold};
 use crate::view::{BLOCK, View};
 
 /// A reduction with fewer tasks than this is split into parts.
@@ -16,15 +16,15 @@ const ENOUGH_TASKS: usize = 64;
 const MIN_PART_LEN: usize = 32_768;
 
 /// The results so far for up to a block of outputs.
-struct Partials<'a> {
-    values: &'a mut [f64],
-    /// Where each value was found. Only `argmax` keeps them.
+struct Partials<'a, T> {
+    values: &'a mut [T],
+    /// Where each value was found. Only `argmax` and `argmin` keep them.
     positions: &'a mut [i64],
 }
 
-struct Reduction {
+struct ReducePlan<T> {
     machine: &'static Machine,
-    op: Reduce,
+    op: Reduction,
     kept: View,
     reduced: View,
     out: View,
@@ -33,16 +33,20 @@ struct Reduction {
     /// With few outputs, each is reduced in this many parts. It depends on the shape alone, so that
     /// the result does not change with the number of threads.
     parts: usize,
-    values: Region<f64>,
+    values: Region<T>,
     positions: Region<i64>,
     workspace: Workspace,
 }
 
-pub(super) fn plan(machine: &'static Machine, op: &Reduce) -> Result<Box<dyn Plan>> {
-    // An `f64` does not hold every integer.
-    if !op.x.dtype.is_float() {
-        return Err(unsupported_type(op.x.dtype));
-    }
+pub(super) fn plan(machine: &'static Machine, op: Reduction) -> Result<Box<dyn Plan>> {
+    Ok(match Arithmetic::of(op.x.dtype)? {
+        Arithmetic::F32 | Arithmetic::F64 => plan_in::<f64>(machine, &op),
+        Arithmetic::I64 => plan_in::<i64>(machine, &op),
+        Arithmetic::U64 => plan_in::<u64>(machine, &op),
+    })
+}
+
+fn plan_in<T: Number>(machine: &'static Machine, op: &Reduction) -> Box<dyn Plan> {
     let kept = View::new(&op.kept);
     let reduced = View::new(&op.reduced);
     let (outputs_in_line, [between_outputs]) = kept.walk.inner();
@@ -57,7 +61,7 @@ pub(super) fn plan(machine: &'static Machine, op: &Reduce) -> Result<Box<dyn Pla
     let held = if parts > 1 { parts * kept.walk.len } else { 0 };
     let values = workspace.shared(held);
     let positions = workspace.shared(held);
-    Ok(Box::new(Reduction {
+    Box::new(ReducePlan::<T> {
         machine,
         op: op.clone(),
         kept,
@@ -68,28 +72,32 @@ pub(super) fn plan(machine: &'static Machine, op: &Reduce) -> Result<Box<dyn Pla
         values,
         positions,
         workspace,
-    }))
+    })
 }
 
-impl Reduction {
-    fn identity(&self) -> f64 {
+impl<T: Number> ReducePlan<T> {
+    fn identity(&self) -> T {
         match self.op.mode {
-            ReduceMode::Sum | ReduceMode::Mean => 0.0,
-            ReduceMode::Min => f64::INFINITY,
-            ReduceMode::Max | ReduceMode::Argmax => f64::NEG_INFINITY,
+            Mode::Sum | Mode::Mean => T::ZERO,
+            Mode::Product => T::ONE,
+            Mode::Min | Mode::Argmin => T::HIGHEST,
+            Mode::Max | Mode::Argmax => T::LOWEST,
         }
     }
 
     /// Takes one later value into each partial result.
     #[inline(always)]
-    fn merge(&self, into: &mut Partials<'_>, values: &[f64], position: impl Fn(usize) -> i64) {
+    fn merge(&self, into: &mut Partials<'_, T>, values: &[T], position: impl Fn(usize) -> i64) {
         match self.op.mode {
-            ReduceMode::Sum | ReduceMode::Mean => each_with(into.values, values, |a, b| a + b),
-            ReduceMode::Max => each_with(into.values, values, f64::larger),
-            ReduceMode::Min => each_with(into.values, values, f64::smaller),
-            ReduceMode::Argmax => {
+            Mode::Sum | Mode::Mean => each_with(into.values, values, T::plus),
+            Mode::Product => each_with(into.values, values, T::times),
+            Mode::Max => each_with(into.values, values, T::larger),
+            Mode::Min => each_with(into.values, values, T::smaller),
+            mode @ (Mode::Argmax | Mode::Argmin) => {
                 for (i, (best, &value)) in into.values.iter_mut().zip(values).enumerate() {
-                    if value > *best || (value.is_nan() && !best.is_nan()) {
+                    let is_better =
+                        if mode == Mode::Argmax { value > *best } else { value < *best };
+                    if is_better || (value.is_unordered() && !best.is_unordered()) {
                         *best = value;
                         into.positions[i] = position(i);
                     }
@@ -103,9 +111,15 @@ impl Reduction {
     /// # Safety
     /// The input lies at `x`.
     #[inline(always)]
-    unsafe fn reduce(&self, x: Address, first: usize, span: Range<usize>, into: &mut Partials<'_>) {
+    unsafe fn reduce(
+        &self,
+        x: Address,
+        first: usize,
+        span: Range<usize>,
+        into: &mut Partials<'_, T>,
+    ) {
         let isa = self.machine.isa;
-        let mut buffer = [0.0; BLOCK];
+        let mut buffer = [T::ZERO; BLOCK];
         into.values.fill(self.identity());
         into.positions.fill(span.start as i64);
         if self.across_outputs {
@@ -127,12 +141,15 @@ impl Reduction {
                 let block = &mut buffer[..BLOCK.min(span.end - start)];
                 // SAFETY: the input lies at `x`, and has this block of positions for this output.
                 unsafe { self.reduced.read(isa, self.kept.at(x, first + output), start, block) };
+                let identity = self.identity();
                 let value = match self.op.mode {
-                    ReduceMode::Sum | ReduceMode::Mean => sum(block),
-                    ReduceMode::Min => fold(block, f64::INFINITY, |x| x, f64::smaller),
-                    ReduceMode::Max | ReduceMode::Argmax => largest(block),
+                    Mode::Sum | Mode::Mean => fold(block, identity, |x| x, T::plus),
+                    Mode::Product => fold(block, identity, |x| x, T::times),
+                    Mode::Min | Mode::Argmin => fold(block, identity, |x| x, T::smaller),
+                    Mode::Max | Mode::Argmax => fold(block, identity, |x| x, T::larger),
                 };
-                let found = |_| block.iter().position(|&x| x == value || x.is_nan()).unwrap_or(0);
+                let found =
+                    |_| block.iter().position(|&x| x == value || x.is_unordered()).unwrap_or(0);
                 self.merge(&mut one, &[value], |i| (start + found(i)) as i64);
             }
         }
@@ -140,28 +157,25 @@ impl Reduction {
 
     /// # Safety
     /// The result lies at `out`.
-    unsafe fn store(&self, out: Address, first: usize, results: Partials<'_>) {
-        if self.op.mode == ReduceMode::Mean {
+    unsafe fn store(&self, out: Address, first: usize, results: Partials<'_, T>) {
+        if self.op.mode == Mode::Mean {
             for sum in results.values.iter_mut() {
-                *sum /= self.reduced.walk.len as f64;
+                *sum = T::from_f64(sum.to_f64() / self.reduced.walk.len as f64);
             }
         }
         // SAFETY: the result lies at `out`, and has an element for each of `results` from `first`
         // on.
         unsafe {
-            match self.op.mode {
-                ReduceMode::Argmax => {
-                    self.out.write(self.machine.isa, out, first, results.positions)
-                }
-                ReduceMode::Sum | ReduceMode::Mean | ReduceMode::Max | ReduceMode::Min => {
-                    self.out.write(self.machine.isa, out, first, results.values)
-                }
+            if self.op.mode.is_position() {
+                self.out.write(self.machine.isa, out, first, results.positions)
+            } else {
+                self.out.write(self.machine.isa, out, first, results.values)
             }
         }
     }
 }
 
-impl Plan for Reduction {
+impl<T: Number> Plan for ReducePlan<T> {
     fn workspace_bytes(&self) -> usize {
         self.workspace.bytes
     }
@@ -181,7 +195,7 @@ impl Plan for Reduction {
         unsafe {
             let held = |part: usize, first: usize, len| Partials {
                 values: std::slice::from_raw_parts_mut(
-                    self.values.address(workspace, 0).get::<f64>().add(part * outputs + first),
+                    self.values.address(workspace, 0).get::<T>().add(part * outputs + first),
                     len,
                 ),
                 positions: std::slice::from_raw_parts_mut(
@@ -193,7 +207,7 @@ impl Plan for Reduction {
                 groups * self.parts,
                 group.min(outputs).saturating_mul(part_len),
                 &|tasks, _| {
-                    let mut values = [0.0; BLOCK];
+                    let mut values = [T::ZERO; BLOCK];
                     let mut positions = [0; BLOCK];
                     for task in tasks {
                         let first = task % groups * group;

@@ -83,6 +83,20 @@ impl SlidingWindows {
         }
     }
 
+    /// The row-major position in its image of the pixel under a tap of output `pixel`.
+    fn input_position(&self, mut pixel: usize, mut tap: usize) -> usize {
+        let mut position = 0;
+        let mut pitch = 1;
+        for (window, outputs) in self.windows.iter().zip(self.outputs).rev() {
+            let padded = pixel % outputs * window.stride + tap % window.size * window.dilation;
+            position += (padded - window.before) * pitch;
+            pitch *= window.input;
+            pixel /= outputs;
+            tap /= window.size;
+        }
+        position
+    }
+
     /// Calls `task(pixel, channel, values, spare)` for each block of channels of each output pixel.
     #[inline(always)]
     fn run<T: Real>(
@@ -121,15 +135,47 @@ fn pixel_walk<const N: usize>(images: [&Layout; N]) -> Walk<N> {
 struct Pooling<T> {
     machine: &'static Machine,
     sliding: SlidingWindows,
-    pixels: Walk<1>,
+    /// The offset of each pixel in `out` and in the indices.
+    pixels: Walk<2>,
     op: Pool,
     arithmetic: PhantomData<T>,
 }
 
 pub(super) fn pool<T: Real>(machine: &'static Machine, op: Pool) -> Box<dyn Plan> {
     let sliding = SlidingWindows::new(&op.x, &op.windows);
-    let pixels = pixel_walk([&op.out]);
+    let pixels = pixel_walk([&op.out, op.indices.as_ref().unwrap_or(&op.out)]);
     Box::new(Pooling::<T> { machine, sliding, pixels, op, arithmetic: PhantomData })
+}
+
+impl<T: Real> Pooling<T> {
+    /// Writes where the first maximum of each window is, or -1 if the window is all padding.
+    ///
+    /// # Safety
+    /// The image lies at `x`, and `indices` at `base`.
+    unsafe fn find_maxima(&self, x: Address, indices: &Operand, base: Address) {
+        let isa = self.machine.isa;
+        let sliding = &self.sliding;
+        let step = indices.strides[indices.rank() - 1];
+        sliding.run(self.machine, |pixel, channel, best: &mut [T], spare| {
+            let mut found = [-1i64; BLOCK];
+            let found = &mut found[..best.len()];
+            sliding.for_each_tap(x, pixel, channel, |tap, line| {
+                let position = sliding.input_position(pixel, tap) as i64;
+                // SAFETY: `for_each_tap` gives only lines inside the image.
+                let values = unsafe { line.borrow(isa, spare) };
+                for ((best, found), &value) in best.iter_mut().zip(&mut *found).zip(values) {
+                    if *found < 0 || value > *best || (value.is_unordered() && !best.is_unordered())
+                    {
+                        *best = value;
+                        *found = position;
+                    }
+                }
+            });
+            let start = base.add(self.pixels.offsets(pixel)[1] + channel * step, indices.dtype);
+            // SAFETY: only this task has these channels of this pixel.
+            unsafe { Line { start, dtype: indices.dtype, step }.write(isa, found) };
+        });
+    }
 }
 
 impl<T: Real> Plan for Pooling<T> {
@@ -137,6 +183,10 @@ impl<T: Real> Plan for Pooling<T> {
         let op = &self.op;
         let isa = self.machine.isa;
         let [x, out] = [&op.x, &op.out].map(|operand| Address::of(operand, arguments));
+        if let Some(indices) = &op.indices {
+            // SAFETY: the host passes views that fit the descriptor.
+            unsafe { self.find_maxima(x, indices, Address::of(indices, arguments)) };
+        }
         let whole_window = op.windows.iter().map(|window| window.size as f64).product();
         let dtype = op.out.dtype;
         let step = op.out.strides[op.out.rank() - 1];

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::epilogue::{Fused, Targets};
 use super::vector::{Vector, prefetch_run};
-use crate::number::Real;
+use crate::number::Number;
 
 /// The most rows of a tile. Six rows of the widest tile use nearly every register.
 pub(crate) const ROWS: usize = 6;

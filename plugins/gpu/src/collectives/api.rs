@@ -60,9 +60,18 @@ const TYPES: &[Datatype] = &[
     Datatype { dtype: DType::Bf16, name: "ncclBfloat16", code: 9 },
 ];
 
-pub(super) fn datatype(dtype: DType) -> Result<c_int> {
+/// How the library is told of some elements.
+#[derive(Clone, Copy)]
+pub(super) struct Elements {
+    pub datatype: c_int,
+    pub count: usize,
+}
+
+pub(super) fn elements(dtype: DType, count: usize) -> Result<Elements> {
     match TYPES.iter().find(|known| known.dtype == dtype) {
-        Some(known) => Ok(known.code),
+        Some(known) => Ok(Elements { datatype: known.code, count }),
+        // Integers are only moved, never reduced, so bytes can stand for them.
+        None if dtype.is_integer() => elements(DType::U8, count * dtype.size()),
         None => Err(Error::Unsupported(format!("collectives take no {dtype}"))),
     }
 }

@@ -7,7 +7,7 @@ use std::ffi::c_int;
 use std::sync::Arc;
 
 pub use api::Nccl;
-use api::{UniqueId, datatype, operator};
+use api::{Elements, UniqueId, elements, operator};
 use communicator::Communicator;
 use stream_executor_sdk::ops::{Collective, Op, Pattern};
 use stream_executor_sdk::{
@@ -46,7 +46,11 @@ impl Library for Member {
         if let Some(communicator) = &self.communicator {
             communicator.wait_for_all()?;
         }
-        Ok(Box::new(Exchange { datatype: datatype(op.x.dtype)?, op, member: self.clone() }))
+        Ok(Box::new(Exchange {
+            elements: elements(op.x.dtype, op.count())?,
+            op,
+            member: self.clone(),
+        }))
     }
 
     fn create_group(&self) -> Result<GroupId> {
@@ -76,7 +80,7 @@ impl Library for Member {
 
 struct Exchange {
     op: Collective,
-    datatype: c_int,
+    elements: Elements,
     member: Member,
 }
 
@@ -87,16 +91,15 @@ impl Plan for Exchange {
     }
 
     unsafe fn execute(&self, stream: NativeStream, arguments: &[*mut u8]) -> Result<()> {
-        let Self { op, datatype, member: Member { context, nccl, communicator, .. } } = self;
+        let Self { op, elements, member: Member { context, nccl, communicator, .. } } = self;
         let [x, out]: [Handle; 2] = [&op.x, &op.out].map(|operand| arguments[operand.index].cast());
         let api = &nccl.api;
-        let count = op.count();
-        let datatype = *datatype;
+        let Elements { datatype, count } = *elements;
         // SAFETY: the GPU is current, and the stream and the pointers are on it and fit the op,
         // which `plan` has checked against the group.
         unsafe {
             let Some(communicator) = communicator else {
-                let bytes = count * op.x.dtype.size();
+                let bytes = op.count() * op.x.dtype.size();
                 let copy = || context.runtime.copy(stream, Direction::OnDevice, out, x, bytes);
                 return if x == out { Ok(()) } else { copy() };
             };

@@ -1,7 +1,7 @@
 // A block takes TILE queries of one head, and COLUMNS columns of their result. It goes through the
 // keys THREADS at a time with a running softmax, so no matrix of scores is ever held whole.
 
-constexpr Index TILES = (QUERIES + TILE - 1) / TILE, CHUNKS = (WIDTH + COLUMNS - 1) / COLUMNS;
+constexpr Index CHUNKS = (WIDTH + COLUMNS - 1) / COLUMNS;
 // For the weighted sum, the threads split into this many slices of the keys.
 constexpr Index SLICES = THREADS / COLUMNS;
 
@@ -9,27 +9,22 @@ constexpr Index SLICES = THREADS / COLUMNS;
 
 KERNEL {
   __shared__ float weights[TILE][THREADS];
+  const Index TILES = (QUERIES + TILE - 1) / TILE;
 
   SE_EACH_BLOCK(block, BATCH * HEADS * TILES * CHUNKS) {
     Index b = block;
     const Index column = split(b, CHUNKS) * COLUMNS + threadIdx.x % COLUMNS, slice = threadIdx.x / COLUMNS;
     const Index first = split(b, TILES) * TILE, head = split(b, HEADS), group = head / (HEADS / GROUPS);
-#if HAS_lengths
-    const i64 length = smaller(larger(load(lengths[lengths_at(b)]), (i64)0), (i64)KEYS);
-#else
-    const i64 length = KEYS;
-#endif
-    if (length >= SHORTER_THAN) continue;
+    const Sequence sequence = SEQUENCE(b);
+    if (sequence.length >= SHORTER_THAN) continue;
     // Queries past the end repeat the last one, and are not written.
     const auto query = [&](int i) { return smaller(first + i, QUERIES - 1); };
-    const auto visible = [&](int i) {
-      return IS_CAUSAL ? larger((i64)query(i) + 1 + length - (i64)QUERIES, (i64)0) : length;
-    };
+
     float peak[TILE], total[TILE], result[TILE];
     EACH_QUERY peak[i] = -infinity(), total[i] = 0, result[i] = 0;
 
-    const Index end = visible(TILE - 1);
-    for (Index start = 0; start < end; start += THREADS) {
+    const Index end = sequence.end_of_keys(query(TILE - 1));
+    for (Index start = sequence.first_key(first); start < end; start += THREADS) {
       const Index key = start + threadIdx.x;
       float score[TILE] = {};
       if (key < end) {
@@ -44,7 +39,11 @@ KERNEL {
       }
       __syncthreads();
       EACH_QUERY {
-        const float scaled = (i64)key < visible(i) ? score[i] * (float)SCALE : -infinity();
+        const bool is_seen = key >= sequence.first_key(query(i)) && key < sequence.end_of_keys(query(i));
+        float scaled = is_seen ? score_of(score[i]) : -infinity();
+#if HAS_mask
+        if (is_seen) scaled = masked(scaled, mask[mask_of(b, head, query(i), key)]);
+#endif
         const float highest = larger(peak[i], across_group<THREADS, THREADS>(scaled, Largest()));
         // Until some score is finite, there is nothing to measure from.
         const float shift = highest == -infinity() ? 0 : highest;
@@ -71,7 +70,7 @@ KERNEL {
       EACH_QUERY {
         if (first + i >= QUERIES) continue;
         for (Index other = 1; other < SLICES; ++other) result[i] += weights[i][other * COLUMNS + threadIdx.x];
-        store(out[out_of(b, first + i, head, column)], visible(i) > 0 ? result[i] / total[i] : 0.0f);
+        store(out[out_of(b, first + i, head, column)], total[i] == 0 ? 0.0f : result[i] / total[i]);
       }
     }
   }

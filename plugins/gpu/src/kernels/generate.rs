@@ -1,17 +1,16 @@
 //! Specializes each fixed kernel to an op, and chooses how threads share its work.
 
 use stream_executor_sdk::ops::{
-    Attention, Conv, ConvPass, Fft, Gather, Gemm, Map, Norm, NormMode, Pool, PoolMode, Scatter,
-    Softmax, Window,
+    Conv, ConvPass, Fft, Gemm, Norm, NormMode, Pool, PoolMode, Softmax, Window,
 };
-use stream_executor_sdk::{DType, Operand, Result};
+use stream_executor_sdk::{Operand, Result};
 
-use super::prelude::{f32_arithmetic, float_arithmetic};
+use super::prelude::float_arithmetic;
 use super::source::THREADS;
 use super::{Planner, Source};
 use crate::pipeline::Tensor;
 
-fn optional(operand: &Option<Operand>) -> Option<Tensor> {
+pub(super) fn optional(operand: &Option<Operand>) -> Option<Tensor> {
     operand.as_ref().map(Tensor::from)
 }
 
@@ -66,7 +65,7 @@ impl Planner<'_> {
         source.threads = if width > 32 * THREADS { 2 * THREADS } else { THREADS };
         let team = wanted.min(source.threads);
         source.blocks = rows.div_ceil(source.threads / team);
-        source.sizes(&[("ROWS", rows), ("WIDTH", width), ("TEAM", team)]);
+        source.argument("ROWS", rows).sizes(&[("WIDTH", width), ("TEAM", team)]);
         self.launch(&source)
     }
 
@@ -75,7 +74,9 @@ impl Planner<'_> {
         let out = Tensor::from(&op.out);
         let channels = op.x.shape[op.x.rank() - 1];
         let mut source = Source::new("pool", include_str!("pool.cu"), float_arithmetic(x.dtype)?);
-        let lanes = source.runs(channels, &[("x", Some(&x)), ("out", Some(&out))]);
+        let indices = optional(&op.indices);
+        let tensors = [("x", Some(&x)), ("out", Some(&out)), ("indices", indices.as_ref())];
+        let lanes = source.runs(channels, &tensors);
         let is_max = match op.mode {
             PoolMode::Max => true,
             PoolMode::Avg => false,
@@ -146,67 +147,6 @@ impl Planner<'_> {
         self.launch(&source).map(|()| out)
     }
 
-    pub fn gather(&mut self, op: &Gather) -> Result<()> {
-        self.launch(&indexing(
-            IndexingKernel::Gather,
-            [&op.indices, &op.table, &op.out],
-            None,
-            false,
-        ))
-    }
-
-    /// Launches a scatter. With `is_ordered`, the last of equal indices wins, in a time that grows
-    /// with the square of the number of indices.
-    pub fn scatter(&mut self, op: &Scatter, is_ordered: bool) -> Result<()> {
-        let operands = [&op.indices, &op.out, &op.updates];
-        self.pipeline.has_race = !is_ordered && op.indices.len() > 1;
-        // Racing writes to one row could mix two updates, unless a row is a single element.
-        let may_mix = self.pipeline.has_race && op.updates.len() > op.indices.len();
-        let claims = may_mix.then(|| self.pipeline.scratch(DType::I64, [op.out.shape[0]]));
-        if may_mix {
-            self.launch(&indexing(IndexingKernel::Claim, operands, claims.as_ref(), false))?;
-        }
-        self.launch(&indexing(IndexingKernel::Scatter, operands, claims.as_ref(), is_ordered))
-    }
-
-    /// Launches untiled attention. With `shorter_than`, it computes only the sequences that have
-    /// fewer keys than that.
-    pub fn attention(&mut self, op: &Attention, shorter_than: Option<usize>) -> Result<()> {
-        let [q, k, v, out] = [&op.q, &op.k, &op.v, &op.out].map(Tensor::from);
-        let mut source =
-            Source::new("attention", include_str!("attention.cu"), f32_arithmetic(q.dtype)?);
-        source.threads = 128;
-        let tile = op.queries.next_power_of_two().min(8);
-        let columns = op.width.next_power_of_two().min(source.threads);
-        source.blocks =
-            op.batch * op.heads * op.queries.div_ceil(tile) * op.width.div_ceil(columns);
-        source.runs(op.depth, &[("q", Some(&q)), ("k", Some(&k))]);
-        source
-            .tensor("v", &v)
-            .tensor("out", &out)
-            .tensor("lengths", optional(&op.lengths).as_ref())
-            .sizes(&[
-                ("BATCH", op.batch),
-                ("QUERIES", op.queries),
-                ("KEYS", op.keys),
-                ("HEADS", op.heads),
-            ])
-            .sizes(&[
-                ("GROUPS", op.groups),
-                ("DEPTH", op.depth),
-                ("WIDTH", op.width),
-                ("COLUMNS", columns),
-            ])
-            .define("TILE", tile)
-            .define("SHORTER_THAN", shorter_than.unwrap_or(op.keys + 1))
-            .flag("IS_CAUSAL", op.causal)
-            .real("SCALE", op.scale);
-        for (name, tensor) in [("q", &q), ("k", &k), ("v", &v), ("out", &out)] {
-            source.indices(name, &tensor.strides);
-        }
-        self.launch(&source)
-    }
-
     /// Launches `out = alpha·a@b`, without the rest of the epilogue.
     pub fn matrix_product(&mut self, op: &Gemm, out: &Tensor) -> Result<()> {
         let [a, b] = [&op.a, &op.b].map(|operand| Tensor::from(operand).as_real());
@@ -275,41 +215,4 @@ fn product(
     source.items(out.len()).sizes(&[("COUNT", out.len()), ("DEPTH", depth)]).real("ALPHA", alpha);
     source.tensor("a", a).tensor("b", b).tensor("out", out);
     Ok(source)
-}
-
-/// The kernels of `indexing.cu`.
-#[derive(Clone, Copy, PartialEq)]
-enum IndexingKernel {
-    Gather,
-    /// Picks one of the equal indices of a scatter for each row.
-    Claim,
-    Scatter,
-}
-
-/// `operands` are the indices, the table whose rows they choose, and the list with a row for each.
-fn indexing(
-    kernel: IndexingKernel,
-    operands: [&Operand; 3],
-    claims: Option<&Tensor>,
-    is_ordered: bool,
-) -> Source {
-    let [indices, table, list] = operands.map(Tensor::from);
-    let width = table.shape[1..].iter().product();
-    let is_claim = kernel == IndexingKernel::Claim;
-    let name = match kernel {
-        IndexingKernel::Gather => "gather",
-        IndexingKernel::Claim => "claim",
-        IndexingKernel::Scatter => "scatter",
-    };
-    let mut source = Source::new(name, include_str!("indexing.cu"), Map::arithmetic([table.dtype]));
-    let lanes = source.runs(width, &[("table", Some(&table)), ("list", Some(&list))]);
-    source
-        .items(if is_claim { indices.len() } else { list.len() / lanes })
-        .tensor("indices", &indices)
-        .tensor("claims", claims)
-        .sizes(&[("COUNT", list.len()), ("WIDTH", width), ("ROWS", table.shape[0])])
-        .flag("IS_GATHER", kernel == IndexingKernel::Gather)
-        .flag("IS_ORDERED", is_ordered)
-        .flag("IS_CLAIM", is_claim);
-    source
 }

@@ -1,29 +1,59 @@
-// `gather` and `scatter` move LANES elements at a time between a table and a list of rows.
-//
-// Racing writes for equal indices could mix their rows, so a scatter first has each index claim
-// its row of the table. One claim survives, and only that one is written.
+// Any gather or scatter. A thread takes PER_THREAD elements of the list in a row, and LOOK_UPS has a
+// call of `look_up` for each coordinate of an element.
+
+#if !IS_GATHER && !IS_REPLACING
+template <int BYTES> struct Word { typedef u32 Type; };
+template <> struct Word<8> { typedef u64 Type; };
+typedef Word<sizeof(table_t)>::Type Bits;
+
+template <class To, class From> static SE_DEVICE To bits_as(From from) {
+  union { From from; To to; } both = {from};
+  return both.to;
+}
+
+static SE_DEVICE table_t combined(table_t element, Real update) {
+  store(element, COMBINE((Real)load(element), update));
+  return element;
+}
+
+template <class T> static SE_DEVICE void combine_atomically(T* element, Real update) {
+  if constexpr (IS_ADDING && is_integer<T>) {
+    atomicAdd((Bits*)element, (Bits)update);
+  } else if constexpr (IS_ADDING) {
+    atomicAdd(element, (T)update);
+  } else {
+    Bits seen = *(volatile Bits*)element, expected;
+    do {
+      expected = seen;
+      const Bits wanted = bits_as<Bits>(combined(bits_as<T>(expected), update));
+      if (wanted != expected) seen = atomicCAS((Bits*)element, expected, wanted);
+    } while (seen != expected);
+  }
+}
+#endif
+
 KERNEL {
-  SE_EACH_THREAD(item, IS_CLAIM ? COUNT / WIDTH : COUNT / LANES) {
-    Index position = IS_CLAIM ? item * WIDTH : item * LANES;
-    const Index column = split(position, WIDTH);
-    const i64 index = load(indices[indices_at(position)]);
-    const i64 row = index < 0 ? 0 : index >= (i64)ROWS ? (i64)ROWS - 1 : index;
-    table_t* in_table = table + table_at(row * WIDTH + column);
-    list_t* in_list = list + list_at(item * LANES);
+  SE_EACH_THREAD(item, COUNT / PER_THREAD) {
+    for (Index position = item * PER_THREAD; position < (item + 1) * PER_THREAD; ++position) {
+      table_t* element = table + table_at(position);
+      bool is_in_range = true;
+      const auto look_up = [&](Index step, i64 size, i64 stride) {
+        i64 index = load(indices[indices_at(position) + step]);
+        if (FROM_END && index < 0) index += size;
+        is_in_range &= index >= 0 && index < size;
+        element += larger(smaller(index, size - 1), (i64)0) * stride;
+      };
+      LOOK_UPS
+      list_t& in_list = list[list_at(position)];
 #if IS_GATHER
-    list_run::write(in_list, table_run::read<Real>(in_table));
-#elif IS_CLAIM
-    if (row == index) claims[row] = position;
+      in_list = *element;
+#elif IS_REPLACING
+      if (is_in_range) *element = in_list;
+#elif IS_ATOMIC
+      if (is_in_range) combine_atomically(element, (Real)load(in_list));
 #else
-    if (row != index) continue;
-#if IS_ORDERED
-    Index later = position + 1;
-    while (later < COUNT / WIDTH && load(indices[indices_at(later)]) != index) ++later;
-    if (later < COUNT / WIDTH) continue;
-#elif HAS_claims
-    if (claims[row] != (i64)position) continue;
+      if (is_in_range) *element = combined(*element, (Real)load(in_list));
 #endif
-    table_run::write(in_table, list_run::read<Real>(in_list));
-#endif
+    }
   }
 }

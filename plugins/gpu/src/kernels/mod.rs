@@ -1,10 +1,16 @@
 //! The portable kernels: one source for both vendors, compiled for each problem at initialize.
 
+mod attention;
 mod generate;
+mod indexing;
 mod loader;
 mod map;
 mod prelude;
+mod quantized;
 mod reduce;
+mod sample;
+mod scan;
+mod sort;
 mod source;
 mod tiled;
 
@@ -63,6 +69,7 @@ impl Planner<'_> {
             loader,
             grid: [source.blocks.min(MAX_BLOCKS) as c_uint, 1, 1],
             block: [source.threads as c_uint, 1, 1],
+            sizes: source.size_arguments.clone(),
         };
         self.pipeline.push(Box::new(kernel), &source.tensors);
         Ok(())
@@ -104,6 +111,7 @@ impl Planner<'_> {
         let kernel = Box::new(Kernel {
             grid: extent("grid")?,
             block: extent("block")?,
+            sizes: Vec::new(),
             code: Code::Source(loader.load_source_kernel(text("source")?, text("entry")?)?),
             loader,
         });
@@ -120,12 +128,14 @@ enum Code {
     Source(Loaded),
 }
 
-/// A kernel whose parameters are all pointers.
+/// A kernel whose parameters are pointers, and then sizes.
 struct Kernel {
     code: Code,
     loader: Arc<Loader>,
     grid: [c_uint; 3],
     block: [c_uint; 3],
+    /// A kernel with 32-bit indices reads the first half of each, which holds the low bits.
+    sizes: Vec<u64>,
 }
 
 impl Call for Kernel {
@@ -135,8 +145,10 @@ impl Call for Kernel {
             Code::Source(loaded) => loaded,
         };
         let mut arguments: [Handle; MAX_POINTERS] = [ptr::null_mut(); MAX_POINTERS];
-        for (argument, pointer) in arguments.iter_mut().zip(pointers) {
-            *argument = ptr::from_ref(pointer).cast_mut().cast();
+        let pointers = pointers.iter().map(|pointer| ptr::from_ref(pointer).cast_mut().cast());
+        let sizes = self.sizes.iter().map(|size| ptr::from_ref(size).cast_mut().cast());
+        for (argument, address) in arguments.iter_mut().zip(pointers.chain(sizes)) {
+            *argument = address;
         }
         let [grid_x, grid_y, grid_z] = self.grid;
         let [block_x, block_y, block_z] = self.block;
@@ -144,7 +156,7 @@ impl Call for Kernel {
         let arguments = arguments.as_mut_ptr();
         let api = self.loader.context.api();
         // SAFETY: the GPU is current, and the stream and the pointers are on it and fit the kernel,
-        // whose parameters are all pointers. The runtime copies the arguments before it returns.
+        // as the sizes do. The runtime copies the arguments before it returns.
         unsafe {
             api.launch(
                 loaded.handle(),

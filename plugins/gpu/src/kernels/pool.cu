@@ -7,6 +7,10 @@ KERNEL {
     Values<Real, LANES> results;
 #pragma unroll
     for (int lane = 0; lane < LANES; ++lane) results.at[lane] = IS_MAX ? -infinity() : 0;
+    // Where each maximum is. It stays -1 for a window that is all padding.
+    Values<i64, LANES> found;
+#pragma unroll
+    for (int lane = 0; lane < LANES; ++lane) found.at[lane] = -1;
     Index seen = 0;
     for (i64 i = 0; i < D::SIZE; ++i) {
       for (i64 j = 0; j < H::SIZE; ++j) {
@@ -17,6 +21,8 @@ KERNEL {
 #pragma unroll
           for (int lane = 0; lane < LANES; ++lane) {
             Real& result = results.at[lane];
+            const bool is_best = seen == 0 || (result == result && !(tap.at[lane] <= result));
+            if (HAS_indices && is_best) found.at[lane] = (z * H::INPUT + y) * W::INPUT + column;
             result = IS_MAX ? larger(result, tap.at[lane]) : result + tap.at[lane];
           }
           ++seen;
@@ -29,5 +35,8 @@ KERNEL {
       for (int lane = 0; lane < LANES; ++lane) results.at[lane] /= count;
     }
     out_run::write(out + out_at(item * LANES), results);
+#if HAS_indices
+    indices_run::write(indices + indices_at(item * LANES), found);
+#endif
   }
 }

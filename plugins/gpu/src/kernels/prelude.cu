@@ -9,11 +9,36 @@ struct f16 { unsigned short bits; };
 struct bf16 { unsigned short bits; };
 typedef float f32;
 typedef double f64;
+typedef signed char i8;
+typedef short i16;
 typedef int i32;
 typedef long long i64;
 typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned u32;
+typedef unsigned long long u64;
+// Unlike a `bool`, it may hold any byte.
+struct boolean { u8 byte; };
 
-// `load` widens an element to f32, f64 or i64, and `store` narrows one of those.
+template <class T> constexpr bool is_integer = (T)0.5 == 0;
+
+SE_DEVICE f32 infinity() { return __uint_as_float(0x7f800000); }
+template <class T> SE_DEVICE T highest() {
+  if constexpr (is_integer<T>) return (T)(~0ull >> (64 - 8 * sizeof(T) + ((T)-1 < (T)1)));
+  else return infinity();
+}
+template <class T> SE_DEVICE T lowest() {
+  if constexpr (is_integer<T>) return (T)~highest<T>();
+  else return -infinity();
+}
+
+// To an integer type, a float is truncated and saturated, with NaN as 0, and an integer wraps.
+template <class To, class From> SE_DEVICE To convert(From x) {
+  if constexpr (is_integer<From> || !is_integer<To>) return (To)x;
+  else return x != x ? 0 : x <= (From)lowest<To>() ? lowest<To>() : x >= (From)highest<To>() ? highest<To>() : (To)x;
+}
+
+// `load` widens an element to f32, f64, i64 or u64, and `store` narrows one of those.
 
 #if defined(__HIP__) || defined(__HIPCC_RTC__)
 SE_DEVICE f32 load(f16 x) { return (f32)__builtin_bit_cast(_Float16, x.bits); }
@@ -36,7 +61,13 @@ SE_DEVICE f32 load(f32 x) { return x; }
 SE_DEVICE f64 load(f64 x) { return x; }
 SE_DEVICE i64 load(i32 x) { return x; }
 SE_DEVICE i64 load(i64 x) { return x; }
+SE_DEVICE i64 load(i8 x) { return x; }
+SE_DEVICE i64 load(i16 x) { return x; }
 SE_DEVICE i64 load(u8 x) { return x; }
+SE_DEVICE i64 load(u16 x) { return x; }
+SE_DEVICE i64 load(u32 x) { return x; }
+SE_DEVICE u64 load(u64 x) { return x; }
+SE_DEVICE i64 load(boolean x) { return x.byte != 0; }
 
 SE_DEVICE void store(bf16& to, f32 x) {
 #if __CUDA_ARCH__ >= 800
@@ -47,21 +78,12 @@ SE_DEVICE void store(bf16& to, f32 x) {
   to.bits = x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 #endif
 }
-template <class T> SE_DEVICE void store(f32& to, T x) { to = (f32)x; }
-template <class T> SE_DEVICE void store(f64& to, T x) { to = (f64)x; }
-
-// A float is truncated and saturated, with NaN as 0. An integer wraps.
-template <class T> SE_DEVICE i64 to_integer(T x, i64 least, i64 most) {
-  return x != x ? 0 : x <= (T)least ? least : x >= (T)most ? most : (i64)x;
-}
-SE_DEVICE i64 to_integer(i64 x, i64, i64) { return x; }
-template <class T> SE_DEVICE void store(u8& to, T x) { to = (u8)to_integer(x, 0, 255); }
-template <class T> SE_DEVICE void store(i32& to, T x) {
-  to = (i32)to_integer(x, -0x7fffffff - 1, 0x7fffffff);
-}
-template <class T> SE_DEVICE void store(i64& to, T x) {
-  to = to_integer(x, -0x7fffffffffffffff - 1, 0x7fffffffffffffff);
-}
+#define SE_STORE(To) \
+  template <class T> SE_DEVICE void store(To& to, T x) { to = convert<To>(x); }
+SE_STORE(f32) SE_STORE(f64)
+SE_STORE(i8) SE_STORE(i16) SE_STORE(i32) SE_STORE(i64)
+SE_STORE(u8) SE_STORE(u16) SE_STORE(u32) SE_STORE(u64)
+template <class T> SE_DEVICE void store(boolean& to, T x) { to.byte = x != 0; }
 
 template <class T, int N> struct Values { T at[N]; };
 template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Packed { T at[N]; };
@@ -95,8 +117,6 @@ template <int N, i64 STEP, bool PACKED> struct Run {
   }
 };
 
-SE_DEVICE f32 infinity() { return __uint_as_float(0x7f800000); }
-
 // NaN wins both.
 template <class T> SE_DEVICE T larger(T a, T b) { return a > b || a != a ? a : b; }
 template <class T> SE_DEVICE T smaller(T a, T b) { return a < b || a != a ? a : b; }
@@ -120,9 +140,77 @@ SE_MATH(op_cos, cosf, cos)
 SE_MATH(op_tanh, tanhf, tanh)
 SE_MATH(op_erf, erff, erf)
 SE_MATH(op_floor, floorf, floor)
+SE_MATH(op_ceil, ceilf, ceil)
+SE_MATH(op_trunc, truncf, trunc)
+SE_MATH(op_round, rintf, rint)
+SE_MATH(op_log1p, log1pf, log1p)
+SE_MATH(op_expm1, expm1f, expm1)
+SE_MATH(op_tan, tanf, tan)
+SE_MATH(op_asin, asinf, asin)
+SE_MATH(op_acos, acosf, acos)
+SE_MATH(op_atan, atanf, atan)
+SE_MATH(op_sinh, sinhf, sinh)
+SE_MATH(op_cosh, coshf, cosh)
+SE_MATH(op_asinh, asinhf, asinh)
+SE_MATH(op_acosh, acoshf, acosh)
+SE_MATH(op_atanh, atanhf, atanh)
 SE_DEVICE f32 op_pow(f32 a, f32 b) { return powf(a, b); }
 SE_DEVICE f64 op_pow(f64 a, f64 b) { return pow(a, b); }
-SE_DEVICE i64 op_abs(i64 x) { return x < 0 ? (i64)(0 - (unsigned long long)x) : x; }
+SE_DEVICE f32 op_rem(f32 a, f32 b) { return fmodf(a, b); }
+SE_DEVICE f64 op_rem(f64 a, f64 b) { return fmod(a, b); }
+
+// Integer arithmetic wraps, so it is done unsigned. In C++, signed overflow is undefined.
+template <class T> SE_DEVICE T plus(T a, T b) {
+  if constexpr (is_integer<T>) return (T)((u64)a + (u64)b);
+  else return a + b;
+}
+template <class T> SE_DEVICE T times(T a, T b) {
+  if constexpr (is_integer<T>) return (T)((u64)a * (u64)b);
+  else return a * b;
+}
+SE_DEVICE i64 op_abs(i64 x) { return x < 0 ? times(x, (i64)-1) : x; }
+SE_DEVICE u64 op_abs(u64 x) { return x; }
+SE_DEVICE i64 op_rem(i64 a, i64 b) { return b == 0 || b == -1 ? 0 : a % b; }
+SE_DEVICE u64 op_rem(u64 a, u64 b) { return b == 0 ? 0 : a % b; }
+template <class T> SE_DEVICE T op_sign(T x) { return x > 0 ? 1 : x == 0 ? 0 : x != x ? x : (T)-1; }
+template <class T> SE_DEVICE T op_div(T a, T b) {
+  if constexpr (is_integer<T>) {
+    if (b == 0) return a == 0 ? 0 : a > 0 ? highest<T>() : lowest<T>();
+    return b == (T)-1 && !(b > 0) ? times(a, b) : a / b;
+  } else {
+    return op_trunc(a / b);
+  }
+}
+// The remainder that has the sign of `b`.
+template <class T> SE_DEVICE T op_mod(T a, T b) {
+  const T rest = op_rem(a, b);
+  if (rest == 0) return b > 0 ? (T)0 : -(T)0;
+  return (rest > 0) != (b > 0) ? rest + b : rest;
+}
+template <class T> SE_DEVICE T op_pow(T base, T exponent) {
+  // A negative power is a fraction, which is truncated, unless the base is 0, 1 or -1.
+  if (exponent != 0 && !(exponent > 0)) return base == (T)-1 && exponent % 2 == 0 ? 1 : op_div((T)1, base);
+  T result = 1;
+  for (; exponent > 0; exponent /= 2, base = times(base, base)) {
+    if (exponent % 2 != 0) result = times(result, base);
+  }
+  return result;
+}
+template <class T> SE_DEVICE T op_bit_not(T x) { return ~x; }
+template <class T> SE_DEVICE T op_bit_and(T a, T b) { return a & b; }
+template <class T> SE_DEVICE T op_bit_or(T a, T b) { return a | b; }
+template <class T> SE_DEVICE T op_bit_xor(T a, T b) { return a ^ b; }
+template <class T> SE_DEVICE T op_shift_left(T a, T b) { return (u64)b < 64 ? (T)((u64)a << b) : 0; }
+template <class T> SE_DEVICE T op_shift_right(T a, T b) { return (u64)b < 64 ? a >> b : a >> 63 >> 1; }
+
+// Output number `counter` of the SplitMix64 generator that starts from `state`.
+SE_DEVICE u64 split_mix(u64 state, u64 counter) {
+  u64 z = state + (counter + 1) * 0x9e3779b97f4a7c15;
+  z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9;
+  z = (z ^ z >> 27) * 0x94d049bb133111eb;
+  return z ^ z >> 31;
+}
+template <class T> SE_DEVICE T op_random_bits(T seed, T counter) { return (T)split_mix(split_mix(0, seed), counter); }
 
 template <class Narrow, class T> SE_DEVICE T rounded(T x) {
   Narrow narrow;
@@ -132,6 +220,10 @@ template <class Narrow, class T> SE_DEVICE T rounded(T x) {
 template <class T> SE_DEVICE T op_round_f16(T x) { return rounded<f16>(x); }
 template <class T> SE_DEVICE T op_round_bf16(T x) { return rounded<bf16>(x); }
 
+template <class T> SE_DEVICE T op_round_f32(T x) { return (f32)x; }
+template <class T> SE_DEVICE T op_is_nan(T x) { return x != x; }
+template <class T> SE_DEVICE T op_is_inf(T x) { return op_abs(x) == infinity(); }
+template <class T> SE_DEVICE T op_softplus(T x) { return larger(x, (T)0) + op_log1p(op_exp(-op_abs(x))); }
 template <class T> SE_DEVICE T op_relu(T x) { return x < 0 ? (T)0 : x; }
 template <class T> SE_DEVICE T op_sigmoid(T x) { return 1 / (1 + op_exp(-x)); }
 template <class T> SE_DEVICE T op_silu(T x) { return x / (1 + op_exp(-x)); }
@@ -166,7 +258,7 @@ SE_DEVICE T across_group(T value, Combine combine) {
 }
 
 struct Sum {
-  template <class T> SE_DEVICE T operator()(T a, T b) const { return a + b; }
+  template <class T> SE_DEVICE T operator()(T a, T b) const { return plus(a, b); }
 };
 struct Largest {
   template <class T> SE_DEVICE T operator()(T a, T b) const { return larger(a, b); }

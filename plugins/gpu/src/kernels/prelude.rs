@@ -7,12 +7,18 @@ fn lacks(what: &str) -> Error {
     Error::Unsupported(format!("the portable GPU kernels lack {what}"))
 }
 
+/// The name in C++ of a type that [`require_type`] accepts.
+pub(super) fn type_name(dtype: DType) -> &'static str {
+    if dtype == DType::Bool { "boolean" } else { dtype.name() }
+}
+
 /// Refuses a type for which the prelude has no `load` and `store`. A kernel takes a complex tensor
 /// as a real view of it.
 pub(super) fn require_type(dtype: DType) -> Result<()> {
     match dtype {
         DType::F16 | DType::Bf16 | DType::F32 | DType::F64 => Ok(()),
-        DType::I32 | DType::I64 | DType::U8 => Ok(()),
+        DType::I8 | DType::I16 | DType::I32 | DType::I64 => Ok(()),
+        DType::Bool | DType::U8 | DType::U16 | DType::U32 | DType::U64 => Ok(()),
         other => Err(lacks(&format!("the type {other}"))),
     }
 }
@@ -38,7 +44,12 @@ pub(super) fn f32_arithmetic(dtype: DType) -> Result<DType> {
 pub(super) fn function(operator: Unary, arithmetic: DType) -> Result<String> {
     use Unary::*;
     let is_defined = match operator {
-        Abs => true,
+        Abs | Sign => true,
+        BitNot => arithmetic.is_integer(),
+        RoundF32 | Round | Ceil | Trunc | Log1p | Expm1 | Softplus | IsNan | IsInf => {
+            arithmetic.is_float()
+        }
+        Tan | Asin | Acos | Atan | Sinh | Cosh | Asinh | Acosh | Atanh => arithmetic.is_float(),
         Sqrt | Rsqrt | Exp | Log | Sin | Cos | Tanh | Erf | Floor | RoundF16 | RoundBf16
         | Sigmoid | Relu | Gelu | GeluTanh | Silu => arithmetic.is_float(),
         _ => false,
@@ -69,7 +80,12 @@ pub(super) fn binary(operator: Binary, arithmetic: DType, a: &str, b: &str) -> R
         Min => Ok(format!("smaller({a}, {b})")),
         Max => Ok(format!("larger({a}, {b})")),
         Divide if arithmetic.is_float() => Ok(format!("{a} / {b}")),
-        Pow if arithmetic.is_float() => Ok(format!("op_pow({a}, {b})")),
+        Pow | Div | Rem | Mod => Ok(format!("op_{symbol}({a}, {b})")),
+        BitAnd | BitOr | BitXor | ShiftLeft | ShiftRight | RandomBits
+            if arithmetic.is_integer() =>
+        {
+            Ok(format!("op_{symbol}({a}, {b})"))
+        }
         _ => Err(lacks_operator(symbol, arithmetic)),
     }
 }
@@ -91,7 +107,7 @@ mod tests {
     #[test]
     fn every_operator_that_is_written_only_for_floats_refuses_integers() {
         assert!(matches!(unary(Unary::Exp, DType::I64, "a"), Err(Error::Unsupported(_))));
-        assert!(matches!(binary(Binary::Pow, DType::I64, "a", "b"), Err(Error::Unsupported(_))));
+        assert!(matches!(binary(Binary::Divide, DType::I64, "a", "b"), Err(Error::Unsupported(_))));
         for &dtype in DType::ALL {
             assert_eq!(float_arithmetic(dtype).is_ok(), dtype.is_float(), "{dtype}");
         }

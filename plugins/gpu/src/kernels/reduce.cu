@@ -17,7 +17,7 @@ struct Best {
 };
 
 struct Combine {
-  SE_DEVICE Real operator()(Real a, Real b) const { return IS_SUM ? a + b : IS_MIN ? smaller(a, b) : larger(a, b); }
+  SE_DEVICE Real operator()(Real a, Real b) const { return COMBINE(a, b); }
 };
 struct Earliest {
   SE_DEVICE i64 operator()(i64 a, i64 b) const { return a < b ? a : b; }
@@ -26,9 +26,9 @@ struct Earliest {
 static SE_DEVICE bool ties(Real a, Real b) { return a == b || (a != a && b != b); }
 
 static SE_DEVICE Best combine(Best a, Best b) {
-  if (!IS_ARGMAX) return {Combine()(a.value, b.value), 0};
+  if (!FINDS_POSITION) return {Combine()(a.value, b.value), 0};
   if (ties(a.value, b.value)) return a.position < b.position ? a : b;
-  return a.value != a.value || a.value > b.value ? a : b;
+  return ties(COMBINE(a.value, b.value), a.value) ? a : b;
 }
 
 KERNEL {
@@ -59,7 +59,7 @@ KERNEL {
 
     Best best[WIDE];
 #pragma unroll
-    for (int lane = 0; lane < WIDE; ++lane) best[lane] = {IS_SUM ? 0 : IS_MIN ? infinity() : -infinity(), NOWHERE};
+    for (int lane = 0; lane < WIDE; ++lane) best[lane] = {IDENTITY, NOWHERE};
     if (output < OUTPUTS) {
 #pragma unroll 4
       for (Index step = part * TEAM + member; step < STEPS; step += PARTS * TEAM) {
@@ -72,11 +72,11 @@ KERNEL {
 #endif
 #if !HAS_found
         // Most runs hold no new best, and that is quicker to see than where it is.
-        if (IS_ARGMAX && !ACROSS_OUTPUTS) {
+        if (FINDS_POSITION && !ACROSS_OUTPUTS) {
           Real peak = read.at[0];
 #pragma unroll
-          for (int lane = 1; lane < LANES; ++lane) peak = larger(peak, read.at[lane]);
-          if (peak < best[0].value) continue;
+          for (int lane = 1; lane < LANES; ++lane) peak = COMBINE(peak, read.at[lane]);
+          if (!ties(COMBINE(peak, best[0].value), peak)) continue;
         }
 #endif
 #pragma unroll
@@ -93,23 +93,23 @@ KERNEL {
 
 #if ACROSS_OUTPUTS
     __shared__ Real of_member[TEAM][SLOTS * WIDE];
-    __shared__ i64 found_by[IS_ARGMAX ? TEAM : 1][IS_ARGMAX ? SLOTS * WIDE : 1];
+    __shared__ i64 found_by[FINDS_POSITION ? TEAM : 1][FINDS_POSITION ? SLOTS * WIDE : 1];
     __syncthreads();
 #pragma unroll
     for (int lane = 0; lane < WIDE; ++lane) {
       of_member[member][slot * WIDE + lane] = best[lane].value;
-      if (IS_ARGMAX) found_by[member][slot * WIDE + lane] = best[lane].position;
+      if (FINDS_POSITION) found_by[member][slot * WIDE + lane] = best[lane].position;
     }
     __syncthreads();
     for (Index column = threadIdx.x; column < SLOTS * WIDE; column += THREADS) {
-      const auto of = [&](Index other) { return Best{of_member[other][column], IS_ARGMAX ? found_by[other][column] : 0}; };
+      const auto of = [&](Index other) { return Best{of_member[other][column], FINDS_POSITION ? found_by[other][column] : 0}; };
       Best result = of(0);
       for (Index other = 1; other < TEAM; ++other) result = combine(result, of(other));
       finish(first + column, result);
     }
 #else
     Best result = {across_group<TEAM, THREADS>(best[0].value, Combine()), 0};
-    if (IS_ARGMAX) {
+    if (FINDS_POSITION) {
       const i64 own = ties(best[0].value, result.value) ? best[0].position : NOWHERE;
       result.position = across_group<TEAM, THREADS>(own, Earliest());
     }

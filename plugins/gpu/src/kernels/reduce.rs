@@ -1,9 +1,8 @@
 //! Shares the work of a reduction among threads, blocks and launches.
 
-use stream_executor_sdk::ops::{Gemm, Reduce, ReduceMode};
+use stream_executor_sdk::ops::{Gemm, Reduction, ReductionMode};
 use stream_executor_sdk::{DType, Layout, Result, coalesce};
 
-use super::prelude::float_arithmetic;
 use super::source::THREADS;
 use super::{Planner, Source};
 use crate::pipeline::Tensor;
@@ -14,10 +13,10 @@ const ENOUGH_BLOCKS: usize = 4096;
 const READS_PER_THREAD: usize = 8;
 
 /// One launch of the kernel.
-struct Reduction<'a> {
-    mode: ReduceMode,
+struct Launch<'a> {
+    mode: ReductionMode,
     x: &'a Tensor,
-    /// For the second launch of an `argmax`, where each value of `x` was found.
+    /// For the second launch of an `argmax` or `argmin`, where each value of `x` was found.
     found: Option<&'a Tensor>,
     kept: &'a Layout,
     reduced: &'a Layout,
@@ -36,7 +35,7 @@ struct Factor<'a> {
 /// Where a launch of the kernel writes.
 struct Outputs<'a> {
     values: Option<&'a Tensor>,
-    /// For an `argmax`, where each value was found.
+    /// For an `argmax` or `argmin`, where each value was found.
     positions: Option<&'a Tensor>,
 }
 
@@ -55,10 +54,10 @@ impl InnerLoop {
     }
 }
 
-impl Reduction<'_> {
+impl Launch<'_> {
     /// The kernel's source, still without its outputs, and the number of parts to split each
     /// reduction into so that the GPU is busy.
-    fn source(&self) -> Result<(Source, usize)> {
+    fn source(&self) -> (Source, usize) {
         let Self { mode, x, found, kept, reduced, factor } = *self;
         let outputs = InnerLoop::of(kept);
         let inputs = InnerLoop::of(reduced);
@@ -70,8 +69,7 @@ impl Reduction<'_> {
             tensor.view(Layout::strided(tensor.dtype, shape, strides).at(tensor.offset))
         };
 
-        let mut source =
-            Source::new("reduce", include_str!("reduce.cu"), float_arithmetic(x.dtype)?);
+        let mut source = Source::new("reduce", include_str!("reduce.cu"), x.dtype.arithmetic());
         let own = [kept, reduced];
         let factor = factor.map(|factor| in_order(factor.tensor, [factor.kept, factor.reduced]));
         let period = if is_across { kept.len() } else { reduced.len() };
@@ -92,31 +90,30 @@ impl Reduction<'_> {
         let reads = if slots < ENOUGH_BLOCKS { 1 } else { READS_PER_THREAD };
         let team = steps.div_ceil(reads).next_power_of_two().min(max_team);
         source.blocks = slots.div_ceil(THREADS / team);
-        // With none of these flags, the kernel keeps the largest value.
-        let mode_flag = match mode {
-            ReduceMode::Sum | ReduceMode::Mean => Some("IS_SUM"),
-            ReduceMode::Min => Some("IS_MIN"),
-            ReduceMode::Argmax => Some("IS_ARGMAX"),
-            ReduceMode::Max => None,
+        let (combine, identity) = match mode {
+            ReductionMode::Sum | ReductionMode::Mean => ("plus", "0"),
+            ReductionMode::Product => ("times", "1"),
+            ReductionMode::Max | ReductionMode::Argmax => ("larger", "lowest<Real>()"),
+            ReductionMode::Min | ReductionMode::Argmin => ("smaller", "highest<Real>()"),
         };
         source
             .sizes(&[("OUTPUTS", kept.len()), ("INPUTS", reduced.len()), ("TEAM", team)])
-            .flag("ACROSS_OUTPUTS", is_across);
-        for flag in ["IS_SUM", "IS_MIN", "IS_ARGMAX"] {
-            source.flag(flag, mode_flag == Some(flag));
-        }
+            .flag("ACROSS_OUTPUTS", is_across)
+            .flag("FINDS_POSITION", mode.is_position())
+            .define("COMBINE", combine)
+            .define("IDENTITY", identity);
         source.tensor("found", found.map(|found| in_order(found, own)).as_ref());
         let parts = (ENOUGH_BLOCKS / source.blocks).min(steps / (2 * READS_PER_THREAD * team));
-        Ok((source, parts.max(1)))
+        (source, parts.max(1))
     }
 }
 
 impl Planner<'_> {
-    pub fn reduce(&mut self, op: &Reduce) -> Result<()> {
+    pub fn reduce(&mut self, op: &Reduction) -> Result<()> {
         let x = Tensor::from(&op.x);
         let out = Tensor::from(&op.out);
-        let is_argmax = op.mode == ReduceMode::Argmax;
-        let whole = Reduction {
+        let finds_position = op.mode.is_position();
+        let whole = Launch {
             mode: op.mode,
             x: &x,
             found: None,
@@ -124,10 +121,11 @@ impl Planner<'_> {
             reduced: &op.reduced,
             factor: None,
         };
-        let (mut source, parts) = whole.source()?;
+        let (mut source, parts) = whole.source();
         if parts > 1 {
-            let partial = self.pipeline.scratch(x.dtype.accumulator(), [out.len(), parts]);
-            let found = is_argmax.then(|| self.pipeline.scratch(DType::I64, [out.len(), parts]));
+            let partial = self.pipeline.scratch(x.dtype.arithmetic(), [out.len(), parts]);
+            let found =
+                finds_position.then(|| self.pipeline.scratch(DType::I64, [out.len(), parts]));
             self.finish_reduction(
                 source,
                 parts,
@@ -136,11 +134,11 @@ impl Planner<'_> {
             )?;
             let kept = &Layout::strided(x.dtype, [out.len()], [parts]);
             let reduced = &Layout::dense(x.dtype, [parts]);
-            let of_parts = Reduction { x: &partial, found: found.as_ref(), kept, reduced, ..whole };
-            (source, _) = of_parts.source()?;
+            let of_parts = Launch { x: &partial, found: found.as_ref(), kept, reduced, ..whole };
+            (source, _) = of_parts.source();
         }
-        let divisor = if op.mode == ReduceMode::Mean { op.reduced.len() } else { 1 };
-        let results = if is_argmax {
+        let divisor = if op.mode == ReductionMode::Mean { op.reduced.len() } else { 1 };
+        let results = if finds_position {
             Outputs { values: None, positions: Some(&out) }
         } else {
             Outputs { values: Some(&out), positions: None }
@@ -168,8 +166,7 @@ impl Planner<'_> {
         let [kept, reduced] = &axes(&b, rank);
         let factor = Some(Factor { tensor: &a, kept: a_kept, reduced: a_reduced });
         let (mut source, _) =
-            Reduction { mode: ReduceMode::Sum, x: &b, found: None, kept, reduced, factor }
-                .source()?;
+            Launch { mode: ReductionMode::Sum, x: &b, found: None, kept, reduced, factor }.source();
         let spread =
             |operand: &Option<_>| operand.as_ref().map(|it| Tensor::from(it).broadcast(&out.shape));
         source

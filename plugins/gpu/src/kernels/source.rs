@@ -14,7 +14,8 @@ use crate::pipeline::Tensor;
 /// The threads of a block, unless a kernel asks for another number. It is whole waves on any GPU.
 pub(super) const THREADS: usize = 256;
 
-/// A kernel with its shapes and strides as constants, so that its index arithmetic folds.
+/// A kernel with most of its shapes and strides as constants, so that its index arithmetic folds.
+/// The sizes that vary with a batch or a sequence are [arguments](Self::argument).
 pub(crate) struct Source {
     name: &'static str,
     body: &'static str,
@@ -23,6 +24,9 @@ pub(crate) struct Source {
     definitions: String,
     parameters: Vec<String>,
     pub(super) tensors: Vec<Tensor>,
+    /// The parameters that follow the tensors, and the value of each.
+    size_parameters: Vec<String>,
+    pub(super) size_arguments: Vec<u64>,
     /// The largest index that the kernel computes.
     max_index: usize,
     pub(super) threads: usize,
@@ -44,6 +48,8 @@ impl Source {
             definitions,
             parameters: Vec::new(),
             tensors: Vec::new(),
+            size_parameters: Vec::new(),
+            size_arguments: Vec::new(),
             max_index: 0,
             threads: THREADS,
             blocks: 1,
@@ -115,6 +121,14 @@ impl Source {
         self
     }
 
+    /// Makes a size a parameter of the kernel, so that problems which differ only in it share one
+    /// compile. Only the kernel's own function sees it.
+    pub(super) fn argument(&mut self, name: &str, size: usize) -> &mut Self {
+        self.size_parameters.push(format!("const Index {name}"));
+        self.size_arguments.push(size as u64);
+        self.allow_index(size)
+    }
+
     /// Defines the types `D`, `H` and `W`: the windows along three spatial axes.
     pub(super) fn windows(&mut self, windows: &[Window]) -> &mut Self {
         let all = std::iter::repeat_n(&Window::UNIT, 3 - windows.len()).chain(windows);
@@ -154,13 +168,46 @@ impl Source {
         tensor: impl Into<Option<&'a Tensor>>,
     ) -> &mut Self {
         let tensor = tensor.into();
+        self.pointer(name, tensor);
+        let Some(tensor) = tensor else { return self };
+        self.offsets(&format!("{name}_at"), &tensor.shape, &tensor.strides)
+    }
+
+    /// As [`Self::tensor`], without `{name}_at`, so that the text does not depend on the shape.
+    pub(super) fn pointer(&mut self, name: &str, tensor: Option<&Tensor>) -> &mut Self {
         self.flag(&format!("HAS_{name}"), tensor.is_some());
         let Some(tensor) = tensor else { return self };
         self.max_index = self.max_index.max(tensor.len()).max(tensor.span());
-        self.definitions += &format!("typedef {} {name}_t;\n", tensor.dtype);
+        self.definitions += &format!("typedef {} {name}_t;\n", prelude::type_name(tensor.dtype));
         self.parameters.push(format!("{name}_t* {name}"));
         self.tensors.push(tensor.clone());
-        self.offsets(&format!("{name}_at"), &tensor.shape, &tensor.strides)
+        self
+    }
+
+    /// As [`Self::indices`], with the strides of the first `varying` axes as arguments.
+    pub(super) fn varying_indices(
+        &mut self,
+        name: &str,
+        view: &Layout,
+        varying: usize,
+    ) -> &mut Self {
+        let mut parameters = Vec::new();
+        let mut terms = Vec::new();
+        for (axis, (size, stride)) in view.axes().enumerate() {
+            parameters.push(format!("i{axis}"));
+            let stride = if size > 1 { stride } else { 0 };
+            // A stride of 0 stays a constant, since the compiler can then share the reads.
+            if axis < varying && (size == 1 || stride > 0) {
+                self.argument(&format!("{name}_stride{axis}"), stride);
+                terms.push(format!("Index(i{axis}) * {name}_stride{axis}"));
+            } else {
+                terms.push(format!("Index(i{axis}) * Index({stride})"));
+            }
+        }
+        self.define(
+            &format!("{name}_of({})", parameters.join(", ")),
+            format!("({})", terms.join(" + ")),
+        )
     }
 
     /// Defines `{name}_of(indices..)`, the offset of an element from its index along each axis.
@@ -233,7 +280,7 @@ impl Source {
         let is_narrow = self.max_index.max(self.blocks) < 1 << 31;
         let index = if is_narrow { "unsigned" } else { "unsigned long long" };
         let Self { definitions, body, threads, .. } = self;
-        let parameters = self.parameters.join(", ");
+        let parameters = [&self.parameters[..], &self.size_parameters].concat().join(", ");
         let kernel = format!(
             "using namespace se;\ntypedef {index} Index;\nconstexpr int THREADS = {threads};\n{definitions}\
              #define KERNEL extern \"C\" __global__ void __launch_bounds__({threads}) {entry}({parameters})\n{body}"

@@ -2,7 +2,7 @@
 //! its result is undefined, so the portable kernel does those.
 
 use stream_executor_sdk::ops::Attention;
-use stream_executor_sdk::{Algorithm, DType, Layout, Result};
+use stream_executor_sdk::{Algorithm, DType, Error, Layout, Result};
 
 use super::Dnn;
 use crate::kernels::Planner;
@@ -50,12 +50,16 @@ fn min_keys(op: &Attention) -> usize {
 pub(super) fn algorithms(dnn: &dyn Dnn, op: &Attention) -> Vec<Algorithm> {
     let fits = op.keys >= min_keys(op) && op.queries.max(op.keys) <= i32::MAX as usize;
     match dnn.attention_algorithm(&AttentionCall::new(op)) {
-        Some(name) if fits => vec![name.into()],
+        Some(name) if fits && !op.is_masked() => vec![name.into()],
         _ => Vec::new(),
     }
 }
 
 pub(super) fn plan(planner: &mut Planner<'_>, dnn: &dyn Dnn, op: &Attention) -> Result<()> {
+    if op.is_masked() {
+        let reason = "a vendor's attention is not used with a mask, a window or a soft cap";
+        return Err(Error::Unsupported(reason.to_owned()));
+    }
     let call = AttentionCall::new(op);
     let operands = [&op.q, &op.k, &op.v, &op.out];
     for (operand, layout) in operands.iter().zip(&call.layouts) {

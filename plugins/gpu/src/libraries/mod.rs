@@ -15,7 +15,7 @@ pub use epilogue::Epilogue;
 pub use fft::FftCall;
 pub use gemm::{GemmCall, Matrix, Scalars};
 pub use lt::{LtApi, LtChoice, LtDialect, LtProduct};
-use stream_executor_sdk::ops::{FftMode, Op, SOURCE_KERNEL};
+use stream_executor_sdk::ops::{FftMode, Indexing, Op, SOURCE_KERNEL};
 use stream_executor_sdk::{Algorithm, DType, Descriptor, Error, Kind, Library, Plan, Result};
 
 use crate::kernels::{Kernels, Planner};
@@ -30,7 +30,7 @@ const WIDE: &str = "+f32";
 
 /// The `gemm` that is one portable kernel of dot products.
 const DOTS: &str = "portable-dots";
-/// The `scatter` in which the last of equal indices wins.
+/// The scatter that applies the updates of equal indices in order.
 const ORDERED: &str = "portable-ordered";
 
 /// Names for the first `count` choices of a library that ranks its kernels: `name`, `name#2`, ..
@@ -165,6 +165,16 @@ pub(crate) struct GpuLibrary {
     version: String,
 }
 
+/// The typed op, with one variant for all the forms that one kernel serves.
+fn parse(descriptor: &Descriptor) -> Result<Op> {
+    Ok(match Op::parse(descriptor)? {
+        Op::MaskedAttention(op) => Op::Attention(op),
+        Op::ExtendedPool(op) => Op::Pool(op),
+        Op::Reduce(op) => Op::Reduction(op.into()),
+        other => other,
+    })
+}
+
 impl Library for GpuLibrary {
     fn version(&self) -> Option<String> {
         Some(self.version.clone())
@@ -174,7 +184,7 @@ impl Library for GpuLibrary {
         if descriptor.op == SOURCE_KERNEL {
             return Ok(vec![SOURCE_KERNEL.into()]);
         }
-        let op = Op::parse(descriptor)?;
+        let op = parse(descriptor)?;
         let mut tiled = tiled::algorithms(self.context.gpu(), &op);
         let is_thin = matches!(&op, Op::Gemm(op) if gemm::is_thin(op));
         let from_vendor = match (op, &self.vendor) {
@@ -186,7 +196,7 @@ impl Library for GpuLibrary {
                 Candidates { ahead: attention::algorithms(&**dnn, &op), behind: Vec::new() }
             }
             (Op::Fft(_), VendorLibrary::Fft(fft)) => return Ok(vec![fft.name().into()]),
-            (Op::Scatter(_), _) => {
+            (Op::Scatter(_) | Op::Indexing(Indexing { scatter: Some(_), .. }), _) => {
                 return Ok(vec![PORTABLE.into(), Algorithm::last_resort(ORDERED)]);
             }
             _ => Candidates::default(),
@@ -236,7 +246,7 @@ impl GpuLibrary {
             return planner.source_kernel(descriptor);
         }
         let is_portable = algorithm == PORTABLE;
-        match (Op::parse(descriptor)?, &self.vendor) {
+        match (parse(descriptor)?, &self.vendor) {
             (op, _) if tiled::builds(planner.gpu(), &op, algorithm) => {
                 tiled::plan(planner, &op, algorithm)
             }
@@ -254,7 +264,14 @@ impl GpuLibrary {
             (Op::Norm(op), _) => planner.norm(&op),
             (Op::Softmax(op), _) => planner.softmax(&op),
             (Op::Map(op), _) => planner.map(&op),
-            (Op::Reduce(op), _) => planner.reduce(&op),
+            (Op::Reduction(op), _) => planner.reduce(&op),
+            (Op::Scan(op), _) => planner.scan(&op),
+            (Op::Sort(op), _) => planner.sort(&op),
+            (Op::Resize(op), _) => planner.resize(&op),
+            (Op::GridSample(op), _) => planner.grid_sample(&op),
+            (Op::QuantizedGemm(op), _) => planner.quantized_gemm(&op),
+            (Op::IntegerGemm(op), _) => planner.integer_gemm(&op),
+            (Op::Indexing(op), _) => planner.indexing(&op, algorithm == ORDERED),
             (Op::Gather(op), _) => planner.gather(&op),
             (Op::Scatter(op), _) => planner.scatter(&op, algorithm == ORDERED),
             _ => Err(Error::Unsupported(format!(

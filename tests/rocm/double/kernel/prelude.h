@@ -188,6 +188,29 @@ STANDIN_ARITHMETIC(unsigned long long)
 STANDIN_ARITHMETIC(float)
 STANDIN_ARITHMETIC(double)
 
+#define STANDIN_COMPARE_AND_SWAP(T)                                                            \
+    __forceinline__ T atomicCAS(T* at, T expected, T wanted) {                                 \
+        __atomic_compare_exchange(at, &expected, &wanted, false, __ATOMIC_RELAXED,             \
+                                  __ATOMIC_RELAXED);                                           \
+        return expected;                                                                       \
+    }
+STANDIN_COMPARE_AND_SWAP(unsigned)
+STANDIN_COMPARE_AND_SWAP(unsigned long long)
+
+#define STANDIN_ATOMIC_ADD(T)                                                                  \
+    __forceinline__ T atomicAdd(T* at, T value) {                                              \
+        T old, sum;                                                                            \
+        __atomic_load(at, &old, __ATOMIC_RELAXED);                                             \
+        do sum = old + value;                                                                  \
+        while (!__atomic_compare_exchange(at, &old, &sum, false, __ATOMIC_RELAXED,             \
+                                          __ATOMIC_RELAXED));                                  \
+        return old;                                                                            \
+    }
+STANDIN_ATOMIC_ADD(unsigned)
+STANDIN_ATOMIC_ADD(unsigned long long)
+STANDIN_ATOMIC_ADD(float)
+STANDIN_ATOMIC_ADD(double)
+
 #define STANDIN_CAST(name, To, From)       \
     __forceinline__ To name(From from) {   \
         return standin::bits_as<To>(from); \
@@ -216,7 +239,9 @@ STANDIN_MATH_1(exp)   STANDIN_MATH_1(exp2)  STANDIN_MATH_1(expm1) STANDIN_MATH_1
 STANDIN_MATH_1(log)   STANDIN_MATH_1(log2)  STANDIN_MATH_1(log1p) STANDIN_MATH_1(fabs)
 STANDIN_MATH_1(sin)   STANDIN_MATH_1(cos)   STANDIN_MATH_1(tanh)  STANDIN_MATH_1(erf)
 STANDIN_MATH_1(erfc)  STANDIN_MATH_1(floor) STANDIN_MATH_1(ceil)  STANDIN_MATH_1(trunc)
-STANDIN_MATH_1(rint)  STANDIN_MATH_1(round)
+STANDIN_MATH_1(rint)  STANDIN_MATH_1(round) STANDIN_MATH_1(tan)   STANDIN_MATH_1(asin)
+STANDIN_MATH_1(acos)  STANDIN_MATH_1(atan)  STANDIN_MATH_1(sinh)  STANDIN_MATH_1(cosh)
+STANDIN_MATH_1(asinh) STANDIN_MATH_1(acosh) STANDIN_MATH_1(atanh) STANDIN_MATH_2(fmod)
 STANDIN_MATH_2(pow)   STANDIN_MATH_2(fmax)  STANDIN_MATH_2(fmin)  STANDIN_MATH_2(copysign)
 
 extern "C" double fma(double, double, double);

@@ -48,7 +48,7 @@ pub(in crate::ops) fn tile_size(isa: Isa, op: &Conv) -> Option<TileSize> {
     let (lanes, bytes) = match Arithmetic::of(op.x.dtype).ok()? {
         Arithmetic::F32 => (Kernels::<f32>::new(isa).lanes, 4.0),
         Arithmetic::F64 => (Kernels::<f64>::new(isa).lanes, 8.0),
-        Arithmetic::I64 => return None,
+        Arithmetic::I64 | Arithmetic::U64 => return None,
     };
     let channels = op.group_channels();
     let filters = op.group_filters();

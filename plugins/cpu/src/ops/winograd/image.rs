@@ -9,7 +9,7 @@ use stream_executor_sdk::ops::{Conv, Window};
 use super::matrices::Matrices;
 use super::transforms::{Transforms, both_axes};
 use crate::machine::Isa;
-use crate::number::Real;
+use crate::number::Number;
 use crate::ops::conv::epilogue;
 use crate::product::{Epilogue, Fused, Targets, Vector};
 

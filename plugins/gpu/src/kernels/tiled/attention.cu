@@ -5,8 +5,7 @@
 // A row is one head of one query. The heads of a group are neighbouring rows, so they share the reads
 // of its keys and values.
 
-constexpr Index GROUP_HEADS = HEADS / GROUPS, ROWS = QUERIES * GROUP_HEADS;
-constexpr Index ROW_BLOCKS = (ROWS + BLOCK_ROWS - 1) / BLOCK_ROWS;
+constexpr Index GROUP_HEADS = HEADS / GROUPS;
 constexpr Index COLUMN_BLOCKS = (WIDTH + BLOCK_COLUMNS - 1) / BLOCK_COLUMNS;
 // A wave has whole rows. These count its tiles.
 constexpr int WAVE_ROWS = BLOCK_ROWS / (THREADS / SE_WAVE);
@@ -16,21 +15,6 @@ typedef FactorPanel<Unit, q_t, BLOCK_ROWS, PADDED_DEPTH, false, PADDING> QueryPa
 typedef FactorPanel<Unit, k_t, BLOCK_KEYS, PADDED_DEPTH, false, PADDING> KeyPanel;
 typedef FactorPanel<Unit, v_t, BLOCK_COLUMNS, BLOCK_KEYS, true, PADDING> ValuePanel;
 static_assert(QueryPanel::BYTES + KeyPanel::BYTES + ValuePanel::BYTES <= SHARED_BYTES);
-
-// Which keys the queries of one sequence see, and with what scores.
-struct Sequence {
-  Index length;
-
-  // A query sees the keys before this one. It never falls from one query to the next.
-  SE_DEVICE Index end_of_keys(Index query) const {
-    if (!IS_CAUSAL) return length;
-    const Index later_queries = QUERIES - 1 - smaller(query, QUERIES - 1);
-    return length > later_queries ? length - later_queries : 0;
-  }
-
-  // The score of a key that the query sees.
-  SE_DEVICE float score(float product) const { return product * (float)SCALE; }
-};
 
 // Weights are rounded to the type of the values, and gfx90a takes a subnormal f16 for 0. So in f16 they
 // are all larger by this power of two, which cancels when the result is divided by their total.
@@ -95,6 +79,7 @@ static SE_DEVICE void add_weighted_values(Unit::Tile (&results)[ROW_TILES][COLUM
 }
 
 KERNEL {
+  const Index ROWS = QUERIES * GROUP_HEADS, ROW_BLOCKS = (ROWS + BLOCK_ROWS - 1) / BLOCK_ROWS;
   SE_SHARED_MEMORY(shared, SHARED_BYTES);
   const QueryPanel queries = {shared};
   const KeyPanel keys = {shared + QueryPanel::BYTES};
@@ -107,11 +92,8 @@ KERNEL {
     const Index group = split(batch, GROUPS);
     // Under a causal mask the last rows take longest, so they start first.
     const Index first_row = (ROW_BLOCKS - 1 - split(batch, ROW_BLOCKS)) * BLOCK_ROWS;
-#if HAS_lengths
-    const Sequence sequence = {(Index)smaller(larger(load(lengths[lengths_at(batch)]), (i64)0), (i64)KEYS)};
-#else
-    const Sequence sequence = {KEYS};
-#endif
+    const Sequence sequence = SEQUENCE(batch);
+    const Index start = sequence.first_key(first_row / GROUP_HEADS);
     const Index end_for_all = sequence.end_of_keys(first_row / GROUP_HEADS);
     const Index end = sequence.end_of_keys((first_row + BLOCK_ROWS - 1) / GROUP_HEADS);
     const auto head_of = [&](Index row) { return group * GROUP_HEADS + row % GROUP_HEADS; };
@@ -138,7 +120,7 @@ KERNEL {
     PanelCopy<KeyPanel, false, K_VECTOR, THREADS, true> key_copy;
     PanelCopy<ValuePanel, true, V_VECTOR, THREADS, true> value_copy;
     query_copy.start(queries, q, locate_query);
-    key_copy.start(keys, k, locate_keys(0));
+    key_copy.start(keys, k, locate_keys(start));
     commit_copies();
     query_copy.finish(queries, q, locate_query);
 
@@ -146,7 +128,7 @@ KERNEL {
     Unit::Tile results[ROW_TILES][COLUMN_TILES] = {};
     // The values are read while the keys are in use, and the next keys while the values are.
 #pragma unroll 1
-    for (Index first_key = 0; first_key < end; first_key += BLOCK_KEYS) {
+    for (Index first_key = start; first_key < end; first_key += BLOCK_KEYS) {
       key_copy.finish(keys, k, locate_keys(first_key));
       wait_for_copies<0>();
       __syncthreads();  // The keys are whole, and the last values have been used.
@@ -163,13 +145,25 @@ KERNEL {
       commit_copies();
 
       SE_UNROLLED(m, ROW_TILES) SE_UNROLLED(n, KEY_TILES) SE_UNROLLED(e, Unit::ROWS * Unit::COLUMNS) {
-        scores[m][n].at[e] = sequence.score(scores[m][n].at[e]);
+        scores[m][n].at[e] = score_of(scores[m][n].at[e]);
       }
-      if (first_key + BLOCK_KEYS > end_for_all) {
+#if HAS_mask
+      SE_UNROLLED(m, ROW_TILES) SE_UNROLLED(i, Unit::ROWS) {
+        const Index row = smaller(own_row(m, i), ROWS - 1);
+        SE_UNROLLED(n, KEY_TILES) SE_UNROLLED(j, Unit::COLUMNS) {
+          const Index key = smaller(first_key + n * SIDE + Unit::column(j), KEYS - 1);
+          const int e = i * Unit::COLUMNS + j;
+          scores[m][n].at[e] = masked(scores[m][n].at[e], mask[mask_of(batch, head_of(row), row / GROUP_HEADS, key)]);
+        }
+      }
+#endif
+      if (WINDOW > 0 || first_key + BLOCK_KEYS > end_for_all) {
         SE_UNROLLED(m, ROW_TILES) SE_UNROLLED(i, Unit::ROWS) {
+          const Index own_start = sequence.first_key(own_row(m, i) / GROUP_HEADS);
           const Index own_end = sequence.end_of_keys(own_row(m, i) / GROUP_HEADS);
           SE_UNROLLED(n, KEY_TILES) SE_UNROLLED(j, Unit::COLUMNS) {
-            const bool is_seen = first_key + n * SIDE + Unit::column(j) < own_end;
+            const Index key = first_key + n * SIDE + Unit::column(j);
+            const bool is_seen = key >= own_start && key < own_end;
             if (!is_seen) scores[m][n].at[i * Unit::COLUMNS + j] = -infinity();
           }
         }
@@ -184,7 +178,7 @@ KERNEL {
       const Index row = own_row(m, i), query = row / GROUP_HEADS;
       const float total = across_row<Unit>(softmaxes[m][i].total, Sum());
       const float factor = 1 / total;
-      const bool sees_a_key = sequence.end_of_keys(query) > 0;
+      const bool sees_a_key = total != 0;
       SE_UNROLLED(n, COLUMN_TILES) SE_UNROLLED(piece, Unit::COLUMNS / VECTOR) {
         const Index column = first_column + n * SIDE + Unit::column(piece * VECTOR);
         auto run = run_of<Unit, VECTOR>(results[m][n], i, piece * VECTOR);

@@ -139,7 +139,7 @@ impl Planner<'_> {
     ) -> Result<()> {
         let mut source = Source::new(
             "flash_attention",
-            include_str!("attention.cu"),
+            concat!(include_str!("../scores.cu"), include_str!("attention.cu")),
             f32_arithmetic(op.q.dtype)?,
         );
         unit.define_in(&mut source);
@@ -150,21 +150,15 @@ impl Planner<'_> {
             let tensor = Tensor::from(operand);
             let vector = Axes::of(&tensor, [3]).vector_width(&tensor, &[&Axes::of(&tensor, 0..3)]);
             source
-                .tensor(name, &tensor)
-                .indices(name, &tensor.strides)
+                .pointer(name, Some(&tensor))
                 .define(&format!("{}_VECTOR", name.to_uppercase()), vector);
         }
         source
-            .tensor("lengths", op.lengths.as_ref().map(Tensor::from).as_ref())
-            .sizes(&[("BATCH", op.batch), ("QUERIES", op.queries), ("KEYS", op.keys)])
-            .sizes(&[("HEADS", op.heads), ("GROUPS", op.groups)])
-            .sizes(&[("DEPTH", op.depth), ("WIDTH", op.width)])
+            .attention(op)
             .define("PADDED_DEPTH", padded_depth(op))
             .define("BLOCK_ROWS", tiling.block_rows())
             .define("BLOCK_KEYS", tiling.block_keys)
-            .define("BLOCK_COLUMNS", tiling.block_columns)
-            .flag("IS_CAUSAL", op.causal)
-            .real("SCALE", op.scale);
+            .define("BLOCK_COLUMNS", tiling.block_columns);
         self.launch(&source)
     }
 }

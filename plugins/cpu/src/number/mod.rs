@@ -3,6 +3,24 @@
 //! A function here that takes no [`Isa`] is inlined into its caller, which calls
 //! [`Isa::vectorize`].
 
+// It is ahead of the modules that use it.
+macro_rules! casts {
+    (from $($from:ident: $source:ty),*; to $($to:ident: $target:ty),*) => {
+        $(#[inline(always)] fn $from(value: $source) -> Self { value as Self })*
+        $(#[inline(always)] fn $to(self) -> $target { self as $target })*
+    };
+    () => {
+        casts!(
+            from from_f32: f32, from_f64: f64, from_i64: i64, from_u64: u64;
+            to to_f32: f32, to_f64: f64, to_i64: i64, to_i32: i32, to_i16: i16, to_i8: i8,
+               to_u64: u64, to_u32: u32, to_u16: u16, to_u8: u8
+        );
+    };
+}
+
+mod float;
+mod integer;
+
 use std::hint::black_box;
 use std::iter::Sum;
 use std::ops::{Add, Div, Mul, Neg, Sub};
@@ -11,7 +29,6 @@ use stream_executor_sdk::expr::{Binary, Unary};
 use stream_executor_sdk::{DType, Error, Result};
 
 use crate::machine::Isa;
-use crate::math;
 
 /// Which [`Number`] the elements of a type are computed in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,6 +36,7 @@ pub(crate) enum Arithmetic {
     F32,
     F64,
     I64,
+    U64,
 }
 
 impl Arithmetic {
@@ -29,7 +47,9 @@ impl Arithmetic {
         match dtype {
             DType::F16 | DType::Bf16 | DType::F32 | DType::C64 => Ok(Self::F32),
             DType::F64 | DType::C128 => Ok(Self::F64),
-            DType::I32 | DType::I64 | DType::U8 => Ok(Self::I64),
+            DType::I8 | DType::I16 | DType::I32 | DType::I64 => Ok(Self::I64),
+            DType::Bool | DType::U8 | DType::U16 | DType::U32 => Ok(Self::I64),
+            DType::U64 => Ok(Self::U64),
             other => Err(Error::Unsupported(format!("the CPU plugin lacks the type {other}"))),
         }
     }
@@ -40,18 +60,39 @@ pub(crate) fn unsupported_type(dtype: DType) -> Error {
     Error::Unsupported(format!("the CPU plugin cannot compute this op in {dtype}"))
 }
 
-/// `f32`, `f64` or `i64`. Conversions are Rust's `as`, which is what the program format asks for.
+/// `f32`, `f64`, `i64` or `u64`. Conversions are Rust's `as`, which is what the program format asks for.
 pub(crate) trait Number: Copy + Default + PartialOrd + Send + Sync + 'static {
     const DTYPE: DType;
+    const ZERO: Self;
+    const ONE: Self;
+    const LOWEST: Self;
+    const HIGHEST: Self;
 
     fn from_f32(value: f32) -> Self;
     fn from_f64(value: f64) -> Self;
     fn from_i64(value: i64) -> Self;
+    fn from_u64(value: u64) -> Self;
     fn to_f32(self) -> f32;
     fn to_f64(self) -> f64;
     fn to_i64(self) -> i64;
     fn to_i32(self) -> i32;
+    fn to_i16(self) -> i16;
+    fn to_i8(self) -> i8;
+    fn to_u64(self) -> u64;
+    fn to_u32(self) -> u32;
+    fn to_u16(self) -> u16;
     fn to_u8(self) -> u8;
+
+    /// The sum, which wraps for integers.
+    fn plus(self, other: Self) -> Self;
+    /// The product, which wraps for integers.
+    fn times(self, other: Self) -> Self;
+
+    /// Whether it is NaN.
+    #[inline(always)]
+    fn is_unordered(self) -> bool {
+        self.partial_cmp(&self).is_none()
+    }
 
     /// The body of [`unary`]. `FMA` says that the caller is compiled for a fused multiply-add.
     fn unary<const FMA: bool>(operation: Unary, values: &mut [Self]) -> bool;
@@ -83,8 +124,6 @@ pub(crate) trait Real:
     + Neg<Output = Self>
     + Sum
 {
-    const ZERO: Self;
-    const LOWEST: Self;
 }
 
 #[inline(always)]
@@ -191,7 +230,7 @@ pub(crate) fn exponentiate<T: Real>(isa: Isa, values: &mut [T], shift: T) -> T {
 /// it.
 #[inline(always)]
 pub(crate) fn binary<T: Number>(operation: Binary, left: &mut [T], right: &[T]) -> bool {
-    let truth = |holds: bool| if holds { T::from_i64(1) } else { T::default() };
+    let truth = |holds: bool| if holds { T::ONE } else { T::ZERO };
     match operation {
         Binary::Less => each_with(left, right, |a, b| truth(a < b)),
         Binary::LessEqual => each_with(left, right, |a, b| truth(a <= b)),
@@ -199,138 +238,13 @@ pub(crate) fn binary<T: Number>(operation: Binary, left: &mut [T], right: &[T]) 
         Binary::GreaterEqual => each_with(left, right, |a, b| truth(a >= b)),
         Binary::Equal => each_with(left, right, |a, b| truth(a == b)),
         Binary::NotEqual => each_with(left, right, |a, b| truth(a != b)),
+        Binary::Add => each_with(left, right, T::plus),
+        Binary::Multiply => each_with(left, right, T::times),
         Binary::Min => each_with(left, right, T::smaller),
         Binary::Max => each_with(left, right, T::larger),
         other => return T::arithmetic(other, left, right),
     }
     true
-}
-
-macro_rules! casts {
-    (from $($from:ident: $source:ty),*; to $($to:ident: $target:ty),*) => {
-        $(#[inline(always)] fn $from(value: $source) -> Self { value as Self })*
-        $(#[inline(always)] fn $to(self) -> $target { self as $target })*
-    };
-    () => {
-        casts!(
-            from from_f32: f32, from_f64: f64, from_i64: i64;
-            to to_f32: f32, to_f64: f64, to_i64: i64, to_i32: i32, to_u8: u8
-        );
-    };
-}
-
-macro_rules! real {
-    ($type:ident, $dtype:ident, $exp:expr, $tanh:expr, $erf:expr, $normal_cdf:expr) => {
-        impl Real for $type {
-            const ZERO: Self = 0.0;
-            const LOWEST: Self = Self::NEG_INFINITY;
-        }
-
-        impl Number for $type {
-            const DTYPE: DType = DType::$dtype;
-
-            casts!();
-
-            // This is bit arithmetic because an `if` would become a masked store, which is very
-            // slow on some processors.
-            #[inline(always)]
-            fn or_nan(self, other: Self) -> Self {
-                Self::from_bits(self.to_bits() | if other.is_nan() { !0 } else { 0 })
-            }
-
-            #[inline(always)]
-            fn unary<const FMA: bool>(operation: Unary, values: &mut [Self]) -> bool {
-                use std::$type::consts::{FRAC_2_SQRT_PI, SQRT_2};
-                // This is a macro because a closure around one of the long functions would not be
-                // inlined.
-                macro_rules! apply {
-                    ($x:ident => $result:expr) => {
-                        for value in values {
-                            let $x = *value;
-                            *value = $result;
-                        }
-                    };
-                }
-                match operation {
-                    Unary::Negate => each(values, Self::neg),
-                    Unary::Abs => each(values, Self::abs),
-                    Unary::Sqrt => each(values, Self::sqrt),
-                    Unary::Rsqrt => each(values, |x| 1.0 / x.sqrt()),
-                    Unary::Log => each(values, Self::ln),
-                    Unary::Sin => each(values, Self::sin),
-                    Unary::Cos => each(values, Self::cos),
-                    Unary::Floor => each(values, Self::floor),
-                    Unary::RoundF16 => each(values, |x| half::f16::from_f32(x.to_f32()).into()),
-                    Unary::RoundBf16 => each(values, |x| half::bf16::from_f32(x.to_f32()).into()),
-                    Unary::Relu => each(values, |x| x.larger(0.0)),
-                    Unary::Exp => apply!(x => $exp(x)),
-                    Unary::Tanh => apply!(x => $tanh(x)),
-                    Unary::Erf => apply!(x => $erf(x)),
-                    Unary::Sigmoid => apply!(x => 1.0 / (1.0 + $exp(-x))),
-                    Unary::Silu => apply!(x => x / (1.0 + $exp(-x))),
-                    Unary::Gelu => apply!(x => x * $normal_cdf(x)),
-                    // (1 + tanh(u)) / 2 is the sigmoid of 2u.
-                    Unary::GeluTanh => {
-                        apply!(x => x / (1.0 + $exp(-SQRT_2 * FRAC_2_SQRT_PI * (x + 0.044715 * x * x * x))))
-                    }
-                    _ => return false,
-                }
-                true
-            }
-
-            #[inline(always)]
-            fn arithmetic(operation: Binary, left: &mut [Self], right: &[Self]) -> bool {
-                match operation {
-                    Binary::Add => each_with(left, right, Self::add),
-                    Binary::Subtract => each_with(left, right, Self::sub),
-                    Binary::Multiply => each_with(left, right, Self::mul),
-                    Binary::Divide => each_with(left, right, Self::div),
-                    Binary::Pow => each_with(left, right, Self::powf),
-                    _ => return false,
-                }
-                true
-            }
-        }
-    };
-}
-
-fn normal_cdf(x: f64) -> f64 {
-    0.5 * libm::erfc(-x * std::f64::consts::FRAC_1_SQRT_2)
-}
-
-real!(f32, F32, math::exp::<FMA>, math::tanh::<FMA>, math::erf::<FMA>, math::normal_cdf::<FMA>);
-real!(f64, F64, f64::exp, f64::tanh, libm::erf, normal_cdf);
-
-impl Number for i64 {
-    const DTYPE: DType = DType::I64;
-
-    casts!();
-
-    #[inline(always)]
-    fn or_nan(self, _: Self) -> Self {
-        self
-    }
-
-    #[inline(always)]
-    fn unary<const FMA: bool>(operation: Unary, values: &mut [Self]) -> bool {
-        match operation {
-            Unary::Abs => each(values, Self::wrapping_abs),
-            Unary::Negate => each(values, Self::wrapping_neg),
-            _ => return false,
-        }
-        true
-    }
-
-    #[inline(always)]
-    fn arithmetic(operation: Binary, left: &mut [Self], right: &[Self]) -> bool {
-        match operation {
-            Binary::Add => each_with(left, right, Self::wrapping_add),
-            Binary::Subtract => each_with(left, right, Self::wrapping_sub),
-            Binary::Multiply => each_with(left, right, Self::wrapping_mul),
-            _ => return false,
-        }
-        true
-    }
 }
 
 #[cfg(test)]
@@ -340,10 +254,10 @@ mod tests {
     #[test]
     fn an_operator_that_integers_lack_is_refused_and_is_not_taken_for_another() {
         assert!(matches!(require_unary::<i64>(Unary::Exp), Err(Error::Unsupported(_))));
-        assert!(matches!(require_binary::<i64>(Binary::Pow), Err(Error::Unsupported(_))));
+        assert!(matches!(require_binary::<i64>(Binary::Divide), Err(Error::Unsupported(_))));
         let mut values = [3i64];
         unary(Isa::Portable, Unary::Exp, &mut values);
-        binary(Binary::Pow, &mut values, &[2]);
+        binary(Binary::Divide, &mut values, &[2]);
         assert_eq!(values, [3]);
     }
 }
