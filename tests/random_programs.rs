@@ -1,8 +1,8 @@
 //! Seeded whole programs that give every pass work: views, copies, repeats, constants, state,
-//! in-place ops and partial writes.
+//! in-place ops, partial writes and layers that are spelled out.
 
 use fastrand::Rng;
-use stream_executor::DType::{F64, I32};
+use stream_executor::DType::{F32, F64, I32};
 use stream_executor::program::{Role, ThunkInfo};
 use stream_executor::{Device, Options, Pass, Program, ProgramBuilder, Tensor, Tensors, Value};
 use stream_executor_examples::Harness;
@@ -71,7 +71,7 @@ fn compute<'p>(rng: &mut Rng, values: &[Value<'p>]) -> Value<'p> {
     let b = values[rng.usize(..values.len())];
     let a = view(rng, a);
     let b = view(rng, b);
-    match rng.usize(..12) {
+    match rng.usize(..20) {
         0 | 1 => a.copy(),
         2 => a.slice(0, 1..3).copy().reshape([2 * SIDE]).slice(0, 3..3 + SIDE) * b,
         3 => a.matmul(b).alpha(0.25).emit(),
@@ -82,8 +82,32 @@ fn compute<'p>(rng: &mut Rng, values: &[Value<'p>]) -> Value<'p> {
         8 => a.gather(p.fill(I32, [SIDE], "3 - index(0)")),
         9 => batch(a).conv(batch(b).permute([1, 0, 2])).emit().at(0, 0) * 0.25,
         10 => a.rms_norm().emit(),
-        _ => values[1].matmul(view(rng, values[2])).alpha(0.25).emit(),
+        11 => values[1].matmul(view(rng, values[2])).alpha(0.25).emit(),
+        12..=14 => spelled_norm(a + b) * b.at(0, 2),
+        15 => a * a.map("sigmoid(x)"),
+        16 | 17 => a.matmul(weights(rng, values)).emit() * values[2].at(0, 1) + values[1].at(1, 2),
+        18 => a.matmul(weights(rng, values)).emit() * a.matmul(weights(rng, values)).emit(),
+        _ => spelled_attention(a, b),
     }
+}
+
+/// A derived constant that nothing reads yet.
+fn weights<'p>(rng: &mut Rng, values: &[Value<'p>]) -> Value<'p> {
+    values[1].map(&format!("sin({} * x) / 4", rng.u16(1..100)))
+}
+
+fn spelled_norm(x: Value<'_>) -> Value<'_> {
+    let centered = x - x.mean([1]).reshape([SIDE, 1]);
+    let variance = (centered * centered).mean([1]).reshape([SIDE, 1]);
+    centered / (variance + 0.5).map("sqrt(x)")
+}
+
+/// Attention has no `f64` form. Equal scores and values in eighths keep it exact in `f32`.
+fn spelled_attention<'p>(queries: Value<'p>, values: Value<'p>) -> Value<'p> {
+    let keys = queries.builder().fill(F32, [SIDE, SIDE], "0");
+    let scores = queries.cast(F32).matmul(keys).emit() * 0.5;
+    let values = values.map("floor(8 * sin(x) + 0.37) / 8").cast(F32);
+    scores.softmax().matmul(values).emit().cast(F64)
 }
 
 /// Writes all or a part of a value that exists.
@@ -112,17 +136,22 @@ pub struct Run {
     pub thunks: Vec<ThunkInfo>,
 }
 
-/// Runs a [`program`] with these passes alone.
-pub fn run(program: &Program, device: &Device, passes: &[Pass]) -> Run {
+/// The inputs, the constants and the initial state of any [`program`].
+pub fn data() -> Tensors {
     let mut rng = Rng::with_seed(1);
     let mut data = Tensors::new();
     for name in ["x", "v", "w", "state", "cache"] {
         let values: Vec<_> = (0..SIDE * SIDE).map(|_| 2.0 * rng.f64() - 1.0).collect();
         data.insert(name, Tensor::new([SIDE, SIDE], &values).unwrap());
     }
+    data
+}
+
+/// Runs a [`program`] with these passes alone.
+pub fn run(program: &Program, device: &Device, passes: &[Pass]) -> Run {
     let skipped = Pass::ALL.iter().copied().filter(|pass| !passes.contains(pass));
     let device = device.with_options(skipped.fold(Options::default(), Options::skip_pass));
-    let mut harness = Harness::new(program, &device, &data).unwrap();
+    let mut harness = Harness::new(program, &device, &data()).unwrap();
     (0..2).for_each(|_| harness.run().unwrap());
 
     let mut values = harness.executable().state("state").unwrap().to_vec::<f64>().unwrap();

@@ -1,7 +1,7 @@
 //! Merging thunks never changes what a program computes.
 
 use fastrand::Rng;
-use stream_executor::DType::{self, Bf16, F16, F32, F64, I32};
+use stream_executor::DType::{self, Bf16, Bool, F16, F32, F64, I32, U8};
 use stream_executor::program::Role;
 use stream_executor::{Options, Program, ProgramBuilder, Registry, Tensor, Tensors, Value};
 use stream_executor_examples::Harness;
@@ -85,6 +85,36 @@ fn what_would_change_the_answer_or_repeat_work_stays_apart() {
         // Only the cast to `i32` takes in the product before it.
         assert_eq!(into.iter().flatten().count(), usize::from(index == 0), "{index}: {into:?}");
     }
+}
+
+#[test]
+fn merged_maps_compute_in_integers_exactly_where_they_did_apart() {
+    /// Around 2^24, where an `f32` has no odd numbers.
+    fn large(p: &ProgramBuilder) -> Value<'_> {
+        p.fill(I32, [4], "16777215 + index(0)")
+    }
+    fn select<'p>(x: Value<'p>, expr: &str) -> Value<'p> {
+        x.builder().map(expr, &[("x", x), ("n", large(x.builder()))]).dtype(F32).emit()
+    }
+    let programs = [
+        program(F32, |_, x| select(x, "select(x > 0, n, 1)").map("x == 16777216")),
+        program(F32, |_, x| select(x, "select(x > 0, n, x)").cast(I32).cast(F64)),
+        program(F32, |_, x| select(x, "(x > 0) + n").map("mod(x, 2)")),
+        program(F32, |_, x| select(x.map("relu(x)").cast(Bool), "x").map("x + 1")),
+        program(F32, |p, x| (x.map("x > 0").cast(Bool).cast(I32) * large(p)).cast(U8).cast(F64)),
+    ];
+    for (index, program) in programs.iter().enumerate() {
+        assert!(fused_into(program, 0.0).iter().any(Option::is_some), "{index}");
+    }
+}
+
+#[test]
+fn maps_are_merged_across_a_transpose_and_a_reshape() {
+    let chain = program(F32, |_, x| {
+        let shifted = (x + x.at(0, 0).at(0, 1)).transpose().map("exp(x)");
+        shifted.reshape([2, 2, 2, 4]).map("x + index(1)")
+    });
+    assert_eq!(fused_into(&chain, 0.0), [Some(2), Some(2), None]);
 }
 
 #[test]

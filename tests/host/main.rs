@@ -20,6 +20,7 @@ mod memory;
 mod model;
 mod ordering;
 mod passes;
+mod patterns;
 mod programs;
 #[path = "../random_programs.rs"]
 mod random_programs;

@@ -18,6 +18,29 @@ fn is_work_of(pass: Pass, thunk: &ThunkInfo) -> bool {
     thunk.removed_by == Some(pass) || (pass == Pass::Fusion && thunk.fused_into.is_some())
 }
 
+/// The graph of a random program before the passes, and after each.
+fn dumps(program: &Program, device: &Device) -> Vec<String> {
+    let dumps = Dumps::default();
+    let device = device.with_options(dumps.record(Options::default()));
+    program.initialize(&device, &random_programs::data()).unwrap();
+    dumps.take().iter().map(|dump| dump.split_once('\n').unwrap().1.to_owned()).collect()
+}
+
+/// What `Options::dump_passes` has shown.
+#[derive(Default)]
+pub struct Dumps(Arc<Mutex<Vec<String>>>);
+
+impl Dumps {
+    pub fn record(&self, options: Options) -> Options {
+        let sink = self.0.clone();
+        options.dump_passes(move |text| sink.lock().unwrap().push(text.to_owned()))
+    }
+
+    pub fn take(&self) -> Vec<String> {
+        std::mem::take(&mut self.0.lock().unwrap())
+    }
+}
+
 #[test]
 fn random_programs_compute_the_same_with_and_without_each_pass() {
     const PROGRAMS: u64 = 150;
@@ -32,9 +55,10 @@ fn random_programs_compute_the_same_with_and_without_each_pass() {
             assert!(optimized.agrees_with(&plain), "seed {seed} with {passes:?}");
             optimized.thunks
         };
-        let all = assert_agrees(Pass::ALL);
-        for (&pass, count) in Pass::ALL.iter().zip(&mut rewrites) {
-            *count += all.iter().filter(|thunk| is_work_of(pass, thunk)).count() as u64;
+        assert_agrees(Pass::ALL);
+        let dumps = dumps(&program, &device);
+        for (index, &pass) in Pass::ALL.iter().enumerate() {
+            rewrites[index] += u64::from(dumps[index] != dumps[index + 1]);
             assert_agrees(&[pass]);
             let others: Vec<_> = Pass::ALL.iter().copied().filter(|&it| it != pass).collect();
             assert!(!assert_agrees(&others).iter().any(|thunk| is_work_of(pass, thunk)));
@@ -110,7 +134,7 @@ fn constants_that_are_derived_in_different_ways_are_not_shared() {
 }
 
 /// A device that refuses the first plan of `op`.
-fn refusing_once(op: &'static str) -> (MockPlatform, Device) {
+pub fn refusing_once(op: &'static str) -> (MockPlatform, Device) {
     let (mock, device) = mock();
     let is_first = AtomicBool::new(true);
     mock.on_call(move |call| {
@@ -203,18 +227,15 @@ fn a_refused_fusion_is_undone_alone_and_no_plan_is_built_twice() {
 
 #[test]
 fn the_graph_is_dumped_before_the_passes_and_after_each_that_runs() {
-    let dumps = Arc::new(Mutex::new(Vec::new()));
-    let sink = dumps.clone();
-    let options = Options::default()
-        .skip_pass(Pass::CopyElimination)
-        .dump_passes(move |text| sink.lock().unwrap().push(text.to_owned()));
+    let dumps = Dumps::default();
+    let options = dumps.record(Options::default().skip_pass(Pass::CopyElimination));
     let p = ProgramBuilder::new();
     let x = p.input("x\u{1b}", F32, [2]);
     _ = x.softmax();
     p.output("y", x.map("exp(x)").map("1 / x"));
     p.build().unwrap().initialize(&cpu().with_options(options), &Tensors::new()).unwrap();
 
-    let dumps = dumps.lock().unwrap();
+    let dumps = dumps.take();
     let outline = dumps.iter().map(|it| (it.lines().next().unwrap(), it.lines().count() - 1));
     assert_eq!(
         outline.collect::<Vec<_>>(),
@@ -222,11 +243,17 @@ fn the_graph_is_dumped_before_the_passes_and_after_each_that_runs() {
             ("before the passes:", 3),
             ("after dead-code:", 2),
             ("after common-subexpressions:", 2),
+            ("after attention:", 2),
+            ("after layout:", 2),
+            ("after norms:", 2),
             ("after constant-folding:", 2),
+            ("after scale-folding:", 2),
             ("after fusion:", 1),
+            ("after activations:", 1),
+            ("after product-merging:", 1),
         ]
     );
-    assert!(dumps[4].contains("`1.0/exp(x0)`) from thunk 1, 2"), "{}", dumps[4]);
+    assert!(dumps[8].contains("`1.0/exp(x0)`) from thunk 1, 2"), "{}", dumps[8]);
     assert!(!dumps.concat().contains('\u{1b}'));
 }
 

@@ -19,10 +19,23 @@ pub enum Pass {
     CopyElimination,
     /// Removes a thunk that repeats an earlier one.
     CommonSubexpressions,
+    /// Makes one `attention` of two products with a softmax between them.
+    Attention,
+    /// Stores each temporary in the order that suits its readers, such as channels-last.
+    Layout,
+    /// Makes one `norm` of a layer or RMS norm that is spelled out, and of the sum before it.
+    Norms,
     /// Runs the thunks that depend on constants alone once, and keeps only their results.
     ConstantFolding,
+    /// Moves a constant scale and shift of each channel, such as a batch norm, into the weights
+    /// and the bias of the product before it.
+    ScaleFolding,
     /// Merges a `map` with the `map`, `gemm` or `conv` before it.
     Fusion,
+    /// Finds GELU and SiLU where they are spelled out, so that a product can apply them.
+    Activations,
+    /// Makes one `gemm` of those that multiply the same matrix by constant weights.
+    ProductMerging,
 }
 
 impl Pass {
@@ -31,8 +44,14 @@ impl Pass {
         Self::DeadCode,
         Self::CopyElimination,
         Self::CommonSubexpressions,
+        Self::Attention,
+        Self::Layout,
+        Self::Norms,
         Self::ConstantFolding,
+        Self::ScaleFolding,
         Self::Fusion,
+        Self::Activations,
+        Self::ProductMerging,
     ];
 
     /// How the command spells it, as in `dead-code`.
@@ -41,8 +60,14 @@ impl Pass {
             Self::DeadCode => "dead-code",
             Self::CopyElimination => "copy-elimination",
             Self::CommonSubexpressions => "common-subexpressions",
+            Self::Attention => "attention",
+            Self::Layout => "layout",
+            Self::Norms => "norms",
             Self::ConstantFolding => "constant-folding",
+            Self::ScaleFolding => "scale-folding",
             Self::Fusion => "fusion",
+            Self::Activations => "activations",
+            Self::ProductMerging => "product-merging",
         }
     }
 }

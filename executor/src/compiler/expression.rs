@@ -1,11 +1,11 @@
 //! The expression of a `map` as a typed graph, in which equal subexpressions are one term.
 
 use indexmap::IndexSet;
-use stream_executor_sdk::expr::{Binary, Expr, Step, Unary};
+use stream_executor_sdk::expr::{Binary, Expr, Step, TypedExpr, Unary};
 
 use crate::DType;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) struct TermId(usize);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -26,7 +26,7 @@ pub(super) enum Term {
 impl Term {
     pub const ZERO: Self = Self::Real(0f64.to_bits());
 
-    fn arguments(&self) -> &[TermId] {
+    pub fn arguments(&self) -> &[TermId] {
         match self {
             Self::Real(_) | Self::Integer(_) | Self::Input(_) | Self::Index(_) => &[],
             Self::Unary(_, arguments) => arguments,
@@ -35,7 +35,7 @@ impl Term {
         }
     }
 
-    fn with_arguments(self, replace: impl Fn(TermId) -> TermId) -> Self {
+    pub fn with_arguments(self, replace: impl Fn(TermId) -> TermId) -> Self {
         match self {
             Self::Real(_) | Self::Integer(_) | Self::Input(_) | Self::Index(_) => self,
             Self::Unary(function, arguments) => Self::Unary(function, arguments.map(replace)),
@@ -67,6 +67,78 @@ impl Terms {
         TermId(self.0.insert_full(term).0)
     }
 
+    /// Adds a number of either sign. A text has no negative literals.
+    pub fn add_number(&mut self, value: f64) -> TermId {
+        let magnitude = self.add(Term::Real(value.abs().to_bits()));
+        if value < 0.0 { self.add(Term::Unary(Unary::Negate, [magnitude])) } else { magnitude }
+    }
+
+    pub fn get(&self, id: TermId) -> Term {
+        self.0[id.0]
+    }
+
+    /// Each term, after its arguments.
+    pub fn iter(&self) -> impl Iterator<Item = (TermId, Term)> {
+        self.0.iter().enumerate().map(|(index, &term)| (TermId(index), term))
+    }
+
+    /// The value of a term that is simple arithmetic on numbers, such as `-1 / sqrt(2)`.
+    pub fn number(&self, id: TermId) -> Option<f64> {
+        const MAX_HEIGHT: usize = 6;
+        self.evaluate(id, MAX_HEIGHT)
+    }
+
+    fn evaluate(&self, id: TermId, height: usize) -> Option<f64> {
+        let below = height.checked_sub(1)?;
+        let value = |argument| self.evaluate(argument, below);
+        match self.get(id) {
+            Term::Real(bits) => Some(f64::from_bits(bits)),
+            Term::Unary(Unary::Negate, [x]) => Some(-value(x)?),
+            Term::Unary(Unary::Sqrt, [x]) => Some(value(x)?.sqrt()),
+            Term::Unary(Unary::Rsqrt, [x]) => Some(value(x)?.sqrt().recip()),
+            Term::Binary(Binary::Multiply, [a, b]) => Some(value(a)? * value(b)?),
+            Term::Binary(Binary::Divide, [a, b]) => Some(value(a)? / value(b)?),
+            _ => None,
+        }
+    }
+
+    /// What `id` rounds to a narrower float, or else `id` itself.
+    pub fn unrounded(&self, mut id: TermId) -> TermId {
+        use Unary::{RoundBf16, RoundF16, RoundF32};
+        while let Term::Unary(RoundF16 | RoundBf16 | RoundF32, [inner]) = self.get(id) {
+            id = inner;
+        }
+        id
+    }
+
+    /// The expression of `root` alone. `replace` sees each of its terms, from the root down, and
+    /// gives the term to use instead, whose arguments must be earlier ones.
+    pub fn extract(
+        &self,
+        root: TermId,
+        arithmetic: DType,
+        mut replace: impl FnMut(TermId, Term) -> Term,
+    ) -> Expression {
+        let mut needed = vec![None; root.0 + 1];
+        needed[root.0] = Some(self.get(root));
+        for index in (0..=root.0).rev() {
+            let Some(term) = needed[index] else { continue };
+            let term = replace(TermId(index), term);
+            needed[index] = Some(term);
+            for &argument in term.arguments() {
+                needed[argument.0] = Some(self.get(argument));
+            }
+        }
+        let mut terms = Self::default();
+        let mut copies = vec![root; needed.len()];
+        for (index, term) in needed.into_iter().enumerate() {
+            if let Some(term) = term {
+                copies[index] = terms.add(term.with_arguments(|argument| copies[argument.0]));
+            }
+        }
+        Expression { arithmetic, terms, root: copies[root.0] }
+    }
+
     /// How many there are, with those that no result depends on.
     pub fn count(&self) -> usize {
         self.0.len()
@@ -88,7 +160,7 @@ impl Terms {
 
 #[derive(Clone, Debug)]
 pub(super) struct Expression {
-    /// The type of every term.
+    /// The type of its floats, or `i64` if all its operands are integers.
     pub arithmetic: DType,
     pub terms: Terms,
     pub root: TermId,
@@ -122,8 +194,25 @@ impl Expression {
         Some(Self { arithmetic, terms, root: stack.pop()? })
     }
 
+    /// The expression that is nothing but `term`, which has no arguments.
+    pub fn of_term(arithmetic: DType, term: Term) -> Self {
+        let mut terms = Terms::default();
+        let root = terms.add(term);
+        Self { arithmetic, terms, root }
+    }
+
     pub fn term(&self, id: TermId) -> Term {
-        self.terms.0[id.0]
+        self.terms.get(id)
+    }
+
+    /// Whether it asks for an element's position.
+    pub fn has_index(&self) -> bool {
+        self.terms.0.iter().any(|term| matches!(term, Term::Index(_)))
+    }
+
+    /// A copy with terms replaced, as [`Terms::extract`] does it.
+    pub fn rewritten(&self, replace: impl FnMut(TermId, Term) -> Term) -> Self {
+        self.terms.extract(self.root, self.arithmetic, replace)
     }
 
     pub fn size(&self) -> Size {
@@ -141,6 +230,15 @@ impl Expression {
 
     /// The text that a plugin is given, with `names` for the inputs.
     pub fn to_text(&self, names: &[&str]) -> String {
+        self.to_expr().to_text(|input| names[input].to_owned())
+    }
+
+    /// The type of each step with operands of these types, if it has a meaning for them.
+    pub fn typed(&self, inputs: &[DType], out: DType) -> Option<TypedExpr> {
+        TypedExpr::new(&self.to_expr(), inputs, out).ok()
+    }
+
+    fn to_expr(&self) -> Expr {
         // Visiting the last argument first gives the postfix order backwards.
         let mut steps = Vec::new();
         let mut pending = vec![self.root];
@@ -150,7 +248,7 @@ impl Expression {
             pending.extend(term.arguments());
         }
         steps.reverse();
-        Expr::from_steps(steps).to_text(|input| names[input].to_owned())
+        Expr::from_steps(steps)
     }
 }
 

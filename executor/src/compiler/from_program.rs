@@ -7,7 +7,7 @@ use smallvec::smallvec;
 
 use super::graph::{Callee, Edge, Graph, Instruction, Stage, ValueId};
 use crate::base::headroom::Headroom;
-use crate::program::{BufferSpec, Node, Role};
+use crate::program::{Node, Role};
 use crate::{Program, Result};
 
 impl<'p> Graph<'p> {
@@ -34,6 +34,7 @@ impl<'p> Graph<'p> {
                 attributes: Cow::Borrowed(&node.descriptor.attributes),
                 built_expression: None,
                 origins: smallvec![position],
+                helps: None,
                 stage: Stage::Execute,
                 is_rewritten: false,
                 is_pinned: pinned.contains(&position),
@@ -81,7 +82,7 @@ impl<'p> Converter<'p> {
             let is_in_place = node.buffers.iter().filter(|&&other| other == buffer).count() > 1;
             let is_reused_temp = spec.role == Role::Temp && self.is_used[buffer];
             let storage = if is_reused_temp && replaces_all && !is_in_place {
-                self.add_temp(spec)
+                self.graph.add_temp(spec.dtype, spec.shape.clone())
             } else {
                 self.graph.buffer_of(previous)
             };
@@ -94,17 +95,5 @@ impl<'p> Converter<'p> {
             self.is_used[buffer] = true;
         }
         edges
-    }
-
-    /// A new temporary with the type and shape of `like`.
-    fn add_temp(&mut self, like: &BufferSpec) -> usize {
-        let index = self.graph.buffers.len();
-        self.graph.buffers.push(BufferSpec {
-            name: format!("temp.{index}"),
-            dtype: like.dtype,
-            shape: like.shape.clone(),
-            role: Role::Temp,
-        });
-        index
     }
 }

@@ -13,16 +13,16 @@ use stream_executor_sdk::expr::{Expr, Scope};
 use stream_executor_sdk::ops::{Map, Schema};
 
 use super::expression::Expression;
-use crate::program::BufferSpec;
 use crate::program::thunk::AnyThunk;
-use crate::{Access, Attribute, Kind, Layout, Pass};
+use crate::program::{BufferSpec, Role};
+use crate::{Access, Attribute, DType, Kind, Layout, Pass};
 
 /// A program in SSA form. What no pass has changed is borrowed from the program, for `'p`.
 pub(super) struct Graph<'p> {
     /// The program's buffers, and then those that the compiler has added.
     pub buffers: Vec<BufferSpec>,
-    /// The number of the program's buffers.
-    given_buffers: usize,
+    /// The value that each buffer starts with. One whose first write replaces it needs none.
+    initial_values: Vec<Option<ValueId>>,
     /// The buffer of each value.
     value_buffers: Vec<usize>,
     /// In the order in which they run.
@@ -70,8 +70,10 @@ pub(super) struct Instruction<'p> {
     /// The expression of a `map` that a pass has built. Any other has it as the attribute `expr`.
     pub built_expression: Option<Box<Expression>>,
     /// The positions of the program's thunks whose work it does. It stands where the last one
-    /// stood, and has the op of the first.
+    /// stood, and the first is pinned if it is refused. Only a helper may have none.
     pub origins: SmallVec<[usize; 2]>,
+    /// For a helper, which a pass has added, the position of the thunk whose operand it computes.
+    pub helps: Option<usize>,
     pub stage: Stage,
     /// Whether a library is asked for anything but what the program says.
     pub is_rewritten: bool,
@@ -97,7 +99,7 @@ impl<'p> Graph<'p> {
     /// A graph with no instructions. Buffer `n` starts with value `n`.
     pub fn new(buffers: Vec<BufferSpec>) -> Self {
         Self {
-            given_buffers: buffers.len(),
+            initial_values: (0..buffers.len()).map(|buffer| Some(ValueId(buffer))).collect(),
             value_buffers: (0..buffers.len()).collect(),
             buffers,
             instructions: Vec::new(),
@@ -105,10 +107,32 @@ impl<'p> Graph<'p> {
         }
     }
 
-    /// The value that each buffer starts with. One that the compiler has added has none.
+    /// The value that each buffer starts with, if it has one.
     pub fn initial_values(&self) -> Vec<Option<ValueId>> {
-        let initial = |buffer| (buffer < self.given_buffers).then_some(ValueId(buffer));
-        (0..self.buffers.len()).map(initial).collect()
+        self.initial_values.clone()
+    }
+
+    /// Adds a temporary with no initial value, and gives its index.
+    pub fn add_temp(&mut self, dtype: DType, shape: Vec<usize>) -> usize {
+        let index = self.buffers.len();
+        let name = format!("temp.{index}");
+        self.buffers.push(BufferSpec { name, dtype, shape, role: Role::Temp });
+        self.initial_values.push(None);
+        index
+    }
+
+    /// Adds a temporary that is going to be written in parts, and gives its unwritten contents.
+    pub fn add_unwritten(&mut self, dtype: DType, shape: Vec<usize>) -> ValueId {
+        let buffer = self.add_temp(dtype, shape);
+        let value = self.add_value(buffer);
+        self.initial_values[buffer] = Some(value);
+        value
+    }
+
+    /// Adds a temporary, and gives the operand `out` that writes all of it.
+    pub fn add_result(&mut self, dtype: DType, shape: Vec<usize>) -> Edge<'p> {
+        let buffer = self.add_temp(dtype, shape.clone());
+        Edge::write("out", Layout::dense(dtype, shape), self.add_value(buffer))
     }
 
     pub fn add_value(&mut self, buffer: usize) -> ValueId {
@@ -142,9 +166,86 @@ impl<'p> Graph<'p> {
             !is_removed
         });
     }
+
+    /// Like [`Self::remove`], and adds `helpers`.
+    pub fn splice(&mut self, is_removed: &[bool], mut helpers: Vec<Insertion<'p>>, pass: Pass) {
+        helpers.sort_by_key(|helper| helper.before);
+        let mut helpers = helpers.into_iter().peekable();
+        let mut flags = Vec::new();
+        for (index, instruction) in std::mem::take(&mut self.instructions).into_iter().enumerate() {
+            while let Some(helper) = helpers.next_if(|helper| helper.before == index) {
+                self.instructions.push(helper.instruction);
+                flags.push(false);
+            }
+            self.instructions.push(instruction);
+            flags.push(is_removed[index]);
+        }
+        self.remove(&flags, pass);
+    }
+}
+
+/// An instruction that is yet to be put in front of the one at the index `before`.
+pub(super) struct Insertion<'p> {
+    pub before: usize,
+    pub instruction: Instruction<'p>,
 }
 
 impl<'p> Instruction<'p> {
+    /// A `map` that computes an operand for the thunk at the position `helps`.
+    pub fn helper(
+        expression: Expression,
+        inputs: impl IntoIterator<Item = Tensor>,
+        out: Edge<'p>,
+        helps: usize,
+        stage: Stage,
+    ) -> Self {
+        let named = |(place, input): (usize, Tensor)| {
+            input.read_as(format!("{}x{place}", Map::INPUT_PREFIX))
+        };
+        Self {
+            op: "map",
+            callee: Callee::Format,
+            edges: inputs.into_iter().enumerate().map(named).chain([out]).collect(),
+            attributes: Cow::Borrowed(&[]),
+            built_expression: Some(Box::new(expression)),
+            origins: SmallVec::new(),
+            helps: Some(helps),
+            stage,
+            is_rewritten: true,
+            is_pinned: false,
+        }
+    }
+
+    /// Another op of the format, to run in its place.
+    pub fn replaced_by(
+        &self,
+        op: &'static str,
+        edges: Vec<Edge<'p>>,
+        attributes: Vec<(String, Attribute)>,
+    ) -> Self {
+        Self {
+            op,
+            edges,
+            attributes: Cow::Owned(attributes),
+            built_expression: None,
+            origins: self.origins.clone(),
+            is_rewritten: true,
+            ..*self
+        }
+    }
+
+    /// The position of the program's thunk in whose place it runs.
+    pub fn position(&self) -> usize {
+        self.helps.unwrap_or_else(|| self.origins[self.origins.len() - 1])
+    }
+
+    /// Gives a `map` another expression over the same inputs.
+    pub fn set_expression(&mut self, expression: Expression) {
+        self.attributes = Cow::Borrowed(&[]);
+        self.built_expression = Some(Box::new(expression));
+        self.is_rewritten = true;
+    }
+
     pub fn reads(&self) -> impl Iterator<Item = &Edge<'p>> {
         self.edges.iter().filter(|edge| !edge.is_write())
     }
@@ -159,6 +260,33 @@ impl<'p> Instruction<'p> {
 
     pub fn attribute(&self, name: &str) -> Option<&Attribute> {
         self.attributes.iter().find(|(known, _)| known == name).map(|(_, value)| value)
+    }
+
+    /// An attribute that is a number, however the program has spelled it.
+    pub fn number(&self, name: &str) -> Option<f64> {
+        match self.attribute(name)? {
+            Attribute::Real(value) => Some(*value),
+            Attribute::Integer(value) => Some(*value as f64),
+            _ => None,
+        }
+    }
+
+    pub fn has_text(&self, name: &str, text: &str) -> bool {
+        matches!(self.attribute(name), Some(Attribute::Text(given)) if given == text)
+    }
+
+    /// The axes that a `reduce` reduces.
+    pub fn reduced_axes(&self) -> Option<Vec<usize>> {
+        match self.attribute("axes").filter(|_| self.is_op("reduce"))? {
+            Attribute::Integers(axes) => Some(axes.iter().map(|&axis| axis as usize).collect()),
+            _ => None,
+        }
+    }
+
+    /// The axes of a `reduce`'s input that its result has too.
+    pub fn kept_axes(&self) -> Option<Vec<usize>> {
+        let reduced = self.reduced_axes()?;
+        Some((0..self.edge("x")?.view.rank()).filter(|axis| !reduced.contains(axis)).collect())
     }
 
     /// Whether it is this op of the program format.
@@ -203,12 +331,35 @@ impl<'p> Edge<'p> {
         Self { name: name.into(), access: Access::Read, view: Cow::Owned(view), value, keeps: None }
     }
 
+    /// An operand that writes every element of its buffer.
+    pub fn write(name: &'p str, view: Layout, value: ValueId) -> Self {
+        Self { access: Access::Write, ..Self::read(name, view, value) }
+    }
+
+    /// The elements that it reads or writes.
+    pub fn tensor(&self) -> Tensor {
+        Tensor { value: self.value, view: self.view.as_ref().clone() }
+    }
+
     pub fn is_write(&self) -> bool {
         self.access != Access::Read
     }
 
     /// Whether it writes every element of its buffer, in row-major order.
     pub fn replaces_buffer(&self) -> bool {
-        self.is_write() && self.keeps.is_none()
+        self.is_write() && self.keeps.is_none() && self.view.is_dense()
+    }
+}
+
+/// A view of a value.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Tensor {
+    pub value: ValueId,
+    pub view: Layout,
+}
+
+impl Tensor {
+    pub fn read_as<'p>(self, name: impl Into<Cow<'p, str>>) -> Edge<'p> {
+        Edge::read(name, self.view, self.value)
     }
 }

@@ -42,6 +42,9 @@ pub(crate) struct LoweredThunk<'p> {
     pub node: Cow<'p, Node>,
     /// The positions of the program's thunks whose work it does.
     pub origins: SmallVec<[usize; 2]>,
+    /// For a helper, the position of the thunk whose operand it computes.
+    pub helps: Option<usize>,
+    position: usize,
     pub stage: Stage,
     pub(super) is_rewritten: bool,
 }
@@ -49,13 +52,14 @@ pub(crate) struct LoweredThunk<'p> {
 impl LoweredThunk<'_> {
     /// The position of the program's thunk in whose place it runs.
     pub fn position(&self) -> usize {
-        self.origins[self.origins.len() - 1]
+        self.position
     }
 
     /// The thunks to keep as they were written, if a library refuses this one. Without their
     /// product, the maps of an epilogue may still be merged with each other.
-    pub(super) fn origins_to_pin(&self) -> &[usize] {
-        if self.node.descriptor.op == "map" { &self.origins } else { &self.origins[..1] }
+    pub(super) fn origins_to_pin(&self) -> impl Iterator<Item = usize> {
+        let count = if self.node.descriptor.op == "map" { self.origins.len() } else { 1 };
+        self.origins.iter().copied().take(count).chain(self.helps)
     }
 }
 
@@ -67,16 +71,16 @@ pub(super) fn lower<'p>(mut graph: Graph<'p>, program: &'p Program) -> Result<Mo
     let mut thunks = Vec::with_capacity(instructions.len());
     for (index, instruction) in instructions.into_iter().enumerate() {
         headroom.check(index)?;
-        let original = &program.thunks[instruction.origins[0]];
+        let position = instruction.position();
+        let original = &program.thunks[position];
         let node = if is_unchanged(&graph, &instruction, original) {
             Ok(Cow::Borrowed(original))
         } else {
             to_node(&graph, &instruction).map(Cow::Owned)
         };
-        let Instruction { origins, stage, is_rewritten, .. } = instruction;
-        let position = origins[origins.len() - 1];
+        let Instruction { origins, helps, stage, is_rewritten, .. } = instruction;
         let node = node.map_err(|invalid| compiler_bug(position, invalid))?;
-        thunks.push(LoweredThunk { node, origins, stage, is_rewritten });
+        thunks.push(LoweredThunk { node, origins, helps, position, stage, is_rewritten });
     }
     let derived = hash_derived(&graph.buffers, &thunks);
     let buffers = Buffers { specs: graph.buffers, derived };

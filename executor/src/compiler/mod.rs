@@ -10,10 +10,13 @@ mod from_program;
 mod graph;
 mod lower;
 mod passes;
+mod polynomial;
 mod print;
 pub(crate) mod schedule;
+mod trace;
 mod uses;
 mod verify;
+mod views;
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -27,7 +30,7 @@ use crate::base::headroom::Headroom;
 use crate::planning::lowered::LoweredOp;
 use crate::planning::planner::{Failure, Need, Planner, RequestId};
 use crate::program::Node;
-use crate::{Descriptor, Device, Error, Library, Program, Result};
+use crate::{Descriptor, Device, Error, Kind, Library, Program, Result};
 use graph::Graph;
 use lower::Module;
 
@@ -39,6 +42,8 @@ pub(crate) struct Compiled<'p> {
     /// The thunks that each execution runs.
     pub thunks: Vec<PlannedThunk<'p>>,
     pub removals: Vec<Removal>,
+    /// The libraries that only rewritten thunks need.
+    pub added_libraries: Vec<Library>,
 }
 
 pub(crate) struct PlannedThunk<'p> {
@@ -58,14 +63,27 @@ pub(crate) fn compile<'p>(
 ) -> Result<Compiled<'p>> {
     let mut planner = Planner::new(device);
     let mut pinned = HashSet::new();
+    let given_count = libraries.len();
+    let mut libraries = libraries.to_vec();
     loop {
         let mut graph = Graph::from_program(program, &pinned)?;
         passes::run_all(&mut graph, device)?;
         let module = lower::lower(graph, program)?;
-        let requests = request_plans(&mut planner, &module, libraries)?;
+        let pinned_count = pinned.len();
+        if let Err(missing) = open_libraries(&module, device, &mut libraries) {
+            let MissingLibrary { kind, error } = *missing;
+            tracing::info!("undoing the rewrites that need a `{kind}` library: {error}");
+            let users = module.thunks.iter().filter(|thunk| thunk.node.kind() == Some(&kind));
+            pinned.extend(users.flat_map(LoweredThunk::origins_to_pin));
+            if pinned.len() == pinned_count {
+                return Err(error);
+            }
+            continue;
+        }
+        let requests = request_plans(&mut planner, &module, &libraries)?;
         planner.build().map_err(|failure| name_thunk(failure, program, &module, &requests))?;
 
-        let mut is_accepted = true;
+        let mut last_refusal = None;
         for (thunk, &request) in module.thunks.iter().zip(&requests) {
             let Some(Err(refusal)) = request.map(|id| planner.lowered(id)) else { continue };
             let place = program.place(thunk.position());
@@ -74,12 +92,38 @@ pub(crate) fn compile<'p>(
             }
             tracing::warn!("undoing the rewrite of {place}, since it was refused: {refusal}");
             pinned.extend(thunk.origins_to_pin());
-            is_accepted = false;
+            last_refusal = Some(refusal.in_thunk(&place));
         }
-        if is_accepted {
-            return tune(planner, module, &requests);
+        match last_refusal {
+            None => return tune(planner, module, &requests, libraries.split_off(given_count)),
+            // Another round would be the same as this one.
+            Some(refusal) if pinned.len() == pinned_count => return Err(refusal),
+            Some(_) => {}
         }
     }
+}
+
+/// A kind of library that a rewritten thunk needs, and why the device cannot open it.
+struct MissingLibrary {
+    kind: Kind,
+    error: Error,
+}
+
+/// Adds the kinds that the passes have brought in, as a `norm` does that was spelled in maps.
+fn open_libraries(
+    module: &Module,
+    device: &Device,
+    libraries: &mut Vec<Library>,
+) -> Result<(), Box<MissingLibrary>> {
+    for thunk in module.thunks.iter().filter(|thunk| thunk.is_rewritten) {
+        if library_of(&thunk.node, libraries).is_none()
+            && let Some(kind) = thunk.node.kind()
+        {
+            let missing = |error| Box::new(MissingLibrary { kind: kind.clone(), error });
+            libraries.push(device.library(kind).map_err(missing)?);
+        }
+    }
+    Ok(())
 }
 
 /// The request of each thunk. A host's thunk has none.
@@ -138,11 +182,13 @@ fn tune<'p>(
     mut planner: Planner,
     module: Module<'p>,
     requests: &[Option<RequestId>],
+    added_libraries: Vec<Library>,
 ) -> Result<Compiled<'p>> {
     let Module { buffers, thunks, removals } = module;
     planner.tune(requests.iter().flatten().copied());
 
-    let mut compiled = Compiled { buffers, folded: Vec::new(), thunks: Vec::new(), removals };
+    let mut compiled =
+        Compiled { buffers, folded: Vec::new(), thunks: Vec::new(), removals, added_libraries };
     for (thunk, request) in thunks.into_iter().zip(requests) {
         let op = match *request {
             Some(request) => planner.lowered(request)?,

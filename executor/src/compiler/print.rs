@@ -43,12 +43,15 @@ impl Graph<'_> {
         }
 
         let origins: Vec<_> = instruction.origins.iter().map(usize::to_string).collect();
+        let purpose = match instruction.helps {
+            Some(position) => format!("for thunk {position}"),
+            None => format!("from thunk {}", origins.join(", ")),
+        };
         format!(
-            "{} = {}({}) from thunk {}{}",
+            "{} = {}({}) {purpose}{}",
             results.join(", "),
             instruction.op.escape_debug(),
             arguments.join(", "),
-            origins.join(", "),
             if instruction.stage == Stage::Initialize { ", at initialize" } else { "" }
         )
     }

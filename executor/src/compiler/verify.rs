@@ -36,7 +36,7 @@ pub(super) fn first_broken(graph: &Graph<'_>) -> Option<usize> {
             current[buffer] = Some(edge.value);
         }
         if !is_sound {
-            return instruction.origins.last().copied();
+            return Some(instruction.position());
         }
     }
     None

@@ -17,7 +17,7 @@ pub struct ThunkInfo {
     pub algorithm: String,
     /// The scratch memory that it needs, staged copies included.
     pub workspace_bytes: usize,
-    /// The position of the later thunk whose plan does its work too.
+    /// The position of the other thunk whose plan does its work too.
     pub fused_into: Option<usize>,
     /// The pass that has taken its work out of the executions.
     pub removed_by: Option<Pass>,
@@ -47,7 +47,8 @@ impl Summary {
         captured: &[usize],
         arena_bytes: usize,
     ) -> Self {
-        let provider = |node| library_of(node, libraries).map_or("host", Library::provider);
+        let libraries = [libraries, &compiled.added_libraries].concat();
+        let provider = |node| library_of(node, &libraries).map_or("host", Library::provider);
         let as_given = program.thunks.iter().map(|node| ThunkInfo {
             name: node.name.clone(),
             op: node.descriptor.op.clone(),
@@ -65,7 +66,9 @@ impl Summary {
         }
         for PlannedThunk { thunk, op } in compiled.folded.iter().chain(&compiled.thunks) {
             let position = thunk.position();
-            thunks[position].workspace_bytes = op.scratch_bytes;
+            if thunk.helps.is_none() {
+                thunks[position].workspace_bytes = op.scratch_bytes;
+            }
             for &origin in &thunk.origins {
                 let info = &mut thunks[origin];
                 provider(&thunk.node).clone_into(&mut info.provider);

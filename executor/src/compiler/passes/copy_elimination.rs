@@ -2,17 +2,14 @@
 
 use std::borrow::Cow;
 
-use stream_executor_sdk::coalesce;
-
 use crate::compiler::expression::Term;
 use crate::compiler::graph::{Graph, Instruction, ValueId};
 use crate::compiler::lower::to_node;
 use crate::compiler::uses::Uses;
+use crate::compiler::views::{VECTOR_BYTES, compose};
 use crate::program::Role;
 use crate::{Layout, Pass};
 
-/// Kernels load a view with this alignment as quickly as a buffer of its own.
-const VECTOR_BYTES: usize = 16;
 /// A part of a larger temporary keeps all of that alive, so it is viewed only this many
 /// instructions after the copy.
 const MAX_DISTANCE: usize = 16;
@@ -26,6 +23,11 @@ struct CopyOp {
 }
 
 pub(super) fn run(graph: &mut Graph<'_>) {
+    remove_copies(graph, Pass::CopyElimination);
+}
+
+/// Removes the copies, and notes that as the work of `pass`.
+pub(super) fn remove_copies(graph: &mut Graph<'_>, pass: Pass) {
     let uses = Uses::of(graph);
     let mut is_removed = vec![false; graph.instructions.len()];
     for (index, is_removed) in is_removed.iter_mut().enumerate() {
@@ -41,7 +43,7 @@ pub(super) fn run(graph: &mut Graph<'_>) {
         }
         *is_removed = true;
     }
-    graph.remove(&is_removed, Pass::CopyElimination);
+    graph.remove(&is_removed, pass);
 }
 
 impl CopyOp {
@@ -98,49 +100,10 @@ impl CopyOp {
     }
 }
 
-/// A view of the source with the elements that `outer` names in a dense copy of `inner`.
-///
-/// A view exists if each axis of `outer` moves along one coalesced dimension of `inner`, and stays
-/// within it. In a copy of a transposed `[4, 4]`, the positions 1 and 2 lie in one row, and so are
-/// a view of the source. The positions 3 and 4 are not.
-fn compose(inner: &Layout, outer: &Layout) -> Option<Layout> {
-    if outer.dtype != inner.dtype || outer.is_empty() {
-        return None;
-    }
-    let mut composed = outer.clone().at(inner.offset);
-    // The distance in the copy between neighbours along the present dimension.
-    let mut pitch = 1;
-    for dimension in coalesce(&inner.shape, &[&inner.strides]).iter().rev() {
-        let source_stride = dimension.strides[0];
-        let start = outer.offset / pitch % dimension.size;
-        let mut end = start;
-        for (axis, (size, stride)) in outer.axes().enumerate() {
-            if size == 1 || !(pitch..pitch * dimension.size).contains(&stride) {
-                continue;
-            }
-            if !stride.is_multiple_of(pitch) {
-                return None;
-            }
-            end += (size - 1) * (stride / pitch);
-            composed.strides[axis] = stride / pitch * source_stride;
-        }
-        if end >= dimension.size {
-            return None;
-        }
-        composed.offset += start * source_stride;
-        pitch *= dimension.size;
-    }
-    Some(composed)
-}
-
 #[cfg(test)]
 mod tests {
-    use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
-
     use super::super::testing::{assert_keeps, assert_rewrites};
     use super::*;
-    use crate::reference::array::positions;
     use crate::{DType::F32, ProgramBuilder};
 
     #[test]
@@ -178,34 +141,5 @@ mod tests {
         p.output("y", (shared * 2.0).matmul(shared).emit());
         p.output("z", x.transpose().map("x").reshape([16]) * 2.0);
         assert_keeps(p, run);
-    }
-
-    fn views() -> impl Strategy<Value = Layout> {
-        let axes = prop::collection::vec((1..5usize, 0..9usize), 0..4);
-        (axes, 0..6usize).prop_map(|(axes, offset)| {
-            let (shape, strides): (Vec<_>, Vec<_>) = axes.into_iter().unzip();
-            Layout::strided(F32, shape, strides).at(offset)
-        })
-    }
-
-    proptest! {
-        #![proptest_config(ProptestConfig {
-            cases: 20_000, rng_seed: RngSeed::Fixed(1), failure_persistence: None,
-            ..Default::default()
-        })]
-
-        #[test]
-        fn a_composed_view_names_the_elements_that_the_copy_would_give(
-            inner in views(), outer in views()
-        ) {
-            if outer.offset + outer.span() <= inner.len() {
-                let copied = positions(&inner);
-                let expected: Vec<_> = positions(&outer).iter().map(|&at| copied[at]).collect();
-                match compose(&inner, &outer) {
-                    Some(composed) => prop_assert_eq!(positions(&composed), expected),
-                    None => prop_assert!(!inner.is_dense()),
-                }
-            }
-        }
     }
 }

@@ -10,6 +10,7 @@ use super::fusion::Pair;
 use crate::compiler::expression::{Expression, Term, TermId};
 use crate::compiler::graph::{Edge, Graph, Instruction};
 use crate::compiler::lower::to_node;
+use crate::compiler::views::as_row;
 use crate::{Activation, Layout};
 
 /// The product, a bias and a residual.
@@ -42,7 +43,7 @@ pub(super) fn merge<'p>(graph: &Graph<'p>, pair: Pair<'_, 'p>) -> Option<Instruc
     for summand in summands.filter(|edge| edge.value != value) {
         let view = summand.view.broadcast(&out.view.shape)?;
         if merged.edge("bias").is_none()
-            && let Some(row) = as_row(&view, made)
+            && let Some(row) = as_row(&view, *made.shape.last()?)
         {
             merged.edges.push(Edge::read("bias", row, summand.value));
         } else {
@@ -72,17 +73,33 @@ fn residual_field(instruction: &Instruction<'_>) -> Option<&'static str> {
 
 impl Epilogue {
     fn of(expression: &Expression) -> Option<Self> {
-        let (sum, activation) = match expression.term(expression.root) {
-            Term::Binary(Binary::Max, [sum, floor]) if expression.term(floor) == Term::ZERO => {
-                (sum, Some(Activation::Relu))
+        let Activated { argument, activation } = Activated::of(expression);
+        Some(Self { summands: summands(expression, argument)?, activation })
+    }
+}
+
+/// An expression as the activation that it ends with, if any, and the rest.
+pub(super) struct Activated {
+    pub argument: TermId,
+    pub activation: Option<Activation>,
+}
+
+impl Activated {
+    pub fn of(expression: &Expression) -> Self {
+        let plain = Self { argument: expression.root, activation: None };
+        match expression.term(expression.root) {
+            Term::Binary(Binary::Max, [argument, floor])
+                if expression.term(floor) == Term::ZERO =>
+            {
+                Self { argument, activation: Some(Activation::Relu) }
             }
-            Term::Unary(function, [sum]) => {
+            Term::Unary(function, [argument]) => {
                 let mut activations = Activation::ALL.iter().copied();
-                (sum, Some(activations.find(|&it| Unary::from(it) == function)?))
+                let activation = activations.find(|&it| Unary::from(it) == function);
+                if activation.is_some() { Self { argument, activation } } else { plain }
             }
-            _ => (expression.root, None),
-        };
-        Some(Self { summands: summands(expression, sum)?, activation })
+            _ => plain,
+        }
     }
 }
 
@@ -100,17 +117,8 @@ fn summands(expression: &Expression, sum: TermId) -> Option<Vec<usize>> {
     Some(inputs)
 }
 
-/// The one row that `view` repeats, if it is as long as the rows of `product`.
-fn as_row(view: &Layout, product: &Layout) -> Option<Layout> {
-    let mut axes = view.axes();
-    let (width, stride) = axes.next_back()?;
-    let is_repeated = axes.all(|(size, stride)| size == 1 || stride == 0);
-    let row = Layout::strided(view.dtype, [width], [stride]).at(view.offset);
-    (is_repeated && product.shape.last() == Some(&width)).then_some(row)
-}
-
 /// The same elements in the shape of `product`, whose type they must have.
-fn reshaped(view: &Layout, product: &Layout) -> Option<Layout> {
+pub(super) fn reshaped(view: &Layout, product: &Layout) -> Option<Layout> {
     if view.dtype != product.dtype {
         None
     } else if view.shape == product.shape {

@@ -7,7 +7,7 @@ use super::{epilogue, merge_maps};
 use crate::base::headroom::Headroom;
 use crate::compiler::graph::{Graph, Instruction, ValueId};
 use crate::compiler::uses::Uses;
-use crate::{Pass, Result};
+use crate::{Layout, Pass, Result};
 
 /// The producer moves to the place of its consumer, and its inputs have to live that much longer.
 /// So the two may be only this many instructions apart.
@@ -18,7 +18,7 @@ const MAX_DISTANCE: usize = 16;
 pub(super) struct Pair<'g, 'p> {
     pub producer: &'g Instruction<'p>,
     pub consumer: &'g Instruction<'p>,
-    /// What the producer writes. The consumer reads all of it, in the order in which it is written.
+    /// What the producer writes. The consumer reads each of its elements once.
     pub value: ValueId,
 }
 
@@ -76,16 +76,21 @@ fn merge<'p>(graph: &Graph<'p>, pair: Pair<'_, 'p>) -> Option<Instruction<'p>> {
     }
     let made = producer.edge("out").filter(|out| out.value == value && out.replaces_buffer())?;
     let out_shape = &consumer.edge("out")?.view.shape;
-    for edge in consumer.reads().filter(|edge| edge.value == value) {
-        let view = edge.view.broadcast(out_shape)?;
-        if view.dtype != made.view.dtype || !view.is_dense() || view.len() != made.view.len() {
-            return None;
-        }
+    let mut reads = consumer.reads().filter(|edge| edge.value == value);
+    let view = reads.next()?.view.broadcast(out_shape)?;
+    let is_same = |other: &Layout| other.is_same_view(&view);
+    if !reads.all(|edge| edge.view.broadcast(out_shape).as_ref().is_some_and(is_same)) {
+        return None;
+    }
+    if view.dtype != made.view.dtype || !view.is_writable() || view.len() != made.view.len() {
+        return None;
     }
     if producer.is_op("map") {
-        merge_maps::merge(graph, pair)
-    } else {
+        merge_maps::merge(graph, pair, &view)
+    } else if view.is_dense() {
         epilogue::merge(graph, pair)
+    } else {
+        None
     }
 }
 

@@ -1,4 +1,4 @@
-//! Makes one `map` of two. A 16-bit value between them is still rounded, so no bit changes.
+//! Makes one `map` of two. The value between them is still converted to its type, so no bit changes.
 
 use std::borrow::Cow;
 
@@ -6,35 +6,53 @@ use stream_executor_sdk::expr::{Expr, Unary};
 use stream_executor_sdk::ops::Map;
 
 use super::fusion::Pair;
-use crate::DType;
 use crate::base::ranges::overlap;
 use crate::compiler::expression::{Expression, Term, TermId, Terms};
-use crate::compiler::graph::{Edge, Graph, Instruction};
+use crate::compiler::graph::{Edge, Graph, Instruction, ValueId};
+use crate::compiler::views::compose_positions;
+use crate::{DType, Layout};
 
 /// A long chain is cut into maps of this many steps. Their text always fits [`Expr::MAX_BYTES`].
 const MAX_STEPS: usize = 160;
 /// The most steps that are added by computing the producer again for each of its uses.
 const MAX_REPEATED_STEPS: usize = 12;
 
-pub(super) fn merge<'p>(graph: &Graph<'p>, pair: Pair<'_, 'p>) -> Option<Instruction<'p>> {
+/// `read` is the consumer's view of the producer's result, which may reshape or transpose it.
+pub(super) fn merge<'p>(
+    graph: &Graph<'p>,
+    pair: Pair<'_, 'p>,
+    read: &Layout,
+) -> Option<Instruction<'p>> {
     let Pair { producer, consumer, value } = pair;
     let inner = producer.expression()?;
     let outer = consumer.expression()?;
     let made = &producer.edge("out")?.view;
     let out = consumer.edge("out")?;
-    if inner.arithmetic != outer.arithmetic || made.shape != out.view.shape {
+    let is_rearranged = !read.is_same_view(made);
+    if inner.arithmetic != outer.arithmetic || (is_rearranged && inner.has_index()) {
         return None;
     }
 
-    let mut merged = MergedMap { shape: &made.shape, inputs: Vec::new(), terms: Terms::default() };
-    let inner_inputs = producer.reads().map(|edge| merged.input(edge));
+    let mut merged = MergedMap { inputs: Vec::new(), terms: Terms::default() };
+    let inner_inputs = producer.reads().map(|edge| {
+        let view = edge.view.broadcast(&made.shape)?;
+        let view = if is_rearranged { compose_positions(&view, read)? } else { view };
+        Some(merged.input(edge.value, view))
+    });
     let inner_inputs = inner_inputs.collect::<Option<Vec<_>>>()?;
     let mut produced = merged.terms.inline(&inner, &inner_inputs);
-    if made.dtype != inner.arithmetic {
-        produced = merged.terms.add(Term::Unary(rounding_to(made.dtype)?, [produced]));
+    // Storing a float as an integer saturates, where a cast of an exact step would wrap.
+    if made.dtype.is_integer() && made.dtype != DType::Bool && inner.arithmetic.is_float() {
+        return None;
+    }
+    if needs_cast(pair, &inner, &outer, made.dtype) {
+        produced = merged.terms.add(Term::Unary(Unary::cast_to(made.dtype)?, [produced]));
     }
     let outer_input = |edge: &Edge<'_>| {
-        if edge.value == value { Some(produced) } else { merged.input(edge) }
+        if edge.value == value {
+            return Some(produced);
+        }
+        Some(merged.input(edge.value, edge.view.broadcast(&out.view.shape)?))
     };
     let outer_inputs = consumer.reads().map(outer_input).collect::<Option<Vec<_>>>()?;
     let root = merged.terms.inline(&outer, &outer_inputs);
@@ -64,13 +82,29 @@ pub(super) fn merge<'p>(graph: &Graph<'p>, pair: Pair<'_, 'p>) -> Option<Instruc
     })
 }
 
-/// The function that rounds as storing in this type does, if expressions have one.
-fn rounding_to(dtype: DType) -> Option<Unary> {
-    match dtype {
-        DType::F16 => Some(Unary::RoundF16),
-        DType::Bf16 => Some(Unary::RoundBf16),
-        _ => None,
+/// Whether the merged map has to convert the producer's result as storing it did. Without that it
+/// might keep more bits, or be computed in integers where it was a float.
+fn needs_cast(pair: Pair<'_, '_>, inner: &Expression, outer: &Expression, stored: DType) -> bool {
+    let Pair { producer, consumer, value } = pair;
+    if stored != inner.arithmetic {
+        return true;
     }
+    let inner_types: Vec<_> = producer.reads().map(|edge| edge.view.dtype).collect();
+    if stored.is_integer() {
+        return inner_types.contains(&DType::U64);
+    }
+    let as_integer = inner.typed(&inner_types, DType::I64);
+    if as_integer.is_some_and(|typed| !typed.result().is_integer()) {
+        return false;
+    }
+    // Integers could give the producer's result, which matters if the consumer would use them.
+    let typed_with = |produced: DType| {
+        let type_of =
+            |edge: &Edge<'_>| if edge.value == value { produced } else { edge.view.dtype };
+        let inputs: Vec<_> = consumer.reads().map(type_of).collect();
+        outer.typed(&inputs, consumer.edge("out")?.view.dtype)
+    };
+    typed_with(stored) != typed_with(DType::I64)
 }
 
 /// Whether writing `out` may overwrite an element of `input` before it is read.
@@ -81,23 +115,20 @@ fn is_clobbered(graph: &Graph<'_>, input: &Edge<'_>, out: &Edge<'_>) -> bool {
 }
 
 /// The inputs and terms of the merged map so far.
-struct MergedMap<'a, 'p> {
-    /// The shape of its result.
-    shape: &'a [usize],
+struct MergedMap<'p> {
     inputs: Vec<Edge<'p>>,
     terms: Terms,
 }
 
-impl MergedMap<'_, '_> {
+impl MergedMap<'_> {
     /// The term for an input of either map. Equal views of one value share an input.
-    fn input(&mut self, edge: &Edge<'_>) -> Option<TermId> {
-        let view = edge.view.broadcast(self.shape)?;
-        let is_same = |input: &Edge<'_>| input.value == edge.value && *input.view == view;
+    fn input(&mut self, value: ValueId, view: Layout) -> TermId {
+        let is_same = |input: &Edge<'_>| input.value == value && input.view.is_same_view(&view);
         let place = self.inputs.iter().position(is_same).unwrap_or(self.inputs.len());
         if place == self.inputs.len() {
             let name = format!("{}x{place}", Map::INPUT_PREFIX);
-            self.inputs.push(Edge::read(name, view, edge.value));
+            self.inputs.push(Edge::read(name, view, value));
         }
-        Some(self.terms.add(Term::Input(place)))
+        self.terms.add(Term::Input(place))
     }
 }
