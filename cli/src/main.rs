@@ -5,6 +5,7 @@ mod check;
 mod devices;
 mod doctor;
 mod explain;
+mod onnx;
 mod options;
 mod progress;
 mod replicas;
@@ -19,7 +20,11 @@ use stream_executor::Error;
 use tracing::Level;
 
 #[derive(Parser)]
-#[command(name = "stream-executor", version, about = "Runs programs on ROCm, CUDA or the CPU")]
+#[command(
+    name = "stream-executor",
+    version,
+    about = "Runs ONNX models and programs on ROCm, CUDA or the CPU"
+)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -27,8 +32,10 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Execute a program, and write its outputs and state
+    /// Execute an ONNX model or a program, and write its outputs and state
     Run(WithCommon<run::Run>),
+    /// List an ONNX model's inputs, outputs and ops, and what is unsupported
+    Inspect(WithCommon<onnx::Inspect>),
     /// List platforms, devices and providers, and why any is unavailable
     Devices(Common),
     /// Run the conformance suite on a device
@@ -71,6 +78,7 @@ fn main() -> ExitCode {
     let command = Cli::parse().command;
     let common = match &command {
         Command::Run(arguments) => &arguments.common,
+        Command::Inspect(arguments) => &arguments.common,
         Command::Devices(common) => common,
         Command::Check(arguments) => &arguments.common,
         Command::Bench(arguments) => &arguments.common,
@@ -93,6 +101,7 @@ fn main() -> ExitCode {
         Command::Run(arguments) => arguments.own.run(&registry),
         Command::Bench(arguments) => arguments.own.run(&registry),
         Command::Doctor(arguments) => arguments.own.run(&registry),
+        Command::Inspect(arguments) => arguments.own.run(),
         Command::Devices(_) => devices::list(&registry),
         Command::Check(arguments) => arguments.own.run(&registry, &common.plugins),
     });

@@ -97,6 +97,11 @@ impl Target {
         self.with_providers(registry.open_for(&self.device, kinds)?)
     }
 
+    /// The number of devices that [`Self::open_all`] gives.
+    pub fn device_count(&self) -> usize {
+        self.device.split(',').count()
+    }
+
     pub fn open_all(
         &self,
         registry: &Registry,

@@ -1,6 +1,6 @@
 //! `stream-executor run`.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::panic::resume_unwind;
@@ -14,14 +14,16 @@ use stream_executor::program::{BufferSpec, Role};
 use stream_executor::{
     Buffer, Device, Error, Executable, Job, Program, Registry, Result, Stream, Tensor, Tensors,
 };
+use stream_executor_onnx::{Imported, Model};
 
+use crate::onnx::{self, ModelFlags};
 use crate::options::Target;
 use crate::replicas::{Spread, own_path, split, stack};
 use crate::{Report, explain, progress};
 
 #[derive(Args)]
 pub struct Run {
-    /// The program, as JSON
+    /// An ONNX model, or a program as JSON
     program: PathBuf,
     /// A safetensors file with inputs, constants or initial state; later files win
     #[arg(long, value_name = "FILE")]
@@ -42,6 +44,19 @@ pub struct Run {
     target: Target,
     #[command(flatten)]
     spread: Spread,
+    #[command(flatten)]
+    model: ModelFlags,
+}
+
+/// A program with its data, from either kind of file.
+struct Loaded {
+    program: Program,
+    data: Tensors,
+    /// The name under which each result is saved, and its buffer.
+    saved: Vec<(String, BufferSpec)>,
+    /// A model's inputs, with the shapes that it has been imported for.
+    inputs: Vec<(String, Vec<usize>)>,
+    import_time: Duration,
 }
 
 type Named<'a> = Vec<(&'a str, Buffer)>;
@@ -57,13 +72,62 @@ struct Replica<'a> {
 }
 
 impl Run {
-    pub fn run(&self, registry: &Registry) -> Result<Report> {
-        let program = Program::open(&self.program)?;
-        let job = Job::from_environment()?;
+    fn open_data(&self, job: Option<&Job>) -> Result<Tensors> {
         let mut data = Tensors::new();
         for file in &self.data {
-            data.merge(Tensors::open(own_path(file, job.as_ref()))?);
+            data.merge(Tensors::open(own_path(file, job))?);
         }
+        Ok(data)
+    }
+
+    fn load_program(&self, job: Option<&Job>) -> Result<Loaded> {
+        self.model.refuse()?;
+        let program = Program::open(&self.program)?;
+        let roles = [Role::Output, Role::InOut, Role::State];
+        let saved = roles.into_iter().flat_map(|role| with_role(&program, role));
+        let saved = saved.map(|spec| (spec.name.clone(), spec.clone())).collect();
+        let data = self.open_data(job)?;
+        Ok(Loaded { program, data, saved, inputs: Vec::new(), import_time: Duration::ZERO })
+    }
+
+    fn load_model(&self, job: Option<&Job>) -> Result<Loaded> {
+        let model = Model::open(&self.program)?;
+        let replicas = self.target.device_count();
+        let given = if self.data.is_empty() {
+            self.model.made_up_inputs(&model, replicas)
+        } else {
+            self.open_data(job)
+        }?;
+        let start = Instant::now();
+        let Imported { program, constants, outputs, .. } =
+            self.model.import(&model, &given, replicas)?;
+        let import_time = start.elapsed();
+
+        // Only the model's inputs are taken, so that no other tensor stands in for a constant.
+        let mut data = constants;
+        let mut inputs = Vec::new();
+        for port in model.inputs() {
+            if let Some(tensor) =
+                given.contains(&port.name).then(|| given.get(&port.name).ok()).flatten()
+            {
+                data.insert(&port.name, tensor.clone());
+                inputs.push((port.name.clone(), tensor.shape().to_vec()));
+            }
+        }
+        let specs: HashMap<_, _> =
+            with_role(&program, Role::Output).map(|spec| (&spec.name, spec)).collect();
+        let saved = model.outputs().iter().zip(&outputs);
+        let saved =
+            saved.map(|(port, buffer)| (port.name.clone(), specs[buffer].clone())).collect();
+        Ok(Loaded { program, data, saved, inputs, import_time })
+    }
+
+    pub fn run(&self, registry: &Registry) -> Result<Report> {
+        let job = Job::from_environment()?;
+        let load =
+            if onnx::is_model(&self.program) { Self::load_model } else { Self::load_program };
+        let Loaded { program, data, saved, inputs: shapes, import_time } =
+            load(self, job.as_ref())?;
         let spread = self.spread.replicas(registry, &self.target, &program.kinds(), job.clone())?;
         let devices = spread.devices();
         let inputs = upload(with_role(&program, Role::Input), &data, devices)?;
@@ -72,7 +136,7 @@ impl Run {
 
         let start = Instant::now();
         let executables = program.initialize_replicas(&spread, &data);
-        let initialize = start.elapsed();
+        let initialize = import_time + start.elapsed();
         progress::show("");
 
         let mut replicas = (executables?.into_iter().zip(inputs).zip(inouts))
@@ -84,10 +148,9 @@ impl Run {
 
         if let Some(path) = &self.out {
             let mut results = Tensors::new();
-            let saved = [Role::Output, Role::InOut, Role::State];
-            for spec in saved.into_iter().flat_map(|role| with_role(&program, role)) {
+            for (name, spec) in &saved {
                 let parts = replicas.iter().map(|replica| replica.result(spec));
-                results.insert(&spec.name, stack(spec, &parts.collect::<Result<Vec<_>>>()?)?);
+                results.insert(name, stack(spec, &parts.collect::<Result<Vec<_>>>()?)?);
             }
             results.save(own_path(path, job.as_ref()))?;
         }
@@ -104,8 +167,11 @@ impl Run {
         let executable = &replicas[0].executable;
         let providers: Map<_, _> =
             executable.providers().map(|(kind, name)| (kind.to_string(), json!(name))).collect();
-        let listed: String =
+        let mut listed: String =
             devices.iter().map(|device| format!("device      {device}\n")).collect();
+        for (name, shape) in &shapes {
+            listed += &format!("input       {} {shape:?}\n", name.escape_debug());
+        }
         let mut report = Report {
             text: format!(
                 "{listed}initialize  {initialize:.3} ms\nfirst       {first:.3} ms\n\
@@ -124,6 +190,10 @@ impl Run {
             }),
             failed: false,
         };
+        if !shapes.is_empty() {
+            report.json["inputs"] =
+                shapes.into_iter().map(|(name, shape)| (name, json!(shape))).collect();
+        }
         if self.explain {
             report.text = format!("{}\n{}", explain::table(executable.thunks()), report.text);
             report.json["thunks"] = explain::json(executable.thunks());

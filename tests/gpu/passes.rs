@@ -30,7 +30,7 @@ fn assert_an_exported_block_matches_the_cpu(device: &Device) {
     });
     let optimized = device.with_options(Options::default());
     let executable = program.initialize(&optimized, &data(&program)).unwrap();
-    assert_eq!(executable.thunks().iter().filter(|thunk| thunk.is_launched()).count(), 5);
+    assert_eq!(executable.thunks().iter().filter(|thunk| thunk.is_launched()).count(), 3);
 
     assert_matches_cpu_within(&program, &compute(&program, &optimized).unwrap(), 5e-3);
 }

@@ -189,7 +189,7 @@ fn a_dlpack_tensor_that_is_refused_stays_the_callers() {
     refuses("version 2", |managed| managed.version = [2, 0]);
     refuses("move it there", |managed| managed.device = [2, 0]);
     refuses("move it there", |managed| managed.device = [13, 0]);
-    refuses("type code 6", |managed| managed.dtype = [6, 8, 1, 0]);
+    refuses("type code 7", |managed| managed.dtype = [7, 8, 1, 0]);
     refuses("type code 2", |managed| managed.dtype = [2, 32, 4, 0]);
     refuses("negative stride", |managed| managed.strides = [-2, 1].as_ptr());
     refuses("axes", |managed| managed.rank = -1);

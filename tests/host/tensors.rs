@@ -41,7 +41,7 @@ fn a_saved_file_reads_back_and_floats_convert() {
 
 #[test]
 fn a_type_that_no_buffer_has_is_an_error_only_when_it_is_asked_for() {
-    let header = r#"{"mask":{"dtype":"BOOL","shape":[1],"data_offsets":[0,1]},"z":{"dtype":"C64","shape":[1],"data_offsets":[1,9]}}"#;
+    let header = r#"{"mask":{"dtype":"F8_E5M2","shape":[1],"data_offsets":[0,1]},"z":{"dtype":"C64","shape":[1],"data_offsets":[1,9]}}"#;
     let file = tempfile::NamedTempFile::new().unwrap();
     let parts = [
         &(header.len() as u64).to_le_bytes(),
@@ -56,7 +56,7 @@ fn a_type_that_no_buffer_has_is_an_error_only_when_it_is_asked_for() {
         read.get_as("z", C64, &[1]).unwrap().to_vec::<Complex32>().unwrap(),
         [Complex32::new(2.0, 3.0)]
     );
-    assert!(read.get("mask").unwrap_err().to_string().contains("BOOL"));
+    assert!(read.get("mask").unwrap_err().to_string().contains("F8_E5M2"));
 }
 
 #[test]

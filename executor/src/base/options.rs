@@ -19,6 +19,7 @@ use super::pass::Pass;
 pub struct Options {
     pub(crate) tuning_budget: Duration,
     pub(crate) is_deterministic: bool,
+    pub(crate) borrows_tuning: bool,
     skipped_passes: Vec<Pass>,
     pub(crate) replays: bool,
     progress: Option<Arc<dyn Fn(Progress) + Send + Sync>>,
@@ -44,6 +45,7 @@ impl Default for Options {
         Self {
             tuning_budget: Duration::from_secs(30),
             is_deterministic: false,
+            borrows_tuning: false,
             skipped_passes: Vec::new(),
             replays: true,
             progress: None,
@@ -58,6 +60,13 @@ impl Options {
     #[must_use]
     pub fn tuning_budget(self, tuning_budget: Duration) -> Self {
         Self { tuning_budget, ..self }
+    }
+
+    /// Tunes nothing, so that a program for a new shape is ready quickly. An op with no choice on
+    /// disk takes that of the same op at a neighbouring shape, if this device has tuned one.
+    #[must_use]
+    pub fn borrow_tuning(self, borrows_tuning: bool) -> Self {
+        Self { borrows_tuning, ..self }
     }
 
     /// Gives the same bits on every run with the same device and libraries: it takes the first
@@ -123,6 +132,7 @@ impl fmt::Debug for Options {
         f.debug_struct("Options")
             .field("tuning_budget", &self.tuning_budget)
             .field("deterministic", &self.is_deterministic)
+            .field("borrow_tuning", &self.borrows_tuning)
             .field("skipped_passes", &self.skipped_passes)
             .field("graphs", &self.replays)
             .finish_non_exhaustive()

@@ -10,7 +10,7 @@ use crate::base::error::list;
 use crate::program::{BufferSpec, Role};
 use crate::runtime::allocator::Block;
 use crate::runtime::order::Resource;
-use crate::{Buffer, DType, Device, Error, Layout, Result, Tensors};
+use crate::{Buffer, DType, Device, Error, Layout, Options, Result, Tensors};
 
 /// Lets several programs share their state, and one copy of each constant in each packed layout.
 ///
@@ -82,6 +82,11 @@ impl<'data> Store<'data> {
         self.data = Cow::Owned(data);
     }
 
+    /// Initializes later programs with `options`, in place of its device's.
+    pub fn set_options(&mut self, options: Options) {
+        self.device = self.device.with_options(options);
+    }
+
     /// Lets go of the state of this name. Its memory is freed with the last executable that uses
     /// it, and the next program that names it starts it anew.
     pub fn drop_state(&mut self, name: &str) -> Result<()> {
@@ -105,8 +110,8 @@ impl<'data> Store<'data> {
 
     /// A new buffer with the tensor that `spec` names.
     pub(super) fn upload(&self, spec: &BufferSpec) -> Result<Buffer> {
-        let tensor = self.data.get_as(&spec.name, spec.dtype, &spec.shape)?;
-        let buffer = self.device.upload_tensor(&tensor)?;
+        let tensor = self.data.matching(&spec.name, spec.dtype, &spec.shape)?;
+        let buffer = self.device.upload_as(tensor, spec.dtype, spec.elements())?;
         // No other buffer is likely to want a weight's memory.
         buffer.block.keep_out_of_pool();
         Ok(buffer)

@@ -203,8 +203,9 @@ mod tests {
             array.set_integer(1, 3);
             let expected = if dtype.is_integer() { 1.0 } else { 1.5 };
             assert_eq!(array.real(0), expected, "{dtype}");
-            assert_eq!(array.real(1), 3.0, "{dtype}");
-            assert_eq!(array.integer(1), 3, "{dtype}");
+            let whole: u8 = if dtype == DType::Bool { 1 } else { 3 };
+            assert_eq!(array.real(1), whole.into(), "{dtype}");
+            assert_eq!(array.integer(1), whole.into(), "{dtype}");
         }
     }
 }

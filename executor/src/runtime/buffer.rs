@@ -52,8 +52,19 @@ impl Device {
 
     /// A buffer with a copy of `tensor`.
     pub fn upload_tensor(&self, tensor: &Tensor) -> Result<Buffer> {
-        let mut buffer = Buffer::allocate(self, tensor.dtype(), tensor.len())?;
-        buffer.write_bytes(&tensor.bytes()?)?;
+        self.upload_as(tensor, tensor.dtype(), tensor.len())
+    }
+
+    /// A buffer of `len` elements of `dtype`, which `tensor` converts to.
+    pub(crate) fn upload_as(&self, tensor: &Tensor, dtype: DType, len: usize) -> Result<Buffer> {
+        let mut buffer = Buffer::allocate(self, dtype, len)?;
+        let mut start = 0;
+        for piece in tensor.pieces() {
+            let piece = piece.convert_parts(dtype)?;
+            let bytes = piece.bytes()?;
+            buffer.write_bytes(start, &bytes)?;
+            start += bytes.len();
+        }
         Ok(buffer)
     }
 }
@@ -145,7 +156,7 @@ impl Buffer {
     /// Waits for the work that uses it, and replaces its contents.
     pub fn write<T: Element>(&mut self, values: &[T]) -> Result<()> {
         self.check_holds(T::DTYPE, values.len(), || "the buffer".to_owned())?;
-        self.write_bytes(bytemuck::cast_slice(values))
+        self.write_bytes(0, bytemuck::cast_slice(values))
     }
 
     fn download<T: Element>(&self) -> Result<Vec<T>> {
@@ -169,15 +180,17 @@ impl Buffer {
         self.block.resource.wait_to_read()
     }
 
-    fn write_bytes(&mut self, bytes: &[u8]) -> Result<()> {
+    /// Writes `bytes` from the byte `start` on, as far as the buffer reaches.
+    fn write_bytes(&mut self, start: usize, bytes: &[u8]) -> Result<()> {
         self.check_writable(|| "the buffer".to_owned())?;
         let from = bytes.as_ptr().expose_provenance();
-        let count = bytes.len().min(self.bytes());
+        let start = start.min(self.bytes());
+        let count = bytes.len().min(self.bytes() - start);
         // Waiting here keeps the failure of an old use from spreading to the new contents.
         self.block.resource.wait_to_write()?;
         // SAFETY: both ranges are this long, and `run_now` returns after the copy.
         self.device.open.run_now(&mut [self.claim_write()], |stream| unsafe {
-            stream.copy(Direction::ToDevice, self.address(), from, count)
+            stream.copy(Direction::ToDevice, self.address() + start, from, count)
         })
     }
 

@@ -1,6 +1,6 @@
 //! An open device: its memory, its streams and its libraries.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::mem::{ManuallyDrop, take};
 use std::sync::atomic::AtomicUsize;
@@ -49,6 +49,8 @@ pub(crate) struct OpenDevice {
     pub retired: Arc<Retired>,
     /// Held during a warm-up, so that plans built at once do not each need memory for one.
     pub warming_up: Mutex<()>,
+    /// The algorithms that tuning has chosen, by a hash of each op's family and then by its work.
+    pub tuned: Mutex<HashMap<u128, BTreeMap<usize, String>>>,
     /// The number of streams that the host has.
     pub streams: AtomicUsize,
     pub(super) heap: Arc<Heap>,
@@ -72,6 +74,7 @@ impl OpenDevice {
             libraries: Mutex::default(),
             retired: Arc::new(Retired::new(info.dlpack_type != dlpack::HOST)),
             warming_up: Mutex::default(),
+            tuned: Mutex::default(),
             streams: AtomicUsize::new(0),
             heap: Heap::new(&raw, info.memory_bytes),
             raw,

@@ -92,6 +92,19 @@ pub(super) struct Extent {
 }
 
 impl Extent {
+    /// Its parts in order, each of at most `bytes`.
+    pub fn split(&self, bytes: usize) -> impl Iterator<Item = Self> {
+        (0..self.len).step_by(bytes).map(move |offset| Self {
+            source: self.source.clone(),
+            start: self.start + offset as u64,
+            len: bytes.min(self.len - offset),
+        })
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
     pub fn read(&self) -> Result<Vec<u8>> {
         let OpenFile { file, path, .. } = &*self.source;
         let mut bytes = zeroed(self.len)?;

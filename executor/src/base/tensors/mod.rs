@@ -78,9 +78,27 @@ impl Tensor {
         }
     }
 
+    /// Its elements in order, as tensors that are small if it lies in a file. Reading those one at a
+    /// time keeps a large tensor from ever being whole in the host's memory.
+    pub(crate) fn pieces(&self) -> Vec<Self> {
+        const PIECE_BYTES: usize = 2 << 20;
+        let Data::File(extent) = &self.data else { return vec![self.clone()] };
+        let piece = |part: file::Extent| Self {
+            dtype: self.dtype,
+            shape: vec![part.len() / self.dtype.size()],
+            data: Data::File(part),
+        };
+        extent.split(PIECE_BYTES).map(piece).collect()
+    }
+
     /// Its elements, converted if they are floats of another width.
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
         Ok(bytemuck::pod_collect_to_vec(&self.convert(T::DTYPE)?.bytes()?))
+    }
+
+    /// As [`Self::convert`], except that reals stay reals, as the parts of a complex `dtype`.
+    pub(crate) fn convert_parts(&self, dtype: DType) -> Result<Self> {
+        self.convert(if self.dtype.is_complex() { dtype } else { dtype.real() })
     }
 
     /// The same values in another float type, or another complex one.
@@ -227,8 +245,7 @@ impl Tensors {
     /// Floats of another width are converted, and reals with a last axis of 2 are read as complex.
     pub fn get_as(&self, name: &str, dtype: DType, shape: &[usize]) -> Result<Tensor> {
         let tensor = self.matching(name, dtype, shape)?;
-        let parts = if tensor.dtype.is_complex() { dtype } else { dtype.real() };
-        Ok(Tensor { dtype, shape: shape.to_vec(), data: tensor.convert(parts)?.data })
+        Ok(Tensor { dtype, shape: shape.to_vec(), data: tensor.convert_parts(dtype)?.data })
     }
 
     /// The tensor that [`Self::get_as`] would convert. No data is read.

@@ -1,6 +1,7 @@
 //! Replaces an op's first algorithm with the fastest one that gives a right answer, and keeps that
 //! choice on disk.
 
+mod neighbours;
 mod trial;
 
 use std::cmp::Reverse;
@@ -27,7 +28,7 @@ const WORKSPACE_SHARE: u64 = 64;
 pub(super) struct Tunable {
     /// Its multiplications.
     work: usize,
-    /// The algorithm that the disk cache has for it.
+    /// The algorithm that the disk cache has for it, or that it borrows from a neighbouring shape.
     pub stored: Option<String>,
 }
 
@@ -40,7 +41,13 @@ impl Tunable {
             return None;
         }
         let stored = cache_entry(candidates).and_then(|entry| entry.read());
-        Some(Self { work, stored: stored.and_then(|name| String::from_utf8(name).ok()) })
+        let mut stored = stored.and_then(|name| String::from_utf8(name).ok());
+        if let Some(algorithm) = &stored {
+            neighbours::remember(candidates, work, algorithm);
+        } else if candidates.library.device.options().borrows_tuning {
+            stored = neighbours::nearest(candidates, work);
+        }
+        Some(Self { work, stored })
     }
 }
 
@@ -66,7 +73,8 @@ pub(super) struct Choice {
 
 impl Choice {
     pub fn new(lowered: LoweredOp, candidates: Candidates, tunable: Option<Tunable>) -> Self {
-        let may_tune = !candidates.library.device.options().tuning_budget.is_zero();
+        let options = candidates.library.device.options();
+        let may_tune = !options.tuning_budget.is_zero() && !options.borrows_tuning;
         let is_stored = |tunable: &Tunable| tunable.stored.as_ref() == Some(&lowered.algorithm);
         let tunable = tunable.filter(|tunable| may_tune && !is_stored(tunable));
         Self {
@@ -81,6 +89,7 @@ impl Choice {
 /// An op that is being tuned, and where its choice goes.
 struct TuningJob<'a> {
     candidates: Box<Candidates>,
+    work: usize,
     chosen: &'a mut Arc<LoweredOp>,
 }
 
@@ -91,7 +100,7 @@ pub(super) fn tune<'a>(device: &Device, choices: impl Iterator<Item = &'a mut Ch
     let mut jobs = Vec::new();
     for choice in choices {
         if let Some(candidates) = choice.untuned.take() {
-            jobs.push(TuningJob { candidates, chosen: &mut choice.lowered });
+            jobs.push(TuningJob { candidates, work: choice.work, chosen: &mut choice.lowered });
         }
     }
 
@@ -177,6 +186,9 @@ impl TuningJob<'_> {
         let verdict = self.check_and_time(rivals.built);
         let descriptor = &self.candidates.descriptor;
         let chosen = &self.chosen.algorithm;
+        if matches!(verdict, Ok(Verdict::Final)) {
+            neighbours::remember(&self.candidates, self.work, chosen);
+        }
         match verdict {
             Ok(Verdict::Final) if !rivals.is_incomplete => {
                 if let Some(entry) = cache_entry(&self.candidates) {

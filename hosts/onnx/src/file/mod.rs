@@ -1,0 +1,36 @@
+//! Reads an ONNX file. The data of large tensors stays where it is, and is read when it is used.
+
+mod input;
+pub(crate) mod proto;
+mod tensors;
+
+use std::io::{Read, Seek};
+
+use input::Input;
+use prost::Message;
+use stream_executor::{Error, Result};
+pub(crate) use tensors::{Source, StoredTensor, element_type};
+
+use crate::limits::MAX_FIELDS;
+
+/// Decodes the `bytes` that `reader` has. Errors call it `name`.
+pub(crate) fn decode(reader: impl Read + Seek, bytes: u64, name: &str) -> Result<proto::Model> {
+    let mut input = Input::new(reader, bytes as usize);
+    let decoded = proto::Model::decode(&mut input);
+    if let Some(error) = input.error.take() {
+        return Err(Error::io("read", name.as_ref(), error));
+    }
+    if input.is_past_limit() {
+        return Err(Error::program(
+            name,
+            format!("it has more than the limit of {MAX_FIELDS} fields"),
+        ));
+    }
+    decoded.map_err(|error| {
+        let detail: String = error.to_string().chars().take(200).collect();
+        Error::program(
+            name,
+            format!("it is no ONNX model, or is cut short ({detail}); get it again"),
+        )
+    })
+}

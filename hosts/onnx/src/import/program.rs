@@ -1,0 +1,138 @@
+//! The program that is being written, and the buffers that it has declared.
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::hash::Hash;
+
+use stream_executor::program::Role;
+use stream_executor::{DType, Layout, Program, ProgramBuilder, Tensors, Value};
+use xxhash_rust::xxh3::Xxh3Default;
+
+use super::{ImportOptions, Known, Slot};
+use crate::error::{Checked, require};
+use crate::graph::ValueId;
+use crate::model::{Contents, Port};
+
+/// The state that counts executions, so that each gets new random numbers.
+const EXECUTIONS: &str = "onnx:executions";
+
+pub(super) struct Draft<'m, 'p> {
+    pub builder: &'p ProgramBuilder,
+    pub model: &'m Contents,
+    pub options: &'m ImportOptions,
+    declared: RefCell<HashMap<String, Value<'p>>>,
+    constants: RefCell<Tensors>,
+    /// The buffer of each output that has one.
+    outputs: RefCell<HashMap<ValueId, String>>,
+    executions: Cell<Option<Value<'p>>>,
+}
+
+impl<'m, 'p> Draft<'m, 'p> {
+    pub fn new(
+        builder: &'p ProgramBuilder,
+        model: &'m Contents,
+        options: &'m ImportOptions,
+    ) -> Self {
+        Self {
+            builder,
+            model,
+            options,
+            declared: RefCell::default(),
+            constants: RefCell::default(),
+            outputs: RefCell::default(),
+            executions: Cell::default(),
+        }
+    }
+
+    fn declare(&self, name: &str, role: Role, dtype: DType, shape: &[usize]) -> Value<'p> {
+        let mut declared = self.declared.borrow_mut();
+        *declared
+            .entry(name.to_owned())
+            .or_insert_with(|| self.builder.buffer(name, role, dtype, shape))
+    }
+
+    /// The slot as a value of the program, converted to `dtype`.
+    pub fn value(&self, slot: &Slot<'p>, dtype: DType) -> Checked<Value<'p>> {
+        let value = match slot {
+            // A float is converted as it is loaded.
+            Slot::Known(known) if slot.dtype().is_float() && dtype.is_float() => {
+                self.constant(known, dtype)?
+            }
+            Slot::Known(known) => self.constant(known, slot.dtype())?,
+            Slot::Input { name, layout } => {
+                self.declare(name, Role::Input, layout.dtype, &layout.shape)
+            }
+            Slot::Computed(value) => *value,
+        };
+        Ok(if value.dtype() == dtype { value } else { value.cast(dtype) })
+    }
+
+    fn constant(&self, Known { tensor, stored }: &Known, dtype: DType) -> Checked<Value<'p>> {
+        let name = match stored {
+            Some(ValueId(id)) => {
+                let own = &self.model.values[*id].name;
+                format!("onnx:{id}:{dtype}:{}", &own[..own.floor_char_boundary(200)])
+            }
+            None => {
+                let mut hasher = Xxh3Default::new();
+                (tensor.dtype(), tensor.shape(), tensor.bytes()?).hash(&mut hasher);
+                format!("onnx:{:032x}:{dtype}", hasher.digest128())
+            }
+        };
+        self.constants.borrow_mut().insert(&name, tensor.clone());
+        Ok(self.declare(&name, Role::Constant, dtype, tensor.shape()))
+    }
+
+    /// The buffer of the model's input `input`, if the host has asked that it receive `output`, and
+    /// nothing else reads it. It then holds that output.
+    pub fn in_place(&self, input: ValueId, output: ValueId, layout: &Layout) -> Option<Value<'p>> {
+        let Contents { graph, analysis, values, .. } = self.model;
+        let mut carried = self.options.carried.iter();
+        let is_carried =
+            carried.any(|it| graph.inputs[it.input] == input && graph.outputs[it.output] == output);
+        if !is_carried || !analysis.has_one_reader(input) {
+            return None;
+        }
+        let name = &values[input.0].name;
+        self.outputs.borrow_mut().insert(output, name.clone());
+        Some(self.declare(name, Role::InOut, layout.dtype, &layout.shape))
+    }
+
+    /// The number of executions before this one, as an `i64` scalar.
+    pub fn executions(&self) -> Value<'p> {
+        let executions = self.declare(EXECUTIONS, Role::State, DType::I64, &[]);
+        self.executions.set(Some(executions));
+        executions
+    }
+
+    /// Makes `slot` the output `port`, which is the value `id`. Gives the name of its buffer.
+    pub fn output(
+        &self,
+        port: &Port,
+        id: ValueId,
+        slot: &Slot<'p>,
+        is_input: bool,
+    ) -> Checked<String> {
+        if let Some(name) = self.outputs.borrow().get(&id) {
+            return Ok(name.clone());
+        }
+        let found = slot.dtype();
+        let dtype = port.dtype.clone().unwrap_or(self.options.precision.model_type(found));
+        let converts =
+            self.options.precision.narrow_type().is_some() && found.is_float() && dtype.is_float();
+        require!(found == dtype || converts, "it is declared as {dtype}, but is {found}");
+
+        let name = if is_input { format!("onnx:output:{}", port.name) } else { port.name.clone() };
+        self.builder.output(&name, self.value(slot, dtype)?);
+        self.outputs.borrow_mut().insert(id, name.clone());
+        Ok(name)
+    }
+
+    /// The program, and its constants.
+    pub fn finish(self) -> Checked<(Program, Tensors)> {
+        if let Some(executions) = self.executions.get() {
+            self.builder.map("x + 1", &[("x", executions)]).emit_into(executions);
+        }
+        Ok((self.builder.build()?, self.constants.into_inner()))
+    }
+}
