@@ -37,6 +37,9 @@ pub(super) fn softmax(operands: &mut Operands<'_>, op: &Softmax) {
 
 pub(super) fn log_softmax(row: &[f64]) -> impl Iterator<Item = f64> {
     let top = largest(row.iter().copied());
-    let log_sum = total(row.iter().map(|x| (x - top).exp())).ln();
+    // The largest value's own weight of 1 is left to `ln_1p`, so that it rounds no tiny weight away.
+    let first_top = row.iter().position(|&x| x == top && top.is_finite());
+    let others = row.iter().enumerate().filter(|&(at, _)| Some(at) != first_top);
+    let log_sum = total(others.map(|(_, x)| (x - top).exp())).ln_1p();
     row.iter().map(move |x| x - top - log_sum)
 }

@@ -11,7 +11,7 @@ use crate::analysis::depends_on_data;
 use crate::error::{Checked, Refusal, invalid, require, unsupported};
 use crate::graph::{self, Attribute};
 use crate::limits::{MAX_FOLDED_IN_NODE, MAX_GEOMETRY};
-use crate::ops::axis_of;
+use crate::ops::{Quantized, axis_of};
 
 pub(crate) struct Node<'a, 'p> {
     stored: &'a graph::Node,
@@ -231,6 +231,17 @@ impl<'a, 'p> Node<'a, 'p> {
             return Ok(own);
         }
         Ok(self.input_as_it_is(input)?.copy())
+    }
+
+    /// Notes the integers that its output stands for, for [`Self::dequantized`].
+    pub fn note_dequantized(&self, source: Quantized<'p>) {
+        let output = self.stored.outputs.first().copied().flatten();
+        self.draft.dequantized.borrow_mut().extend(output.map(|id| (id, source)));
+    }
+
+    /// The 8-bit integers that an input has been made from, if it has.
+    pub fn dequantized(&self, input: usize) -> Option<Quantized<'p>> {
+        self.draft.dequantized.borrow().get(&self.stored.input(input)?).copied()
     }
 
     /// A seed for random numbers, which differs between nodes and between executions.

@@ -12,6 +12,7 @@ use super::{ImportOptions, Known, Slot};
 use crate::error::{Checked, require};
 use crate::graph::ValueId;
 use crate::model::{Contents, Port};
+use crate::ops::Quantized;
 
 /// The state that counts executions, so that each gets new random numbers.
 const EXECUTIONS: &str = "onnx:executions";
@@ -25,6 +26,8 @@ pub(super) struct Draft<'m, 'p> {
     /// The buffer of each output that has one.
     outputs: RefCell<HashMap<ValueId, String>>,
     executions: Cell<Option<Value<'p>>>,
+    /// The integers that each result of a `DequantizeLinear` comes from.
+    pub dequantized: RefCell<HashMap<ValueId, Quantized<'p>>>,
 }
 
 impl<'m, 'p> Draft<'m, 'p> {
@@ -41,6 +44,7 @@ impl<'m, 'p> Draft<'m, 'p> {
             constants: RefCell::default(),
             outputs: RefCell::default(),
             executions: Cell::default(),
+            dequantized: RefCell::default(),
         }
     }
 

@@ -133,11 +133,13 @@ struct Cropped<'p> {
 fn crop<'p>(mut x: Value<'p>, amounts: &[[i64; 2]]) -> Checked<Cropped<'p>> {
     let mut padding = Vec::new();
     for (axis, (&[before, after], length)) in amounts.iter().zip(x.shape()).enumerate() {
-        let cut = |amount: i64| amount.min(0).unsigned_abs() as usize;
-        let end = length.checked_sub(cut(after)).filter(|&end| end >= cut(before));
-        let Some(end) = end else { invalid!("it cuts more than all off an axis of {length}") };
-        x = x.slice(axis, cut(before)..end);
-        padding.push([length_of(before.max(0))?, length_of(after.max(0))?]);
+        let total = length_of(before.saturating_add(after).saturating_add(length as i64))?;
+        let cut = |amount: i64| (amount.min(0).unsigned_abs() as usize).min(length);
+        let kept = cut(before)..(length - cut(after)).max(cut(before));
+        // A cut that is longer than the axis also takes some of the padding at its other end.
+        let before = length_of(before.max(0))?.min(total - kept.len());
+        padding.push([before, total - kept.len() - before]);
+        x = x.slice(axis, kept);
     }
     Ok(Cropped { x, padding })
 }

@@ -4,6 +4,7 @@ use stream_executor::{DType, ScatterMode, Value};
 
 use super::arrange::pad_with_zeros;
 use super::layout::{Arrange, elements, length_of, shape_of};
+use super::quantize::Quantized;
 use super::window::{self, Geometry, split_padding};
 use super::{Floats, Lowered, Op, op};
 use crate::error::{Checked, require, unsupported};
@@ -12,11 +13,7 @@ use crate::import::Node;
 pub(super) const ATTRIBUTES: &[&str] = &[window::ATTRIBUTES, "group"];
 
 pub(super) const OPS: &[Op] = &[
-    op("Conv", |node| {
-        Ok(convolve(node, node.floats(0, ..)?, node.input(1)?, node.optional(2)?)?.into())
-    })
-    .attributes(ATTRIBUTES)
-    .floats(Floats::Narrow),
+    op("Conv", conv).attributes(ATTRIBUTES).floats(Floats::Narrow),
     op("ConvTranspose", transposed)
         .attributes(&[window::ATTRIBUTES, "group output_padding output_shape"])
         .floats(Floats::Narrow),
@@ -63,6 +60,37 @@ pub(super) fn convolve<'p>(
         .padding(padding)
         .groups(node.count("group", Some(1))?);
     Ok(if let Some(bias) = bias { call.bias(bias) } else { call }.emit().channels_first())
+}
+
+fn conv<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
+    let x = node.floats(0, ..)?;
+    let w = node.input(1)?;
+    let bias = node.optional(2)?;
+    match node.dequantized(0).zip(node.dequantized(1)) {
+        Some((image, filters))
+            if x.dtype() == DType::F32
+                && image.axis.is_none()
+                && filters.axis.is_none_or(|axis| axis == 0) =>
+        {
+            Ok(convolve_quantized(node, image, filters, bias)?.into())
+        }
+        _ => Ok(convolve(node, x, w, bias)?.into()),
+    }
+}
+
+/// Convolves the integers themselves, and scales the sums. Those are then exact in any order, so all
+/// devices round them to the same step when they are quantized again.
+pub(super) fn convolve_quantized<'p>(
+    node: &Node<'_, 'p>,
+    image: Quantized<'p>,
+    filters: Quantized<'p>,
+    bias: Option<Value<'p>>,
+) -> Checked<Value<'p>> {
+    let sums = convolve(node, image.centered(DType::F32), filters.centered(DType::F32), None)?;
+    let per_channel = |vector: Value<'p>| vector.along(1, sums.rank());
+    let scale = per_channel(image.quantization.scale) * per_channel(filters.quantization.scale);
+    let scaled = node.builder().map("round(x) * scale", &[("x", sums), ("scale", scale)]).emit();
+    Ok(bias.map_or(scaled, |bias| scaled + per_channel(bias)))
 }
 
 fn transposed<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {

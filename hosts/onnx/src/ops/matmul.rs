@@ -76,7 +76,7 @@ pub(super) fn transposed_if<'p>(
 }
 
 pub(super) fn gemm<'p>(node: &Node<'_, 'p>) -> Checked<Value<'p>> {
-    let a = transposed_if(node, "transA", node.ranked(0, 2..=2)?)?;
+    let a = transposed_if(node, "transA", node.ranked(0, 1..)?)?;
     let b = transposed_if(node, "transB", node.ranked(1, 2..=2)?)?;
     let product = scaled_matmul(a, b, node.float("alpha", 1.0)?)?;
     let beta = node.float("beta", 1.0)?;

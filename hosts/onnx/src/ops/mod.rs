@@ -29,6 +29,7 @@ use std::collections::HashMap;
 use std::sync::LazyLock;
 
 pub(crate) use layout::{axis_of, broadcast_shape};
+pub(crate) use quantize::Quantized;
 use stream_executor::Value;
 
 use crate::error::{Checked, quoted};

@@ -113,6 +113,12 @@ pub(super) fn average_pool<'p>(node: &Node<'_, 'p>, x: Value<'p>) -> Checked<Val
     let mut image = x.channels_last();
     let mut counts_padding = node.flag("count_include_pad")?;
     if counts_padding && windows.overhang.iter().any(|&more| more > 0) {
+        if windows.geometry.dilation.iter().any(|&step| step > 1) {
+            unsupported!(
+                "with dilation, `ceil_mode` and `count_include_pad`, ONNX's tests and ONNX Runtime \
+                 divide by different counts"
+            );
+        }
         // The padding counts and the overhang does not, so the padding becomes part of the image.
         let padding =
             windows.geometry.padding.iter_mut().map(|it| std::mem::take(it).map(|it| it as i64));
@@ -176,7 +182,8 @@ fn local_response_norm<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
     let x = node.floats(0, 3..)?.channels_last();
     let size = node.count("size", None)?;
     // Each pixel is an image of its own, whose one spatial axis is the channels.
-    let squares = x.map("x * x").flatten(x.rank() - 1).unsqueeze(2);
+    let squares = node.builder().map("x * x", &[("x", x)]).dtype(x.dtype().accumulator()).emit();
+    let squares = squares.flatten(x.rank() - 1).unsqueeze(2);
     let means =
         squares.avg_pool([size]).padding([[(size - 1) / 2, size / 2]]).count_padding().emit();
     let [alpha, beta, bias] =
@@ -186,6 +193,7 @@ fn local_response_norm<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
     Ok(node
         .builder()
         .map(&format!("x / pow({bias} + {alpha} * mean, {beta})"), &inputs)
+        .dtype(x.dtype())
         .emit()
         .channels_first()
         .into())

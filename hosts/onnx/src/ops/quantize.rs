@@ -2,7 +2,7 @@
 
 use stream_executor::{DType, Value};
 
-use super::conv::{self, convolve};
+use super::conv::{self, convolve, convolve_quantized};
 use super::layout::{Arrange, check_rank};
 use super::matmul::{as_rows, with_vectors};
 use super::{Floats, Lowered, Op, op};
@@ -31,7 +31,7 @@ pub(super) const OPS: &[Op] = &[
 
 /// What an integer stands for: `(integer - zero_point) * scale`. Both broadcast to the tensor.
 #[derive(Clone, Copy)]
-pub(super) struct Quantization<'p> {
+pub(crate) struct Quantization<'p> {
     pub scale: Value<'p>,
     pub zero_point: Option<Value<'p>>,
 }
@@ -69,6 +69,25 @@ impl<'p> Quantization<'p> {
     /// The result has the type of the zero point, and `otherwise` without one. Storing saturates.
     pub fn quantize(self, x: Value<'p>, otherwise: DType) -> Value<'p> {
         self.apply("round(x / scale) + zero", x, self.zero_point.map_or(otherwise, Value::dtype))
+    }
+}
+
+/// A tensor of integers, and what they stand for.
+#[derive(Clone, Copy)]
+pub(crate) struct Quantized<'p> {
+    pub values: Value<'p>,
+    pub quantization: Quantization<'p>,
+    /// The axis along which the scale changes, if it does.
+    pub axis: Option<usize>,
+}
+
+impl<'p> Quantized<'p> {
+    /// The integers less their zero point, as floats of `dtype`.
+    pub fn centered(self, dtype: DType) -> Value<'p> {
+        let Self { values, quantization, axis } = self;
+        let Some(zero_point) = quantization.zero_point else { return values.cast(dtype) };
+        let inputs = [("x", values), ("zero", zero_point.along(axis.unwrap_or(0), values.rank()))];
+        values.builder().map("x - zero", &inputs).dtype(dtype).emit()
     }
 }
 
@@ -113,6 +132,12 @@ fn quantize_linear<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
 
 fn dequantize_linear<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
     let dtype = stated_type(node)?.unwrap_or(node.dtype(1)?);
+    let values = node.input_as_it_is(0)?;
+    if values.dtype().size() == 1 && node.size("block_size", 0)? == 0 {
+        let quantization = Quantization::at(node, 1)?;
+        let axis = (quantization.scale.layout().len() > 1).then(|| node.axis(1, values.rank()));
+        node.note_dequantized(Quantized { values, quantization, axis: axis.transpose()? });
+    }
     per_element(node, |quantization, x| quantization.dequantize(x, dtype))
 }
 
@@ -197,32 +222,31 @@ fn qlinear_matmul<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
     Ok(Quantization::at(node, 6)?.quantize(product, a.values.dtype()).into())
 }
 
-/// The input `values`, less the input `zero_point` along `axis`, as floats of `dtype`.
-fn centered<'p>(
+/// An image, or filters that may have a scale and a zero point for each, from a node's inputs.
+fn quantized_input<'p>(
     node: &Node<'_, 'p>,
     values: usize,
+    scale: Value<'p>,
     zero_point: usize,
-    axis: usize,
-    dtype: DType,
-) -> Checked<Value<'p>> {
-    let values = node.input(values)?;
-    let Some(zero_point) = node.optional(zero_point)? else { return Ok(values.cast(dtype)) };
-    let inputs = [("x", values), ("zero", zero_point.along(axis, values.rank()))];
-    Ok(node.builder().map("x - zero", &inputs).dtype(dtype).emit())
+) -> Checked<Quantized<'p>> {
+    let quantization = Quantization { scale, zero_point: node.optional(zero_point)? };
+    Ok(Quantized { values: node.input(values)?, quantization, axis: (values > 0).then_some(0) })
 }
 
 /// It is computed in `f64`, which holds every sum exactly.
 fn conv_integer<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
-    let x = centered(node, 0, 2, 1, DType::F64)?;
-    let sums = convolve(node, x, centered(node, 1, 3, 0, DType::F64)?, None)?;
+    let one = node.constant(&[], &[1f64])?;
+    let x = quantized_input(node, 0, one, 2)?.centered(DType::F64);
+    let sums = convolve(node, x, quantized_input(node, 1, one, 3)?.centered(DType::F64), None)?;
     Ok(node.builder().map("round(x)", &[("x", sums)]).dtype(DType::I32).emit().into())
 }
 
-/// It is computed in `f32`, whose error is far below the step of its 8-bit result.
 fn qlinear_conv<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
-    let bias = node.has(8).then(|| node.input_in(8, DType::F32)).transpose()?;
-    let x = centered(node, 0, 2, 1, DType::F32)?;
-    let sums = convolve(node, x, centered(node, 3, 5, 0, DType::F32)?, bias)?;
-    let real = rescale(sums, node.input(1)?, node.input(4)?.along(1, sums.rank()));
+    let image = quantized_input(node, 0, node.floats(1, ..)?, 2)?;
+    let filters = quantized_input(node, 3, node.floats(4, ..)?, 5)?;
+    let bias = node.optional(8)?.map(|bias| {
+        rescale(bias, image.quantization.scale.along(0, 1), filters.quantization.scale)
+    });
+    let real = convolve_quantized(node, image, filters, bias)?;
     Ok(Quantization::at(node, 6)?.quantize(real, node.dtype(0)?).into())
 }

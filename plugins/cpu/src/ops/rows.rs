@@ -138,7 +138,13 @@ impl<T: Real> RowWise<T> {
                 Function::Softmax { log: true } => {
                     let shift = largest(values);
                     spare.copy_from_slice(values);
-                    let log_sum = T::from_f64(exponentiate(isa, spare, shift).to_f64().ln());
+                    exponentiate(isa, spare, shift);
+                    // The weights of 1 are counted apart, so that they do not round tiny ones away.
+                    let ones =
+                        fold(spare, T::ZERO, |x| if x == T::ONE { x } else { T::ZERO }, T::add);
+                    let rest =
+                        fold(spare, T::ZERO, |x| if x == T::ONE { T::ZERO } else { x }, T::add);
+                    let log_sum = T::from_f64((ones.to_f64() - 1.0 + rest.to_f64()).ln_1p());
                     each(values, |x| x - shift - log_sum);
                 }
             }

@@ -50,15 +50,19 @@ KERNEL {
     });
     peak = across_group<TEAM, THREADS>(peak, Largest());
     if (HELD < ROUNDS) total *= op_exp(far_peak - peak);
+    // For the logarithm, the weights of 1 are counted apart, so that they do not round tiny ones away.
+    Real ones = 0;
     pass(false, [&](Piece& piece, Index, bool) {
       EACH_LANE {
         const Real weight = op_exp(piece.at[lane] - peak);
-        total += weight;
+        if (IS_LOG && weight == 1) ++ones;
+        else total += weight;
         if (!IS_LOG) piece.at[lane] = weight;
       }
     }, HELD);
     total = across_group<TEAM, THREADS>(total, Sum());
-    const Real factor = IS_LOG ? op_log(total) : 1 / total;
+    if (IS_LOG) ones = across_group<TEAM, THREADS>(ones, Sum());
+    const Real factor = IS_LOG ? op_log1p(total + (ones - 1)) : 1 / total;
     pass(false, [&](Piece piece, Index at, bool is_held) {
       EACH_LANE {
         const Real shifted = piece.at[lane] - peak;
