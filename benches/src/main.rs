@@ -2,6 +2,7 @@
 
 mod bandwidth;
 mod idle;
+mod onnx;
 mod overhead;
 mod time;
 mod workload;
@@ -33,6 +34,10 @@ struct Options {
 enum Command {
     /// A program from submit to completion, with its inputs already on the device
     Time(time::Time),
+    /// An ONNX model beside the program that we wrote for it by hand
+    Imported(onnx::Imported),
+    /// What an ONNX model costs to load, and to run at lengths that it has not seen
+    Shapes(onnx::Shapes),
     /// The ops that only stream through memory, beside a copy
     Kernels,
     /// GPT-2's tokens a second, beside the bound that memory sets
@@ -61,6 +66,8 @@ fn run(options: &Options) -> Result<()> {
     let open = || Registry::discover()?.open(&options.device);
     match &options.command {
         Command::Time(time) => time.run(&options.device),
+        Command::Imported(imported) => imported.run(&open()?),
+        Command::Shapes(shapes) => shapes.run(&open()?),
         Command::Kernels => bandwidth::kernels(&open()?),
         Command::Decode { dtype } => bandwidth::decode(&open()?, *dtype),
         Command::Overhead => overhead::launch(),
@@ -81,7 +88,12 @@ fn seconds<T, E>(work: impl FnOnce() -> Result<T, E>) -> Result<(T, f64), E> {
 /// The median seconds of `runs` runs.
 fn median<E>(runs: usize, mut work: impl FnMut() -> Result<(), E>) -> Result<f64, E> {
     let times = (0..runs).map(|_| Ok(seconds(&mut work)?.1));
-    let mut times = times.collect::<Result<Vec<_>, E>>()?;
-    times.sort_by(f64::total_cmp);
-    Ok(times[runs / 2])
+    Ok(quantile(&times.collect::<Result<Vec<_>, E>>()?, 0.5))
+}
+
+/// The value that `share` of `values` lie below. There is at least one.
+fn quantile(values: &[f64], share: f64) -> f64 {
+    let mut sorted = values.to_vec();
+    sorted.sort_by(f64::total_cmp);
+    sorted[((share * values.len() as f64) as usize).min(values.len() - 1)]
 }

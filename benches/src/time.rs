@@ -62,7 +62,7 @@ impl Time {
             let spans = harness.with_buffers(Executable::profile)?;
             let thunks = harness.executable().thunks().iter().zip(spans).map(|(thunk, span)| {
                 let microseconds = 1e6 * (span.end - span.start).as_secs_f64();
-                json!({"name": thunk.name, "op": thunk.op, "algorithm": thunk.algorithm, "us": microseconds})
+                json!({"name": thunk.name, "op": thunk.planned_op, "algorithm": thunk.algorithm, "us": microseconds})
             });
             report["thunks"] = thunks.collect::<Value>();
         }

@@ -19,13 +19,13 @@ pub struct Workload {
     model: Model,
     /// The type to compute in: f32, f16 or bf16
     #[arg(long, default_value = "f32", value_parser = float_type)]
-    dtype: DType,
+    pub dtype: DType,
     /// The images or sentences in a batch
     #[arg(long, value_name = "N", default_value = "1")]
-    batch: NonZeroUsize,
+    pub batch: NonZeroUsize,
     /// The tokens in a sentence
     #[arg(long, value_name = "N", default_value = "128")]
-    tokens: NonZeroUsize,
+    pub tokens: NonZeroUsize,
     /// The side of the matrices, the length and the number of the transforms, or a head's features
     #[arg(long, value_name = "N", default_value = "4096")]
     size: NonZeroUsize,

@@ -14,6 +14,7 @@ fn fields(position: usize, thunk: &ThunkInfo) -> Value {
         "position": position,
         "name": thunk.name,
         "op": thunk.op,
+        "planned_op": thunk.planned_op,
         "provider": thunk.provider,
         "algorithm": thunk.algorithm,
         "workspace_bytes": thunk.workspace_bytes,
@@ -46,7 +47,7 @@ pub fn table(thunks: &[ThunkInfo]) -> String {
     let rows = thunks.iter().enumerate().map(|(position, thunk)| {
         row([
             &position.to_string(),
-            &thunk.op,
+            if thunk.is_launched() { &thunk.planned_op } else { &thunk.op },
             &thunk.provider,
             &algorithm(thunk),
             &thunk.workspace_bytes.to_string(),

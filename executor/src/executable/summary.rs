@@ -11,6 +11,9 @@ pub struct ThunkInfo {
     pub name: Option<String>,
     /// Its op.
     pub op: String,
+    /// The op of the plan that does its work. Where a pass has rewritten it, that is another op:
+    /// the `map` that ends a spelled-out norm is planned as a `layer_norm`.
+    pub planned_op: String,
     /// The provider that built its plan, or `host`.
     pub provider: String,
     /// The provider's name for the way it is computed. It is empty if the thunk has no plan.
@@ -52,6 +55,7 @@ impl Summary {
         let as_given = program.thunks.iter().map(|node| ThunkInfo {
             name: node.name.clone(),
             op: node.descriptor.op.clone(),
+            planned_op: node.descriptor.op.clone(),
             provider: provider(node).to_owned(),
             algorithm: String::new(),
             workspace_bytes: 0,
@@ -72,6 +76,7 @@ impl Summary {
             for &origin in &thunk.origins {
                 let info = &mut thunks[origin];
                 provider(&thunk.node).clone_into(&mut info.provider);
+                info.planned_op.clone_from(&thunk.node.descriptor.op);
                 info.algorithm.clone_from(&op.algorithm);
                 info.fused_into = (origin != position).then_some(position);
                 info.removed_by =

@@ -1,13 +1,18 @@
 //! The platform: any number of devices, which share the cores and the memory.
 
 use std::fs;
+use std::ptr::NonNull;
 
-use stream_executor_sdk::{Device, DeviceInfo, Memory, Platform, Result, Space};
+use memmap2::MmapOptions;
+use stream_executor_sdk::{Device, DeviceInfo, Error, Memory, Platform, Result, Space};
 
 use crate::machine::Machine;
 use crate::stream::{CpuEvent, CpuStream};
 
 const DLPACK_CPU: i32 = 1;
+/// From this size on, memory comes straight from the system, which gets it back when it is freed.
+/// The global allocator would keep the holes that repacking a model's weights leaves.
+const MIN_MAPPED_BYTES: usize = 128 << 10;
 
 pub(crate) struct Cpu;
 
@@ -32,7 +37,7 @@ impl Device for Cpu {
     type Stream = CpuStream;
 
     fn allocate(&self, _: Space, bytes: usize) -> Result<Memory> {
-        Memory::host(bytes)
+        if bytes < MIN_MAPPED_BYTES { Memory::host(bytes) } else { mapped_memory(bytes) }
     }
 
     fn create_stream(&self) -> Result<CpuStream> {
@@ -42,6 +47,16 @@ impl Device for Cpu {
     fn create_event(&self, timed: bool) -> Result<CpuEvent> {
         Ok(CpuEvent::new(timed))
     }
+}
+
+/// Zeroed pages, which are all present, so that no execution waits for a page fault.
+fn mapped_memory(bytes: usize) -> Result<Memory> {
+    let refused = |error| Error::OutOfMemory(format!("the system refused the allocation: {error}"));
+    let mut pages = MmapOptions::new().len(bytes).populate().map_anon().map_err(refused)?;
+    let address = NonNull::from(&mut pages[..]).cast();
+    // SAFETY: the pages are fresh and zeroed, a page is larger than the alignment, and moving
+    // `pages` does not move them.
+    Ok(unsafe { Memory::new(address, bytes, pages) })
 }
 
 /// The value of the first `name: value` line of a file.
