@@ -1,0 +1,125 @@
+"""Seeded random sizes and attributes, for the ops in which an index is easily off by one."""
+
+import random
+
+import numpy as np
+from models import floats, integers, single, stored
+
+CASES_OF_EACH = 40
+CHOICES = random.Random(14)
+pick = CHOICES.choice
+
+
+def some(count, low, high):
+    return [CHOICES.randint(low, high) for _ in range(count)]
+
+
+def padding(kernel, allows_same):
+    if allows_same and pick([False, False, True]):
+        return {"auto_pad": pick(["SAME_UPPER", "SAME_LOWER", "VALID"])}
+    return {"pads": [CHOICES.randrange(size) for size in kernel * 2]}
+
+
+def conv():
+    rank, groups = pick([1, 2, 2, 3]), pick([1, 1, 3])
+    kernel, dilations = some(rank, 1, 3), pick([[1] * rank, some(rank, 1, 2)])
+    inner, outer = some(2, 1, 4)
+    x = floats(2, groups * inner, *some(rank, 5, 8))
+    bias = pick([None, stored(floats(groups * outer))])
+    window = {"strides": some(rank, 1, 3), "dilations": dilations, "group": groups}
+    window |= padding(kernel, allows_same=max(dilations) == 1)
+    return single("Conv", [x, stored(floats(groups * outer, inner, *kernel)), bias], **window)
+
+
+def conv_transpose():
+    rank, groups = pick([1, 2, 2, 3]), pick([1, 1, 2])
+    kernel, strides = some(rank, 1, 4), some(rank, 1, 3)
+    inner, outer = some(2, 1, 3)
+    x = floats(2, groups * inner, *some(rank, 4, 6))
+    weights = stored(floats(groups * inner, outer, *kernel))
+    window = {"strides": strides, "dilations": some(rank, 1, 2), "group": groups}
+    window |= padding(kernel, allows_same=False)
+    window["output_padding"] = [CHOICES.randrange(stride) for stride in strides]
+    return single("ConvTranspose", [x, weights, stored(floats(groups * outer))], **window)
+
+
+def pool():
+    rank = pick([1, 2, 2, 3])
+    kernel = some(rank, 1, 3)
+    x = floats(2, 3, *some(rank, 5, 8))
+    strides = [CHOICES.randint(1, size) for size in kernel]
+    window = {"kernel_shape": kernel, "strides": strides} | padding(kernel, allows_same=True)
+    if "pads" in window:
+        window["ceil_mode"] = pick([0, 1])
+    match pick(["max", "indices", "average"]):
+        case "max":
+            return single("MaxPool", [x], **window)
+        case "indices":
+            return single("MaxPool", [x], outputs="y,indices", storage_order=pick([0, 1]), **window)
+        case _:
+            return single("AveragePool", [x], count_include_pad=pick([0, 1]), **window)
+
+
+def resize():
+    x = floats(1, 2, *some(2, 3, 9))
+    mapping = pick(["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"])
+    how = {"mode": pick(["nearest", "linear", "cubic"]), "coordinate_transformation_mode": mapping}
+    if how["mode"] == "nearest":
+        how["nearest_mode"] = pick(["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"])
+    if pick([False, True]):
+        return single("Resize", [x, None, None, stored([1, 2, *some(2, 1, 14)])], **how)
+    factors = [1, 1, pick([0.5, 1.5, 2, 3]), pick([0.75, 2, 4])]
+    return single("Resize", [x, None, stored(factors, np.float32)], **how)
+
+
+def slices():
+    axes = CHOICES.sample([0, -2, 2], pick([1, 2, 3]))
+    bounds = [*range(-7, 8), -(2**63), 2**62]
+    starts, ends = ([pick(bounds) for _ in axes] for _ in range(2))
+    steps = [pick([1, 1, 2, 3, -1, -2]) for _ in axes]
+    return single("Slice", [floats(4, 5, 6), *map(stored, (starts, ends, axes, steps))])
+
+
+def pad():
+    mode = pick(["constant", "reflect", "edge", "wrap"])
+    pads = some(6, -1 if mode == "constant" else 0, 2)
+    return single("Pad", [floats(3, 4, 5), stored(pads), stored(0.5, np.float32)], mode=mode)
+
+
+def matmul():
+    batches = [[], [1], [3], [2, 1], [2, 3]]
+    a = pick([[5], *([*batch, 4, 5] for batch in batches)])
+    b = pick([[5], *([*batch, 5, 2] for batch in batches)])
+    return single("MatMul", [floats(*a), pick([stored, np.asarray])(floats(*b))])
+
+
+def einsum():
+    sizes = {"a": 2, "b": 3, "c": 4, "d": 5}
+    terms = ["".join(CHOICES.sample("abcd", pick([1, 2, 3]))) for _ in range(pick([1, 2, 2, 3]))]
+    used = sorted(set("".join(terms)))
+    result = "".join(CHOICES.sample(used, CHOICES.randint(0, len(used))))
+    operands = [floats(*(sizes[letter] for letter in term)) for term in terms]
+    return single("Einsum", operands, equation=f"{','.join(terms)}->{result}")
+
+
+def recurrent():
+    op = pick(["RNN", "GRU", "LSTM"])
+    direction = pick(["forward", "reverse", "bidirectional"])
+    ways = 2 if direction == "bidirectional" else 1
+    width = 4 * {"RNN": 1, "GRU": 3, "LSTM": 4}[op]
+    weights = [stored(floats(ways, *shape) / 2) for shape in ([width, 3], [width, 4], [2 * width])]
+    lengths = pick([None, integers(np.int32, 2, 1, 5)])
+    operands = [floats(5, 2, 3), *weights, lengths, pick([None, floats(ways, 2, 4)])]
+    how = {"hidden_size": 4, "direction": direction, "outputs": "y,hidden"}
+    if op == "GRU":
+        how["linear_before_reset"] = pick([0, 1])
+    if op == "LSTM":
+        operands += [floats(ways, 2, 4), pick([None, stored(floats(ways, 12))])]
+        how["outputs"] += ",cell"
+    return single(op, operands, **how)
+
+
+def cases():
+    for make in conv, conv_transpose, pool, resize, slices, pad, matmul, einsum, recurrent:
+        for _ in range(CASES_OF_EACH):
+            yield make()

@@ -1,0 +1,56 @@
+"""Runs suites of ONNX models through `stream-executor run`, and checks their outputs.
+
+`nodes` has ONNX's own node tests. The other suites take their answers from ONNX Runtime.
+"""
+
+import argparse
+import collections
+import functools
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import control_flow
+import geometry
+import microsoft
+import nodes
+import old_opsets
+import precision
+from case import judge
+
+SUITES = {
+    suite.__name__: suite
+    for suite in (nodes, microsoft, old_opsets, control_flow, geometry, precision)
+}
+
+
+def passes(name, options):
+    suite = SUITES[name]
+    cases = [case for case in suite.cases() if options.only in case.name]
+    counts = collections.Counter()
+    with ThreadPoolExecutor(options.jobs) as pool:
+        verdicts = pool.map(functools.partial(judge, options.command, options.device), cases)
+        for case, verdict in zip(cases, verdicts, strict=True):
+            counts[verdict.kind] += 1
+            is_expected = verdict.kind == "refused" and suite is nodes and not options.only
+            if verdict.reason and not is_expected:
+                print(f"{case.name}: {verdict.kind}: {verdict.reason}", flush=True)
+    tally = ", ".join(f"{counts[kind]} {kind}" for kind in ("passed", "refused", "wrong"))
+    print(f"{name}: {tally}", flush=True)
+    least = nodes.LEAST if suite is nodes and not options.only else max(len(cases), 1)
+    return counts["wrong"] == 0 and counts["passed"] >= least
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("command", help="the path of stream-executor")
+    parser.add_argument("suites", nargs="*", help=f"of {', '.join(SUITES)}; by default all")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--only", default="", help="run the cases whose name holds this")
+    parser.add_argument("--jobs", type=int, default=2)
+    options = parser.parse_args()
+    results = [passes(name, options) for name in options.suites or SUITES]
+    return 0 if all(results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
