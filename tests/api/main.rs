@@ -14,12 +14,13 @@ use stream_executor_abi as abi;
 type Lines = BTreeSet<String>;
 
 const HERE: &str = env!("CARGO_MANIFEST_DIR");
-const CRATES: [&str; 7] = [
+const CRATES: [&str; 8] = [
     "stream-executor",
     "stream-executor-abi",
     "stream-executor-cpu",
     "stream-executor-cuda",
     "stream-executor-mock",
+    "stream-executor-onnx",
     "stream-executor-rocm",
     "stream-executor-sdk",
 ];

@@ -1,5 +1,6 @@
 //! The executor as a host sees it, on the CPU and on the mock.
 
+mod arranging;
 mod builder;
 mod collectives;
 mod custom_calls;
@@ -18,6 +19,7 @@ mod loading;
 mod logs;
 mod memory;
 mod model;
+mod onnx;
 mod ordering;
 mod passes;
 mod patterns;
