@@ -88,7 +88,8 @@ fn random_numbers_have_their_distribution_and_depend_on_the_seed() {
         assert!((found - mean).abs() < 0.03 * variance.sqrt(), "{found}");
         assert!((spread / variance - 1.0).abs() < 0.04, "{spread}");
     };
-    let uniform = |seed| of_counting(&[2], |x| x.cast(I64).at(0, seed).random_uniform(F32, [COUNT]));
+    let uniform =
+        |seed| of_counting(&[2], |x| x.cast(I64).at(0, seed).random_uniform(F32, [COUNT]));
     let (first, second) = (uniform(0), uniform(1));
     assert_moments(&first, 0.5, 1.0 / 12.0);
     assert!(first.iter().all(|it| (0.0..1.0).contains(it)));

@@ -99,7 +99,8 @@ fn external_data_never_comes_from_outside_the_models_folder() {
     symlink(&outside, folder.join("link")).unwrap();
     symlink(root.path(), folder.join("up")).unwrap();
     let absolute = outside.to_str().unwrap();
-    for location in [absolute, "../model-outside", r"..\model-outside", "link", "up/model-outside"] {
+    for location in [absolute, "../model-outside", r"..\model-outside", "link", "up/model-outside"]
+    {
         let opened = open_external(&folder, location, "0");
         assert_error(opened, "invalid-program", "outside the model's folder");
     }

@@ -76,7 +76,8 @@ fn a_graph_that_breaks_the_rules_is_an_invalid_program() {
 #[test]
 fn a_name_from_a_model_is_escaped_and_cut() {
     let name = format!("\x1b[2J{}", "n".repeat(10_000));
-    let error = assert_error(import(from_x([node("y = NonZero x").bytes(3, name)])), "unsupported", "");
+    let error =
+        assert_error(import(from_x([node("y = NonZero x").bytes(3, name)])), "unsupported", "");
     assert!(!error.to_string().contains('\x1b') && error.to_string().len() < 1000, "{error}");
 }
 

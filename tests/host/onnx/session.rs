@@ -131,7 +131,8 @@ fn in_16_bits_the_weights_are_narrow_and_the_ports_are_not() {
 #[test]
 fn a_carried_output_is_the_next_input_until_that_is_given_again() {
     let ports = [port("x", FLOAT, "1"), port("past.0", FLOAT, "length")];
-    let nodes = [node("present.0 = Concat past.0 x").with_int("axis", 0), node("y = Neg present.0")];
+    let nodes =
+        [node("present.0 = Concat past.0 x").with_int("axis", 0), node("y = Neg present.0")];
     let graph = graph(ports, nodes, "y").bytes(12, port("present.0", FLOAT, "longer"));
     let mut session = session(&parse(graph));
     assert_eq!(session.carry_cache().unwrap(), 1);
@@ -154,10 +155,14 @@ const ROOM: usize = 64;
 fn decoder() -> Model {
     let cache = |name| port(name, FLOAT, &format!("1 1 room {FEATURES}"));
     let x = port("x", FLOAT, &format!("1 tokens {FEATURES}"));
-    let ports = [x, cache("past_k"), cache("past_v"), port("last", INT32, "1"), port("total", INT32, "")];
-    let line = "y present_k present_v = com.microsoft.GroupQueryAttention x x x past_k past_v last total";
+    let ports =
+        [x, cache("past_k"), cache("past_v"), port("last", INT32, "1"), port("total", INT32, "")];
+    let line =
+        "y present_k present_v = com.microsoft.GroupQueryAttention x x x past_k past_v last total";
     let attention = node(line).with_int("num_heads", 1).with_int("kv_num_heads", 1);
-    parse(graph(ports, [attention], "y").bytes(12, cache("present_k")).bytes(12, cache("present_v")))
+    parse(
+        graph(ports, [attention], "y").bytes(12, cache("present_k")).bytes(12, cache("present_v")),
+    )
 }
 
 /// The inputs for `tokens` that follow `seen` others. The first step starts with an empty cache.
