@@ -83,7 +83,7 @@ def judge(command, device, case):
         ]
         try:
             done = subprocess.run(
-                [*call, *case.flags], capture_output=True, timeout=600
+                [*call, *case.flags], check=False, capture_output=True, timeout=600
             )
             error = json.loads(done.stdout).get("error")
         except (subprocess.TimeoutExpired, json.JSONDecodeError) as failure:

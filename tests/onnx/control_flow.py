@@ -1,6 +1,7 @@
 """Branches, loops and functions, and graphs as converters leave them."""
 
 import numpy as np
+
 from models import answered, floats, written
 
 HEADER = '<ir_version: 10, opset_import: ["" : 18, "local" : 1]>\n'

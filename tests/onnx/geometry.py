@@ -3,6 +3,7 @@
 import random
 
 import numpy as np
+
 from models import floats, integers, single, stored
 
 CASES_OF_EACH = 40

@@ -4,6 +4,7 @@ import itertools
 
 import ml_dtypes
 import numpy as np
+
 from models import floats, integers, scales, single, stored
 
 BOTH = (0, 1)

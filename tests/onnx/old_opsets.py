@@ -1,6 +1,7 @@
 """The forms that ops had in older opsets. ONNX's node tests have mostly the newest."""
 
 import numpy as np
+
 from models import floats, integers, single, stored
 
 REDUCTIONS = "L1 L2 LogSumExp Max Mean Min Prod Sum SumSquare"

@@ -1,6 +1,7 @@
 """Models in `f32` that are run in 16 bits, with values that 16 bits cannot hold."""
 
 import numpy as np
+
 from models import floats, written
 
 HEADER = '<ir_version: 10, opset_import: ["" : 18]>\n'
