@@ -1,7 +1,8 @@
 //! The builder's calls that are made of several thunks, on the CPU and with `Program::evaluate`.
 
 use stream_executor::DType::{F32, I64};
-use stream_executor::{PadMode, Program, ProgramBuilder, RotaryPairs, Tensor, Tensors, Value};
+use stream_executor::program::{PadMode, RotaryPairs};
+use stream_executor::{Program, ProgramBuilder, Tensor, Tensors, Value};
 use stream_executor_examples::Harness;
 
 use crate::support::cpu;

@@ -137,10 +137,10 @@ fn a_target_that_is_an_op_of_the_format_is_validated_as_that_op() {
 #[test]
 fn a_plugin_of_another_kind_keeps_the_names_that_the_format_took_later() {
     for target in ["sort", "scan", "resize", "quantized_gemm"] {
-        let program = call(&ranking(), target, |call, _| call.attribute("own", 1)).unwrap();
+        let program = call(&ranking(), target, |call, _| call.set("own", 1)).unwrap();
         Program::from_json(program.to_json().unwrap()).unwrap();
     }
-    let in_its_own_kind = call(&Kind::KERNELS, "sort", |call, _| call.attribute("own", 1));
+    let in_its_own_kind = call(&Kind::KERNELS, "sort", |call, _| call.set("own", 1));
     assert_invalid(in_its_own_kind, "`own`");
 }
 

@@ -65,7 +65,7 @@ fn a_graph_that_breaks_the_rules_is_an_invalid_program() {
         (vec![node("a = Add x y"), node("y = Neg a")], "cycle"),
         (vec![node("y = Neg x"), node("y = Abs x")], "`y`"),
         (vec![node("y = Add x")], "input"),
-        (vec![node("y = MatMul x x")], "`MatMul`"),
+        (vec![node("y = MatMul x x")], "(MatMul)"),
         (vec![node("y = Softmax x").with_int("axis", 2)], "axis"),
         (vec![node("y = Softmax x").with_text("axis", "last")], "`axis`"),
     ] {
@@ -119,7 +119,7 @@ fn an_endless_loop_is_refused() {
     let ports = [port("i", INT64, ""), port("on", BOOL, ""), port("state", FLOAT, "2 3")];
     let endless = node("y = Loop _ flag x").with_graph("body", &graph(ports, [], "on state"));
     let graph = from_x([endless]).holding(tensor("flag", BOOL, &[]).int(5, 1));
-    assert_error(import(graph), "invalid-program", "250000 nodes");
+    assert_error(import(graph), "unsupported", "250000 nodes");
 }
 
 #[test]

@@ -76,7 +76,7 @@ fn a_session_outlives_a_shape_that_fails() {
     let (mock, device) = mock();
     let mut session = Session::new(&linear(), &device, SessionOptions::default()).unwrap();
     for count in [1, 2] {
-        mock.fail_next(CallKind::Plan, Fault::unsupported("no plan"));
+        mock.fail_next(CallKind::Plan, Fault::Unsupported("no plan".into()));
         session.run(&rows(count)).unwrap_err();
         session.run(&rows(count)).unwrap();
     }
