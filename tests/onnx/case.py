@@ -37,17 +37,13 @@ class Verdict:
 
 def count_wrong(case, got, want):
     if want.dtype.kind in "biu":
-        distance = np.maximum(got, want).astype(object) - np.minimum(got, want).astype(
-            object
-        )
+        distance = np.maximum(got, want).astype(object) - np.minimum(got, want).astype(object)
         return np.count_nonzero(distance > case.steps)
     rounding = {"float16": 2e-3, "bfloat16": 2e-2}.get(want.dtype.name, 1e-6)
     got, want = got.astype(np.float64), want.astype(np.float64)
     largest = np.abs(want[np.isfinite(want)]).max(initial=0)
     absolute = max(case.absolute, max(case.of_largest, rounding) * largest)
-    is_close = np.isclose(
-        got, want, max(case.relative, rounding), absolute, equal_nan=True
-    )
+    is_close = np.isclose(got, want, max(case.relative, rounding), absolute, equal_nan=True)
     return np.count_nonzero(~is_close)
 
 
@@ -58,9 +54,7 @@ def compare(case, results):
         if found != f"{want.dtype}{want.shape}":
             return Verdict("wrong", f"{name} is {found}, not {want.dtype}{want.shape}")
         if wrong := count_wrong(case, got, want):
-            return Verdict(
-                "wrong", f"{wrong} of the {want.size} elements of {name} are wrong"
-            )
+            return Verdict("wrong", f"{wrong} of the {want.size} elements of {name} are wrong")
     return Verdict("passed")
 
 
@@ -69,18 +63,7 @@ def judge(command, device, case):
         model, data, out = (Path(folder, name) for name in ("m.onnx", "in", "out"))
         onnx.save(case.model, model)
         save_file(case.inputs, data)
-        call = [
-            command,
-            "run",
-            model,
-            "--data",
-            data,
-            "--out",
-            out,
-            "--device",
-            device,
-            "--json",
-        ]
+        call = [command, "run", model, "--data", data, "--out", out, "--device", device, "--json"]
         try:
             done = subprocess.run(
                 [*call, *case.flags], check=False, capture_output=True, timeout=600

@@ -98,20 +98,12 @@ graph (float[2, 3] x, float[3] w, float[1] unused) => (float[2, 3] x, float[3] w
 def cases():
     x = floats(2, 3)
     for rows in 1, 4:
-        yield written(
-            f"if-rows-{rows}", HEADER + BRANCH_ON_A_SHAPE, {"x": floats(rows, 3)}
-        )
+        yield written(f"if-rows-{rows}", HEADER + BRANCH_ON_A_SHAPE, {"x": floats(rows, 3)})
     for rate in 8000, 16000:
-        yield written(
-            f"if-{rate}", HEADER + BRANCH_ON_AN_INPUT, {"x": x, "rate": np.int64(rate)}
-        )
-    yield written(
-        "counted-loop", HEADER + COUNTED_LOOP, {"x": floats(5, 3), "start": floats(3)}
-    )
+        yield written(f"if-{rate}", HEADER + BRANCH_ON_AN_INPUT, {"x": x, "rate": np.int64(rate)})
+    yield written("counted-loop", HEADER + COUNTED_LOOP, {"x": floats(5, 3), "start": floats(3)})
     yield written("growing-loop", HEADER + GROWING_LOOP, {"x": floats(3)})
-    yield written(
-        "backward-scan", HEADER + BACKWARD_SCAN, {"start": floats(2), "x": floats(2, 5)}
-    )
+    yield written("backward-scan", HEADER + BACKWARD_SCAN, {"start": floats(2), "x": floats(2, 5)})
     yield written("nested-functions", HEADER + NESTED_FUNCTIONS, {"x": x})
 
     inputs, weights = {"x": x, "unused": floats(1)}, {"w": floats(3)}

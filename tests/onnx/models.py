@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 import onnxruntime
-from case import Case
 from onnx import helper, numpy_helper
+
+from case import Case
 
 RANDOM = np.random.default_rng(14)
 
@@ -41,9 +42,7 @@ def stored(value, dtype=None):
 def answered(name, model, inputs, **settings):
     """The case whose outputs are those that ONNX Runtime gives, with its optimizer off."""
     options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = (
-        onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    )
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 4
     options.intra_op_num_threads = 1
     inputs = {name: np.array(value, order="C") for name, value in inputs.items()}
@@ -75,17 +74,11 @@ def single(op, operands, *, opset=21, outputs="y", steps=0, **attributes):
         elif operand is not None:
             inputs[name] = np.asarray(operand)
     ports = [
-        helper.make_tensor_value_info(
-            name, helper.np_dtype_to_tensor_dtype(it.dtype), it.shape
-        )
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(it.dtype), it.shape)
         for name, it in inputs.items()
     ]
-    results = [
-        helper.make_empty_tensor_value_info(name) for name in outputs.split(",") if name
-    ]
-    node = helper.make_node(
-        op_type, names, outputs.split(","), domain=domain, **attributes
-    )
+    results = [helper.make_empty_tensor_value_info(name) for name in outputs.split(",") if name]
+    node = helper.make_node(op_type, names, outputs.split(","), domain=domain, **attributes)
     graph = helper.make_graph([node], op, ports, results, initializers)
     opsets = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
     model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
@@ -98,6 +91,4 @@ def summary(operand):
     if operand is None:
         return "_"
     value = np.asarray(operand.value if isinstance(operand, Stored) else operand)
-    return (
-        str(value.tolist()) if value.size <= 8 else f"{value.dtype}{list(value.shape)}"
-    )
+    return str(value.tolist()) if value.size <= 8 else f"{value.dtype}{list(value.shape)}"

@@ -5,8 +5,9 @@ import warnings
 import ml_dtypes
 import numpy as np
 import onnx
-from case import Case
 from onnx.backend.test.case.node import collect_testcases
+
+from case import Case
 
 #: How many of them have to pass. The others have to be refused as unsupported.
 LEAST = 1759

@@ -10,9 +10,7 @@ REDUCTIONS = "L1 L2 LogSumExp Max Mean Min Prod Sum SumSquare"
 def attributes_that_became_inputs():
     x = floats(2, 3, 4, 5)
     for mode in "constant", "reflect", "edge":
-        yield single(
-            "Pad", [x], opset=9, pads=[0, 0, 1, 2, 0, 0, 2, 1], mode=mode, value=1.5
-        )
+        yield single("Pad", [x], opset=9, pads=[0, 0, 1, 2, 0, 0, 2, 1], mode=mode, value=1.5)
     yield single("Slice", [x], opset=9, starts=[1, -3], ends=[1000, -1], axes=[1, 3])
     yield single("Slice", [x], opset=9, starts=[1], ends=[2])
     yield single("Clip", [x], opset=9, min=-0.5, max=0.25)
@@ -44,17 +42,10 @@ def meanings_that_changed():
             scales = stored(factors, np.float32)
             yield single("Upsample", [x, scales], opset=9, mode=mode)
             yield single("Resize", [x, scales], opset=10, mode=mode)
-        yield single(
-            "Resize", [x, stored([1, 1, 0.7, 0.5], np.float32)], opset=10, mode=mode
-        )
+        yield single("Resize", [x, stored([1, 1, 0.7, 0.5], np.float32)], opset=10, mode=mode)
         empty = stored([], np.float32)
-        yield single(
-            "Resize", [x, empty, empty, stored([2, 4, 7, 4])], opset=11, mode=mode
-        )
-    shifted = {
-        "coordinate_transformation_mode": "tf_half_pixel_for_nn",
-        "nearest_mode": "floor",
-    }
+        yield single("Resize", [x, empty, empty, stored([2, 4, 7, 4])], opset=11, mode=mode)
+    shifted = {"coordinate_transformation_mode": "tf_half_pixel_for_nn", "nearest_mode": "floor"}
     yield single("Resize", [x, empty, empty, stored([2, 4, 7, 4])], opset=11, **shifted)
     for mode in "bilinear", "nearest", "bicubic":
         yield single("GridSample", [x, floats(2, 3, 3, 2)], opset=16, mode=mode)
@@ -64,9 +55,7 @@ def meanings_that_changed():
     yield single("BatchNormalization", [x, *statistics], opset=9, momentum=0.5)
     indices = integers(np.int64, (2, 1, 3, 5), 0, 3)
     yield single("Scatter", [x, indices, floats(2, 1, 3, 5)], opset=9, axis=1)
-    yield single(
-        "OneHot", [np.int64([0, 2]), stored(3), stored([0, 1], np.float32)], opset=9
-    )
+    yield single("OneHot", [np.int64([0, 2]), stored(3), stored([0, 1], np.float32)], opset=9)
 
 
 def cases():

@@ -83,6 +83,4 @@ def cases():
     for precision, tolerance in TOLERANCES.items():
         for name, (text, inputs) in models.items():
             settings = {"of_largest": tolerance, "flags": ("--precision", precision)}
-            yield written(
-                f"{name}-{precision}", HEADER + text, inputs, weights, **settings
-            )
+            yield written(f"{name}-{precision}", HEADER + text, inputs, weights, **settings)

@@ -28,19 +28,13 @@ def passes(name, options):
     cases = [case for case in suite.cases() if options.only in case.name]
     counts = collections.Counter()
     with ThreadPoolExecutor(options.jobs) as pool:
-        verdicts = pool.map(
-            functools.partial(judge, options.command, options.device), cases
-        )
+        verdicts = pool.map(functools.partial(judge, options.command, options.device), cases)
         for case, verdict in zip(cases, verdicts, strict=True):
             counts[verdict.kind] += 1
-            is_expected = (
-                verdict.kind == "refused" and suite is nodes and not options.only
-            )
+            is_expected = verdict.kind == "refused" and suite is nodes and not options.only
             if verdict.reason and not is_expected:
                 print(f"{case.name}: {verdict.kind}: {verdict.reason}", flush=True)
-    tally = ", ".join(
-        f"{counts[kind]} {kind}" for kind in ("passed", "refused", "wrong")
-    )
+    tally = ", ".join(f"{counts[kind]} {kind}" for kind in ("passed", "refused", "wrong"))
     print(f"{name}: {tally}", flush=True)
     least = nodes.LEAST if suite is nodes and not options.only else max(len(cases), 1)
     return counts["wrong"] == 0 and counts["passed"] >= least
@@ -49,13 +43,9 @@ def passes(name, options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("command", help="the path of stream-executor")
-    parser.add_argument(
-        "suites", nargs="*", help=f"of {', '.join(SUITES)}; by default all"
-    )
+    parser.add_argument("suites", nargs="*", help=f"of {', '.join(SUITES)}; by default all")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument(
-        "--only", default="", help="run the cases whose name holds this"
-    )
+    parser.add_argument("--only", default="", help="run the cases whose name holds this")
     parser.add_argument("--jobs", type=int, default=2)
     options = parser.parse_args()
     results = [passes(name, options) for name in options.suites or SUITES]

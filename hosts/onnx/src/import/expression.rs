@@ -1,6 +1,6 @@
 //! Writes the `map` for an elementwise node. Only numbers and this crate's own text go into it.
 
-use stream_executor::{DType, Value};
+use stream_executor::{DType, Layout, Tensor, Value};
 
 use super::Node;
 use crate::error::Checked;
@@ -34,6 +34,22 @@ impl<'p> Node<'_, 'p> {
         let is_scalar = |it: &&super::Known| it.tensor.len() == 1 && it.tensor.dtype().is_float();
         self.if_known(input).filter(is_scalar).map(|_| self.known_real(input)).transpose()
     }
+
+    /// An input. If it is known integers or truths that are all the same, it repeats one element.
+    fn input_or_repeated_element(&self, input: usize) -> Checked<Value<'p>> {
+        let dtype = self.dtype(input)?;
+        if let Some(known) = self.if_known(input).filter(|_| dtype.is_integer()) {
+            let bytes = known.tensor.bytes()?;
+            let mut elements = bytes.chunks_exact(dtype.size());
+            if let Some(first) = elements.next()
+                && elements.all(|element| element == first)
+            {
+                let element = Tensor::from_bytes(dtype, [], first.to_vec())?;
+                return Ok(self.constant_in(element, dtype)?.broadcast(known.tensor.shape()));
+            }
+        }
+        self.input(input)
+    }
 }
 
 impl<'p> Expression<'_, 'p> {
@@ -41,7 +57,7 @@ impl<'p> Expression<'_, 'p> {
     pub fn value(&mut self, value: Value<'p>) -> Checked<String> {
         self.shape = broadcast_shape(&self.shape, &value.shape())?;
         let name = format!("x{}", self.inputs.len());
-        self.inputs.push((name.clone(), value));
+        self.inputs.push((name.clone(), without_repeats(value)));
         Ok(name)
     }
 
@@ -55,16 +71,38 @@ impl<'p> Expression<'_, 'p> {
                 self.shape = broadcast_shape(&self.shape, &node.shape(input)?)?;
                 Ok(literal(number))
             }
-            _ => self.value(node.input(input)?),
+            _ => self.value(node.input_or_repeated_element(input)?),
         }
     }
 
-    pub fn emit(self, text: &str, dtype: DType) -> Value<'p> {
+    /// The result repeats along each axis that all operands repeat along, and is computed once for
+    /// it. So a padding mask that a model expands to all queries stays one row.
+    pub fn emit(self, text: &str, dtype: DType) -> Checked<Value<'p>> {
+        let mut computed_shape = vec![1; self.shape.len()];
+        for (_, value) in &self.inputs {
+            computed_shape = broadcast_shape(&computed_shape, &value.shape())?;
+        }
+        Ok(self.emit_in(computed_shape, text, dtype).broadcast(self.shape))
+    }
+
+    /// For a text with `index`, which may differ where its operands do not.
+    pub fn emit_indexed(self, text: &str, dtype: DType) -> Value<'p> {
+        self.emit_in(self.shape.clone(), text, dtype)
+    }
+
+    fn emit_in(&self, shape: Vec<usize>, text: &str, dtype: DType) -> Value<'p> {
         let inputs: Vec<_> =
             self.inputs.iter().map(|(name, value)| (name.as_str(), *value)).collect();
         let builder = self.node.builder();
-        let out = builder.temp(dtype, self.shape);
+        let out = builder.temp(dtype, shape);
         builder.map(text, &inputs).emit_into(out);
         out
     }
+}
+
+/// `value` with a length of 1 along the axes in which its elements only repeat.
+fn without_repeats(value: Value<'_>) -> Value<'_> {
+    let Layout { shape, strides, .. } = value.layout();
+    let repeats = |&axis: &usize| strides[axis] == 0 && shape[axis] > 1;
+    (0..shape.len()).filter(repeats).fold(value, |value, axis| value.slice(axis, 0..1))
 }

@@ -104,5 +104,5 @@ fn prelu<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
     let mut map = node.expression();
     let x = map.input(0)?;
     let slope = map.input(1)?;
-    Ok(map.emit(&format!("select({x} < 0, {x} * {slope}, {x})"), node.dtype(0)?).into())
+    Ok(map.emit(&format!("select({x} < 0, {x} * {slope}, {x})"), node.dtype(0)?)?.into())
 }

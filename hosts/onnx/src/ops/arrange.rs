@@ -248,9 +248,8 @@ fn trilu<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
         if node.has(1) { map.value(node.input(1)?.reshape([]))? } else { "0".to_owned() };
     let comparison = if node.int("upper", 1)? != 0 { ">=" } else { "<=" };
     let distance = format!("index({}) - index({})", x.rank() - 1, x.rank() - 2);
-    Ok(map
-        .emit(&format!("select({distance} {comparison} {diagonal}, {name}, 0)"), x.dtype())
-        .into())
+    let text = format!("select({distance} {comparison} {diagonal}, {name}, 0)");
+    Ok(map.emit_indexed(&text, x.dtype()).into())
 }
 
 /// Reverses the first `lengths` steps of each sequence of `x`, which is `[steps, batch, ..]`.

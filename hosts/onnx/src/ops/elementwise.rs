@@ -88,7 +88,7 @@ fn binary<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
         "Mod" => call(if node.flag("fmod")? { "rem" } else { "mod" }),
         _ => call(if node.text("direction", "")? == "LEFT" { "shift_left" } else { "shift_right" }),
     };
-    Ok(map.emit(&text, dtype).into())
+    Ok(map.emit(&text, dtype)?.into())
 }
 
 /// The square of the first input. It is `f32` in a model that runs in 16 bits, where it could
@@ -119,7 +119,7 @@ fn power<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
     // An `f32` would round an integer result.
     let is_mixed = dtype.is_integer() && node.dtype(1)?.is_float();
     let exponent = if is_mixed { map.value(node.input_in(1, DType::F64)?)? } else { map.input(1)? };
-    Ok(map.emit(&format!("pow({base}, {exponent})"), dtype).into())
+    Ok(map.emit(&format!("pow({base}, {exponent})"), dtype)?.into())
 }
 
 fn variadic<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
@@ -139,7 +139,7 @@ fn variadic<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
             "Mean" if next + 1 == count => format!("({a} + {b}) / {count}"),
             _ => format!("{a} + {b}"),
         };
-        result = Some(map.emit(&text, dtype));
+        result = Some(map.emit(&text, dtype)?);
     }
     Ok(result.map_or_else(|| node.input(0), Ok)?.into())
 }
@@ -148,7 +148,7 @@ fn select<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
     let dtype = common_type(node, 1..3)?;
     let mut map = node.expression();
     let text = format!("select({}, {}, {})", map.input(0)?, map.input(1)?, map.input(2)?);
-    Ok(map.emit(&text, dtype).into())
+    Ok(map.emit(&text, dtype)?.into())
 }
 
 fn clip<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
@@ -162,7 +162,7 @@ fn clip<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
             text = format!("{function}({text}, {})", map.input(input)?);
         }
     }
-    Ok(map.emit(&text, dtype).into())
+    Ok(map.emit(&text, dtype)?.into())
 }
 
 fn cast_to<'p>(node: &Node<'_, 'p>, dtype: DType) -> Lowered<'p> {

@@ -3,12 +3,15 @@
 //! An index that is out of range is an error only if it is one known number. On the device, a gather
 //! clamps it, and a scatter drops it.
 
+use std::ops::Range;
+
 use stream_executor::{DType, ScatterMode};
 
 use super::layout::{Arrange, check_rank, length_of};
 use super::{Floats, Lowered, Op, op};
 use crate::error::{Checked, require};
 use crate::import::Node;
+use crate::limits::MAX_FOLDED_IN_NODE;
 
 const REDUCTION: &str = "reduction=none|add|mul|max|min";
 
@@ -38,10 +41,34 @@ fn gather<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
             (-length..length).contains(&index),
             "it takes index {index} of an axis of {length}"
         );
-        let slice = table.at(axis, index.rem_euclid(length) as usize);
-        return Ok(indices.iter().fold(slice, |slice, _| slice.unsqueeze(axis)).into());
+    }
+    if let Some(run) = consecutive_positions(node, &table.shape()[axis..=axis])? {
+        let mut shape = table.shape();
+        shape.splice(axis..=axis, indices);
+        return Ok(table.slice(axis, run).reshape(shape).into());
     }
     Ok(table.gather_along(axis, node.input(1)?).count_from_end().emit().into())
+}
+
+/// The positions that the node's indices name, if they are known and each follows the one before.
+/// The gather is then a slice. An index has a coordinate for each of `lengths`, and its position
+/// counts through those axes as if they were one.
+fn consecutive_positions(node: &Node<'_, '_>, lengths: &[usize]) -> Checked<Option<Range<usize>>> {
+    if node.if_known(1).is_none_or(|known| known.tensor.len() > MAX_FOLDED_IN_NODE) {
+        return Ok(None);
+    }
+    let position_of = |index: &[i64]| {
+        index.iter().zip(lengths).try_fold(0_usize, |outer, (&coordinate, &length)| {
+            let within = if coordinate < 0 { coordinate + length as i64 } else { coordinate };
+            let within = usize::try_from(within).ok().filter(|&within| within < length)?;
+            outer.checked_mul(length)?.checked_add(within)
+        })
+    };
+    let coordinates = node.known_ints(1)?;
+    let positions = coordinates.chunks_exact(lengths.len()).map(position_of);
+    let Some(first) = positions.clone().next().flatten() else { return Ok(None) };
+    let run = first..first + positions.len();
+    Ok(positions.eq(run.clone().map(Some)).then_some(run))
 }
 
 fn gather_elements<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
@@ -52,7 +79,17 @@ fn gather_elements<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
 
 fn gather_nd<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
     let batch_axes = node.size("batch_dims", 0)?;
-    Ok(node.input(0)?.gather_nd(batch_axes, node.input(1)?).count_from_end().emit().into())
+    let table = node.input(0)?;
+    if let Some((&depth, index_shape)) = node.shape(1)?.split_last()
+        && batch_axes == 0
+        && (1..=table.rank()).contains(&depth)
+        && let Some(run) = consecutive_positions(node, &table.shape()[..depth])?
+    {
+        let shape = [index_shape, &table.shape()[depth..]].concat();
+        check_rank(shape.len())?;
+        return Ok(table.flatten(depth).slice(0, run).reshape(shape).into());
+    }
+    Ok(table.gather_nd(batch_axes, node.input(1)?).count_from_end().emit().into())
 }
 
 fn scatter_mode(node: &Node<'_, '_>) -> Checked<ScatterMode> {

@@ -257,5 +257,5 @@ fn affine_grid<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
         };
         text += &format!(" + {} * ({coordinate})", column(number)?);
     }
-    Ok(map.emit(&text, theta.dtype()).into())
+    Ok(map.emit_indexed(&text, theta.dtype()).into())
 }
