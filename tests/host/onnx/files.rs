@@ -8,6 +8,7 @@ use stream_executor::Result;
 use stream_executor_onnx::{Dimension, Model};
 
 use super::writer::*;
+use super::{assert_error, only_x, parse, session, y_of};
 
 /// A model that adds the two weights `w` to `x`.
 fn adding(w: Message) -> Message {

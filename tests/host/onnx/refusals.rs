@@ -4,6 +4,7 @@ use stream_executor::Result;
 use stream_executor_onnx::limits::{MAX_FIELDS, MAX_NESTING};
 use stream_executor_onnx::{ImportOptions, Imported, Model, Signature};
 
+use super::assert_error;
 use super::writer::*;
 
 fn from_x(nodes: impl IntoIterator<Item = Message>) -> Message {

@@ -5,6 +5,7 @@ use stream_executor_mock::{CallKind, Fault};
 use stream_executor_onnx::{ImportOptions, Model, Precision, Session, SessionOptions, Signature};
 
 use super::writer::*;
+use super::{assert_error, only_x, parse, session, y_of};
 use crate::support::mock;
 
 const WIDTH: usize = 256;
@@ -204,4 +205,24 @@ fn a_decoders_cache_stays_on_the_device() {
     session.run(&step(&[0.0; FEATURES], 1)).unwrap();
     let moved: usize = mock.calls().iter().map(|call| call.bytes).sum();
     assert!(moved < 4 * ROOM * FEATURES, "{:?}", mock.calls());
+}
+
+#[test]
+fn random_numbers_follow_the_seed_and_differ_between_runs_and_nodes() {
+    const COUNT: usize = 4096;
+    let nodes = [node("y = RandomUniformLike x"), node("z = RandomNormalLike x")];
+    let model = parse(graph([port("x", FLOAT, "count")], nodes, "y z"));
+    let inputs = only_x(&[COUNT], &[0.0; COUNT]);
+    let mut first = session(&model);
+    let outputs = first.run(&inputs).unwrap();
+    let [uniform, normal] = ["y", "z"].map(|it| outputs.get(it).unwrap().to_vec::<f32>().unwrap());
+
+    let moment = |values: &[f32], power| {
+        values.iter().map(|value| value.powi(power)).sum::<f32>() / COUNT as f32
+    };
+    assert!(uniform.iter().all(|value| (0.0..1.0).contains(value)));
+    assert!((moment(&uniform, 1) - 0.5).abs() < 0.02);
+    assert!(moment(&normal, 1).abs() < 0.06 && (moment(&normal, 2) - 1.0).abs() < 0.1);
+    assert_ne!(y_of(first.run(&inputs)), uniform);
+    assert_eq!(y_of(session(&model).run(&inputs)), uniform);
 }

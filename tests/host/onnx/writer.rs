@@ -1,8 +1,5 @@
 //! Writes the messages of `onnx.proto`, whether they make sense or not.
 
-use stream_executor::{Error, Result, Tensor, Tensors};
-use stream_executor_onnx::{Model, Session, SessionOptions};
-
 pub const FLOAT: i64 = 1;
 pub const INT32: i64 = 6;
 pub const INT64: i64 = 7;
@@ -125,27 +122,4 @@ pub fn function(name: &str, nodes: impl IntoIterator<Item = Message>) -> Message
 pub fn model(graph: Message) -> Message {
     let opsets = [opset("", 21), opset("com.microsoft", 1), opset("local", 1)];
     Message::default().int(1, 10).bytes(7, graph).each(8, opsets)
-}
-
-pub fn parse(graph: Message) -> Model {
-    Model::from_bytes(&model(graph).0).unwrap()
-}
-
-pub fn session(model: &Model) -> Session {
-    Session::new(model, &crate::support::cpu(), SessionOptions::default()).unwrap()
-}
-
-pub fn only_x(shape: &[usize], values: &[f32]) -> Tensors {
-    Tensors::from_iter([("x", Tensor::new(shape, values).unwrap())])
-}
-
-pub fn y_of(outputs: Result<Tensors>) -> Vec<f32> {
-    outputs.unwrap().get("y").unwrap().to_vec().unwrap()
-}
-
-#[track_caller]
-pub fn assert_error<T>(result: Result<T>, code: &str, expected: &str) -> Error {
-    let error = result.err().expect("it has to fail");
-    assert!(error.code() == code && error.to_string().contains(expected), "{error:?}");
-    error
 }
