@@ -12,7 +12,7 @@ pub struct ThunkInfo {
     /// Its op.
     pub op: String,
     /// The op of the plan that does its work. Where a pass has rewritten it, that is another op:
-    /// the `map` that ends a spelled-out norm is planned as a `layer_norm`.
+    /// the `map` that ends a spelled-out norm is planned as a `norm`.
     pub planned_op: String,
     /// The provider that built its plan, or `host`.
     pub provider: String,

@@ -72,9 +72,11 @@ impl<'m, 'p> Draft<'m, 'p> {
     }
 
     fn constant(&self, Known { tensor, stored }: &Known, dtype: DType) -> Checked<Value<'p>> {
-        let name = match stored {
+        // Exporters store a scalar again for each use. Named by its value, it is one buffer, and the
+        // compiler sees that two nodes compute the same.
+        let name = match stored.filter(|_| tensor.len() > 1) {
             Some(ValueId(id)) => {
-                let own = &self.model.values[*id].name;
+                let own = &self.model.values[id].name;
                 format!("onnx:{id}:{dtype}:{}", &own[..own.floor_char_boundary(200)])
             }
             None => {
