@@ -103,6 +103,7 @@ fn spelled_norm(x: Value<'_>) -> Value<'_> {
 }
 
 /// Attention has no `f64` form. Equal scores and values in eighths keep it exact in `f32`.
+/// `host/patterns.rs` has the cases whose scores differ.
 fn spelled_attention<'p>(queries: Value<'p>, values: Value<'p>) -> Value<'p> {
     let keys = queries.builder().fill(F32, [SIDE, SIDE], "0");
     let scores = queries.cast(F32).matmul(keys).emit() * 0.5;

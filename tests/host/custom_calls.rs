@@ -203,3 +203,10 @@ fn each_mistake_in_a_files_call_names_its_field() {
         assert_invalid(file(&fields[1..fields.len() - 1]), expected);
     }
 }
+
+#[test]
+fn a_built_in_library_refuses_the_newer_ops_of_another_kind() {
+    let program = call(&Kind::DNN, "scan", |call, _| call.set("axis", 0)).unwrap();
+    let error = program.initialize(&cpu(), &Tensors::new()).unwrap_err();
+    assert!(error.to_string().contains("is of the kind `kernels`"), "{error}");
+}

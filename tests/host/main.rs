@@ -8,6 +8,7 @@ mod eager;
 mod endurance;
 mod exhaustive;
 mod expectations;
+mod extremes;
 mod fusion;
 #[path = "../host_op_cases.rs"]
 mod host_op_cases;

@@ -26,6 +26,13 @@ fn dumps(program: &Program, device: &Device) -> Vec<String> {
     dumps.take().iter().map(|dump| dump.split_once('\n').unwrap().1.to_owned()).collect()
 }
 
+fn ran(pass: Pass, program: &Program, device: &Device, options: Options) -> bool {
+    let dumps = Dumps::default();
+    let device = device.with_options(dumps.record(options));
+    program.initialize(&device, &random_programs::data()).unwrap();
+    dumps.take().iter().any(|dump| dump.starts_with(&format!("after {pass}:")))
+}
+
 /// What `Options::dump_passes` has shown.
 #[derive(Default)]
 pub struct Dumps(Arc<Mutex<Vec<String>>>);
@@ -62,6 +69,8 @@ fn random_programs_compute_the_same_with_and_without_each_pass() {
             assert_agrees(&[pass]);
             let others: Vec<_> = Pass::ALL.iter().copied().filter(|&it| it != pass).collect();
             assert!(!assert_agrees(&others).iter().any(|thunk| is_work_of(pass, thunk)));
+            let skipping = Options::default().skip_pass(pass);
+            assert!(seed > 0 || !ran(pass, &program, &device, skipping));
         }
     }
     assert!(rewrites.iter().all(|&count| count > PROGRAMS / 5), "{rewrites:?}");

@@ -35,6 +35,7 @@ impl<'p> Graph<'p> {
                 built_expression: None,
                 origins: smallvec![position],
                 helps: None,
+                may_overflow: false,
                 stage: Stage::Execute,
                 is_rewritten: false,
                 is_pinned: pinned.contains(&position),

@@ -74,6 +74,8 @@ pub(super) struct Instruction<'p> {
     pub origins: SmallVec<[usize; 2]>,
     /// For a helper, which a pass has added, the position of the thunk whose operand it computes.
     pub helps: Option<usize>,
+    /// Whether it scales `f16` weights, which may then overflow where the program's product did not.
+    pub may_overflow: bool,
     pub stage: Stage,
     /// Whether a library is asked for anything but what the program says.
     pub is_rewritten: bool,
@@ -210,6 +212,7 @@ impl<'p> Instruction<'p> {
             built_expression: Some(Box::new(expression)),
             origins: SmallVec::new(),
             helps: Some(helps),
+            may_overflow: false,
             stage,
             is_rewritten: true,
             is_pinned: false,

@@ -44,6 +44,8 @@ pub(crate) struct LoweredThunk<'p> {
     pub origins: SmallVec<[usize; 2]>,
     /// For a helper, the position of the thunk whose operand it computes.
     pub helps: Option<usize>,
+    /// Whether its `f16` result has to be checked for values that are not finite.
+    pub may_overflow: bool,
     position: usize,
     pub stage: Stage,
     pub(super) is_rewritten: bool,
@@ -78,9 +80,17 @@ pub(super) fn lower<'p>(mut graph: Graph<'p>, program: &'p Program) -> Result<Mo
         } else {
             to_node(&graph, &instruction).map(Cow::Owned)
         };
-        let Instruction { origins, helps, stage, is_rewritten, .. } = instruction;
+        let Instruction { origins, helps, may_overflow, stage, is_rewritten, .. } = instruction;
         let node = node.map_err(|invalid| compiler_bug(position, invalid))?;
-        thunks.push(LoweredThunk { node, origins, helps, position, stage, is_rewritten });
+        thunks.push(LoweredThunk {
+            node,
+            origins,
+            helps,
+            may_overflow,
+            position,
+            stage,
+            is_rewritten,
+        });
     }
     let derived = hash_derived(&graph.buffers, &thunks);
     let buffers = Buffers { specs: graph.buffers, derived };

@@ -14,7 +14,7 @@ const MAX_SUMMANDS: usize = 6;
 /// Nor do they have a higher power of an atom.
 const MAX_POWER: i32 = 3;
 
-/// The power of each atom in a product. None is 0.
+/// The power of each atom in a product.
 pub(super) type Monomial = BTreeMap<TermId, i32>;
 
 /// The coefficient of each monomial.
@@ -78,7 +78,6 @@ impl Polynomial {
                 for (&atom, power) in right {
                     *monomial.entry(atom).or_default() += power;
                 }
-                monomial.retain(|_, power| *power != 0);
                 *product.0.entry(monomial).or_default() += left_coefficient * right_coefficient;
             }
         }
@@ -99,7 +98,8 @@ impl Polynomial {
             && coefficients.all(|(a, b)| (a - b).abs() <= tolerance * b.abs())
     }
 
-    fn negated(&self) -> Self {
+    #[must_use]
+    pub fn negated(&self) -> Self {
         self.times(&Self::number(-1.0))
     }
 
@@ -110,9 +110,11 @@ impl Polynomial {
         Some(Self::product(coefficient.recip(), powers))
     }
 
-    fn is_small(&self) -> bool {
-        self.0.len() <= MAX_SUMMANDS
-            && self.monomials().flatten().all(|(_, power)| power.abs() <= MAX_POWER)
+    /// Whether it may still be one of the formulas. None has a power that cancels, as in `z / z`,
+    /// which is not 1 for every `z`.
+    fn is_plausible(&self) -> bool {
+        let mut powers = self.monomials().flatten().map(|(_, power)| power.abs());
+        self.0.len() <= MAX_SUMMANDS && powers.all(|power| (1..=MAX_POWER).contains(&power))
     }
 }
 
@@ -130,7 +132,7 @@ impl<F: FnMut(TermId) -> Part> Expansion<F> {
         match (self.resolve)(id) {
             Part::Number(value) => Some(Polynomial::number(value)),
             Part::Atom(atom) => Some(Polynomial::product(1.0, [(atom, 1)])),
-            Part::Term(id, term) => self.expand_term(id, term).filter(Polynomial::is_small),
+            Part::Term(id, term) => self.expand_term(id, term).filter(Polynomial::is_plausible),
         }
     }
 

@@ -14,10 +14,12 @@ use super::graph::{Graph, Instruction, Tensor, ValueId};
 use super::polynomial::Part;
 use super::uses::Uses;
 use super::views::compose_positions;
-use crate::{DType, Layout};
+use crate::{Attribute, DType, Layout};
 
 /// The most casts and copies in a row that are looked through.
 const MAX_CASTS: usize = 8;
+/// No step of a layer has a longer expression, and each root would parse one again.
+const MAX_EXPRESSION_BYTES: usize = 320;
 
 pub(super) struct Trace<'g, 'p> {
     graph: &'g Graph<'p>,
@@ -88,11 +90,14 @@ impl<'g, 'p> Trace<'g, 'p> {
     }
 
     fn inline_writer(&mut self, id: TermId) -> Option<TermId> {
-        let map = self.writer(id)?;
+        let map = self.writer(id).filter(|map| !is_long(map))?;
         let expression = map.expression()?;
         let Tensor { value, view } = self.tensor(id)?.clone();
         let made = &map.edge("out")?.view;
-        if expression.arithmetic.is_integer() {
+        // A program that widens a step to `f64` needs the range or the bits.
+        let root_type = self.graph.instructions[self.root].edge("out")?.view.dtype;
+        let is_widened = expression.arithmetic == DType::F64 && root_type != DType::F64;
+        if expression.arithmetic.is_integer() || is_widened {
             return None;
         }
         if expression.has_index() && !view.is_same_view(made) {
@@ -174,4 +179,8 @@ impl<'g, 'p> Trace<'g, 'p> {
         let writer = self.tensor(id).and_then(|tensor| self.uses[tensor.value].definition);
         self.opened.extend(writer);
     }
+}
+
+fn is_long(map: &Instruction<'_>) -> bool {
+    matches!(map.attribute("expr"), Some(Attribute::Text(text)) if text.len() > MAX_EXPRESSION_BYTES)
 }

@@ -58,9 +58,7 @@ pub(super) fn reshape(view: &Layout, shape: &[usize]) -> Option<Layout> {
 
 /// The view that has these axes of `view`, in this order.
 pub(super) fn select_axes(view: &Layout, axes: &[usize]) -> Layout {
-    let shape: Vec<_> = axes.iter().map(|&axis| view.shape[axis]).collect();
-    let strides: Vec<_> = axes.iter().map(|&axis| view.strides[axis]).collect();
-    Layout::strided(view.dtype, shape, strides).at(view.offset)
+    view.with_axes(axes.iter().copied())
 }
 
 /// The axes that are longer than 1.

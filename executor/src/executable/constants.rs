@@ -15,7 +15,7 @@ use crate::planning::lowered::{LoweredOp, Preparation};
 use crate::program::Role;
 use crate::runtime::allocator::Block;
 use crate::runtime::order::Claim;
-use crate::{Layout, Program, Result};
+use crate::{Buffer, DType, Error, Layout, Program, Result, f16};
 
 /// The memory of each form of a constant that some thunk reads.
 pub(super) struct Constants<'a>(HashMap<Form<'a>, Block>);
@@ -184,7 +184,23 @@ impl<'a> Loader<'a, '_, '_> {
         // lowered for those views with none prepared, and `run_now` returns after the work.
         device.run_now(&mut claims, |stream| unsafe {
             op.enqueue(stream, |index| addresses[index], scratch.address)
-        })
+        })?;
+        let mut written = node.operands().filter(|(operand, _)| operand.is_written());
+        if thunk.may_overflow {
+            written.try_for_each(|(_, it)| self.check_finite(it))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Fails if a buffer of `f16` weights that a pass has scaled holds an infinity or a NaN.
+    fn check_finite(&mut self, buffer: usize) -> Result<()> {
+        let len = self.compiled.buffers.specs[buffer].elements();
+        let weights = Buffer::within(self.source(buffer)?, DType::F16, len, &self.store.device);
+        if weights.to_vec::<f16>()?.iter().all(|weight| weight.is_finite()) {
+            return Ok(());
+        }
+        Err(Error::data("a weight", "is past the range of f16 once it is scaled"))
     }
 
     /// The memory of a whole buffer: a tensor's copy, or room for folded thunks to fill.

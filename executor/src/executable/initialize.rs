@@ -47,17 +47,17 @@ impl Program {
         let start = Instant::now();
         let compiled = compile(self, &device, &libraries)?;
         let has_folded = !compiled.folded.is_empty();
-        match self.load(compiled, &libraries, store) {
-            Err(error @ Error::OutOfMemory { .. }) if has_folded => {
-                tracing::warn!("folding no constants, since their results do not fit: {error}");
-                let time_left = device.options().tuning_budget.saturating_sub(start.elapsed());
-                let options = device.options().clone().tuning_budget(time_left);
-                let options = options.skip_pass(Pass::ConstantFolding);
-                let unfolded = compile(self, &device.with_options(options), &libraries)?;
-                self.load(unfolded, &libraries, store)
-            }
-            outcome => outcome,
-        }
+        let may_overflow = compiled.folded.iter().any(|folded| folded.thunk.may_overflow);
+        let (pass, error) = match self.load(compiled, &libraries, store) {
+            Err(error @ Error::OutOfMemory { .. }) if has_folded => (Pass::ConstantFolding, error),
+            Err(error @ Error::InvalidData { .. }) if may_overflow => (Pass::ScaleFolding, error),
+            outcome => return outcome,
+        };
+        tracing::warn!("skipping the pass `{pass}`, since its results do not fit: {error}");
+        let time_left = device.options().tuning_budget.saturating_sub(start.elapsed());
+        let options = device.options().clone().tuning_budget(time_left).skip_pass(pass);
+        let unfolded = compile(self, &device.with_options(options), &libraries)?;
+        self.load(unfolded, &libraries, store)
     }
 
     /// Gives a compiled program its memory, its constants and its graphs.

@@ -204,7 +204,7 @@ mod tests {
             let expected = if dtype.is_integer() { 1.0 } else { 1.5 };
             assert_eq!(array.real(0), expected, "{dtype}");
             let whole: u8 = if dtype == DType::Bool { 1 } else { 3 };
-            assert_eq!(array.real(1), whole.into(), "{dtype}");
+            assert_eq!(array.real(1), f64::from(whole), "{dtype}");
             assert_eq!(array.integer(1), whole.into(), "{dtype}");
         }
     }

@@ -96,7 +96,11 @@ fn integer_binary(op: Binary, a: i128, b: i128, dtype: DType) -> Result<i128> {
         Binary::Rem | Binary::Mod if b == 0 => 0,
         Binary::Rem => a % b,
         Binary::Mod => (a % b + b) % b,
-        Binary::Pow if b < 0 => truncate((a as f64).powi(b as i32 % 2 - 2).trunc(), dtype),
+        Binary::Pow if b < 0 => {
+            // Once it is truncated, a negative power depends only on whether it is even.
+            let exponent = if b % 2 == 0 { -2 } else { -3 };
+            truncate((a as f64).powi(exponent).trunc(), dtype)
+        }
         Binary::Pow => {
             let bits = (0..64).rev().map(|bit| if b >> bit & 1 == 1 { a } else { 1 });
             bits.fold(1i128, |power, factor| power.wrapping_mul(power).wrapping_mul(factor))

@@ -74,11 +74,12 @@ pub(super) fn integer_gemm(operands: &mut Operands<'_>, op: &IntegerGemm) {
 pub(super) fn attention_score(op: &Attention, product: f64, mask: impl FnOnce() -> f64) -> f64 {
     let scaled = op.scale * product;
     let score = op.softcap.map_or(scaled, |cap| cap * (scaled / cap).tanh());
-    match &op.mask {
-        None => score,
-        Some(operand) if operand.dtype != DType::Bool => score + mask(),
-        Some(_) if mask() == 0.0 => f64::NEG_INFINITY,
-        Some(_) => score,
+    let Some(operand) = &op.mask else { return score };
+    match (operand.dtype == DType::Bool, mask()) {
+        (true, 0.0) => f64::NEG_INFINITY,
+        (true, _) => score,
+        (false, bias) if bias <= Attention::MAX_HIDING_BIAS.into() => bias,
+        (false, bias) => score + bias,
     }
 }
 

@@ -27,7 +27,7 @@ impl Plugin for CpuPlugin {
     fn register(&self, registrar: &mut Registrar<'_>) -> Result<()> {
         registrar.platform("cpu", 0, platform::Cpu);
         for kind in Kind::STANDARD {
-            registrar.factory("cpu", kind, "cpu", ops::Ops);
+            registrar.factory("cpu", kind, "cpu", ops::Ops(kind.clone()));
         }
         registrar.factory("cpu", &Kind::COLLECTIVES, "cpu", collectives::Collectives);
         Ok(())

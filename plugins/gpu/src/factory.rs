@@ -46,7 +46,7 @@ impl Factory for GpuFactory {
         let library = context.enter(|| {
             let kernels = Kernels::new(context)?;
             let vendor_library = self.open_vendor_library(vendor, context)?;
-            GpuLibrary::new(context, kernels, vendor_library, self.loaded_kind())
+            GpuLibrary::new(self.kind, context, kernels, vendor_library, self.loaded_kind())
         })?;
         Ok(Box::new(library))
     }

@@ -242,8 +242,20 @@ impl Typer {
     /// Gives the type of the result.
     fn write_steps(&mut self) -> DType {
         let root = self.nodes.len() - 1;
-        for index in 0..root {
+        // A `select` between an integer and a float stores each as it would store a float.
+        let mut is_mixed_branch = vec![false; self.nodes.len()];
+        for node in self.nodes.iter().filter(|it| it.step == Step::Select && it.integer.is_none()) {
+            for &branch in &node.operands[1..] {
+                is_mixed_branch[branch] = true;
+            }
+        }
+        for (index, &is_mixed_branch) in is_mixed_branch[..root].iter().enumerate() {
             self.write_node(index);
+            if let Node { dtype, want: Some(Want::Truncated(wanted)), .. } = self.nodes[index]
+                && is_mixed_branch
+            {
+                self.saturate(dtype, wanted);
+            }
             self.write_conversion(index);
         }
         self.write_node(root);
@@ -370,6 +382,11 @@ mod tests {
             ("select(x > 0, n, -1)", I64, "x:f32 0 >:f32 as:i64 n:i64 1 -:i64 select:i64"),
             ("select(x > 0, n, x)", I64, "x:f32 0 >:f32 as:i64 n:i64 x:f32 as:i64 select:i64"),
             ("(n == 3) * x", F32, "n:i64 3 ==:i64 as:f32 x:f32 *:f32"),
+            (
+                "select(x, n, x)",
+                U64,
+                "x:f32 0 !=:f32 as:u64 n:i64 0 max:i64 as:u64 x:f32 as:u64 select:u64",
+            ),
             ("n / 2", I64, "n:i64 2 div:i64"),
             ("n + 1", U8, "n:i64 1 +:i64 0 max:i64 255 min:i64"),
         ] {

@@ -28,7 +28,7 @@ pub struct Attention {
     pub scale: f64,
     pub precision: Precision,
     /// Broadcast to `[batch, heads, queries, keys]`. It says which keys are seen if it is `bool`,
-    /// and is added to the scores otherwise.
+    /// and is added to the scores otherwise; but see [`Self::MAX_HIDING_BIAS`].
     pub mask: Option<Operand>,
     /// How many keys a query sees up to the one that it lines up with, that one included.
     pub window: Option<usize>,
@@ -86,13 +86,17 @@ impl Attention {
         })
     }
 
+    /// A mask's value up to this takes the place of its score, so it hides even a NaN. An `f32` sum
+    /// would keep next to nothing of an ordinary score either.
+    pub const MAX_HIDING_BIAS: f32 = -536_870_912.0;
+
     /// Whether it has a mask, a window or a soft cap.
-    pub fn is_masked(&self) -> bool {
+    pub fn alters_scores(&self) -> bool {
         self.mask.is_some() || self.window.is_some() || self.softcap.is_some()
     }
 
     pub(super) fn into_op(self) -> Op {
-        if self.is_masked() { Op::MaskedAttention(self) } else { Op::Attention(self) }
+        if self.alters_scores() { Op::MaskedAttention(self) } else { Op::Attention(self) }
     }
 }
 

@@ -210,6 +210,16 @@ impl Schema {
         (schema.kind == *kind || RESERVED.contains(&op)).then_some(schema)
     }
 
+    /// Refuses an op of the format that belongs to another kind. The executor takes that for the
+    /// library's own op, and so does not keep its empty results away.
+    pub fn require_in_library(kind: &Kind, op: &str) -> Result<(), Invalid> {
+        let schema = Self::of(op)?;
+        if Self::in_library(kind, op).is_some() {
+            return Ok(());
+        }
+        Err(Invalid::new("op", format!("is of the kind `{}`, and not of `{kind}`", schema.kind)))
+    }
+
     /// What the op does with `field`, if that is one of its operands.
     pub fn access(&self, field: &str) -> Option<Access> {
         if self.writes.contains(&field) {

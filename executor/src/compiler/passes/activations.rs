@@ -35,7 +35,9 @@ fn with_activations(map: &Instruction<'_>) -> Option<Expression> {
     if !expression.terms.iter().any(is_gate) {
         return None;
     }
-    let matcher = Matcher { terms: &expression.terms, dtype: map.edge("out")?.view.dtype };
+    let floats = map.reads().map(|edge| edge.view.dtype).filter(|dtype| dtype.is_float());
+    let dtype = floats.min_by_key(|dtype| dtype.size())?;
+    let matcher = Matcher { terms: &expression.terms, dtype };
     let mut is_changed = false;
     let rewritten = expression.rewritten(|id, term| {
         let activation = matcher.activation(id);
@@ -47,7 +49,7 @@ fn with_activations(map: &Instruction<'_>) -> Option<Expression> {
 
 struct Matcher<'e> {
     terms: &'e Terms,
-    /// The type of the map's result, to which the constants may have been rounded.
+    /// The narrowest float type of the map's inputs, to which the constants may have been rounded.
     dtype: DType,
 }
 
@@ -148,6 +150,7 @@ mod tests {
             (F32, "0.5 * x * (1 + erf(x / 1.41))"),
             (F32, "0.5 * x * (1 + tanh(0.7978845608 * x))"),
             (F32, "abs(x) * sigmoid(x)"),
+            (F32, "x * cos(x) * sigmoid(x) / cos(x)"),
             (F32, "x / (1 + exp(x))"),
             (F32, "x / (2 + exp(-x))"),
             (F64, "0.5 * x * (1 + erf(x / 1.4142135381698608))"),

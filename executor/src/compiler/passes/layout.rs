@@ -75,10 +75,10 @@ pub(super) fn run(graph: &mut Graph<'_>) {
 fn choose_views(graph: &Graph<'_>, spec: &BufferSpec, places: &[Place]) -> Option<Vec<Layout>> {
     let operands = places.iter().map(|place| {
         let instruction = &graph.instructions[place.instruction];
-        Operand { instruction, edge: &instruction.edges[place.edge] }
+        BufferUse { instruction, edge: &instruction.edges[place.edge] }
     });
-    let preferred = operands.clone().filter_map(Operand::preferred_view);
-    let inherited = operands.clone().filter_map(Operand::view_in_input_order);
+    let preferred = operands.clone().filter_map(BufferUse::preferred_view);
+    let inherited = operands.clone().filter_map(BufferUse::view_in_input_order);
     for wanted in preferred.chain(inherited).take(MAX_CANDIDATES) {
         let Some(addresses) = new_addresses(&wanted, spec) else { continue };
         if addresses.is_dense() {
@@ -93,12 +93,12 @@ fn choose_views(graph: &Graph<'_>, spec: &BufferSpec, places: &[Place]) -> Optio
 }
 
 #[derive(Clone, Copy)]
-struct Operand<'g, 'p> {
+struct BufferUse<'g, 'p> {
     instruction: &'g Instruction<'p>,
     edge: &'g Edge<'p>,
 }
 
-impl Operand<'_, '_> {
+impl BufferUse<'_, '_> {
     fn is_flexible(self) -> bool {
         FLEXIBLE_OPS.iter().any(|op| self.instruction.is_op(op))
     }

@@ -45,7 +45,7 @@ pub(super) fn merge<'p>(
     if made.dtype.is_integer() && made.dtype != DType::Bool && inner.arithmetic.is_float() {
         return None;
     }
-    if needs_cast(pair, &inner, &outer, made.dtype) {
+    if needs_cast(producer, &inner, made.dtype) {
         produced = merged.terms.add(Term::Unary(Unary::cast_to(made.dtype)?, [produced]));
     }
     let outer_input = |edge: &Edge<'_>| {
@@ -84,8 +84,7 @@ pub(super) fn merge<'p>(
 
 /// Whether the merged map has to convert the producer's result as storing it did. Without that it
 /// might keep more bits, or be computed in integers where it was a float.
-fn needs_cast(pair: Pair<'_, '_>, inner: &Expression, outer: &Expression, stored: DType) -> bool {
-    let Pair { producer, consumer, value } = pair;
+fn needs_cast(producer: &Instruction<'_>, inner: &Expression, stored: DType) -> bool {
     if stored != inner.arithmetic {
         return true;
     }
@@ -94,17 +93,7 @@ fn needs_cast(pair: Pair<'_, '_>, inner: &Expression, outer: &Expression, stored
         return inner_types.contains(&DType::U64);
     }
     let as_integer = inner.typed(&inner_types, DType::I64);
-    if as_integer.is_some_and(|typed| !typed.result().is_integer()) {
-        return false;
-    }
-    // Integers could give the producer's result, which matters if the consumer would use them.
-    let typed_with = |produced: DType| {
-        let type_of =
-            |edge: &Edge<'_>| if edge.value == value { produced } else { edge.view.dtype };
-        let inputs: Vec<_> = consumer.reads().map(type_of).collect();
-        outer.typed(&inputs, consumer.edge("out")?.view.dtype)
-    };
-    typed_with(stored) != typed_with(DType::I64)
+    as_integer.is_none_or(|typed| typed.result().is_integer())
 }
 
 /// Whether writing `out` may overwrite an element of `input` before it is read.

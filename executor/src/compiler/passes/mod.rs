@@ -61,10 +61,10 @@ fn prerequisites(pass: Pass) -> &'static [Pass] {
     match pass {
         Pass::Attention | Pass::Norms | Pass::Activations => &[Pass::Fusion],
         Pass::ScaleFolding | Pass::ProductMerging => &[Pass::Fusion, Pass::ConstantFolding],
+        Pass::Layout => &[Pass::CopyElimination],
         Pass::DeadCode
         | Pass::CopyElimination
         | Pass::CommonSubexpressions
-        | Pass::Layout
         | Pass::ConstantFolding
         | Pass::Fusion => &[],
     }

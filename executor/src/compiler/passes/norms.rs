@@ -184,8 +184,7 @@ impl<'p> Matcher<'_, 'p> {
         let bias = shift.and_then(|monomial| monomial.keys().next().copied());
 
         let mode = if mean.is_some() { NormMode::Layer } else { NormMode::Rms };
-        let centered = Polynomial::product(1.0, [(x, 1)])
-            .plus(mean.unwrap_or_default().times(&Polynomial::number(-1.0)));
+        let centered = Polynomial::product(1.0, [(x, 1)]).plus(mean.unwrap_or_default().negated());
         let factors = scale.map(|atom| (atom, 1)).into_iter();
         let factor = Polynomial::product(1.0, factors.chain([(deviation.atom, deviation.power)]));
         let shift = bias.map(|atom| Polynomial::product(1.0, [(atom, 1)]));

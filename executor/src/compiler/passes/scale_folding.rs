@@ -17,7 +17,7 @@ use crate::compiler::graph::{Edge, Graph, Insertion, Instruction, Stage, Tensor}
 use crate::compiler::lower::to_node;
 use crate::compiler::uses::Uses;
 use crate::compiler::views::as_row;
-use crate::{Activation, Layout, Pass};
+use crate::{Activation, DType, Layout, Pass};
 
 /// The most maps that are folded into one product.
 const MAX_MAPS: usize = 8;
@@ -85,6 +85,10 @@ impl Chain {
         if adds_tensor || has_varying_bias || product.attribute("activation").is_some() {
             return None;
         }
+        // A wider result would lose the bits of the scale that the weights cannot hold.
+        if product.edge("out")?.view.dtype != weights.stored.view.dtype {
+            return None;
+        }
         let mut terms = Terms::default();
         let x = terms.add(Term::Input(0));
         let mut chain = Self {
@@ -132,7 +136,7 @@ impl Chain {
             let view = edge.view.broadcast(&out.view.shape)?;
             let input = if edge.value == made.value {
                 let reads_all = view.is_dense() && view.len() == made.view.len();
-                reads_all.then_some(Dependence::Affine(self.function))?
+                reads_all.then_some(Dependence::Varying(self.function))?
             } else if is_constant(graph, uses, edge.value) && !view.dtype.is_integer() {
                 let view = as_row(&view, self.weights.channels())?;
                 self.rows.push(Tensor { value: edge.value, view });
@@ -166,7 +170,7 @@ impl Chain {
             known.insert(id, dependence);
         }
         match known[&part.root] {
-            Dependence::Affine(function) => Some(function),
+            Dependence::Varying(function) => Some(function),
             Dependence::Constant(_) => None,
         }
     }
@@ -174,7 +178,7 @@ impl Chain {
     /// Adds one operation, unless its result is neither constant nor affine.
     fn apply(&mut self, term: Term, of: impl Fn(TermId) -> Dependence) -> Option<Dependence> {
         use Binary::{Add, Divide, Multiply, Subtract};
-        use Dependence::{Affine as Varying, Constant};
+        use Dependence::{Constant, Varying};
         let whole = self.terms.add(term.with_arguments(|argument| of(argument).whole()));
         if term.arguments().iter().all(|&argument| matches!(of(argument), Constant(_))) {
             return Some(Constant(whole));
@@ -219,7 +223,9 @@ impl Chain {
             let operand = product.edges.iter_mut().find(|edge| edge.name == *field)?;
             *operand = Edge::read(*field, self.weights.oriented(&scaled.view), scaled.value);
             let linear = self.function.linear;
-            new_helpers.push(self.helper(&product, linear, Some(stored), scaled, *channel_axis));
+            let scaling = self.helper(&product, linear, Some(stored), scaled, *channel_axis);
+            let may_overflow = stored.view.dtype == DType::F16;
+            new_helpers.push(Instruction { may_overflow, ..scaling });
         }
         if old_bias.is_some() || self.function.whole != self.function.linear {
             let bias = graph.add_result(made.dtype, vec![self.weights.channels()]);
@@ -275,21 +281,21 @@ impl Chain {
 #[derive(Clone, Copy)]
 enum Dependence {
     Constant(TermId),
-    Affine(Affine),
+    Varying(Affine),
 }
 
 impl Dependence {
     fn whole(self) -> TermId {
         match self {
             Self::Constant(id) => id,
-            Self::Affine(function) => function.whole,
+            Self::Varying(function) => function.whole,
         }
     }
 
     fn linear(self) -> TermId {
         match self {
             Self::Constant(id) => id,
-            Self::Affine(function) => function.linear,
+            Self::Varying(function) => function.linear,
         }
     }
 }

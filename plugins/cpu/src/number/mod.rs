@@ -3,7 +3,7 @@
 //! A function here that takes no [`Isa`] is inlined into its caller, which calls
 //! [`Isa::vectorize`].
 
-// It is ahead of the modules that use it.
+// A macro is visible only below its definition, so this comes before the `mod` lines.
 macro_rules! casts {
     (from $($from:ident: $source:ty),*; to $($to:ident: $target:ty),*) => {
         $(#[inline(always)] fn $from(value: $source) -> Self { value as Self })*

@@ -65,6 +65,18 @@ fn line(operand: &Operand, base: Address, at: [usize; 3]) -> Line {
     Line { start: base.add(offset, operand.dtype), dtype: operand.dtype, step: operand.strides[3] }
 }
 
+/// Where the operands of one launch are.
+#[derive(Clone, Copy)]
+struct Addresses {
+    q: Address,
+    k: Address,
+    v: Address,
+    out: Address,
+    lengths: Option<Address>,
+    mask: Option<Address>,
+    workspace: Address,
+}
+
 /// Consecutive keys or values.
 #[derive(Clone, Copy)]
 struct KeyBlock {
@@ -168,9 +180,14 @@ impl AttentionPlan {
         // SAFETY: the mask has an element for each score.
         let values = unsafe { mask.borrow(isa, &mut buffer[..scores.len()]) };
         if mask.dtype == DType::Bool {
-            each_with(scores, values, |score, seen| if seen == 0.0 { f32::LOWEST } else { score });
+            each_with(
+                scores,
+                values,
+                |score, seen| if seen == 0.0 { f32::NEG_INFINITY } else { score },
+            );
         } else {
-            each_with(scores, values, |score, bias| score + bias);
+            let hides = |bias| bias <= Attention::MAX_HIDING_BIAS;
+            each_with(scores, values, |score, bias| if hides(bias) { bias } else { score + bias });
         }
     }
 
@@ -179,7 +196,7 @@ impl AttentionPlan {
     #[inline(always)]
     unsafe fn run(
         &self,
-        [q, k, v, out, lengths, mask, workspace]: [Address; 7],
+        Addresses { q, k, v, out, lengths, mask, workspace }: Addresses,
         [b, head]: [usize; 2],
         rows: Range<usize>,
         worker: usize,
@@ -191,7 +208,7 @@ impl AttentionPlan {
         // SAFETY: the addresses are those of the op's views, and only keys below `op.keys` are
         // read. This worker alone uses its regions and these queries' results.
         unsafe {
-            let length = op.lengths.as_ref().map_or(op.keys, |operand| {
+            let length = op.lengths.as_ref().zip(lengths).map_or(op.keys, |(operand, lengths)| {
                 let length = lengths.get::<i32>().add(b * operand.strides[0]).read();
                 (length.max(0) as usize).min(op.keys)
             });
@@ -209,7 +226,7 @@ impl AttentionPlan {
                 each(row, |x| x * op.scale as f32);
             }
             results.fill(0.0);
-            let mut peaks = [f32::LOWEST; QUERIES];
+            let mut peaks = [f32::NEG_INFINITY; QUERIES];
             let mut totals = [0.0f32; QUERIES];
 
             let start = first_visible(rows.start);
@@ -226,15 +243,16 @@ impl AttentionPlan {
                     let (seen, hidden) =
                         row.split_at_mut(visible(query).saturating_sub(first).min(count));
                     hidden.fill(0.0);
-                    if op.is_masked() {
-                        let mask = op.mask.as_ref().map(|it| line(it, mask, [b, head, query]));
+                    if op.alters_scores() {
+                        let mask = op.mask.as_ref().zip(mask);
+                        let mask = mask.map(|(view, base)| line(view, base, [b, head, query]));
                         self.apply_mask(mask.map(|line| line.skip(first)), seen);
                         let early = first_visible(query).saturating_sub(first).min(seen.len());
-                        seen[..early].fill(f32::LOWEST);
+                        seen[..early].fill(f32::NEG_INFINITY);
                     }
                     let peak = largest(seen).larger(peaks[i]);
                     // Until some score is finite, there is nothing to measure from.
-                    let shift = if peak == f32::LOWEST { 0.0 } else { peak };
+                    let shift = if peak == f32::NEG_INFINITY { 0.0 } else { peak };
                     // The first block has nothing to scale down.
                     if first > start {
                         let decay = math::exp::<false>(peaks[i] - shift);
@@ -268,9 +286,10 @@ impl Plan for AttentionPlan {
         let op = &self.op;
         let Machine { isa, threads } = self.machine;
         let [q, k, v, out] = [&op.q, &op.k, &op.v, &op.out].map(|it| Address::of(it, arguments));
-        let [lengths, mask] = [&op.lengths, &op.mask]
-            .map(|it| it.as_ref().map_or(q, |it| Address::of(it, arguments)));
-        let addresses = [q, k, v, out, lengths, mask, Address::workspace(arguments)];
+        let [lengths, mask] =
+            [&op.lengths, &op.mask].map(|it| it.as_ref().map(|it| Address::of(it, arguments)));
+        let workspace = Address::workspace(arguments);
+        let addresses = Addresses { q, k, v, out, lengths, mask, workspace };
         let blocks = op.queries.div_ceil(QUERIES);
         threads.run(op.batch * op.heads * blocks, &|task, worker| {
             let first = task % blocks * QUERIES;

@@ -20,18 +20,19 @@ mod sort;
 mod window;
 mod winograd;
 
-use stream_executor_sdk::ops::{Activation, Op, SOURCE_KERNEL};
-use stream_executor_sdk::{Algorithm, Descriptor, Error, Factory, Library, Plan, Result};
+use stream_executor_sdk::ops::{Activation, Op, SOURCE_KERNEL, Schema};
+use stream_executor_sdk::{Algorithm, Descriptor, Error, Factory, Kind, Library, Plan, Result};
 
 use crate::machine::Machine;
 use crate::number::{Arithmetic, require_unary};
 
-/// The one library, which serves every kind.
-pub(crate) struct Ops;
+/// The library of any kind but collectives.
+#[derive(Clone)]
+pub(crate) struct Ops(pub Kind);
 
 impl Factory for Ops {
     fn open(&self, _ordinal: usize) -> Result<Box<dyn Library>> {
-        Ok(Box::new(Self))
+        Ok(Box::new(self.clone()))
     }
 }
 
@@ -74,6 +75,7 @@ impl Library for Ops {
         for operand in &descriptor.operands {
             Arithmetic::of(operand.dtype)?;
         }
+        Schema::require_in_library(&self.0, &descriptor.op)?;
         let machine = Machine::get()?;
         match Op::parse(descriptor)? {
             Op::Gemm(op) => {
@@ -105,7 +107,7 @@ impl Library for Ops {
             Op::Gather(op) => indexing::plan(machine, op.into()),
             Op::Scatter(op) => indexing::plan(machine, op.into()),
             Op::Indexing(op) => indexing::plan(machine, op),
-            Op::Resize(op) => typed!(real op.x.dtype, resize::plan(machine, op)),
+            Op::Resize(op) => typed!(real op.x.dtype, resize::plan(machine, op))?,
             Op::GridSample(op) => typed!(real op.x.dtype, grid_sample::plan(machine, op)),
             Op::QuantizedGemm(op) => quantized::weights_plan(machine, op),
             Op::IntegerGemm(op) => Ok(quantized::integer_plan(machine, op)),

@@ -1,7 +1,7 @@
 //! `resize`, with the taps of each result worked out when it is planned.
 
 use stream_executor_sdk::ops::{Interpolation, Resize};
-use stream_executor_sdk::{Layout, NativeStream, Plan, Result};
+use stream_executor_sdk::{Error, Layout, NativeStream, Plan, Result};
 
 use crate::machine::Machine;
 use crate::memory::Address;
@@ -39,9 +39,13 @@ struct ResizePlan<T> {
     taps: Vec<Tap<T>>,
 }
 
-pub(super) fn plan<T: Real>(machine: &'static Machine, op: Resize) -> Box<dyn Plan> {
+pub(super) fn plan<T: Real>(machine: &'static Machine, op: Resize) -> Result<Box<dyn Plan>> {
     let last = op.x.shape[op.axis] as i64 - 1;
     let mut taps = Vec::new();
+    let count = op.out.shape[op.axis].saturating_mul(op.taps());
+    taps.try_reserve_exact(count).map_err(|_| {
+        Error::OutOfMemory(format!("the host has no room for {count} taps; lower `stretch`"))
+    })?;
     for result in 0..op.out.shape[op.axis] {
         let position = (result as f64).mul_add(op.step, op.start);
         let first = (position - op.radius()).floor() as i64 + 1;
@@ -66,7 +70,7 @@ pub(super) fn plan<T: Real>(machine: &'static Machine, op: Resize) -> Box<dyn Pl
     let [out, in_x, along_axis] =
         [&op.out.layout, &in_x, &along_axis].map(|view| view.with_axes(order.iter().copied()));
     let walk = Walk::new(&out.shape, [&out.strides, &in_x.strides, &along_axis.strides]);
-    Box::new(ResizePlan { machine, op, walk, taps })
+    Ok(Box::new(ResizePlan { machine, op, walk, taps }))
 }
 
 impl<T: Real> ResizePlan<T> {
@@ -99,7 +103,8 @@ impl<T: Real> Plan for ResizePlan<T> {
             let mut spare = [T::ZERO; BLOCK];
             self.walk.for_each_run(part, |[in_out, in_x, position], len| {
                 // Where the innermost loop is the axis itself, each result has taps of its own.
-                let x = Line { start: x.add(in_x, dtype), dtype, step: x_step.max(axis_step) };
+                let step = if axis_step == 0 { x_step } else { 1 };
+                let x = Line { start: x.add(in_x, dtype), dtype, step };
                 let out = Line { start: out.add(in_out, dtype), dtype, step: out_step };
                 // SAFETY: the host passes views that fit the descriptor, and each task has its own
                 // results.

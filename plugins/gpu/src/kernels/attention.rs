@@ -30,6 +30,7 @@ impl Source {
             .sizes(&[("WINDOW", op.window.unwrap_or(0))])
             .flag("IS_CAUSAL", op.causal)
             .flag("MASK_IS_BOOL", op.mask.as_ref().is_some_and(|mask| mask.dtype == DType::Bool))
+            .real("MAX_HIDING_BIAS", Attention::MAX_HIDING_BIAS.into())
             .real("SOFTCAP", op.softcap.unwrap_or(0.0))
             .real("SCALE", op.scale)
     }

@@ -8,8 +8,8 @@ use crate::pipeline::Tensor;
 
 impl Planner<'_> {
     pub fn gather(&mut self, op: &Gather) -> Result<()> {
-        self.launch(&indexing(
-            IndexingKernel::Gather,
+        self.launch(&rows_by_index(
+            RowKernel::Gather,
             [&op.indices, &op.table, &op.out],
             None,
             false,
@@ -25,9 +25,9 @@ impl Planner<'_> {
         let may_mix = self.pipeline.has_race && op.updates.len() > op.indices.len();
         let claims = may_mix.then(|| self.pipeline.scratch(DType::I64, [op.out.shape[0]]));
         if may_mix {
-            self.launch(&indexing(IndexingKernel::Claim, operands, claims.as_ref(), false))?;
+            self.launch(&rows_by_index(RowKernel::Claim, operands, claims.as_ref(), false))?;
         }
-        self.launch(&indexing(IndexingKernel::Scatter, operands, claims.as_ref(), is_ordered))
+        self.launch(&rows_by_index(RowKernel::Scatter, operands, claims.as_ref(), is_ordered))
     }
 
     /// Launches any gather or scatter. With `is_ordered`, one thread applies all the updates that
@@ -108,7 +108,7 @@ impl Planner<'_> {
 
 /// The kernels of `rows_by_index.cu`.
 #[derive(Clone, Copy, PartialEq)]
-enum IndexingKernel {
+enum RowKernel {
     Gather,
     /// Picks one of the equal indices of a scatter for each row.
     Claim,
@@ -116,19 +116,19 @@ enum IndexingKernel {
 }
 
 /// `operands` are the indices, the table whose rows they choose, and the list with a row for each.
-fn indexing(
-    kernel: IndexingKernel,
+fn rows_by_index(
+    kernel: RowKernel,
     operands: [&Operand; 3],
     claims: Option<&Tensor>,
     is_ordered: bool,
 ) -> Source {
     let [indices, table, list] = operands.map(Tensor::from);
     let width = table.shape[1..].iter().product();
-    let is_claim = kernel == IndexingKernel::Claim;
+    let is_claim = kernel == RowKernel::Claim;
     let name = match kernel {
-        IndexingKernel::Gather => "gather",
-        IndexingKernel::Claim => "claim",
-        IndexingKernel::Scatter => "scatter",
+        RowKernel::Gather => "gather",
+        RowKernel::Claim => "claim",
+        RowKernel::Scatter => "scatter",
     };
     let mut source = Source::new(name, include_str!("rows_by_index.cu"), table.dtype.arithmetic());
     let lanes = source.runs(width, &[("table", Some(&table)), ("list", Some(&list))]);
@@ -138,7 +138,7 @@ fn indexing(
         .tensor("claims", claims)
         .argument("COUNT", list.len())
         .sizes(&[("WIDTH", width), ("ROWS", table.shape[0])])
-        .flag("IS_GATHER", kernel == IndexingKernel::Gather)
+        .flag("IS_GATHER", kernel == RowKernel::Gather)
         .flag("IS_ORDERED", is_ordered)
         .flag("IS_CLAIM", is_claim);
     source

@@ -25,6 +25,7 @@ impl Planner<'_> {
         let body = include_str!("quantized_gemm.cu");
         let mut source = Source::new("quantized_gemm", body, f32_arithmetic(a.dtype)?);
         // A run of `a` stays within one block, and within whole bytes unless it is one number.
+        // The powers of two that divide `k | 8` are those that divide both.
         source.runs(op.k | 8, &[("a", Some(&a))]);
         source
             .items(op.m.div_ceil(rows) * op.n * TEAM)

@@ -20,7 +20,8 @@ KERNEL {
       Real weights[LANES];
       EACH_LANE {
         const unsigned byte = b[b_at(column * ROW_BYTES + (k + lane) / (8 / BITS))];
-        const unsigned number = byte >> (k + lane) % (8 / BITS) * BITS & ((1 << BITS) - 1);
+        const unsigned shift = (k + lane) % (8 / BITS) * BITS;
+        const unsigned number = (byte >> shift) & ((1 << BITS) - 1);
         weights[lane] = ((Real)number - zero_point) * scale;
       }
       EACH_ROW {

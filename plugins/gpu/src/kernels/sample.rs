@@ -35,7 +35,8 @@ impl Planner<'_> {
         let mut source = Source::new("resize", RESIZE, float_arithmetic(x.dtype)?);
         let first_slice = x.view(in_order(&first_slice));
         let out = out.view(in_order(&out));
-        // A run has to stay aligned from one slice to the next.
+        // A run has to stay aligned from one slice to the next. The powers of two that divide
+        // `period | stride` are those that divide both.
         let lanes = source.runs(period | stride, &[("x", Some(&first_slice)), ("out", Some(&out))]);
         source
             .items(out.len() / lanes)

@@ -29,6 +29,8 @@ static SE_DEVICE float score_of(float product) {
 }
 
 template <class T> static SE_DEVICE float masked(float score, T mask) {
-  return MASK_IS_BOOL ? (load(mask) != 0 ? score : -infinity()) : score + (float)load(mask);
+  if (MASK_IS_BOOL) return load(mask) != 0 ? score : -infinity();
+  const float bias = load(mask);
+  return bias <= (float)MAX_HIDING_BIAS ? bias : score + bias;
 }
 

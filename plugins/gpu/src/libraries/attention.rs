@@ -50,13 +50,13 @@ fn min_keys(op: &Attention) -> usize {
 pub(super) fn algorithms(dnn: &dyn Dnn, op: &Attention) -> Vec<Algorithm> {
     let fits = op.keys >= min_keys(op) && op.queries.max(op.keys) <= i32::MAX as usize;
     match dnn.attention_algorithm(&AttentionCall::new(op)) {
-        Some(name) if fits && !op.is_masked() => vec![name.into()],
+        Some(name) if fits && !op.alters_scores() => vec![name.into()],
         _ => Vec::new(),
     }
 }
 
 pub(super) fn plan(planner: &mut Planner<'_>, dnn: &dyn Dnn, op: &Attention) -> Result<()> {
-    if op.is_masked() {
+    if op.alters_scores() {
         let reason = "a vendor's attention is not used with a mask, a window or a soft cap";
         return Err(Error::Unsupported(reason.to_owned()));
     }

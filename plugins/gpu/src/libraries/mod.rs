@@ -15,7 +15,7 @@ pub use epilogue::Epilogue;
 pub use fft::FftCall;
 pub use gemm::{GemmCall, Matrix, Scalars};
 pub use lt::{LtApi, LtChoice, LtDialect, LtProduct};
-use stream_executor_sdk::ops::{FftMode, Indexing, Op, SOURCE_KERNEL};
+use stream_executor_sdk::ops::{FftMode, Indexing, Op, SOURCE_KERNEL, Schema};
 use stream_executor_sdk::{Algorithm, DType, Descriptor, Error, Kind, Library, Plan, Result};
 
 use crate::kernels::{Kernels, Planner};
@@ -159,6 +159,7 @@ pub(crate) enum VendorLibrary {
 
 /// The plans of one kind on one GPU, from a vendor's library and the portable kernels.
 pub(crate) struct GpuLibrary {
+    kind: &'static Kind,
     context: Context,
     kernels: Kernels,
     vendor: VendorLibrary,
@@ -184,6 +185,7 @@ impl Library for GpuLibrary {
         if descriptor.op == SOURCE_KERNEL {
             return Ok(vec![SOURCE_KERNEL.into()]);
         }
+        Schema::require_in_library(self.kind, &descriptor.op)?;
         let op = parse(descriptor)?;
         let mut tiled = tiled::algorithms(self.context.gpu(), &op);
         let is_thin = matches!(&op, Op::Gemm(op) if gemm::is_thin(op));
@@ -227,13 +229,14 @@ impl Library for GpuLibrary {
 impl GpuLibrary {
     /// `loaded_kind` is the kind whose vendor libraries are in use, and so are part of the version.
     pub fn new(
+        kind: &'static Kind,
         context: Context,
         kernels: Kernels,
         vendor: VendorLibrary,
         loaded_kind: &Kind,
     ) -> Result<Self> {
         let version = format!("{}, {}", context.version(loaded_kind)?, tiled::REVISION);
-        Ok(Self { context, kernels, vendor, version })
+        Ok(Self { kind, context, kernels, vendor, version })
     }
 
     fn build(

@@ -248,7 +248,7 @@ mod tests {
             p,
             run,
             &[
-                "%11 = map(`select(index(3)>index(2),-1e30,0.0)`) for thunk 4",
+                "%11 = map(`select(index(3)>index(2),-1000000000.0,0.0)`) for thunk 4",
                 "%10 `y` = attention(q: %0 `x`, k: %0 `x`, v: %0 `x`, mask: %11, scale: 0.5, softcap: 8.0) from thunk 4",
             ],
         );

@@ -1,6 +1,7 @@
 //! Reads the maps between the first product of an attention and its softmax.
 
 use stream_executor_sdk::expr::{Binary, Unary};
+use stream_executor_sdk::ops::Attention;
 
 use super::is_plain_product;
 use crate::DType;
@@ -13,8 +14,10 @@ const MAX_VISITS: usize = 32;
 const MAX_HIDING_SCORE: f64 = -1e9;
 /// The same among 16-bit scores, whose least value may be -65504.
 const MAX_HIDING_HALF_SCORE: f64 = -6e4;
-/// Adding this to a score leaves nothing of the score, just as replacing it does.
-const ABSORBING_BIAS: f64 = -1e30;
+/// What a 16-bit score that hides its key is multiplied by, so that as a mask it does so too.
+const HALF_HIDING_FACTOR: f64 = 16384.0;
+const _: () =
+    assert!(MAX_HIDING_HALF_SCORE * HALF_HIDING_FACTOR <= Attention::MAX_HIDING_BIAS as f64);
 
 /// Scores of the form `softcap * tanh(scale * product / softcap) + bias`.
 pub(super) struct Scores {
@@ -33,13 +36,20 @@ impl Scores {
         let source = trace.uncast(logits);
         let is_half = trace.tensor(source)?.view.dtype.size() < DType::F32.size();
         let hiding_score = if is_half { MAX_HIDING_HALF_SCORE } else { MAX_HIDING_SCORE };
-        Reader { trace, hiding_score, visits: 0 }.scores(logits)
+        let mut reader = Reader { trace, hiding_score, largest_hiding: f64::MIN, visits: 0 };
+        let mut scores = reader.scores(logits)?;
+        if reader.largest_hiding > Attention::MAX_HIDING_BIAS.into() {
+            scores.bias = scores.bias.map(|bias| reader.lowered_where_hiding(bias));
+        }
+        Some(scores)
     }
 }
 
 struct Reader<'t, 'g, 'p> {
     trace: &'t mut Trace<'g, 'p>,
     hiding_score: f64,
+    /// The largest number that has been seen to hide a key.
+    largest_hiding: f64,
     visits: usize,
 }
 
@@ -121,7 +131,7 @@ impl Reader<'_, '_, '_> {
     fn masked(&mut self, condition: TermId, if_true: TermId, if_false: TermId) -> Option<Scores> {
         let hides_if_true = self.hiding_number(if_true).is_some();
         let [seen, hidden] = if hides_if_true { [if_false, if_true] } else { [if_true, if_false] };
-        let hidden = self.hiding_number(hidden)?.min(ABSORBING_BIAS);
+        let hidden = self.hiding_number(hidden)?;
         let scores = self.scores(seen)?;
 
         let terms = &mut self.trace.terms;
@@ -132,7 +142,20 @@ impl Reader<'_, '_, '_> {
         Some(Scores { bias: Some(terms.add(Term::Select(arguments))), hides_keys: true, ..scores })
     }
 
-    fn hiding_number(&self, id: TermId) -> Option<f64> {
-        self.trace.terms.number(id).filter(|&score| score <= self.hiding_score)
+    fn hiding_number(&mut self, id: TermId) -> Option<f64> {
+        let number = self.trace.terms.number(id).filter(|&score| score <= self.hiding_score)?;
+        self.largest_hiding = self.largest_hiding.max(number);
+        Some(number)
+    }
+
+    /// `bias`, with each value that hides a 16-bit score made low enough to hide any. They keep their
+    /// order, which decides a row whose keys are all hidden.
+    fn lowered_where_hiding(&mut self, bias: TermId) -> TermId {
+        let terms = &mut self.trace.terms;
+        let [limit, factor] =
+            [self.hiding_score, HALF_HIDING_FACTOR].map(|it| terms.add_number(it));
+        let hides = terms.add(Term::Binary(Binary::LessEqual, [bias, limit]));
+        let lowered = terms.add(Term::Binary(Binary::Multiply, [bias, factor]));
+        terms.add(Term::Select([hides, lowered, bias]))
     }
 }
