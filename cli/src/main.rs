@@ -5,6 +5,7 @@ mod check;
 mod devices;
 mod doctor;
 mod explain;
+mod inspect;
 mod onnx;
 mod options;
 mod progress;
@@ -35,7 +36,7 @@ enum Command {
     /// Execute an ONNX model or a program, and write its outputs and state
     Run(WithCommon<run::Run>),
     /// List an ONNX model's inputs, outputs and ops, and what is unsupported
-    Inspect(WithCommon<onnx::Inspect>),
+    Inspect(WithCommon<inspect::Inspect>),
     /// List platforms, devices and providers, and why any is unavailable
     Devices(Common),
     /// Run the conformance suite on a device

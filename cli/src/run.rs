@@ -52,11 +52,21 @@ pub struct Run {
 struct Loaded {
     program: Program,
     data: Tensors,
-    /// The name under which each result is saved, and its buffer.
-    saved: Vec<(String, BufferSpec)>,
+    saved: Vec<Saved>,
     /// A model's inputs, with the shapes that it has been imported for.
-    inputs: Vec<(String, Vec<usize>)>,
+    inputs: Vec<InputShape>,
     import_time: Duration,
+}
+
+/// A result, and the name that it is saved under.
+struct Saved {
+    name: String,
+    spec: BufferSpec,
+}
+
+struct InputShape {
+    name: String,
+    shape: Vec<usize>,
 }
 
 type Named<'a> = Vec<(&'a str, Buffer)>;
@@ -85,7 +95,8 @@ impl Run {
         let program = Program::open(&self.program)?;
         let roles = [Role::Output, Role::InOut, Role::State];
         let saved = roles.into_iter().flat_map(|role| with_role(&program, role));
-        let saved = saved.map(|spec| (spec.name.clone(), spec.clone())).collect();
+        let saved =
+            saved.map(|spec| Saved { name: spec.name.clone(), spec: spec.clone() }).collect();
         let data = self.open_data(job)?;
         Ok(Loaded { program, data, saved, inputs: Vec::new(), import_time: Duration::ZERO })
     }
@@ -107,18 +118,17 @@ impl Run {
         let mut data = constants;
         let mut inputs = Vec::new();
         for port in model.inputs() {
-            if let Some(tensor) =
-                given.contains(&port.name).then(|| given.get(&port.name).ok()).flatten()
-            {
+            if let Ok(tensor) = given.get(&port.name) {
                 data.insert(&port.name, tensor.clone());
-                inputs.push((port.name.clone(), tensor.shape().to_vec()));
+                inputs.push(InputShape { name: port.name.clone(), shape: tensor.shape().to_vec() });
             }
         }
         let specs: HashMap<_, _> =
             with_role(&program, Role::Output).map(|spec| (&spec.name, spec)).collect();
         let saved = model.outputs().iter().zip(&outputs);
-        let saved =
-            saved.map(|(port, buffer)| (port.name.clone(), specs[buffer].clone())).collect();
+        let saved = saved
+            .map(|(port, buffer)| Saved { name: port.name.clone(), spec: specs[buffer].clone() })
+            .collect();
         Ok(Loaded { program, data, saved, inputs, import_time })
     }
 
@@ -148,7 +158,7 @@ impl Run {
 
         if let Some(path) = &self.out {
             let mut results = Tensors::new();
-            for (name, spec) in &saved {
+            for Saved { name, spec } in &saved {
                 let parts = replicas.iter().map(|replica| replica.result(spec));
                 results.insert(name, stack(spec, &parts.collect::<Result<Vec<_>>>()?)?);
             }
@@ -169,7 +179,7 @@ impl Run {
             executable.providers().map(|(kind, name)| (kind.to_string(), json!(name))).collect();
         let mut listed: String =
             devices.iter().map(|device| format!("device      {device}\n")).collect();
-        for (name, shape) in &shapes {
+        for InputShape { name, shape } in &shapes {
             listed += &format!("input       {} {shape:?}\n", name.escape_debug());
         }
         let mut report = Report {
@@ -192,7 +202,7 @@ impl Run {
         };
         if !shapes.is_empty() {
             report.json["inputs"] =
-                shapes.into_iter().map(|(name, shape)| (name, json!(shape))).collect();
+                shapes.into_iter().map(|input| (input.name, json!(input.shape))).collect();
         }
         if self.explain {
             report.text = format!("{}\n{}", explain::table(executable.thunks()), report.text);

@@ -153,12 +153,45 @@ def quantized_activations():
             yield case(op, *x, *quantized(dtype, 3, 1, 1), *out, steps=1)
         yield case("QLinearSigmoid", *x, *out, steps=1)
         yield case("QLinearLeakyRelu", *x, *out, alpha=0.2, steps=1)
+        probability = stored(1 / 256, np.float32), stored(np.iinfo(dtype).min, dtype)
+        yield case("QLinearSoftmax", *x, *probability, axis=-1, opset=13, steps=1)
         yield case("QLinearGlobalAveragePool", *x, *out, channels_last=0, steps=1)
         yield case("QLinearAveragePool", *x, *out, kernel_shape=[2, 2], steps=1)
         yield case("QLinearConcat", *out, *x, *quantized(dtype, 2, 1, 4, 4), axis=1, steps=1)
 
 
+def standard(op, *operands, **attributes):
+    return single(op, operands, **attributes).outputs["y"]
+
+
+def only_for_gpus():
+    x, skip, bias = floats(2, 5, 8), floats(2, 5, 8), floats(8)
+    yield case("BiasAdd", x, bias, skip, y=x + bias + skip)
+    value, gate = np.split(x + bias, 2, axis=-1)
+    yield case("BiasSplitGelu", x, bias, y=value * standard("Gelu", gate.copy()))
+    w = floats(8, 8)
+    yield case("GemmFastGelu", x, w, bias, y=standard("Gelu", x @ w + bias, approximate="tanh"))
+
+    image, filters, scale = floats(2, 4, 4, 8), floats(6, 3, 3, 8), floats(8)
+    first, last = (0, 3, 1, 2), (0, 2, 3, 1)
+    convolved = standard("Conv", image.transpose(first), filters.transpose(first))
+    yield case("NhwcConv", image, filters, y=convolved.transpose(last))
+
+    def normed(x):
+        y = standard("GroupNormalization", x.transpose(first), scale, bias, num_groups=2)
+        return y.transpose(last)
+
+    yield case("GroupNorm", image, scale, bias, groups=2, activation=0, y=normed(image))
+    skip = floats(2, 4, 4, 8)
+    y = normed(image + skip)
+    silu = y / (1 + np.exp(-y))
+    yield case("SkipGroupNorm", image, scale, bias, skip, groups=2, activation=1, y=silu)
+
+
 def cases():
+    more_keys = floats(1, 3, 8), floats(1, 5, 8), floats(1, 5, 8)
+    yield case("MultiHeadAttention", *more_keys, num_heads=2, unidirectional=1)
+    yield from only_for_gpus()
     yield from products()
     yield from activations_and_norms()
     yield from attentions()

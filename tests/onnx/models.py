@@ -60,10 +60,11 @@ def written(name, text, inputs, weights=None, **settings):
     return answered(name, model, inputs, **settings)
 
 
-def single(op, operands, *, opset=21, outputs="y", steps=0, **attributes):
+def single(op, operands, *, opset=21, outputs="y", steps=0, y=None, **attributes):
     """The case of a model with one node. An operand is an array, a `Stored` or `None`.
 
-    `outputs` names the node's outputs, with commas between them.
+    `outputs` names the node's outputs, with commas between them. `y` is the answer of an op that
+    ONNX Runtime has only for GPUs.
     """
     domain, _, op_type = op.rpartition(".")
     names = ["" if it is None else f"x{place}" for place, it in enumerate(operands)]
@@ -84,6 +85,8 @@ def single(op, operands, *, opset=21, outputs="y", steps=0, **attributes):
     model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
     shown = [summary(operand) for operand in operands]
     name = f"{op_type}-{opset}({', '.join(shown)}) {attributes}"
+    if y is not None:
+        return Case(name, model, inputs, {"y": np.float32(y)})
     return answered(name, model, inputs, steps=steps)
 
 

@@ -59,5 +59,7 @@ def meanings_that_changed():
 
 
 def cases():
+    for end in (2**31 - 1, 2**63 - 1):
+        yield single("Slice", [floats(5), stored([3]), stored([end]), stored([0]), stored([-1])])
     yield from attributes_that_became_inputs()
     yield from meanings_that_changed()

@@ -54,6 +54,16 @@ graph (float[4, 8] x, int64[4, 1] positions) => (float[4, 8] y) {
     y = Mul (h, cosines)
 }"""
 
+# Nor these angles, which language models make with a product.
+ANGLES = """
+graph (float[4, 8] x, int64[4, 1] positions) => (float[4, 8] y) {
+    real = Cast <to = 1> (positions)
+    angles = MatMul (real, frequencies)
+    cosines = Cos (angles)
+    h = MatMul (x, w)
+    y = Mul (h, cosines)
+}"""
+
 CONVOLUTIONS = """
 graph (float[1, 4, 9, 9] x) => (float[1, 4, 1, 1] y) {
     first = Conv (x, filter)
@@ -72,10 +82,12 @@ def cases():
         "rms-norm": (RMS_NORM, {"x": 1000 * floats(3, 8)}),
         "long-sum": (LONG_SUM, {"x": 100 * floats(4096, 8)}),
         "positions": (POSITIONS, {"x": floats(4, 8), "positions": positions}),
+        "angles": (ANGLES, {"x": floats(4, 8), "positions": positions}),
         "convolutions": (CONVOLUTIONS, {"x": floats(1, 4, 9, 9)}),
     }
     weights = {
         "w": floats(8, 8) / 8,
+        "frequencies": np.float32([0.7 ** np.arange(8)]),
         "least": np.array(np.finfo(np.float32).min),
         "filter": floats(4, 4, 3, 3),
         "s": np.float32([0.5, 1, 1.5, 2]),

@@ -14,12 +14,13 @@ import geometry
 import microsoft
 import nodes
 import old_opsets
+import packed
 import precision
 from case import judge
 
 SUITES = {
     suite.__name__: suite
-    for suite in (nodes, microsoft, old_opsets, control_flow, geometry, precision)
+    for suite in (nodes, microsoft, old_opsets, control_flow, geometry, packed, precision)
 }
 
 

@@ -78,7 +78,7 @@ impl Program {
 pub(super) fn check_thunk_count(count: usize, lines: &SourceLines) -> Result<()> {
     if count > Program::MAX_THUNKS {
         let first_too_many = lines.thunks.get(Program::MAX_THUNKS).copied();
-        let reason = format!("there are more than the limit of {}", Program::MAX_THUNKS);
+        let reason = format!("there are more than the limit of {} thunks", Program::MAX_THUNKS);
         return Err(error_at(first_too_many, "`thunks`".to_owned(), reason));
     }
     Ok(())

@@ -1,7 +1,7 @@
 //! What can be told of a model without its shapes: which values decide a shape or a branch, and
 //! which nodes cannot be run at any shape.
 
-use crate::error::{UnsupportedNode, quoted};
+use crate::error::{Refusal, UnsupportedNode, quoted};
 use crate::graph::{Attribute, Graph, Node, ValueId, ValueInfo};
 use crate::ops::{Evaluation, NEWEST_OPSET};
 
@@ -10,6 +10,8 @@ pub(crate) struct Analysis {
     is_computed: Vec<bool>,
     /// Whether each value has to be known when the model is imported.
     is_static: Vec<bool>,
+    /// Whether a sine or a cosine is taken of each value, or of one that is made from it.
+    leads_to_angle: Vec<bool>,
     /// The number of nodes and outputs that read the elements of each value.
     readers: Vec<usize>,
 }
@@ -68,7 +70,7 @@ impl Flows {
 }
 
 /// Marks all that can be reached from `start` along `edges`.
-fn reach(edges: &[Vec<usize>], start: impl IntoIterator<Item = ValueId>) -> Vec<bool> {
+fn reachable(edges: &[Vec<usize>], start: impl IntoIterator<Item = ValueId>) -> Vec<bool> {
     let mut is_reached = vec![false; edges.len()];
     let mut pending: Vec<_> = start.into_iter().map(|value| value.0).collect();
     while let Some(point) = pending.pop() {
@@ -98,17 +100,21 @@ impl Analysis {
         };
         let mut computed = data_inputs;
         let mut demanded = Vec::new();
+        let mut angles = Vec::new();
         graph.for_each_node(&mut |node| {
             demanded.extend(static_reads(node));
+            if matches!(&*node.op_name, "Sin" | "Cos") {
+                angles.extend(node.input(0));
+            }
             let inputs = node.inputs.iter().flatten().copied();
             let outputs = node.outputs.iter().flatten().copied();
             match node.op.map(|op| op.evaluation) {
                 Some(Evaluation::FromShapes) => {}
                 Some(Evaluation::ControlFlow) => flows.add_control_flow(node),
-                Some(Evaluation::Anywhere) if node.op_name == "CastLike" => {
+                Some(Evaluation::Foldable) if node.op_name == "CastLike" => {
                     flows.add(node.input(0), outputs)
                 }
-                Some(Evaluation::Anywhere) => flows.add(inputs, outputs),
+                Some(Evaluation::Foldable) => flows.add(inputs, outputs),
                 Some(Evaluation::OnDevice) => {
                     flows.add(inputs, outputs.clone());
                     computed.extend(outputs);
@@ -121,9 +127,17 @@ impl Analysis {
             flows.add([output], []);
         }
 
-        let is_computed = reach(&flows.targets, computed);
-        let is_static = reach(&flows.sources, demanded.into_iter().filter(|it| !is_computed[it.0]));
-        Self { is_computed, is_static, readers: flows.targets.iter().map(Vec::len).collect() }
+        let is_computed = reachable(&flows.targets, computed);
+        let is_static =
+            reachable(&flows.sources, demanded.into_iter().filter(|it| !is_computed[it.0]));
+        let leads_to_angle = reachable(&flows.sources, angles);
+        let readers = flows.targets.iter().map(Vec::len).collect();
+        Self { is_computed, is_static, leads_to_angle, readers }
+    }
+
+    /// Whether the value needs all its bits, since an angle of thousands may be made from it.
+    pub fn leads_to_angle(&self, value: ValueId) -> bool {
+        self.leads_to_angle[value.0]
     }
 
     /// Whether the value decides a shape or a branch.
@@ -154,10 +168,17 @@ impl Analysis {
                 return Some(reason);
             }
         }
+        for dtype in node.stated_types() {
+            if let Err(Refusal::Unsupported(reason)) = dtype {
+                return Some(reason);
+            }
+        }
         for (position, input) in node.inputs.iter().enumerate() {
             match input.and_then(|input| values[input.0].constant.as_ref()) {
                 Some(Err(reason)) => return Some(reason.clone()),
-                Some(Ok(stored)) if stored.is_4_bit && !op.inputs_of_4_bits.contains(&position) => {
+                Some(Ok(stored))
+                    if stored.unpacked.is_some() && !op.inputs_of_4_bits.contains(&position) =>
+                {
                     return Some("it needs integers of fewer than 8 bits".to_owned());
                 }
                 _ => {}

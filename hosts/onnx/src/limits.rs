@@ -17,3 +17,7 @@ pub const MAX_STATIC_INPUT: usize = 64;
 pub const MAX_FOLDED_IN_NODE: usize = 1 << 20;
 /// The elements that all such nodes of one import may touch.
 pub const MAX_FOLDED: usize = 1 << 24;
+/// The bytes of the constants that one import makes itself, counted once for each node that reads one.
+pub const MAX_DERIVED_BYTES: usize = 1 << 29;
+/// The inputs and outputs of one node.
+pub const MAX_NODE_VALUES: usize = 1 << 16;

@@ -13,6 +13,7 @@ use crate::analysis::Analysis;
 use crate::error::{Refusal, UnsupportedNode, quoted};
 use crate::file::{self, Source, element_type, proto};
 use crate::graph::{self, Graph, Resolved, ValueInfo};
+use crate::limits::MAX_STATIC_INPUT;
 use crate::ops::NEWEST_OPSET;
 
 /// An ONNX model, which is not yet tied to a device or to the shapes of its inputs. Clones share it.
@@ -155,6 +156,9 @@ impl Model {
             ));
         }
         let opset = graph::standard_opset(&stored.opsets).unwrap_or(NEWEST_OPSET);
+        if opset < 1 {
+            return Err(Error::program(name, format!("its opset is {opset}; export it again")));
+        }
         let Resolved { graph, values } =
             graph::resolve(stored, stored_graph, source, &name, opset)?;
 
@@ -162,7 +166,7 @@ impl Model {
         let mut data_inputs = Vec::new();
         for (port, &id) in inputs.iter_mut().zip(&graph.inputs) {
             port.has_default = values[id.0].constant.is_some();
-            if !port.has_default && port.shape.as_ref().is_some_and(|shape| shape.len() > 1) {
+            if !port.has_default && port.shape.as_deref().is_some_and(holds_data) {
                 data_inputs.push(id);
             }
         }
@@ -210,6 +214,15 @@ impl Model {
         found.extend(self.0.analysis.refusals(&self.0.graph, &self.0.values));
         found
     }
+}
+
+/// Whether an input of this shape is too large to decide a shape. A list of any length may be short.
+fn holds_data(shape: &[Dimension]) -> bool {
+    let length = |dimension: &Dimension| match dimension {
+        Dimension::Fixed(length) => *length,
+        Dimension::Named(_) | Dimension::Unknown => usize::MAX,
+    };
+    shape.len() > 1 && shape.iter().map(length).fold(1, usize::saturating_mul) > MAX_STATIC_INPUT
 }
 
 impl Contents {

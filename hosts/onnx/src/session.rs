@@ -257,11 +257,11 @@ impl Session {
         }
         let mut results = HashMap::new();
         for spec in executable.outputs() {
-            let given = uploaded.remove(&spec.name);
-            let kept = || self.carried.remove(&spec.name).map(|tensor| tensor.buffer);
-            let buffer = match given.or_else(kept) {
-                Some(updated) => updated,
-                None => self.stream.allocate(spec.dtype, spec.elements())?,
+            let buffer = match (uploaded.remove(&spec.name), self.carried.get_mut(&spec.name)) {
+                (Some(given), _) => given,
+                // The session keeps its own handle, so that a run which fails loses no cache.
+                (None, Some(kept)) => kept.buffer.slice_mut(..)?,
+                (None, None) => self.stream.allocate(spec.dtype, spec.elements())?,
             };
             results.insert(spec.name.clone(), DeviceTensor { buffer, shape: spec.shape.clone() });
         }

@@ -118,3 +118,24 @@ fn a_download_cache_may_link_to_a_model_and_its_data() {
     symlink("../blobs/2", snapshot.join("weights")).unwrap();
     assert_adds_3_and_4(open_external(&snapshot, "weights", "0"));
 }
+
+#[test]
+fn each_of_many_tensors_may_have_a_file_of_its_own() {
+    const FILES: usize = 300;
+    const LENGTH: usize = 512;
+    let folder = tempfile::tempdir().unwrap();
+    let names: Vec<_> = (0..FILES).map(|number| format!("w{number}")).collect();
+    let mut graph = graph([], [node(&format!("y = Sum {}", names.join(" ")))], "y");
+    for name in &names {
+        fs::write(folder.path().join(name), float_bytes(&[1.0; LENGTH])).unwrap();
+        let location = Message::default().bytes(1, "location").bytes(2, name);
+        graph = graph.holding(tensor(name, FLOAT, &[LENGTH as i64]).bytes(13, location).int(14, 1));
+    }
+    let path = folder.path().join("model.onnx");
+    fs::write(&path, model(graph)).unwrap();
+    let model = Model::open(&path).unwrap();
+
+    let targets = fs::read_dir("/proc/self/fd").unwrap().flat_map(|it| fs::read_link(it?.path()));
+    assert!(targets.filter(|target| target.starts_with(folder.path())).count() < FILES);
+    assert_eq!(y_of(session(&model).run(&Default::default())), [FILES as f32; LENGTH]);
+}

@@ -1,7 +1,7 @@
 //! Models that cannot be run, that break the rules, or that are past a limit.
 
 use stream_executor::Result;
-use stream_executor_onnx::limits::{MAX_FIELDS, MAX_NESTING};
+use stream_executor_onnx::limits::{MAX_FIELDS, MAX_NESTING, MAX_NODE_VALUES};
 use stream_executor_onnx::{ImportOptions, Imported, Model, Signature};
 
 use super::assert_error;
@@ -142,4 +142,22 @@ fn a_file_has_only_so_many_fields() {
     let mut file = model(from_x([node("y = Neg x")]));
     file.0.extend(Message::default().int(1, 10).0.repeat(MAX_FIELDS));
     assert_error(import_file(&file), "invalid-program", "fields");
+}
+
+#[test]
+fn a_small_file_cannot_ask_for_much_work() {
+    let ports = [port("i", INT64, ""), port("on", BOOL, "")];
+    let body = graph(ports, [], &format!("on{}", " x".repeat(2000)));
+    let collecting = from_x([node("y = Loop count _").with_graph("body", &body)]);
+    let collecting = collecting.holding(integers("count", &[], &[200_000]));
+    assert_error(import(collecting), "unsupported", "250000 nodes");
+
+    let wide = node(&format!("y = Sum{}", " x".repeat(MAX_NODE_VALUES)));
+    assert_error(import(from_x([wide])), "invalid-program", "limit of 65536 values");
+}
+
+#[test]
+fn a_type_that_is_unsupported_is_known_without_any_shape() {
+    let model = Model::from_bytes(&model(from_x([node("y = Cast x").with_int("to", STRING)])).0);
+    assert_eq!(model.unwrap().unsupported()[0].reason, "it needs strings");
 }

@@ -208,7 +208,7 @@ fn a_decoders_cache_stays_on_the_device() {
 }
 
 #[test]
-fn random_numbers_follow_the_seed_and_differ_between_runs_and_nodes() {
+fn random_numbers_have_their_distribution_and_repeat_only_in_a_new_session() {
     const COUNT: usize = 4096;
     let nodes = [node("y = RandomUniformLike x"), node("z = RandomNormalLike x")];
     let model = parse(graph([port("x", FLOAT, "count")], nodes, "y z"));
@@ -225,4 +225,78 @@ fn random_numbers_follow_the_seed_and_differ_between_runs_and_nodes() {
     assert!(moment(&normal, 1).abs() < 0.06 && (moment(&normal, 2) - 1.0).abs() < 0.1);
     assert_ne!(y_of(first.run(&inputs)), uniform);
     assert_eq!(y_of(session(&model).run(&inputs)), uniform);
+}
+
+#[test]
+fn each_iteration_of_a_loop_draws_other_numbers() {
+    let ports = [port("i", INT64, ""), port("on", BOOL, "")];
+    let body = graph(ports, [node("z = RandomUniformLike x")], "on z");
+    let nodes = [node("y = Loop count _").with_graph("body", &body)];
+    let graph = graph([port("x", FLOAT, "1")], nodes, "y").holding(integers("count", &[], &[3]));
+    let y = y_of(session(&parse(graph)).run(&only_x(&[1], &[0.0])));
+    assert!(y[0] != y[1] && y[1] != y[2], "{y:?}");
+}
+
+#[test]
+fn a_constant_that_is_made_from_a_shape_is_not_shared_with_other_shapes() {
+    let nodes = [
+        node("shape = Shape x"),
+        node("real = Cast shape").with_int("to", FLOAT),
+        node("y = Add x real"),
+    ];
+    let mut session = session(&parse(graph([port("x", FLOAT, "rows 2")], nodes, "y")));
+    assert_eq!(y_of(session.run(&only_x(&[1, 2], &[0.0; 2]))), [1.0, 2.0]);
+    assert_eq!(y_of(session.run(&only_x(&[2, 2], &[0.0; 4]))), [2.0; 4]);
+}
+
+#[test]
+fn a_small_matrix_may_decide_a_shape() {
+    let ports = [port("x", FLOAT, "2 3"), port("sizes", INT64, "1 2")];
+    let nodes = [node("shape = Squeeze sizes"), node("y = Reshape x shape")];
+    let mut inputs = only_x(&[2, 3], &[0.0; 6]);
+    inputs.insert("sizes", Tensor::new([1, 2], &[6i64, 1]).unwrap());
+    let outputs = session(&parse(graph(ports, nodes, "y"))).run(&inputs).unwrap();
+    assert_eq!(outputs.get("y").unwrap().shape(), [6, 1]);
+}
+
+#[test]
+fn a_model_that_has_f16_is_not_narrowed_to_it() {
+    let nodes = [node("y = Cast x").with_int("to", FLOAT16)];
+    let model = parse(graph([port("x", FLOAT, "1")], nodes, "y"));
+    let options = ImportOptions::default().precision(Precision::F16);
+    assert_error(model.import(&Signature::new(), &options), "invalid-argument", "leave it out");
+}
+
+#[test]
+fn weights_that_are_quantized_in_blocks_stay_packed() {
+    let (_, device) = mock();
+    let shape = [WIDTH as i64; 2];
+    let nodes = [
+        node("real = DequantizeLinear w scales").with_int("axis", 0).with_int("block_size", 64),
+        node("y = MatMul x real"),
+    ];
+    let graph = graph([port("x", FLOAT, &format!("rows {WIDTH}"))], nodes, "y")
+        .holding(tensor("w", INT4, &shape).bytes(9, [0; WIDTH * WIDTH / 2]))
+        .holding(floats("scales", &[4, WIDTH as i64], &[1.0; 4 * WIDTH]));
+    let model = parse(graph);
+    let mut session = Session::new(&model, &device, SessionOptions::default()).unwrap();
+    session.prepare(&Signature::new().shape("x", [1, WIDTH])).unwrap();
+    assert!(model.weight_bytes() < WIDTH * WIDTH);
+    assert!((device.memory_stats().in_use as usize) < WIDTH * WIDTH);
+}
+
+#[test]
+fn a_run_that_fails_to_allocate_keeps_the_cache() {
+    let (mock, device) = mock();
+    let mut session = Session::new(&decoder(), &device, SessionOptions::default()).unwrap();
+    session.carry_cache().unwrap();
+    session.run(&step(&[0.0; FEATURES], 0)).unwrap();
+    let mut failures = 0;
+    for allowed in 0..4 {
+        device.trim_memory().unwrap();
+        mock.fail_after(CallKind::Allocate, allowed, Fault::Unsupported("no memory".into()));
+        failures += usize::from(session.run(&step(&[0.0; FEATURES], 1)).is_err());
+    }
+    assert!(failures > 0);
+    session.run(&step(&[0.0; FEATURES], 1)).unwrap();
 }

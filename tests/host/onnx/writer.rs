@@ -5,6 +5,8 @@ pub const INT32: i64 = 6;
 pub const INT64: i64 = 7;
 pub const STRING: i64 = 8;
 pub const BOOL: i64 = 9;
+pub const FLOAT16: i64 = 10;
+pub const INT4: i64 = 22;
 
 #[derive(Clone, Default)]
 pub struct Message(pub Vec<u8>);

@@ -45,7 +45,8 @@ fn to_file_type(wanted: DType) -> Option<Dtype> {
 }
 
 struct OpenFile {
-    file: File,
+    /// `None` if it is opened again for each read.
+    file: Option<File>,
     path: PathBuf,
     bytes: u64,
 }
@@ -59,7 +60,15 @@ impl TensorFile {
     pub fn new(file: File, path: impl Into<PathBuf>) -> Result<Self> {
         let path = path.into();
         let bytes = file.metadata().map_err(|error| Error::io("read", &path, error))?.len();
-        Ok(Self(Arc::new(OpenFile { file, path, bytes })))
+        Ok(Self(Arc::new(OpenFile { file: Some(file), path, bytes })))
+    }
+
+    /// A regular file that is opened only while it is read, for a model of more files than a process
+    /// may keep open. Its tensors change if it is replaced.
+    pub fn unopened(path: impl Into<PathBuf>) -> Result<Self> {
+        let path = path.into();
+        let bytes = path.metadata().map_err(|error| Error::io("read", &path, error))?.len();
+        Ok(Self(Arc::new(OpenFile { file: None, path, bytes })))
     }
 
     /// The dense tensor that starts at the byte `start`. Its data is read when it is used.
@@ -108,8 +117,11 @@ impl Extent {
     pub fn read(&self) -> Result<Vec<u8>> {
         let OpenFile { file, path, .. } = &*self.source;
         let mut bytes = zeroed(self.len)?;
-        file.read_exact_at(&mut bytes, self.start)
-            .map_err(|error| Error::io("read", path, error))?;
+        let read = match file {
+            Some(file) => file.read_exact_at(&mut bytes, self.start),
+            None => File::open(path).and_then(|file| file.read_exact_at(&mut bytes, self.start)),
+        };
+        read.map_err(|error| Error::io("read", path, error))?;
         Ok(bytes)
     }
 }

@@ -8,7 +8,7 @@ use crate::limits::MAX_FIELDS;
 
 /// A [`Buf`] cannot fail. So after a failure it gives these bytes, which are neither a number nor
 /// text, and the decoder stops.
-const NONSENSE: [u8; 256] = [0xff; 256];
+const INVALID_BYTES: [u8; 256] = [0xff; 256];
 
 pub(super) struct Input<R> {
     reader: BufReader<R>,
@@ -49,7 +49,7 @@ impl<R: Read + Seek> Buf for Input<R> {
     }
 
     fn chunk(&self) -> &[u8] {
-        let chunk = if self.has_failed() { &NONSENSE } else { self.reader.buffer() };
+        let chunk = if self.has_failed() { &INVALID_BYTES } else { self.reader.buffer() };
         &chunk[..chunk.len().min(self.remaining)]
     }
 

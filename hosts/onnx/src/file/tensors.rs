@@ -13,6 +13,8 @@ use crate::limits::MAX_AXIS;
 
 /// A tensor up to this size is read at once, since each import may look at its values.
 const EAGER_BYTES: usize = 1024;
+/// Any further files of external data are opened only while they are read.
+const MAX_OPEN_FILES: usize = 256;
 const UINT4: i32 = 21;
 const INT4: i32 = 22;
 
@@ -45,8 +47,9 @@ pub(crate) fn element_type(code: i64) -> Checked<DType> {
 #[derive(Clone, Debug)]
 pub(crate) struct StoredTensor {
     pub tensor: Tensor,
-    /// Whether the model has 4-bit integers, which `tensor` holds in a byte each.
-    pub is_4_bit: bool,
+    /// For integers of 4 bits, their shape, and `i8` or `u8` by their sign. `tensor` is then a row of
+    /// bytes with two in each.
+    pub unpacked: Option<Layout>,
 }
 
 /// Where the tensors of a model are.
@@ -81,14 +84,11 @@ impl Source<'_> {
         let layout = Layout::dense(dtype, shape);
         layout.validate().map_err(|reason| Refusal::Invalid(format!("it {reason}")))?;
 
-        let tensor = if is_4_bit {
-            let packed =
-                self.data(stored, &Layout::dense(DType::U8, [layout.len().div_ceil(2)]))?;
-            unpack_4_bits(&packed, layout)?
-        } else {
-            self.data(stored, &layout)?
-        };
-        Ok(StoredTensor { tensor, is_4_bit })
+        if !is_4_bit {
+            return Ok(StoredTensor { tensor: self.data(stored, &layout)?, unpacked: None });
+        }
+        let packed = Layout::dense(DType::U8, [layout.len().div_ceil(2)]);
+        Ok(StoredTensor { tensor: self.data(stored, &packed)?, unpacked: Some(layout) })
     }
 
     fn data(&mut self, stored: &proto::Tensor, layout: &Layout) -> Checked<Tensor> {
@@ -163,7 +163,13 @@ impl Source<'_> {
         require!(length == size, "it is {layout}, which needs {size} bytes, not {length}");
 
         if !external.contains_key(location) {
-            external.insert(location.clone(), open_inside(folder, real_folder, location)?);
+            let path = path_inside(folder, real_folder, location)?;
+            let file = if external.len() < MAX_OPEN_FILES {
+                TensorFile::new(File::open(&path).map_err(|error| unreadable(&path, error))?, path)
+            } else {
+                TensorFile::unopened(path)
+            };
+            external.insert(location.clone(), file?);
         }
         let tensor =
             external[location].tensor(number("offset")?.unwrap_or(0), layout.dtype, &*layout.shape);
@@ -171,11 +177,15 @@ impl Source<'_> {
     }
 }
 
-/// Opens a file of external data, unless its location or a link leads out of the model's folder.
+fn unreadable(path: &Path, error: std::io::Error) -> Error {
+    Error::io("read the model's external data", path, error)
+}
+
+/// The real path of a file of external data, unless its location or a link leads out of the model's folder.
 ///
 /// A download cache keeps all of a model's files in one folder, and links to them from another. So
 /// a link may also lead to `real_folder`.
-fn open_inside(folder: &Path, real_folder: &Path, location: &str) -> Checked<TensorFile> {
+fn path_inside(folder: &Path, real_folder: &Path, location: &str) -> Checked<PathBuf> {
     let outside = || {
         let reason =
             format!("its data is in {}, which is outside the model's folder", quoted(location));
@@ -188,7 +198,7 @@ fn open_inside(folder: &Path, real_folder: &Path, location: &str) -> Checked<Ten
         return Err(outside());
     }
     let path = folder.join(relative);
-    let unreadable = |error| Error::io("read the model's external data", &path, error);
+    let unreadable = |error| unreadable(&path, error);
     let real = path.canonicalize().map_err(unreadable)?;
     if !real.starts_with(folder.canonicalize().map_err(unreadable)?)
         && real.parent() != Some(real_folder)
@@ -197,15 +207,5 @@ fn open_inside(folder: &Path, real_folder: &Path, location: &str) -> Checked<Ten
     }
     // Opening a pipe could wait for ever.
     require!(real.is_file(), "its data is in {}, which is no regular file", quoted(location));
-    Ok(TensorFile::new(File::open(real).map_err(unreadable)?, &path)?)
-}
-
-fn unpack_4_bits(packed: &Tensor, layout: Layout) -> Checked<Tensor> {
-    let is_signed = layout.dtype == DType::I8;
-    // The number is in the high half of `byte`.
-    let widen = |byte: u8| if is_signed { (byte as i8 >> 4) as u8 } else { byte >> 4 };
-    let bytes = packed.bytes()?;
-    let numbers = bytes.iter().flat_map(|&byte| [widen(byte << 4), widen(byte)]);
-    let numbers = numbers.take(layout.len()).collect();
-    Ok(Tensor::from_bytes(layout.dtype, layout.shape, numbers)?)
+    Ok(real)
 }

@@ -11,8 +11,10 @@ mod resolve;
 pub(crate) use attribute::Attribute;
 pub(crate) use resolve::{Resolved, resolve, standard_opset};
 
-use crate::error::{UnsupportedNode, quoted};
-use crate::file::StoredTensor;
+use stream_executor::DType;
+
+use crate::error::{Checked, UnsupportedNode, quoted};
+use crate::file::{StoredTensor, element_type};
 use crate::ops::Op;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -50,6 +52,15 @@ pub(crate) struct Node {
 }
 
 impl Node {
+    /// The element types that its attributes name.
+    pub fn stated_types(&self) -> impl Iterator<Item = Checked<DType>> {
+        const NAMES: [&str; 4] = ["to", "dtype", "output_dtype", "output_datatype"];
+        NAMES.into_iter().filter_map(|name| match self.attribute(name)? {
+            Attribute::Int(code) => Some(element_type(*code)),
+            _ => None,
+        })
+    }
+
     pub fn attribute(&self, name: &str) -> Option<&Attribute> {
         self.attributes.iter().find(|(known, _)| known == name).map(|(_, value)| value)
     }

@@ -8,11 +8,13 @@ use super::order::live_nodes;
 use super::{Attribute, Graph, Node, ValueId, ValueInfo};
 use crate::error::{Checked, Refusal, quoted, unsupported};
 use crate::file::{Source, StoredTensor, proto};
-use crate::limits::{MAX_FIELDS, MAX_NESTING, MAX_NODES};
+use crate::limits::{MAX_FIELDS, MAX_NESTING, MAX_NODE_VALUES, MAX_NODES};
 use crate::ops::Op;
 
 /// The bytes of a name or a tensor that count as one field toward [`MAX_FIELDS`].
 const BYTES_PER_FIELD: usize = 64;
+/// A node's name is cut to this length, since each of its thunks has a copy.
+const MAX_NODE_NAME_BYTES: usize = 256;
 
 /// A model's graph, and what is known of each value in it and in its subgraphs.
 pub(crate) struct Resolved {
@@ -259,8 +261,9 @@ impl<'m> Resolver<'m> {
         let names = || inputs.iter().chain(outputs).chain([name, op, domain]);
         self.count(names().count(), names().map(String::len).sum(), context)?;
         let op_name = if is_standard(domain) { op.clone() } else { format!("{domain}.{op}") };
+        let name = outputs.first().filter(|_| name.is_empty()).unwrap_or(name);
         let mut node = Node {
-            name: outputs.first().filter(|_| name.is_empty()).unwrap_or(name).clone(),
+            name: name[..name.floor_char_boundary(MAX_NODE_NAME_BYTES)].to_owned(),
             op: Op::named(&op_name),
             op_name,
             opset: context.opset,
@@ -268,6 +271,10 @@ impl<'m> Resolver<'m> {
             outputs: Vec::new(),
             attributes: Vec::new(),
         };
+        if inputs.len() + outputs.len() > MAX_NODE_VALUES {
+            let reason = format!("it has more than the limit of {MAX_NODE_VALUES} values");
+            return Err(Error::program(node.place(), reason));
+        }
         let find_all = |names: &[String]| -> Result<Vec<_>> {
             names.iter().map(|name| scope.find(name, || node.place())).collect()
         };
@@ -363,7 +370,7 @@ fn constant(node: &Node) -> Result<Result<StoredTensor, String>> {
     let [(name, value)] = &node.attributes[..] else {
         return Err(Error::program(node.place(), "it needs exactly one attribute"));
     };
-    let plain = |tensor| StoredTensor { tensor, is_4_bit: false };
+    let plain = |tensor| StoredTensor { tensor, unpacked: None };
     let read = || -> Checked<StoredTensor> {
         Ok(match (name.as_str(), value) {
             ("value", Attribute::Tensor(stored)) => stored.clone(),

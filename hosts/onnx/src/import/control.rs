@@ -50,7 +50,7 @@ impl<'p> Importer<'_, 'p> {
     fn call(&mut self, node: &graph::Node, graph: &Graph, arguments: Vec<Slot<'p>>) -> Outcome<'p> {
         let (wanted, given) = (graph.inputs.len(), arguments.len());
         require!(wanted == given, "its graph takes {wanted} inputs, not {given}");
-        self.visit(node).map_err(Refusal::Failed)?;
+        self.visit(node, wanted + graph.outputs.len()).map_err(Refusal::Failed)?;
         for (id, argument) in graph.inputs.iter().zip(arguments) {
             self.slots[id.0] = Some(argument);
         }

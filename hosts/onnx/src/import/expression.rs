@@ -38,7 +38,7 @@ impl<'p> Node<'_, 'p> {
     /// An input. If it is known integers or truths that are all the same, it repeats one element.
     fn input_or_repeated_element(&self, input: usize) -> Checked<Value<'p>> {
         let dtype = self.dtype(input)?;
-        if let Some(known) = self.if_known(input).filter(|_| dtype.is_integer()) {
+        if let Some(known) = dtype.is_integer().then(|| self.if_searchable(input)).flatten() {
             let bytes = known.tensor.bytes()?;
             let mut elements = bytes.chunks_exact(dtype.size());
             if let Some(first) = elements.next()

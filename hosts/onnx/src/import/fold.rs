@@ -34,7 +34,7 @@ impl<'p> Importer<'_, 'p> {
         inputs: &[Option<Slot<'p>>],
     ) -> Checked<Option<Outputs<'p>>> {
         // A copy would hide that a weight is one of the model's.
-        if node.op.is_none_or(|op| op.evaluation != Evaluation::Anywhere)
+        if node.op.is_none_or(|op| op.evaluation != Evaluation::Foldable)
             || node.op_name == "Identity"
         {
             return Ok(None);

@@ -110,6 +110,7 @@ impl Model {
 
 impl Contents {
     pub fn import(&self, bindings: &Bindings, options: &ImportOptions) -> Result<Imported> {
+        options.precision.check(self)?;
         let builder = ProgramBuilder::new();
         let mut importer = Importer {
             model: self,
@@ -170,7 +171,12 @@ impl<'p> Importer<'_, 'p> {
     fn slot(&self, id: ValueId) -> Option<Slot<'p>> {
         self.slots[id.0].clone().or_else(|| {
             let stored = self.model.values[id.0].constant.as_ref()?.as_ref().ok()?;
-            Some(Slot::Known(Known { tensor: stored.tensor.clone(), stored: Some(id) }))
+            Some(match &stored.unpacked {
+                Some(layout) => {
+                    Slot::Computed(self.draft.unpack_4_bits(&stored.tensor, id, layout))
+                }
+                None => Slot::Known(Known { tensor: stored.tensor.clone(), stored: Some(id) }),
+            })
         })
     }
 
@@ -180,7 +186,9 @@ impl<'p> Importer<'_, 'p> {
             let value = &self.model.values[id.0];
             let reason = match &value.constant {
                 Some(Err(reason)) => reason.clone(),
-                Some(Ok(stored)) if stored.is_4_bit => "it has integers of 4 bits".to_owned(),
+                Some(Ok(stored)) if stored.unpacked.is_some() => {
+                    "it has integers of 4 bits".to_owned()
+                }
                 _ => continue,
             };
             self.unsupported.push(UnsupportedNode {
@@ -193,9 +201,10 @@ impl<'p> Importer<'_, 'p> {
         graph.outputs.iter().map(|&id| self.slot(id)).collect()
     }
 
-    /// Counts work toward the limit, in which a node weighs as much as 16 of its values.
-    fn visit(&mut self, node: &graph::Node) -> Result<()> {
-        self.visits += 1 + (node.inputs.len() + node.outputs.len()) / 16;
+    /// Counts work toward the limit, in which a node weighs as much as 8 values. They are its own,
+    /// and any `other_values` of the subgraph that it is calling.
+    fn visit(&mut self, node: &graph::Node, other_values: usize) -> Result<()> {
+        self.visits += 1 + (node.inputs.len() + node.outputs.len() + other_values) / 8;
         if self.visits > MAX_NODES || self.draft.builder.thunk_count() > Program::MAX_THUNKS {
             let limits = format!("{MAX_NODES} nodes or {} thunks", Program::MAX_THUNKS);
             let reason = format!("with its loops written out, the model has more than {limits}");
@@ -208,7 +217,7 @@ impl<'p> Importer<'_, 'p> {
     fn walk(&mut self, graph: &Graph) -> Result<()> {
         let Contents { analysis, values, .. } = self.model;
         for node in &graph.nodes {
-            self.visit(node)?;
+            self.visit(node, 0)?;
             let inputs = node.inputs.iter().map(|input| match input {
                 Some(id) => self.slot(*id).map(Some),
                 None => Some(None),
@@ -221,10 +230,10 @@ impl<'p> Importer<'_, 'p> {
             };
             let outputs = match outcome {
                 Ok(Some(outputs)) => outputs,
-                Ok(None) => self.pass_over(node),
+                Ok(None) => self.skip_subgraphs(node),
                 Err(Refusal::Unsupported(reason)) => {
                     self.unsupported.push(node.unsupported(reason));
-                    self.pass_over(node)
+                    self.skip_subgraphs(node)
                 }
                 Err(refusal) => return Err(refusal.at(node.place())),
             };
@@ -240,7 +249,7 @@ impl<'p> Importer<'_, 'p> {
     }
 
     /// Notes what is unsupported inside a node that cannot be imported. Gives its outputs: none.
-    fn pass_over(&mut self, node: &graph::Node) -> Vec<Option<Slot<'p>>> {
+    fn skip_subgraphs(&mut self, node: &graph::Node) -> Vec<Option<Slot<'p>>> {
         for graph in node.subgraphs() {
             self.unsupported.extend(self.model.analysis.refusals(graph, &self.model.values));
         }

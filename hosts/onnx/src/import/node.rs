@@ -11,7 +11,7 @@ use crate::analysis::depends_on_data;
 use crate::error::{Checked, Refusal, invalid, require, unsupported};
 use crate::graph::{self, Attribute};
 use crate::limits::{MAX_FOLDED_IN_NODE, MAX_GEOMETRY};
-use crate::ops::{Quantized, axis_of};
+use crate::ops::{Floats, Quantized, axis_of};
 
 pub(crate) struct Node<'a, 'p> {
     stored: &'a graph::Node,
@@ -36,7 +36,10 @@ impl<'a, 'p> Node<'a, 'p> {
     /// Translates it, and gives its outputs. An input that its op does not look at is refused.
     pub(super) fn lower(mut self) -> Checked<Vec<Option<Slot<'p>>>> {
         let Some(op) = self.stored.op else { return Ok(Vec::new()) };
-        self.float_type = self.draft.options.precision.choose(op.floats, self.inputs)?;
+        let mut outputs = self.stored.outputs.iter().flatten();
+        let gives_angle = outputs.any(|&id| self.draft.model.analysis.leads_to_angle(id));
+        let floats = if gives_angle { Floats::Wide } else { op.floats };
+        self.float_type = self.draft.float_type(floats, self.inputs)?;
         let outputs = (op.lower)(&self);
         // A mistake in a call of the builder comes before whatever it has led to.
         self.draft.builder.check()?;
@@ -81,7 +84,7 @@ impl<'a, 'p> Node<'a, 'p> {
     }
 
     /// Accepts an input that has no effect here.
-    pub fn pass_over(&self, input: usize) {
+    pub fn ignore(&self, input: usize) {
         if let Some(is_read) = self.is_read.get(input) {
             is_read.set(true);
         }
@@ -91,7 +94,7 @@ impl<'a, 'p> Node<'a, 'p> {
         let Some(Some(slot)) = self.inputs.get(input) else {
             invalid!("it needs an input {input}")
         };
-        self.pass_over(input);
+        self.ignore(input);
         Ok(slot)
     }
 
@@ -157,11 +160,11 @@ impl<'a, 'p> Node<'a, 'p> {
         }
     }
 
-    /// Whether an input is a constant of 4-bit integers, which has a byte for each.
+    /// Whether an input is a constant of 4-bit integers. Its value has a byte for each.
     pub fn is_4_bit(&self, input: usize) -> bool {
         let constant =
             self.stored.input(input).and_then(|id| self.draft.model.values[id.0].constant.as_ref());
-        matches!(constant, Some(Ok(stored)) if stored.is_4_bit)
+        matches!(constant, Some(Ok(stored)) if stored.unpacked.is_some())
     }
 
     /// An input's elements, if they are known.
@@ -170,6 +173,12 @@ impl<'a, 'p> Node<'a, 'p> {
             Some(Slot::Known(known)) => Some(known),
             _ => None,
         }
+    }
+
+    /// An input's elements, if they are known and may be searched for a pattern that saves time.
+    pub fn if_searchable(&self, input: usize) -> Option<&'a Known> {
+        let is_small = |known: &&Known| known.tensor.len() <= MAX_FOLDED_IN_NODE;
+        self.if_known(input).filter(is_small).filter(|known| self.draft.may_search(&known.tensor))
     }
 
     /// Whether one of its first few inputs is not known, and is computed in `arithmetic`.
@@ -239,18 +248,19 @@ impl<'a, 'p> Node<'a, 'p> {
         self.draft.dequantized.borrow_mut().extend(output.map(|id| (id, source)));
     }
 
-    /// The 8-bit integers that an input has been made from, if it has.
+    /// The integers of 4 or 8 bits that an input has been made from, if it has.
     pub fn dequantized(&self, input: usize) -> Option<Quantized<'p>> {
         self.draft.dequantized.borrow().get(&self.stored.input(input)?).copied()
     }
 
-    /// A seed for random numbers, which differs between nodes and between executions.
+    /// A seed for random numbers, which differs between nodes, iterations and executions.
     pub fn seed(&self) -> Checked<Value<'p>> {
         let own = match self.optional_float("seed")? {
             Some(seed) => seed.to_bits() >> 1,
             None => self.stored.outputs.iter().flatten().next().map_or(0, |id| id.0 as u64),
         };
-        Ok(self.draft.executions().map(&format!("random_bits({own}, x)")))
+        let number = self.draft.random_nodes.replace(self.draft.random_nodes.get() + 1);
+        Ok(self.draft.executions().map(&format!("random_bits(random_bits({own}, {number}), x)")))
     }
 
     fn attribute<T>(
@@ -355,7 +365,7 @@ impl<'a, 'p> Node<'a, 'p> {
 
     pub fn tensor(&self, name: &str) -> Checked<Option<&'a Tensor>> {
         self.attribute(name, "a tensor", |attribute| match attribute {
-            Attribute::Tensor(stored) if !stored.is_4_bit => Some(&stored.tensor),
+            Attribute::Tensor(stored) if stored.unpacked.is_none() => Some(&stored.tensor),
             _ => None,
         })
     }

@@ -1,15 +1,17 @@
 //! Runs an `f32` model in 16 bits.
 //!
 //! Products round their inputs to 16 bits, and give 16 bits. Most other ops follow their inputs, so
-//! a value is narrow once it has been through a product. What never meets a product stays `f32`:
-//! positions, angles and masks. Ops whose results grow quickly widen their inputs again.
+//! a value is narrow once it has been through a product. What never meets a product stays `f32`,
+//! as masks do, and so does all that leads to an angle. Ops whose results grow quickly widen their inputs again.
 
 use std::str::FromStr;
 
 use stream_executor::{DType, Error, f16};
 
-use super::Slot;
+use super::program::Draft;
+use super::{Known, Slot};
 use crate::error::{Checked, quoted};
+use crate::model::Contents;
 use crate::ops::Floats;
 
 /// The type that a model's `f32` values are computed in.
@@ -54,44 +56,70 @@ impl Precision {
         if self.narrow_type() == Some(found) { DType::F32 } else { found }
     }
 
+    /// Refuses a model that has values of the narrow type, since they would be taken for `f32`.
+    pub(super) fn check(self, model: &Contents) -> Result<(), Error> {
+        let Some(narrow) = self.narrow_type() else { return Ok(()) };
+        let mut stored =
+            model.values.iter().filter_map(|value| value.constant.as_ref()?.as_ref().ok());
+        let mut has_narrow = stored.any(|it| it.tensor.dtype() == narrow)
+            || model.inputs.iter().any(|port| port.dtype == Ok(narrow));
+        model.graph.for_each_node(&mut |node| {
+            has_narrow |= node.stated_types().any(|dtype| dtype.is_ok_and(|it| it == narrow));
+        });
+        if !has_narrow {
+            return Ok(());
+        }
+        let reason =
+            format!("is for a model in f32, and {} has {narrow}; leave it out", model.name);
+        Err(Error::argument(format!("the precision `{narrow}`"), reason))
+    }
+}
+
+impl Draft<'_, '_> {
     /// The type that a node takes those of its `inputs` in that are `f32` or stand for it.
-    pub(super) fn choose(
-        self,
+    pub(super) fn float_type(
+        &self,
         floats: Floats,
         inputs: &[Option<Slot<'_>>],
     ) -> Checked<Option<DType>> {
-        let Some(narrow) = self.narrow_type() else { return Ok(None) };
+        /// A larger table is taken for weights, since reading it would take long at each shape.
+        const MAX_CHECKED_TABLE: usize = 1 << 22;
+        let Some(narrow) = self.options.precision.narrow_type() else { return Ok(None) };
         let inputs = || inputs.iter().flatten();
         let is_narrow = match floats {
             Floats::Narrow => true,
             Floats::Wide => false,
             Floats::Table => match inputs().next() {
-                Some(table @ Slot::Known(known)) => {
-                    known.tensor.shape().len() > 1 && fits(table, narrow)?
+                Some(table @ Slot::Known(Known { tensor, .. })) => {
+                    tensor.shape().len() > 1
+                        && (tensor.len() > MAX_CHECKED_TABLE || self.fits(table, narrow)?)
                 }
                 other => other.is_some_and(|slot| slot.dtype() == narrow),
             },
             Floats::Follow => {
                 let mut is_narrow = inputs().any(|slot| slot.dtype() == narrow);
                 for slot in inputs().filter(|slot| slot.dtype() == DType::F32) {
-                    is_narrow = is_narrow && fits(slot, narrow)?;
+                    is_narrow = is_narrow && self.fits(slot, narrow)?;
                 }
                 is_narrow
             }
         };
         Ok(Some(if is_narrow { narrow } else { DType::F32 }))
     }
-}
 
-/// Whether `slot` is known, and none of its finite `f32` elements would become infinite in `narrow`.
-fn fits(slot: &Slot<'_>, narrow: DType) -> Checked<bool> {
-    /// A larger tensor is taken for weights. No mask is that large, and reading it takes long.
-    const MAX_CHECKED: usize = 1 << 22;
-    let Slot::Known(known) = slot else { return Ok(false) };
-    if known.tensor.dtype() != DType::F32 || known.tensor.len() > MAX_CHECKED {
-        return Ok(true);
+    /// Whether `slot` is known, and none of its finite `f32` elements would be infinite in `narrow`.
+    fn fits(&self, slot: &Slot<'_>, narrow: DType) -> Checked<bool> {
+        let Slot::Known(Known { tensor, stored }) = slot else { return Ok(false) };
+        if tensor.dtype() != DType::F32 {
+            return Ok(true);
+        }
+        if let Some(fits) = stored.and_then(|id| self.fitting.borrow().get(&id).copied()) {
+            return Ok(fits);
+        }
+        // The least `f32`, which masks are made of, is past the range of `bf16` too.
+        let largest = if narrow == DType::F16 { f16::MAX.to_f32() } else { f32::MAX / 2.0 };
+        let fits = tensor.to_vec::<f32>()?.iter().all(|it| it.is_infinite() || it.abs() <= largest);
+        self.fitting.borrow_mut().extend(stored.map(|id| (id, fits)));
+        Ok(fits)
     }
-    // The least `f32`, which masks are made of, is past the range of `bf16` too.
-    let largest = if narrow == DType::F16 { f16::MAX.to_f32() } else { f32::MAX / 2.0 };
-    Ok(known.tensor.to_vec::<f32>()?.iter().all(|it| it.is_infinite() || it.abs() <= largest))
 }

@@ -5,17 +5,20 @@ use std::collections::HashMap;
 use std::hash::Hash;
 
 use stream_executor::program::Role;
-use stream_executor::{DType, Layout, Program, ProgramBuilder, Tensors, Value};
+use stream_executor::{DType, Layout, Program, ProgramBuilder, Tensor, Tensors, Value};
 use xxhash_rust::xxh3::Xxh3Default;
 
 use super::{ImportOptions, Known, Slot};
-use crate::error::{Checked, require};
+use crate::error::{Checked, require, unsupported};
 use crate::graph::ValueId;
+use crate::limits::MAX_DERIVED_BYTES;
 use crate::model::{Contents, Port};
-use crate::ops::Quantized;
+use crate::ops::{Arrange, Quantized, unpacked};
 
 /// The state that counts executions, so that each gets new random numbers.
 const EXECUTIONS: &str = "onnx:executions";
+/// The bytes of known tensors that one import searches for patterns that only save time.
+const MAX_SEARCHED_BYTES: usize = 1 << 26;
 
 pub(super) struct Draft<'m, 'p> {
     pub builder: &'p ProgramBuilder,
@@ -26,6 +29,14 @@ pub(super) struct Draft<'m, 'p> {
     /// The buffer of each output that has one.
     outputs: RefCell<HashMap<ValueId, String>>,
     executions: Cell<Option<Value<'p>>>,
+    /// The random nodes so far. One in a loop counts once for each iteration.
+    pub random_nodes: Cell<usize>,
+    /// The bytes of the constants that nodes have read and the model does not store.
+    derived_bytes: Cell<usize>,
+    /// The bytes that have been [searched](Self::may_search).
+    searched_bytes: Cell<usize>,
+    /// Whether each stored tensor that has been looked at fits the narrow type.
+    pub fitting: RefCell<HashMap<ValueId, bool>>,
     /// The integers that each result of a `DequantizeLinear` comes from.
     pub dequantized: RefCell<HashMap<ValueId, Quantized<'p>>>,
 }
@@ -44,6 +55,10 @@ impl<'m, 'p> Draft<'m, 'p> {
             constants: RefCell::default(),
             outputs: RefCell::default(),
             executions: Cell::default(),
+            random_nodes: Cell::default(),
+            derived_bytes: Cell::default(),
+            searched_bytes: Cell::default(),
+            fitting: RefCell::default(),
             dequantized: RefCell::default(),
         }
     }
@@ -68,25 +83,56 @@ impl<'m, 'p> Draft<'m, 'p> {
             }
             Slot::Computed(value) => *value,
         };
-        Ok(if value.dtype() == dtype { value } else { value.cast(dtype) })
+        Ok(value.in_type(dtype))
     }
 
     fn constant(&self, Known { tensor, stored }: &Known, dtype: DType) -> Checked<Value<'p>> {
         // Exporters store a scalar again for each use. Named by its value, it is one buffer, and the
         // compiler sees that two nodes compute the same.
-        let name = match stored.filter(|_| tensor.len() > 1) {
-            Some(ValueId(id)) => {
-                let own = &self.model.values[id].name;
-                format!("onnx:{id}:{dtype}:{}", &own[..own.floor_char_boundary(200)])
-            }
-            None => {
-                let mut hasher = Xxh3Default::new();
-                (tensor.dtype(), tensor.shape(), tensor.bytes()?).hash(&mut hasher);
-                format!("onnx:{:032x}:{dtype}", hasher.digest128())
-            }
-        };
-        self.constants.borrow_mut().insert(&name, tensor.clone());
-        Ok(self.declare(&name, Role::Constant, dtype, tensor.shape()))
+        if let Some(id) = stored.filter(|_| tensor.len() > 1) {
+            return Ok(self.stored_constant(tensor, id, dtype));
+        }
+        self.derived_bytes.set(self.derived_bytes.get() + tensor.len() * tensor.dtype().size());
+        if self.derived_bytes.get() > MAX_DERIVED_BYTES {
+            unsupported!(
+                "the model needs more than {MAX_DERIVED_BYTES} bytes of derived constants"
+            );
+        }
+        let mut hasher = Xxh3Default::new();
+        (tensor.dtype(), tensor.shape(), tensor.bytes()?).hash(&mut hasher);
+        Ok(self.named_constant(&format!("onnx:{:032x}:{dtype}", hasher.digest128()), tensor, dtype))
+    }
+
+    fn stored_constant(&self, tensor: &Tensor, ValueId(id): ValueId, dtype: DType) -> Value<'p> {
+        let own = &self.model.values[id].name;
+        let name = format!("onnx:{id}:{dtype}:{}", &own[..own.floor_char_boundary(200)]);
+        self.named_constant(&name, tensor, dtype)
+    }
+
+    fn named_constant(&self, name: &str, tensor: &Tensor, dtype: DType) -> Value<'p> {
+        self.constants.borrow_mut().insert(name, tensor.clone());
+        self.declare(name, Role::Constant, dtype, tensor.shape())
+    }
+
+    /// The 4-bit integers of the stored tensor `id`, with a byte for each.
+    pub fn unpack_4_bits(&self, packed: &Tensor, id: ValueId, layout: &Layout) -> Value<'p> {
+        let mut numbers = unpacked(self.stored_constant(packed, id, DType::U8), 4, layout.len());
+        if layout.dtype == DType::I8 {
+            numbers =
+                self.builder.map("bit_xor(x, 8) - 8", &[("x", numbers)]).dtype(DType::I8).emit();
+        }
+        numbers.reshape(&*layout.shape)
+    }
+
+    /// Whether there is time left to search `tensor` for a pattern. A loop could otherwise have one
+    /// large tensor read in every iteration.
+    pub fn may_search(&self, tensor: &Tensor) -> bool {
+        let total = self.searched_bytes.get().saturating_add(tensor.len() * tensor.dtype().size());
+        let is_allowed = total <= MAX_SEARCHED_BYTES;
+        if is_allowed {
+            self.searched_bytes.set(total);
+        }
+        is_allowed
     }
 
     /// The buffer of the model's input `input`, if the host has asked that it receive `output`, and

@@ -5,15 +5,15 @@ use crate::error::{Checked, quoted, unsupported};
 use crate::import::{Node, literal};
 
 pub(super) const OPS: &[Op] = &[
-    op("Relu Sigmoid Tanh Softplus Softsign HardSwish Mish", plain).anywhere(),
-    op("LeakyRelu Elu Celu ThresholdedRelu Swish", plain).attributes(&["alpha"]).anywhere(),
-    op("HardSigmoid", plain).attributes(&["alpha beta"]).anywhere(),
-    op("Selu", plain).attributes(&["alpha gamma"]).anywhere(),
-    op("Gelu", gelu).attributes(&["approximate=none|tanh"]).anywhere(),
+    op("Relu Sigmoid Tanh Softplus Softsign HardSwish Mish", plain).foldable(),
+    op("LeakyRelu Elu Celu ThresholdedRelu Swish", plain).attributes(&["alpha"]).foldable(),
+    op("HardSigmoid", plain).attributes(&["alpha beta"]).foldable(),
+    op("Selu", plain).attributes(&["alpha gamma"]).foldable(),
+    op("Gelu", gelu).attributes(&["approximate=none|tanh"]).foldable(),
     op("GeGLU", gelu).attributes(&["approximate=none|tanh"]),
     op("SwiGLU", swiglu).attributes(&["alpha"]),
-    op("Shrink", shrink).attributes(&["bias lambd"]).anywhere(),
-    op("PRelu", prelu).anywhere(),
+    op("Shrink", shrink).attributes(&["bias lambd"]).foldable(),
+    op("PRelu", prelu).foldable(),
 ];
 
 /// An activation by its name in ONNX, with those of its two parameters that are given.

@@ -9,18 +9,18 @@ use crate::error::{Checked, invalid, require};
 use crate::import::Node;
 
 pub(super) const OPS: &[Op] = &[
-    op("Slice", slice).attributes(&["starts ends axes"]).static_inputs(&[1, 2, 3, 4]).anywhere(),
-    op("Split", split).attributes(&["axis split num_outputs"]).static_inputs(&[1]).anywhere(),
-    op("Concat", concat).attributes(&["axis"]).anywhere(),
-    op("Tile", tile).static_inputs(&[1]).anywhere(),
+    op("Slice", slice).attributes(&["starts ends axes"]).static_inputs(&[1, 2, 3, 4]).foldable(),
+    op("Split", split).attributes(&["axis split num_outputs"]).static_inputs(&[1]).foldable(),
+    op("Concat", concat).attributes(&["axis"]).foldable(),
+    op("Tile", tile).static_inputs(&[1]).foldable(),
     op("Pad", pad)
         .attributes(&["mode=constant|edge|reflect|wrap pads value"])
         .static_inputs(&[1, 3])
-        .anywhere(),
+        .foldable(),
     op("CenterCropPad", center_crop_pad).attributes(&["axes"]).static_inputs(&[1]),
     op("DepthToSpace", depth_to_space).attributes(&["blocksize mode=DCR|CRD"]),
     op("SpaceToDepth", space_to_depth).attributes(&["blocksize mode=DCR|CRD"]),
-    op("Trilu", trilu).attributes(&["upper"]).anywhere(),
+    op("Trilu", trilu).attributes(&["upper"]).foldable(),
     op("ReverseSequence", reverse_sequence).attributes(&["batch_axis time_axis"]),
 ];
 
@@ -55,7 +55,11 @@ fn slice<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
             x = x.slice(axis, start..end.max(start)).step_by(axis, step);
         } else {
             let end = from_start(starts[at]).clamp(0, length - 1) as usize + 1;
-            let start = (from_start(ends[at]).clamp(-1, length - 1) + 1) as usize;
+            // Converters write the largest integer for "to the end" in either direction, as ONNX
+            // Runtime allows.
+            let is_open = [i32::MAX.into(), i64::MAX].contains(&ends[at]);
+            let before_start = if is_open { -1 } else { from_start(ends[at]) };
+            let start = (before_start.clamp(-1, length - 1) + 1) as usize;
             x = x.slice(axis, start.min(end)..end).flip(axis).step_by(axis, step);
         }
     }
@@ -98,12 +102,12 @@ fn concat<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
             parts.push(node.input(input)?);
         }
     }
-    Ok(match parts[..] {
+    let joined = match parts[..] {
         [] => node.input(0)?,
         [only] => only,
         _ => node.builder().concat(axis, &parts),
-    }
-    .into())
+    };
+    Ok(joined.into())
 }
 
 fn tile<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
@@ -173,7 +177,7 @@ fn pad<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
     }
     let Cropped { x, padding } = crop(x, &amounts)?;
 
-    node.pass_over(2);
+    node.ignore(2);
     let mode = match node.text("mode", "constant")? {
         _ if padding.as_flattened().iter().all(|&amount| amount == 0) => return Ok(x.into()),
         "edge" => PadMode::Edge,

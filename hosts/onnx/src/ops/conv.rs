@@ -54,12 +54,15 @@ pub(super) fn convolve<'p>(
     let Geometry { stride, dilation, padding, .. } = Geometry::new(node, &x.shape()[2..], &taps)?;
     // The copy of constant filters is made once, at initialize.
     let call = x.channels_last().conv(w.channels_last().copy());
-    let call = call
+    let mut call = call
         .stride(stride)
         .dilation(dilation)
         .padding(padding)
         .groups(node.count("group", Some(1))?);
-    Ok(if let Some(bias) = bias { call.bias(bias) } else { call }.emit().channels_first())
+    if let Some(bias) = bias {
+        call = call.bias(bias);
+    }
+    Ok(call.emit().channels_first())
 }
 
 fn conv<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
@@ -69,6 +72,7 @@ fn conv<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
     match node.dequantized(0).zip(node.dequantized(1)) {
         Some((image, filters))
             if x.dtype() == DType::F32
+                && image.block.or(filters.block).is_none()
                 && image.axis.is_none()
                 && filters.axis.is_none_or(|axis| axis == 0) =>
         {

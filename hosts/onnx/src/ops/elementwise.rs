@@ -3,27 +3,27 @@
 use stream_executor::{DType, Value};
 
 use super::{Floats, Lowered, Op, op};
-use crate::error::{Checked, require};
+use crate::error::{Checked, invalid, require, unsupported};
 use crate::file::element_type;
 use crate::import::{Node, literal};
 
 pub(super) const OPS: &[Op] = &[
-    op("Abs Ceil Floor Round Sign Neg Not BitwiseNot Erf", unary).anywhere(),
-    op("Sqrt Log Log1p Sin Cos Asin Acos Atan Asinh Acosh Atanh", unary).anywhere(),
-    op("Exp Expm1 Reciprocal Tan Sinh Cosh", unary).anywhere().floats(Floats::Wide),
-    op("IsNaN", test).anywhere(),
-    op("IsInf", test).attributes(&["detect_negative detect_positive"]).anywhere(),
-    op("Add Sub Mul Div And Or Xor BitwiseAnd BitwiseOr BitwiseXor", binary).anywhere(),
-    op("Equal Less LessOrEqual Greater GreaterOrEqual", binary).anywhere(),
-    op("Mod", binary).attributes(&["fmod"]).anywhere(),
-    op("BitShift", binary).attributes(&["direction=LEFT|RIGHT"]).anywhere(),
-    op("Pow", power).anywhere().floats(Floats::Wide),
-    op("Min Max Sum Mean", variadic).anywhere(),
-    op("Where", select).anywhere(),
-    op("Clip", clip).attributes(&["min max"]).anywhere(),
+    op("Abs Ceil Floor Round Sign Neg Not BitwiseNot Erf", unary).foldable(),
+    op("Sqrt Log Log1p Sin Cos Asin Acos Atan Asinh Acosh Atanh", unary).foldable(),
+    op("Exp Expm1 Reciprocal Tan Sinh Cosh", unary).foldable().floats(Floats::Wide),
+    op("IsNaN", test).foldable(),
+    op("IsInf", test).attributes(&["detect_negative detect_positive"]).foldable(),
+    op("Add Sub Mul Div And Or Xor BitwiseAnd BitwiseOr BitwiseXor", binary).foldable(),
+    op("Equal Less LessOrEqual Greater GreaterOrEqual", binary).foldable(),
+    op("Mod", binary).attributes(&["fmod"]).foldable(),
+    op("BitShift", binary).attributes(&["direction=LEFT|RIGHT"]).foldable(),
+    op("Pow", power).foldable().floats(Floats::Wide),
+    op("Min Max Sum Mean", variadic).foldable(),
+    op("Where", select).foldable(),
+    op("Clip", clip).attributes(&["min max"]).foldable(),
     // The two attributes are only for floats of 8 bits.
-    op("Cast", cast).attributes(&["to saturate round_mode"]).anywhere(),
-    op("CastLike", cast_like).attributes(&["saturate round_mode"]).anywhere(),
+    op("Cast", cast).attributes(&["to saturate round_mode"]).foldable(),
+    op("CastLike", cast_like).attributes(&["saturate round_mode"]).foldable(),
 ];
 
 fn unary<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
@@ -86,7 +86,12 @@ fn binary<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
         "BitwiseOr" => call("bit_or"),
         "BitwiseXor" => call("bit_xor"),
         "Mod" => call(if node.flag("fmod")? { "rem" } else { "mod" }),
-        _ => call(if node.text("direction", "")? == "LEFT" { "shift_left" } else { "shift_right" }),
+        "BitShift" => match node.text("direction", "")? {
+            "LEFT" => call("shift_left"),
+            "RIGHT" => call("shift_right"),
+            _ => invalid!("it needs the attribute `direction`"),
+        },
+        other => unsupported!("{other} is no binary op"),
     };
     Ok(map.emit(&text, dtype)?.into())
 }
@@ -105,7 +110,7 @@ fn power<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
         node.if_known(1).filter(|_| is_scalar).map(|_| node.known_real(1)).transpose()?;
     let dtype = node.dtype(0)?;
     if let Some(exponent) = exponent.filter(|_| dtype.is_float()) {
-        // A cube is part of GELU, whose `tanh` takes an overflow in its stride.
+        // A cube stays narrow for GELU's sake. There it goes into `tanh`, which is 1 even at infinity.
         return Ok(match exponent {
             1.0 => node.input_as_it_is(0)?,
             2.0 => square(node)?,

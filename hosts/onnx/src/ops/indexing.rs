@@ -11,22 +11,21 @@ use super::layout::{Arrange, check_rank, length_of};
 use super::{Floats, Lowered, Op, op};
 use crate::error::{Checked, require};
 use crate::import::Node;
-use crate::limits::MAX_FOLDED_IN_NODE;
 
 const REDUCTION: &str = "reduction=none|add|mul|max|min";
 
 pub(super) const OPS: &[Op] = &[
-    op("Gather", gather).attributes(&["axis"]).anywhere().floats(Floats::Table),
-    op("GatherElements", gather_elements).attributes(&["axis"]).anywhere(),
-    op("GatherND", gather_nd).attributes(&["batch_dims"]).anywhere(),
-    op("Scatter ScatterElements", scatter_elements).attributes(&["axis", REDUCTION]).anywhere(),
-    op("ScatterND", scatter_nd).attributes(&[REDUCTION]).anywhere(),
+    op("Gather", gather).attributes(&["axis"]).foldable().floats(Floats::Table),
+    op("GatherElements", gather_elements).attributes(&["axis"]).foldable(),
+    op("GatherND", gather_nd).attributes(&["batch_dims"]).foldable(),
+    op("Scatter ScatterElements", scatter_elements).attributes(&["axis", REDUCTION]).foldable(),
+    op("ScatterND", scatter_nd).attributes(&[REDUCTION]).foldable(),
     op("TensorScatter", tensor_scatter).attributes(&["axis mode=linear|circular"]),
-    op("OneHot", one_hot).attributes(&["axis"]).static_inputs(&[1]).anywhere(),
-    op("ArgMax ArgMin", arg_extreme).attributes(&["axis keepdims select_last_index"]).anywhere(),
+    op("OneHot", one_hot).attributes(&["axis"]).static_inputs(&[1]).foldable(),
+    op("ArgMax ArgMin", arg_extreme).attributes(&["axis keepdims select_last_index"]).foldable(),
     op("Hardmax", hardmax).attributes(&["axis"]),
     // A sorted result is also a valid unsorted one.
-    op("TopK", top_k).attributes(&["axis k largest sorted"]).static_inputs(&[1]).anywhere(),
+    op("TopK", top_k).attributes(&["axis k largest sorted"]).static_inputs(&[1]).foldable(),
 ];
 
 fn gather<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
@@ -54,7 +53,7 @@ fn gather<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
 /// The gather is then a slice. An index has a coordinate for each of `lengths`, and its position
 /// counts through those axes as if they were one.
 fn consecutive_positions(node: &Node<'_, '_>, lengths: &[usize]) -> Checked<Option<Range<usize>>> {
-    if node.if_known(1).is_none_or(|known| known.tensor.len() > MAX_FOLDED_IN_NODE) {
+    if node.if_searchable(1).is_none() {
         return Ok(None);
     }
     let position_of = |index: &[i64]| {

@@ -1,6 +1,6 @@
 //! Axes, shapes and views, as many ops need them.
 
-use stream_executor::{Layout, Value};
+use stream_executor::{DType, Layout, Value};
 
 use crate::error::{Checked, invalid, require, unsupported};
 use crate::limits::MAX_AXIS;
@@ -61,7 +61,9 @@ pub(crate) fn broadcast_shape(a: &[usize], b: &[usize]) -> Checked<Vec<usize>> {
 }
 
 /// Views that the builder lacks a name for. Each takes axes that the value has.
-pub(super) trait Arrange: Sized {
+pub(crate) trait Arrange: Sized {
+    /// Itself if it has this type, and otherwise a cast.
+    fn in_type(self, dtype: DType) -> Self;
     /// The view in which axis `from` stands at `to`, and the others keep their order.
     fn move_axis(self, from: usize, to: usize) -> Self;
     /// `[N, C, *S]` as `[N, *S, C]`.
@@ -77,6 +79,10 @@ pub(super) trait Arrange: Sized {
 }
 
 impl Arrange for Value<'_> {
+    fn in_type(self, dtype: DType) -> Self {
+        if self.dtype() == dtype { self } else { self.cast(dtype) }
+    }
+
     fn move_axis(self, from: usize, to: usize) -> Self {
         let mut order: Vec<_> = (0..self.rank()).filter(|&axis| axis != from).collect();
         order.insert(to.min(order.len()), from);

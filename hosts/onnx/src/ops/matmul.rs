@@ -3,16 +3,25 @@
 use stream_executor::Value;
 
 use super::layout::{Arrange, check_rank};
-use super::{Floats, Op, op};
+use super::{Floats, Lowered, Op, op};
 use crate::error::{Checked, require};
 use crate::import::{Node, literal};
 
 pub(super) const GEMM_ATTRIBUTES: &str = "alpha beta transA transB";
 
 pub(super) const OPS: &[Op] = &[
-    op("MatMul", |node| Ok(matmul(node.input(0)?, node.input(1)?)?.into())).floats(Floats::Narrow),
+    op("MatMul", matmul_node).floats(Floats::Narrow),
     op("Gemm", |node| Ok(gemm(node)?.into())).attributes(&[GEMM_ATTRIBUTES]).floats(Floats::Narrow),
 ];
+
+fn matmul_node<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
+    let a = node.input(0)?;
+    if let Some(product) = node.dequantized(1).and_then(|weights| weights.packed_product(a)) {
+        node.ignore(1);
+        return Ok(product.into());
+    }
+    Ok(matmul(a, node.input(1)?)?.into())
+}
 
 /// NumPy's product, in which a vector is a row or a column, from `multiply` for matrices.
 pub(super) fn with_vectors<'p>(
@@ -61,8 +70,13 @@ pub(super) fn scaled_matmul<'p>(a: Value<'p>, b: Value<'p>, alpha: f64) -> Check
             let product = terms.sum([terms.rank().saturating_sub(2)]);
             return Ok(if alpha == 1.0 { product } else { product * alpha });
         }
-        let multiply =
-            |a: Value<'p>| if alpha == 1.0 { a.matmul(b) } else { a.matmul(b).alpha(alpha) }.emit();
+        let multiply = |a: Value<'p>| {
+            let mut call = a.matmul(b);
+            if alpha != 1.0 {
+                call = call.alpha(alpha);
+            }
+            call.emit()
+        };
         Ok(if b.rank() == 2 { as_rows(a, multiply) } else { multiply(a) })
     })
 }

@@ -28,8 +28,8 @@ mod window;
 use std::collections::HashMap;
 use std::sync::LazyLock;
 
-pub(crate) use layout::{axis_of, broadcast_shape};
-pub(crate) use quantize::Quantized;
+pub(crate) use layout::{Arrange, axis_of, broadcast_shape};
+pub(crate) use quantize::{Quantized, unpacked};
 use stream_executor::Value;
 
 use crate::error::{Checked, quoted};
@@ -66,8 +66,8 @@ impl<'p, V: Into<Option<Value<'p>>>> FromIterator<V> for Outputs<'p> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Evaluation {
     OnDevice,
-    /// Also on the host, so it may help to decide a shape. Its work is in step with its elements.
-    Anywhere,
+    /// Also on the host, so it may help to decide a shape. Its time is in proportion to its elements.
+    Foldable,
     /// From the shapes of its inputs alone.
     FromShapes,
     /// By the importer, which walks its subgraphs.
@@ -131,8 +131,8 @@ impl Op {
         Self { evaluation, ..self }
     }
 
-    const fn anywhere(self) -> Self {
-        self.evaluation(Evaluation::Anywhere)
+    const fn foldable(self) -> Self {
+        self.evaluation(Evaluation::Foldable)
     }
 
     const fn floats(self, floats: Floats) -> Self {
@@ -162,18 +162,13 @@ impl Op {
         let Some((_, choices)) = entries.find(|&(known, _)| known == name) else {
             return Err(format!("its attribute {} is not understood", quoted(name)));
         };
-        match value.as_choice() {
-            Some(given)
-                if !choices.is_empty() && !choices.split('|').any(|choice| choice == given) =>
-            {
-                let choices = choices.replace('|', ", ");
-                Err(format!(
-                    "its `{name}` is {}, and only [{choices}] are implemented",
-                    quoted(&given)
-                ))
-            }
-            _ => Ok(()),
+        let given = value.as_choice();
+        if choices.is_empty() || choices.split('|').any(|choice| given.as_deref() == Some(choice)) {
+            return Ok(());
         }
+        let given = given.map_or("of another type".to_owned(), |given| quoted(&given));
+        let choices = choices.replace('|', ", ");
+        Err(format!("its `{name}` is {given}, and only [{choices}] are implemented"))
     }
 }
 

@@ -72,9 +72,11 @@ impl Windows {
         if padding.iter().zip(reach).any(|(&[before, after], &reach)| before.max(after) >= reach) {
             unsupported!("its padding is as large as its window");
         }
-        let call = call.stride(stride).padding(padding);
-        Ok(if dilation.iter().any(|&step| step > 1) { call.dilation(dilation) } else { call }
-            .emit())
+        let mut call = call.stride(stride).padding(padding);
+        if dilation.iter().any(|&step| step > 1) {
+            call = call.dilation(dilation);
+        }
+        Ok(call.emit())
     }
 }
 

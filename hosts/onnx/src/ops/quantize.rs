@@ -79,16 +79,73 @@ pub(crate) struct Quantized<'p> {
     pub quantization: Quantization<'p>,
     /// The axis along which the scale changes, if it does.
     pub axis: Option<usize>,
+    /// The elements along `axis` that share a scale. Without it, each place along `axis` has one.
+    pub block: Option<usize>,
+    /// How many bits each integer needs: 4 or 8.
+    pub bits: usize,
 }
 
 impl<'p> Quantized<'p> {
     /// The integers less their zero point, as floats of `dtype`.
     pub fn centered(self, dtype: DType) -> Value<'p> {
-        let Self { values, quantization, axis } = self;
+        let Self { values, quantization, axis, .. } = self;
         let Some(zero_point) = quantization.zero_point else { return values.cast(dtype) };
         let inputs = [("x", values), ("zero", zero_point.along(axis.unwrap_or(0), values.rank()))];
         values.builder().map("x - zero", &inputs).dtype(dtype).emit()
     }
+
+    /// The product of `a` with it, in which it stays packed. `None` unless it is a matrix with blocks
+    /// along its columns, as a language model's weights are.
+    pub fn packed_product(self, a: Value<'p>) -> Option<Value<'p>> {
+        let Self { values, quantization, axis, block, bits } = self;
+        let [depth, width] = values.shape()[..] else { return None };
+        let block = block.filter(|block| axis == Some(0) && block.is_multiple_of(8))?;
+        let fits = a.shape().last() == Some(&depth) && depth.is_multiple_of(2);
+        if !fits || a.dtype() == DType::F64 {
+            return None;
+        }
+        // `quantized_gemm` takes unsigned numbers, with a row for each column of the result.
+        let builder = a.builder();
+        let shift = if values.dtype() == DType::I8 { 1 << (bits - 1) } else { 0 };
+        let shifted = format!("x + {shift}");
+        let unsigned =
+            |x: Value<'p>| builder.map(&shifted, &[("x", x.transpose())]).dtype(DType::U8).emit();
+        let mut packed = unsigned(values);
+        if bits == 4 {
+            let pairs = packed.reshape([width, depth / 2, 2]);
+            let halves = [("low", pairs.at(2, 0)), ("high", pairs.at(2, 1))];
+            packed = builder.map("low + 16 * high", &halves).emit();
+        }
+        let scales = quantization.scale.transpose().cast(a.dtype());
+        let zero_points = match quantization.zero_point {
+            Some(given) => Some(unsigned(given)),
+            None if shift == 0 => Some(builder.fill(DType::U8, scales.shape(), "0")),
+            // The op's default is the shift.
+            None => None,
+        };
+        Some(as_rows(a, |rows| {
+            let mut call = rows.quantized_matmul(packed, scales, bits, block);
+            if let Some(zero_points) = zero_points {
+                call = call.zero_points(zero_points);
+            }
+            call.emit()
+        }))
+    }
+}
+
+/// The first `count` numbers of each row of bytes, which hold numbers of 4 or 8 `bits`.
+pub(crate) fn unpacked(packed: Value<'_>, bits: usize, count: usize) -> Value<'_> {
+    let mut shape = packed.shape();
+    let last = shape.len().saturating_sub(1);
+    if bits == 8 {
+        return packed.slice(last, 0..count);
+    }
+    let halves = packed.unsqueeze(shape.len()).broadcast([&shape[..], &[2]].concat());
+    let numbers = halves.map(&format!("bit_and(shift_right(x, 4 * index({})), 15)", shape.len()));
+    if let Some(length) = shape.last_mut() {
+        *length *= 2;
+    }
+    numbers.reshape(shape).slice(last, 0..count)
 }
 
 /// Applies `call` to the first input, with the scale and zero point of each of its elements.
@@ -133,16 +190,24 @@ fn quantize_linear<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
 fn dequantize_linear<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
     let dtype = stated_type(node)?.unwrap_or(node.dtype(1)?);
     let values = node.input_as_it_is(0)?;
-    if values.dtype().size() == 1 && node.size("block_size", 0)? == 0 {
+    if matches!(values.dtype(), DType::I8 | DType::U8) {
         let quantization = Quantization::at(node, 1)?;
         let axis = (quantization.scale.layout().len() > 1).then(|| node.axis(1, values.rank()));
-        node.note_dequantized(Quantized { values, quantization, axis: axis.transpose()? });
+        let block = Some(node.size("block_size", 0)?).filter(|&block| block > 0);
+        let bits = if node.is_4_bit(0) { 4 } else { 8 };
+        node.note_dequantized(Quantized {
+            values,
+            quantization,
+            axis: axis.transpose()?,
+            block,
+            bits,
+        });
     }
     per_element(node, |quantization, x| quantization.dequantize(x, dtype))
 }
 
 /// The quantization to `u8` whose range just holds 0 and all of `x`.
-pub(super) fn fitted(x: Value<'_>) -> Quantization<'_> {
+pub(super) fn dynamic_quantization(x: Value<'_>) -> Quantization<'_> {
     let builder = x.builder();
     let all: Vec<_> = (0..x.rank()).collect();
     let low = x.min(&all);
@@ -154,7 +219,7 @@ pub(super) fn fitted(x: Value<'_>) -> Quantization<'_> {
 
 fn dynamic_quantize_linear<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
     let x = node.floats(0, ..)?;
-    let quantization = fitted(x);
+    let quantization = dynamic_quantization(x);
     Ok([
         Some(quantization.quantize(x, DType::U8)),
         Some(quantization.scale),
@@ -189,8 +254,10 @@ pub(super) fn integer_product<'p>(a: Factor<'p>, b: Factor<'p>) -> Checked<Value
             if let Some(zero_point) = a_zero_point {
                 call = call.a_zero_point(zero_point);
             }
-            if let Some(zero_point) = b.zero_point { call.b_zero_point(zero_point) } else { call }
-                .emit()
+            if let Some(zero_point) = b.zero_point {
+                call = call.b_zero_point(zero_point);
+            }
+            call.emit()
         };
         let rows_are_alike = a_zero_point.is_none_or(|it| it.rank() == 0);
         Ok(if right.rank() == 2 && rows_are_alike {
@@ -230,7 +297,8 @@ fn quantized_input<'p>(
     zero_point: usize,
 ) -> Checked<Quantized<'p>> {
     let quantization = Quantization { scale, zero_point: node.optional(zero_point)? };
-    Ok(Quantized { values: node.input(values)?, quantization, axis: (values > 0).then_some(0) })
+    let axis = (values > 0).then_some(0);
+    Ok(Quantized { values: node.input(values)?, quantization, axis, block: None, bits: 8 })
 }
 
 /// It is computed in `f64`, which holds every sum exactly.

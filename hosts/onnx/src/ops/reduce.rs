@@ -10,7 +10,7 @@ const fn reduction(names: &'static str) -> Op {
     op(names, reduce)
         .attributes(&["axes keepdims noop_with_empty_axes"])
         .static_inputs(&[1])
-        .anywhere()
+        .foldable()
 }
 
 pub(super) const OPS: &[Op] = &[
@@ -20,7 +20,7 @@ pub(super) const OPS: &[Op] = &[
     op("CumSum CumProd", cumulative)
         .attributes(&["exclusive reverse"])
         .static_inputs(&[1])
-        .anywhere()
+        .foldable()
         .floats(Floats::Wide),
     op("Softmax", |node| along_rows(node, Value::softmax)).attributes(&["axis"]),
     op("LogSoftmax", |node| along_rows(node, Value::log_softmax)).attributes(&["axis"]),
@@ -96,7 +96,10 @@ fn cumulative<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
         if is_reverse {
             call = call.reverse();
         }
-        if is_exclusive { call.exclusive() } else { call }.emit()
+        if is_exclusive {
+            call = call.exclusive();
+        }
+        call.emit()
     });
     Ok(scanned.into())
 }

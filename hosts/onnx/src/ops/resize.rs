@@ -172,7 +172,10 @@ fn interpolate<'p>(
     if node.flag("antialias")? && axis.scale < 1.0 {
         call = call.stretch((1.0 / axis.scale).min(axis.input.max(1) as f64));
     }
-    Ok(if node.flag("exclude_outside")? { call.exclude_outside() } else { call }.emit())
+    if node.flag("exclude_outside")? {
+        call = call.exclude_outside();
+    }
+    Ok(call.emit())
 }
 
 fn resize<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
@@ -207,12 +210,10 @@ fn resize<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
             format!("select({outside}, {}, x)", literal(node.float("extrapolation_value", 0.0)?));
         x = node.builder().map(&text, &[("x", x.cast(DType::F64))]).dtype(x.dtype()).emit();
     }
-    Ok(if needs_floats {
-        node.builder().map("round(x)", &[("x", x)]).dtype(dtype).emit()
-    } else {
-        x
+    if needs_floats {
+        x = node.builder().map("round(x)", &[("x", x)]).dtype(dtype).emit();
     }
-    .into())
+    Ok(x.into())
 }
 
 fn grid_sample<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
@@ -227,11 +228,11 @@ fn grid_sample<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
         _ => Outside::Zeros,
     };
     let mode = interpolation(node.text("mode", "linear")?);
-    let call = x.channels_last().grid_sample(node.input_as_it_is(1)?, mode).outside(outside);
-    Ok(if node.flag("align_corners")? { call.align_corners() } else { call }
-        .emit()
-        .channels_first()
-        .into())
+    let mut call = x.channels_last().grid_sample(node.input_as_it_is(1)?, mode).outside(outside);
+    if node.flag("align_corners")? {
+        call = call.align_corners();
+    }
+    Ok(call.emit().channels_first().into())
 }
 
 fn affine_grid<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {

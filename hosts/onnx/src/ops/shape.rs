@@ -13,16 +13,16 @@ pub(super) const OPS: &[Op] = &[
     op("Shape", shape).attributes(&["start end"]).evaluation(Evaluation::FromShapes),
     op("Size", size).evaluation(Evaluation::FromShapes),
     op("OptionalHasElement", has_element).evaluation(Evaluation::FromShapes),
-    op("Identity OptionalGetElement", |node| Ok(node.slot(0)?.clone().into())).anywhere(),
-    op("Dropout", dropout).attributes(&["ratio seed"]).static_inputs(&[2]).anywhere(),
-    op("Reshape", reshape).attributes(&["allowzero"]).static_inputs(&[1]).anywhere(),
-    op("Flatten", flatten).attributes(&["axis"]).anywhere(),
-    op("Squeeze", squeeze).attributes(&["axes"]).static_inputs(&[1]).anywhere(),
-    op("Unsqueeze", unsqueeze).attributes(&["axes"]).static_inputs(&[1]).anywhere(),
-    op("Transpose", transpose).attributes(&["perm"]).anywhere(),
-    op("Expand", expand).static_inputs(&[1]).anywhere(),
-    op("ConstantOfShape", constant_of_shape).attributes(&["value"]).static_inputs(&[0]).anywhere(),
-    op("Range", range).attributes(&["stash_type"]).static_inputs(&[0, 1, 2]).anywhere(),
+    op("Identity OptionalGetElement", |node| Ok(node.slot(0)?.clone().into())).foldable(),
+    op("Dropout", dropout).attributes(&["ratio seed"]).static_inputs(&[2]).foldable(),
+    op("Reshape", reshape).attributes(&["allowzero"]).static_inputs(&[1]).foldable(),
+    op("Flatten", flatten).attributes(&["axis"]).foldable(),
+    op("Squeeze", squeeze).attributes(&["axes"]).static_inputs(&[1]).foldable(),
+    op("Unsqueeze", unsqueeze).attributes(&["axes"]).static_inputs(&[1]).foldable(),
+    op("Transpose", transpose).attributes(&["perm"]).foldable(),
+    op("Expand", expand).static_inputs(&[1]).foldable(),
+    op("ConstantOfShape", constant_of_shape).attributes(&["value"]).static_inputs(&[0]).foldable(),
+    op("Range", range).attributes(&["stash_type"]).static_inputs(&[0, 1, 2]).foldable(),
     op("EyeLike", eye_like).attributes(&["dtype k"]),
 ];
 
@@ -44,12 +44,12 @@ fn size<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
 }
 
 fn has_element<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
-    node.pass_over(0);
+    node.ignore(0);
     known(&[], &[Bool::from(node.has(0))])
 }
 
 fn dropout<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
-    node.pass_over(1);
+    node.ignore(1);
     if node.has(2) && node.known_int(2)? != 0 {
         unsupported!("it is in training mode");
     }

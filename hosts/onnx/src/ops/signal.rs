@@ -19,8 +19,8 @@ pub(super) const OPS: &[Op] = &[
         .static_inputs(&[1, 2])
         .floats(Floats::Wide),
     op("STFT", stft).attributes(&["onesided"]).static_inputs(&[1, 3]).floats(Floats::Wide),
-    op("HannWindow BlackmanWindow", window).attributes(&[WINDOW]).static_inputs(&[0]).anywhere(),
-    op("HammingWindow", window).attributes(&[WINDOW, "alpha beta"]).static_inputs(&[0]).anywhere(),
+    op("HannWindow BlackmanWindow", window).attributes(&[WINDOW]).static_inputs(&[0]).foldable(),
+    op("HammingWindow", window).attributes(&[WINDOW, "alpha beta"]).static_inputs(&[0]).foldable(),
 ];
 
 /// A complex copy of `x`, whose last axis has the real parts and perhaps the imaginary ones.
@@ -46,10 +46,6 @@ fn forward(x: Value<'_>, is_onesided: bool) -> Checked<Value<'_>> {
     Ok(spectrum.as_real())
 }
 
-fn in_type(x: Value<'_>, dtype: DType) -> Value<'_> {
-    if x.dtype() == dtype { x } else { x.cast(dtype) }
-}
-
 fn dft<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
     let x = node.floats(0, 2..)?;
     let default = if node.opset() < 20 { 1 } else { -2 };
@@ -73,7 +69,7 @@ fn dft<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
         (true, false) => complex(with_length(rows, inner, length)?)?.ifft(1).as_real(),
         (false, _) => forward(with_length(rows, inner, length)?, is_onesided)?,
     };
-    Ok(in_type(result, x.dtype()).move_axis(inner, axis).into())
+    Ok(result.in_type(x.dtype()).move_axis(inner, axis).into())
 }
 
 fn stft<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
@@ -87,7 +83,7 @@ fn stft<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
     };
     let frames = signal.frames(1, length, length_of(node.known_int(1)?)?);
     let frames = window.map_or(frames, |window| frames * window.unsqueeze(1));
-    Ok(in_type(forward(frames, node.int("onesided", 1)? != 0)?, signal.dtype()).into())
+    Ok(forward(frames, node.int("onesided", 1)? != 0)?.in_type(signal.dtype()).into())
 }
 
 fn window<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
@@ -96,7 +92,9 @@ fn window<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
     let weights = match node.op() {
         "HannWindow" => [0.5, 0.5, 0.0],
         "BlackmanWindow" => [0.42, 0.5, 0.08],
-        _ if node.opset() < 29 => [25.0 / 46.0, 21.0 / 46.0, 0.0],
+        _ if node.opset() < 29 => {
+            [node.float("alpha", 25.0 / 46.0)?, node.float("beta", 21.0 / 46.0)?, 0.0]
+        }
         _ => [node.float("alpha", 0.54)?, node.float("beta", 0.46)?, 0.0],
     };
     let [constant, first, second] = weights.map(literal);

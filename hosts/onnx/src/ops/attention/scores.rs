@@ -123,11 +123,7 @@ impl<'p> Attention<'p> {
         let ends_with_keys = self.lengths.is_some() || self.first_query + queries == keys;
         if ends_with_keys && self.after.is_none_or(|count| count == 0) {
             if let Some(lengths) = self.lengths {
-                call = call.lengths(if lengths.dtype() == DType::I32 {
-                    lengths
-                } else {
-                    lengths.cast(DType::I32)
-                });
+                call = call.lengths(lengths.in_type(DType::I32));
             }
             if self.after.is_some() {
                 call = call.causal();
@@ -152,7 +148,10 @@ impl<'p> Attention<'p> {
         if let Some(scale) = self.scale {
             call = call.scale(scale);
         }
-        Ok(if let Some(bound) = self.softcap { call.softcap(bound) } else { call }.emit())
+        if let Some(bound) = self.softcap {
+            call = call.softcap(bound);
+        }
+        Ok(call.emit())
     }
 
     /// Computes it with whole matrices of scores, for a node that gives those too.

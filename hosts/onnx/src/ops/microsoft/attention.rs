@@ -57,19 +57,29 @@ fn padding_bias<'p>(
     Ok(builder.map(&format!("select({is_seen}, 0, {hidden})"), &inputs).dtype(DType::F32).emit())
 }
 
-/// The attention of `q` to `keys` and `values`, which have their heads first. The node has its mask
-/// of padding and its bias at the inputs `mask` and `bias`.
+/// The places of a node's optional inputs.
+struct AttentionInputs {
+    padding_mask: usize,
+    bias: usize,
+    /// The earlier keys, whose last axis but one counts them.
+    past: usize,
+}
+
+/// The attention of `q` to `keys` and `values`, which have their heads first.
 fn attend<'p>(
     node: &Node<'_, 'p>,
     [q, keys, values]: [Value<'p>; 3],
-    mask: usize,
-    bias: usize,
+    AttentionInputs { padding_mask, bias, past }: AttentionInputs,
 ) -> Checked<Value<'p>> {
     node.builder().check()?;
     let mut attention = Attention::new(q, keys.move_axis(1, 2), values.move_axis(1, 2))?;
     attention.scale = scale(node)?;
-    attention.after = node.flag("unidirectional")?.then_some(0);
-    if let Some(mask) = node.optional(mask)? {
+    if node.flag("unidirectional")? {
+        let past_shape = if node.has(past) { node.shape(past)? } else { Vec::new() };
+        attention.first_query = past_shape.iter().nth_back(1).copied().unwrap_or(0);
+        attention.after = Some(0);
+    }
+    if let Some(mask) = node.optional(padding_mask)? {
         attention.masks.push(padding_bias(node, mask, q.shape()[0], keys.shape()[2])?);
     }
     if node.has(bias) {
@@ -95,7 +105,8 @@ fn projected_attention<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
     let past = node.has(4).then(|| node.ranked(4, 5..=5)).transpose()?;
     let keys = after_past(past.map(|past| past.at(0, 0)), split_heads(k, heads)?);
     let values = after_past(past.map(|past| past.at(0, 1)), split_heads(v, heads)?);
-    let out = attend(node, [split_heads(q, heads)?, keys, values], 3, 5)?;
+    let inputs = AttentionInputs { padding_mask: 3, past: 4, bias: 5 };
+    let out = attend(node, [split_heads(q, heads)?, keys, values], inputs)?;
     let present =
         node.wants(1).then(|| node.builder().concat(0, &[keys.unsqueeze(0), values.unsqueeze(0)]));
     Ok([Some(out), present].into_iter().collect())
@@ -130,7 +141,8 @@ fn multi_head_attention<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
     }
     let keys = after_past(node.optional(6)?, parts[1]);
     let values = after_past(node.optional(7)?, parts[2]);
-    Ok([attend(node, [parts[0], keys, values], 4, 5)?, keys, values].into_iter().collect())
+    let inputs = AttentionInputs { padding_mask: 4, bias: 5, past: 6 };
+    Ok([attend(node, [parts[0], keys, values], inputs)?, keys, values].into_iter().collect())
 }
 
 /// The position of each of `count` tokens, from that of each sequence's first.
@@ -143,6 +155,8 @@ fn positions_from(first: Value<'_>, count: usize) -> Value<'_> {
 
 /// The new queries, keys and values, each `[batch, sequence, heads, features]`.
 fn grouped_inputs<'p>(node: &Node<'_, 'p>) -> Checked<[Value<'p>; 3]> {
+    /// The input that scales the norm of the queries. That of the keys follows it.
+    const FIRST_NORM_SCALE: usize = 14;
     let heads = node.count("num_heads", None)?;
     let groups = node.count("kv_num_heads", None)?;
     let query = node.floats(0, 3..=3)?;
@@ -153,14 +167,47 @@ fn grouped_inputs<'p>(node: &Node<'_, 'p>) -> Checked<[Value<'p>; 3]> {
         three_parts(query, [heads, groups, groups].map(|count| count * features))
     };
     let mut parts = [split_heads(q, heads)?, split_heads(k, groups)?, split_heads(v, groups)?];
-    for (part, input, name) in [(0, 14, "q_norm_epsilon"), (1, 15, "k_norm_epsilon")] {
-        if let Some(scale) = node.optional(input)? {
+    for (part, name) in ["q_norm_epsilon", "k_norm_epsilon"].into_iter().enumerate() {
+        if let Some(scale) = node.optional(FIRST_NORM_SCALE + part)? {
             let epsilon = node.float(name, node.float("qk_norm_epsilon", 1e-6)?)?;
             parts[part] = RowNorm { is_rms: true, epsilon, scale: Some(scale), bias: None }
                 .apply(parts[part]);
         }
     }
     Ok(parts)
+}
+
+/// The keys or the values that a node takes at the input `past`, and gives at the output `present`.
+struct Cache {
+    past: usize,
+    present: usize,
+    /// The least length that it has afterwards.
+    total: usize,
+}
+
+impl Cache {
+    /// The cache with the `new` entries written at their `places`.
+    fn with<'p>(
+        self,
+        node: &Node<'_, 'p>,
+        new: Value<'p>,
+        places: Value<'p>,
+    ) -> Checked<Value<'p>> {
+        let Self { past, present, total } = self;
+        let room = if node.has(past) { node.axes::<4>(past)?[2] } else { 0 };
+        let cache = if room >= total && node.has(past) {
+            node.updatable(past, present)?
+        } else if room > 0 {
+            with_length(node.input_as_it_is(past)?, 2, total)?
+        } else {
+            let dtype = if node.has(past) { node.slot(past)?.dtype() } else { new.dtype() };
+            let shape = new.shape();
+            node.builder().fill(dtype, [shape[0], shape[2], total, shape[3]], "0")
+        };
+        let updates = new.in_type(cache.dtype());
+        _ = cache.move_axis(1, 2).scatter_nd(1, places.unsqueeze(2), updates).emit();
+        Ok(cache)
+    }
 }
 
 /// Each sequence's keys lie at the start of the cache, and the new ones are written after them. A
@@ -177,7 +224,7 @@ fn group_query_attention<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
     let places = positions_from(first, count);
 
     for input in [7, 8, 9] {
-        node.pass_over(input);
+        node.ignore(input);
     }
     if node.flag("do_rotary")? {
         let positions = match node.optional(9)? {
@@ -191,27 +238,14 @@ fn group_query_attention<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
         [q, k] = [q, k].map(|x| rotate(x, angles, is_interleaved));
     }
 
-    let mut caches = Vec::new();
-    for (new, input) in [(k, 3), (v, 4)] {
-        let room = if node.has(input) { node.axes::<4>(input)?[2] } else { 0 };
-        let cache = if room >= total && node.has(input) {
-            node.updatable(input, input - 2)?
-        } else if room > 0 {
-            with_length(node.input_as_it_is(input)?, 2, total)?
-        } else {
-            let dtype = if node.has(input) { node.slot(input)?.dtype() } else { new.dtype() };
-            builder.fill(dtype, [batch, new.shape()[2], total, new.shape()[3]], "0")
-        };
-        let new = if new.dtype() == cache.dtype() { new } else { new.cast(cache.dtype()) };
-        _ = cache.move_axis(1, 2).scatter_nd(1, places.unsqueeze(2), new).emit();
-        caches.push(cache);
-    }
+    let caches = [
+        Cache { past: 3, present: 1, total }.with(node, k, places)?,
+        Cache { past: 4, present: 2, total }.with(node, v, places)?,
+    ];
     builder.check()?;
 
-    let [keys, values] =
-        [caches[0], caches[1]].map(|cache| cache.slice(2, 0..total).move_axis(1, 2));
-    let q = if q.dtype() == keys.dtype() { q } else { q.cast(keys.dtype()) };
-    let mut attention = Attention::new(q, keys, values)?;
+    let [keys, values] = caches.map(|cache| cache.slice(2, 0..total).move_axis(1, 2));
+    let mut attention = Attention::new(q.in_type(keys.dtype()), keys, values)?;
     attention.scale = scale(node)?;
     attention.softcap = node.optional_float("softcap")?.filter(|&bound| bound > 0.0);
     let is_causal = node.int("causal", 1)? != 0;

@@ -124,7 +124,7 @@ fn embed_norm<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
         None => node.input(3)?.slice(0, 0..length),
     };
     let mut sum = node.floats(2, 2..=2)?.gather(node.input(0)?) + positions;
-    node.pass_over(4);
+    node.ignore(4);
     if let Some(segments) = node.optional(1)? {
         sum = sum + node.input(4)?.gather(segments);
     }

@@ -9,7 +9,8 @@ use crate::ops::layout::{Arrange, check_rank, length_of};
 use crate::ops::matmul::{as_rows, transposed_if};
 use crate::ops::pool::{AVERAGE_ATTRIBUTES, average_pool};
 use crate::ops::quantize::{
-    DEQUANTIZE, Factor, QUANTIZE, Quantization, fitted, integer_product, rescale,
+    DEQUANTIZE, Factor, QUANTIZE, Quantization, dynamic_quantization, integer_product, rescale,
+    unpacked,
 };
 use crate::ops::reduce::keep_axes;
 use crate::ops::{Floats, Lowered, Op, axis_of, op, window};
@@ -45,21 +46,6 @@ pub(super) const OPS: &[Op] = &[
     wide(op("QLinearConcat", concat).attributes(&["axis"])),
 ];
 
-/// The first `count` numbers of each row of bytes, which hold numbers of 4 or 8 `bits`.
-fn unpacked(packed: Value<'_>, bits: usize, count: usize) -> Value<'_> {
-    let mut shape = packed.shape();
-    let last = shape.len().saturating_sub(1);
-    if bits == 8 {
-        return packed.slice(last, 0..count);
-    }
-    let halves = packed.unsqueeze(shape.len()).broadcast([&shape[..], &[2]].concat());
-    let numbers = halves.map(&format!("bit_and(shift_right(x, 4 * index({})), 15)", shape.len()));
-    if let Some(length) = shape.last_mut() {
-        *length *= 2;
-    }
-    numbers.reshape(shape).slice(last, 0..count)
-}
-
 fn matmul_n_bits<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
     let a = node.floats(0, 1..)?;
     let k = length_of(node.required_int("K")?)?;
@@ -84,7 +70,10 @@ fn matmul_n_bits<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
         if let Some(zero_points) = zero_points {
             call = call.zero_points(zero_points);
         }
-        if let Some(bias) = bias { call.bias(bias) } else { call }.emit()
+        if let Some(bias) = bias {
+            call = call.bias(bias);
+        }
+        call.emit()
     });
     Ok(product.into())
 }
@@ -125,16 +114,13 @@ fn real_product<'p>(
     [a_scale, b_scale]: [Value<'p>; 2],
     bias: usize,
 ) -> Lowered<'p> {
-    let mut product = rescale(integer_product(a, b)?, a_scale, b_scale);
-    if b_scale.dtype() != DType::F32 {
-        product = product.cast(b_scale.dtype());
-    }
+    let product = rescale(integer_product(a, b)?, a_scale, b_scale).in_type(b_scale.dtype());
     Ok(node.optional(bias)?.map_or(product, |bias| product + bias).into())
 }
 
 fn dynamic_quantize_matmul<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
     let x = node.floats(0, ..)?;
-    let quantization = fitted(x);
+    let quantization = dynamic_quantization(x);
     let a =
         Factor { values: quantization.quantize(x, DType::U8), zero_point: quantization.zero_point };
     let b = Factor { values: node.input(1)?, zero_point: node.optional(3)? };
@@ -160,12 +146,10 @@ fn quantized_gemm<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
     let sums = node.optional(6)?.map_or(sums, |bias| sums + bias);
     let scale = node.floats(1, ..)?.map(&format!("x * {}", literal(node.float("alpha", 1.0)?)));
     let product = rescale(sums, scale, node.input(4)?);
-    Ok(if node.has(7) {
-        Quantization::at(node, 7)?.quantize(product, a.values.dtype())
-    } else {
-        product
+    if !node.has(7) {
+        return Ok(product.into());
     }
-    .into())
+    Ok(Quantization::at(node, 7)?.quantize(product, a.values.dtype()).into())
 }
 
 /// The real values of an input whose scale and zero point follow it.
