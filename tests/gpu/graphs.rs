@@ -17,9 +17,10 @@ use crate::support::{
     as_written, assert_matches_cpu, compute, data, double, open, untuned, warnings,
 };
 
-/// Three thunks that cannot be fused, which reverse their input's transposition and add 1 to it.
+/// Three thunks that cannot be fused, which add 1 to their input.
 fn three_thunks(x: Value<'_>) -> Value<'_> {
-    x.transpose().copy().transpose().map("x + 1").transpose().copy().transpose()
+    let plus_one = x.unsqueeze(0).sum([0]).map("x + 1");
+    plus_one.unsqueeze(0).sum([0])
 }
 
 /// Copies its input, and counts its executions in a host callback.

@@ -213,7 +213,7 @@ fn a_program_that_only_fits_unfolded_runs_unfolded() {
     assert!(is_folded());
     let _other_models = device.zeros(U8, 61 << 20).unwrap();
     let warnings = warnings(|| assert!(!is_folded()));
-    assert!(warnings.contains("folding no constants"), "{warnings}");
+    assert!(warnings.contains("skipping the pass `constant-folding`"), "{warnings}");
 }
 
 #[test]
@@ -253,7 +253,6 @@ fn the_graph_is_dumped_before_the_passes_and_after_each_that_runs() {
             ("after dead-code:", 2),
             ("after common-subexpressions:", 2),
             ("after attention:", 2),
-            ("after layout:", 2),
             ("after norms:", 2),
             ("after constant-folding:", 2),
             ("after scale-folding:", 2),
@@ -262,7 +261,7 @@ fn the_graph_is_dumped_before_the_passes_and_after_each_that_runs() {
             ("after product-merging:", 1),
         ]
     );
-    assert!(dumps[8].contains("`1.0/exp(x0)`) from thunk 1, 2"), "{}", dumps[8]);
+    assert!(dumps[7].contains("`1.0/exp(x0)`) from thunk 1, 2"), "{}", dumps[7]);
     assert!(!dumps.concat().contains('\u{1b}'));
 }
 

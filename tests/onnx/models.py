@@ -79,6 +79,8 @@ def single(op, operands, *, opset=21, outputs="y", steps=0, y=None, **attributes
         for name, it in inputs.items()
     ]
     results = [helper.make_empty_tensor_value_info(name) for name in outputs.split(",") if name]
+    if op_type == "QLinearSoftmax":
+        attributes["opset"] = opset
     node = helper.make_node(op_type, names, outputs.split(","), domain=domain, **attributes)
     graph = helper.make_graph([node], op, ports, results, initializers)
     opsets = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]

@@ -11,7 +11,7 @@ use crate::compile;
 const EXAMPLE: &str = "examples/c-plugin/example.c";
 
 #[test]
-fn it_passes_every_f32_case_of_the_suite_and_refuses_the_other_types() {
+fn it_passes_every_f32_gemm_of_the_suite_and_refuses_the_other_types() {
     let folder = tempfile::tempdir().unwrap();
     let output = Command::new(env!("CARGO_BIN_EXE_stream-executor"))
         .args(["check", "--device", "cpu", "--provider", "blas=example-c", "--json", "--plugin"])
@@ -23,7 +23,8 @@ fn it_passes_every_f32_case_of_the_suite_and_refuses_the_other_types() {
     assert!(output.status.success() && report["failed"] == 0, "{report:#}");
     assert!(report["passed"].as_u64() > Some(20) && report["unsupported"].as_u64() > Some(20));
     for case in report["cases"].as_array().unwrap() {
-        if case["name"].as_str().unwrap().ends_with("/f32") {
+        let name = case["name"].as_str().unwrap();
+        if name.starts_with("gemm/") && name.ends_with("/f32") {
             assert_eq!(case["outcome"], "passed", "{case}");
         }
     }

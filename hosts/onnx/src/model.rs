@@ -166,7 +166,7 @@ impl Model {
         let mut data_inputs = Vec::new();
         for (port, &id) in inputs.iter_mut().zip(&graph.inputs) {
             port.has_default = values[id.0].constant.is_some();
-            if !port.has_default && port.shape.as_deref().is_some_and(holds_data) {
+            if !port.has_default && holds_data(port) {
                 data_inputs.push(id);
             }
         }
@@ -216,13 +216,15 @@ impl Model {
     }
 }
 
-/// Whether an input of this shape is too large to decide a shape. A list of any length may be short.
-fn holds_data(shape: &[Dimension]) -> bool {
+/// Whether an input cannot decide a shape. A list can, and so can a few integers in any fixed shape.
+fn holds_data(port: &Port) -> bool {
+    let Some(shape) = port.shape.as_ref().filter(|shape| shape.len() > 1) else { return false };
     let length = |dimension: &Dimension| match dimension {
         Dimension::Fixed(length) => *length,
         Dimension::Named(_) | Dimension::Unknown => usize::MAX,
     };
-    shape.len() > 1 && shape.iter().map(length).fold(1, usize::saturating_mul) > MAX_STATIC_INPUT
+    let count = shape.iter().map(length).fold(1, usize::saturating_mul);
+    count > MAX_STATIC_INPUT || !port.dtype.as_ref().is_ok_and(|dtype| dtype.is_integer())
 }
 
 impl Contents {

@@ -199,8 +199,15 @@ impl Schema {
     /// The schema of the op of this name.
     pub fn of(op: &str) -> Result<&'static Self, Invalid> {
         SCHEMAS.iter().find(|schema| schema.op == op).ok_or_else(|| {
+            /// A longer name is no misspelt op, and would make the list too long for one line.
+            const MAX_MISSPELT_BYTES: usize = 20;
             let known: Vec<_> = SCHEMAS.iter().map(|schema| schema.op).collect();
-            Invalid::new("op", format!("is {}; the ops are {}", quoted(op), known.join(", ")))
+            let hint = if op.len() <= MAX_MISSPELT_BYTES {
+                format!("the ops are {}", known.join(", "))
+            } else {
+                "the program format lists the ops".to_owned()
+            };
+            Invalid::new("op", format!("is {}; {hint}", quoted(op)))
         })
     }
 

@@ -135,7 +135,8 @@ fn constant_of_shape<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
 }
 
 fn range_length(length: f64) -> Checked<usize> {
-    require!(length <= MAX_AXIS as f64, "it would have {length} elements");
+    let fits = length <= MAX_AXIS as f64;
+    require!(fits, "it would have {length} elements");
     Ok(length as usize)
 }
 
