@@ -129,7 +129,8 @@ def einsum():
     terms = ["".join(CHOICES.sample("abcd", pick([1, 2, 3]))) for _ in range(pick([1, 2, 2, 3]))]
     used = sorted(set("".join(terms)))
     result = "".join(CHOICES.sample(used, CHOICES.randint(0, len(used))))
-    operands = [floats(*(sizes[letter] for letter in term)) for term in terms]
+    # A result may be one sum, which terms of both signs could cancel to rounding noise.
+    operands = [np.abs(floats(*(sizes[letter] for letter in term))) for term in terms]
     return single("Einsum", operands, equation=f"{','.join(terms)}->{result}")
 
 

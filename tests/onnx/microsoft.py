@@ -189,7 +189,7 @@ def only_for_gpus():
 
 
 def cases():
-    more_keys = floats(1, 3, 8), floats(1, 5, 8), floats(1, 5, 8)
+    more_keys = floats(1, 1, 8), floats(1, 5, 8), floats(1, 5, 8)
     yield case("MultiHeadAttention", *more_keys, num_heads=2, unidirectional=1)
     yield from only_for_gpus()
     yield from products()

@@ -9,7 +9,12 @@ from onnx import helper, numpy_helper
 
 from case import Case
 
-RANDOM = np.random.default_rng(14)
+RANDOM = np.random.default_rng()
+
+
+def reseed():
+    """Starts the numbers again, so that a suite has the same cases alone and after others."""
+    RANDOM.bit_generator.state = np.random.default_rng(14).bit_generator.state
 
 
 def floats(*shape):

@@ -17,6 +17,7 @@ import old_opsets
 import packed
 import precision
 from case import judge
+from models import reseed
 
 SUITES = {
     suite.__name__: suite
@@ -26,6 +27,7 @@ SUITES = {
 
 def passes(name, options):
     suite = SUITES[name]
+    reseed()
     cases = [case for case in suite.cases() if options.only in case.name]
     counts = collections.Counter()
     with ThreadPoolExecutor(options.jobs) as pool:

@@ -76,7 +76,13 @@ fn attend<'p>(
     attention.scale = scale(node)?;
     if node.flag("unidirectional")? {
         let past_shape = if node.has(past) { node.shape(past)? } else { Vec::new() };
-        attention.first_query = past_shape.iter().nth_back(1).copied().unwrap_or(0);
+        let past_keys = past_shape.iter().nth_back(1).copied().unwrap_or(0);
+        let new_keys = keys.shape()[2].saturating_sub(past_keys);
+        let queries = q.shape()[1];
+        // The op does not say which key the first query then lines up with.
+        if queries > 1 && new_keys != queries {
+            unsupported!("it is unidirectional, but has {new_keys} new keys for {queries} queries");
+        }
         attention.after = Some(0);
     }
     if let Some(mask) = node.optional(padding_mask)? {
