@@ -154,3 +154,26 @@ fn the_deterministic_mode_leaves_out_what_may_race() {
 fn the_deterministic_mode_holds_on_this_machines_gpu() {
     assert_is_deterministic(&open("auto").unwrap());
 }
+
+#[test]
+fn a_layer_at_another_length_compiles_nothing() {
+    let cache = tempfile::tempdir().unwrap();
+    let compiles = |tokens: &str| {
+        let machine = double("gfx942").env("STREAM_EXECUTOR_CACHE", cache.path().to_str().unwrap());
+        let run = machine.env("TOKENS", tokens).run(|| {
+            let tokens = std::env::var("TOKENS").unwrap().parse().unwrap();
+            let program = Sketch::program(|s| {
+                let x = s.input(F16, &[tokens, 64]).matmul(s.constant(F16, &[64, 64]));
+                let x = x.activation(Gelu).emit().layer_norm().emit().reshape([1, tokens, 2, 32]);
+                s.0.output("y", x.attention(x, x).mask(s.input(F32, &[tokens])).emit());
+            });
+            let device = open("rocm").unwrap().with_options(as_written().borrow_tuning(true));
+            assert_matches_cpu(&program, &compute(&program, &device).unwrap());
+        })?;
+        Some(run.calls.contains("hiprtcCompileProgram"))
+    };
+    let first = compiles("41");
+    if !is_inside() {
+        assert_eq!([first, compiles("43")], [Some(true), Some(false)]);
+    }
+}

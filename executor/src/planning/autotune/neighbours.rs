@@ -27,11 +27,18 @@ pub(super) fn remember(candidates: &Candidates, work: usize, algorithm: &str) {
     tuned.entry(family(candidates)).or_default().insert(work, algorithm.to_owned());
 }
 
-/// The choice for the op of the same family that is nearest in work, if one is near.
+/// The name of an algorithm without the number of its variant, as in `cublaslt#2`.
+fn without_variant(algorithm: &str) -> &str {
+    algorithm.split_once('#').map_or(algorithm, |(name, _)| name)
+}
+
+/// The choice for the op of the same family that is nearest in work, if one is near and it is a
+/// variant of the library's first choice. Any other kernel might have to be compiled for this shape.
 pub(super) fn nearest(candidates: &Candidates, work: usize) -> Option<String> {
     let tuned = candidates.library.device.open.tuned.lock();
     let near =
         tuned.get(&family(candidates))?.range(work / MAX_RATIO..=work.saturating_mul(MAX_RATIO));
     let (_, algorithm) = near.min_by_key(|(other, _)| other.abs_diff(work))?;
-    Some(algorithm.clone())
+    let first = &candidates.algorithms.first()?.name;
+    (without_variant(algorithm) == without_variant(first)).then(|| algorithm.clone())
 }

@@ -42,7 +42,7 @@ KERNEL {
         const bool is_seen = key >= sequence.first_key(query(i)) && key < sequence.end_of_keys(query(i));
         float scaled = is_seen ? score_of(score[i]) : -infinity();
 #if HAS_mask
-        if (is_seen) scaled = masked(scaled, mask[mask_of(b, head, query(i), key)]);
+        if (is_seen) scaled = masked(scaled, load(mask[mask_of(b, head, query(i), key)]));
 #endif
         const float highest = larger(peak[i], across_group<THREADS, THREADS>(scaled, Largest()));
         // Until some score is finite, there is nothing to measure from.

@@ -28,9 +28,8 @@ static SE_DEVICE float score_of(float product) {
   return SOFTCAP > 0 ? BOUND * op_tanh(product * (float)SCALE / BOUND) : product * (float)SCALE;
 }
 
-template <class T> static SE_DEVICE float masked(float score, T mask) {
-  if (MASK_IS_BOOL) return load(mask) != 0 ? score : -infinity();
-  const float bias = load(mask);
-  return bias <= (float)MAX_HIDING_BIAS ? bias : score + bias;
+static SE_DEVICE float masked(float score, float mask) {
+  if (MASK_IS_BOOL) return mask != 0 ? score : -infinity();
+  return mask <= (float)MAX_HIDING_BIAS ? mask : score + mask;
 }
 

@@ -135,6 +135,19 @@ KERNEL {
       value_copy.start(values, v, locate_values(first_key));
       commit_copies();
 
+#if HAS_mask
+      const auto mask_at = [&](int m, int i, int n, int j) {
+        const Index row = smaller(own_row(m, i), ROWS - 1);
+        const Index key = smaller(first_key + n * SIDE + Unit::column(j), KEYS - 1);
+        return (float)load(mask[mask_of(batch, head_of(row), row / GROUP_HEADS, key)]);
+      };
+      // A mask of padding is small enough for registers, so its reads can overlap the products.
+      float key_masks[KEY_TILES][Unit::COLUMNS];
+      if (MASK_IS_OF_KEYS) {
+        SE_UNROLLED(n, KEY_TILES) SE_UNROLLED(j, Unit::COLUMNS) key_masks[n][j] = mask_at(0, 0, n, j);
+      }
+#endif
+
       Unit::Tile scores[ROW_TILES][KEY_TILES] = {};
       multiply_panels<Unit>(scores, queries, wave_row, keys, 0);
 
@@ -148,13 +161,9 @@ KERNEL {
         scores[m][n].at[e] = score_of(scores[m][n].at[e]);
       }
 #if HAS_mask
-      SE_UNROLLED(m, ROW_TILES) SE_UNROLLED(i, Unit::ROWS) {
-        const Index row = smaller(own_row(m, i), ROWS - 1);
-        SE_UNROLLED(n, KEY_TILES) SE_UNROLLED(j, Unit::COLUMNS) {
-          const Index key = smaller(first_key + n * SIDE + Unit::column(j), KEYS - 1);
-          const int e = i * Unit::COLUMNS + j;
-          scores[m][n].at[e] = masked(scores[m][n].at[e], mask[mask_of(batch, head_of(row), row / GROUP_HEADS, key)]);
-        }
+      SE_UNROLLED(m, ROW_TILES) SE_UNROLLED(i, Unit::ROWS) SE_UNROLLED(n, KEY_TILES) SE_UNROLLED(j, Unit::COLUMNS) {
+        const int e = i * Unit::COLUMNS + j;
+        scores[m][n].at[e] = masked(scores[m][n].at[e], MASK_IS_OF_KEYS ? key_masks[n][j] : mask_at(m, i, n, j));
       }
 #endif
       if (WINDOW > 0 || first_key + BLOCK_KEYS > end_for_all) {

@@ -43,6 +43,12 @@ fn padded_depth(op: &Attention) -> usize {
     op.depth.next_multiple_of(SIDE)
 }
 
+/// Whether it has a mask that is the same for every head and query of a sequence.
+fn has_mask_of_keys(op: &Attention) -> bool {
+    let repeats = |(size, stride)| size == 1 || stride == 0;
+    op.mask.as_ref().is_some_and(|mask| mask.axes().skip(1).take(2).all(repeats))
+}
+
 impl AttentionTiling {
     /// The most promising tilings, the best first. There are none for heads that are too deep.
     pub fn ranked(unit: &Unit<'_>, op: &Attention) -> Vec<Self> {
@@ -155,6 +161,7 @@ impl Planner<'_> {
         }
         source
             .attention(op)
+            .flag("MASK_IS_OF_KEYS", has_mask_of_keys(op))
             .define("PADDED_DEPTH", padded_depth(op))
             .define("BLOCK_ROWS", tiling.block_rows())
             .define("BLOCK_KEYS", tiling.block_keys)

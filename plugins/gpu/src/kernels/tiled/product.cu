@@ -4,6 +4,8 @@
 // column)` and `out_location(batch, row, column)` say where each element is, and so do
 // `addend_location` and `bias_location`.
 //
+// For a gemm, M is an argument of the kernel, so that one compile serves any length of a sequence.
+//
 // A block sums STEPS steps of BLOCK_DEPTH, for BLOCK_ROWS by BLOCK_COLUMNS results. With several SPLITS
 // of K, each block writes partial sums, and a second launch, which IS_COMBINING, adds them up in order.
 
@@ -11,8 +13,8 @@ typedef Values<Real, OUT_VECTOR> Results;
 typedef Run<OUT_VECTOR, 1, true> ResultRun;
 
 #if HAS_partials
-static SE_DEVICE Index partial_offset(Index part, Index batch, Index row, Index column) {
-  return ((part * BATCH + batch) * M + row) * N + column;
+static SE_DEVICE Index partial_offset(Index rows, Index part, Index batch, Index row, Index column) {
+  return ((part * BATCH + batch) * rows + row) * N + column;
 }
 #endif
 
@@ -63,7 +65,7 @@ KERNEL {
     Results sums = {};
 #pragma unroll 16
     for (Index part = 0; part < SPLITS; ++part) {
-      const Results partial = ResultRun::read<Real>(partials + partial_offset(part, batch, row, column));
+      const Results partial = ResultRun::read<Real>(partials + partial_offset(M, part, batch, row, column));
       SE_UNROLLED(e, OUT_VECTOR) sums.at[e] += partial.at[e];
     }
     epilogue.write(epilogue.add_to(sums, batch, row, column), location.offset);
@@ -72,7 +74,6 @@ KERNEL {
 
 #else
 
-constexpr Index ROW_BLOCKS = (M + BLOCK_ROWS - 1) / BLOCK_ROWS;
 constexpr Index COLUMN_BLOCKS = (N + BLOCK_COLUMNS - 1) / BLOCK_COLUMNS;
 constexpr int WAVES_DOWN = BLOCK_ROWS / WAVE_ROWS, WAVES_ACROSS = BLOCK_COLUMNS / WAVE_COLUMNS;
 constexpr int ROW_TILES = WAVE_ROWS / SIDE, COLUMN_TILES = WAVE_COLUMNS / SIDE;
@@ -86,26 +87,33 @@ constexpr int AHEAD = STAGES > 1 ? STAGES - 1 : 1;
 typedef Panel<Real, WAVES_DOWN * SIDE, BLOCK_COLUMNS, false, RESULT_PADDING> ResultPanel;
 static_assert((STEPS < STAGES ? STEPS : STAGES) * STAGE_BYTES <= SHARED_BYTES && ResultPanel::BYTES <= SHARED_BYTES);
 
+static SE_DEVICE Index row_blocks_of(Index rows) { return (rows + BLOCK_ROWS - 1) / BLOCK_ROWS; }
+
 // The share of the work that one block has.
 struct Share {
   Index batch, part, first_row, first_column;
+  // M, which only the kernel's own function can name.
+  Index rows;
 
   // Blocks that run at the same time lie in one band of rows, and so find both factors in the cache.
-  static SE_DEVICE Share of(Index block) {
+  static SE_DEVICE Share of(Index block, Index rows) {
     constexpr Index BAND_ROWS = 8, BAND_TILES = BAND_ROWS * COLUMN_BLOCKS;
-    constexpr Index LAST_BAND_ROWS = (ROW_BLOCKS - 1) % BAND_ROWS + 1;
-    const Index tile = split(block, ROW_BLOCKS * COLUMN_BLOCKS);
+    const Index row_blocks = row_blocks_of(rows);
+    const Index last_band_rows = (row_blocks - 1) % BAND_ROWS + 1;
+    // One product with one part has no other blocks, which saves a division.
+    const Index tile = BATCH * SPLITS == 1 ? block : split(block, row_blocks * COLUMN_BLOCKS);
+    if (BATCH * SPLITS == 1) block = 0;
     const Index part = split(block, SPLITS);
     const Index band_start = tile / BAND_TILES * BAND_ROWS;
-    const bool is_last_band = band_start + BAND_ROWS >= ROW_BLOCKS;
+    const bool is_last_band = band_start + BAND_ROWS >= row_blocks;
     // Within a band, the blocks go down one column and then the next.
     Index column = tile % BAND_TILES;
-    const Index row_in_band = is_last_band ? split(column, LAST_BAND_ROWS) : split(column, BAND_ROWS);
-    return {block, part, (band_start + row_in_band) * BLOCK_ROWS, column * BLOCK_COLUMNS};
+    const Index row_in_band = is_last_band ? split(column, last_band_rows) : split(column, BAND_ROWS);
+    return {block, part, (band_start + row_in_band) * BLOCK_ROWS, column * BLOCK_COLUMNS, rows};
   }
 
   // Each test folds away where the blocks cover the axis exactly.
-  static SE_DEVICE bool has_row(Index row) { return M % BLOCK_ROWS == 0 || row < M; }
+  SE_DEVICE bool has_row(Index row) const { return BLOCKS_COVER_ROWS || row < rows; }
   static SE_DEVICE bool has_column(Index column) { return N % BLOCK_COLUMNS == 0 || column < N; }
   static SE_DEVICE bool has_term(Index k) { return K == SPLITS * STEPS * BLOCK_DEPTH || k < K; }
 };
@@ -123,7 +131,7 @@ static SE_DEVICE void sum_products(WaveTiles& tiles, Share share, const left_t* 
     return [=](int line, int depth) -> Location<Index> {
       const Index row = share.first_row + line, k = (share.part * STEPS + step) * BLOCK_DEPTH + depth;
       const Location<Index> location = left_location(share.batch, row, k);
-      return {location.offset, location.is_inside && Share::has_row(row) && Share::has_term(k)};
+      return {location.offset, location.is_inside && share.has_row(row) && Share::has_term(k)};
     };
   };
   const auto locate_right = [&](Index step) {
@@ -195,14 +203,14 @@ struct ResultPiece {
     const Index row = share.first_row + line / SIDE * WAVE_ROWS + round * SIDE + line % SIDE;
     const Index column = share.first_column + place;
     const bool exists = COUNT % THREADS == 0 || number < COUNT;
-    return {panel.at(line, place), row, column, exists && Share::has_row(row) && Share::has_column(column)};
+    return {panel.at(line, place), row, column, exists && share.has_row(row) && Share::has_column(column)};
   }
 };
 
 KERNEL {
   SE_SHARED_MEMORY(shared, SHARED_BYTES);
-  SE_EACH_TILE(block, BATCH * SPLITS * ROW_BLOCKS * COLUMN_BLOCKS) {
-    const Share share = Share::of(block);
+  SE_EACH_TILE(block, BATCH * SPLITS * row_blocks_of(M) * COLUMN_BLOCKS) {
+    const Share share = Share::of(block, M);
     WaveTiles tiles = {};
     sum_products(tiles, share, left, right, shared);
 
@@ -223,7 +231,7 @@ KERNEL {
         SE_UNROLLED(i, TOGETHER) {
           const ResultPiece piece = ResultPiece::of(panel, share, round, first + i);
           if (!piece.is_inside) continue;
-          const Index offset = partial_offset(share.part, share.batch, piece.row, piece.column);
+          const Index offset = partial_offset(M, share.part, share.batch, piece.row, piece.column);
           ResultRun::write(partials + offset, ResultRun::read<Real>(piece.sums));
         }
 #else

@@ -76,6 +76,7 @@ impl Planner<'_> {
         problem.right.define_in(&mut products, "right");
         products
             .flag("IS_COMBINING", false)
+            .flag("BLOCKS_COVER_ROWS", problem.m.is_multiple_of(tiling.block_rows))
             .define("BLOCK_ROWS", tiling.block_rows)
             .define("BLOCK_COLUMNS", tiling.block_columns)
             .define("BLOCK_DEPTH", tiling.block_depth)
@@ -117,9 +118,12 @@ fn common_source(
     unit.define_in(&mut source);
     if let Some(geometry) = &problem.geometry {
         geometry.define_in(&mut source);
+        source.sizes(&[("M", problem.m)]);
+    } else {
+        source.argument("M", problem.m);
     }
     source
-        .sizes(&[("BATCH", problem.batch), ("M", problem.m), ("N", problem.n)])
+        .sizes(&[("BATCH", problem.batch), ("N", problem.n)])
         .sizes(&[("SPLITS", tiling.splits)])
         .define("OUT_VECTOR", problem.out_vector())
         .tensor("partials", partials);
