@@ -36,6 +36,10 @@ def export(name: str, path: Path, traces: bool) -> None:
         mask[1, 9:] = 0
         inputs = {"input_ids": torch.randint(1000, (2, 16)), "attention_mask": mask}
         axes = {0: "batch", 1: "tokens"}
+    # An exporter drops biases of 0 and shares equal tensors, which no trained model has.
+    for tensor in model.state_dict().values():
+        if tensor.dim() == 1 and tensor.is_floating_point():
+            tensor += 0.1 * torch.rand_like(tensor)
     open_axes = dict.fromkeys(inputs, axes)
     how = {"dynamic_axes": open_axes} if traces else {"dynamic_shapes": open_axes, "verbose": False}
     arguments = tuple(inputs.values())

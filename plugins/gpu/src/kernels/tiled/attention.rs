@@ -49,6 +49,19 @@ fn has_mask_of_keys(op: &Attention) -> bool {
     op.mask.as_ref().is_some_and(|mask| mask.axes().skip(1).take(2).all(repeats))
 }
 
+/// `op`, with one length for all short self-attentions that cannot fill the GPU. Those wait for memory
+/// whatever their tiling, and so had better share their compiled kernels.
+fn with_typical_length(unit: &Unit<'_>, op: &Attention) -> Attention {
+    const TYPICAL_LENGTH: usize = 128;
+    let is_short = op.queries == op.keys && op.keys < 2 * TYPICAL_LENGTH;
+    let mut typical = op.clone();
+    if is_short && op.batch * op.heads <= unit.gpu.compute_units {
+        typical.queries = TYPICAL_LENGTH;
+        typical.keys = TYPICAL_LENGTH;
+    }
+    typical
+}
+
 impl AttentionTiling {
     /// The most promising tilings, the best first. There are none for heads that are too deep.
     pub fn ranked(unit: &Unit<'_>, op: &Attention) -> Vec<Self> {
@@ -85,7 +98,8 @@ impl AttentionTiling {
                 shapes.push(of_shape);
             }
         }
-        estimate::rank(shapes, |tiling| tiling.cycles(unit, op))
+        let typical = with_typical_length(unit, op);
+        estimate::rank(shapes, |tiling| tiling.cycles(unit, &typical))
     }
 
     fn block_rows(&self) -> usize {
