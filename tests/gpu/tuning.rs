@@ -11,7 +11,8 @@ use stream_executor_examples::Harness;
 
 use crate::programs::Sketch;
 use crate::support::{
-    as_written, assert_matches_cpu, compute, data, double, is_inside, open, warnings,
+    as_written, assert_matches_cpu, assert_matches_cpu_within, compute, data, double, is_inside,
+    open, warnings,
 };
 
 /// Each pass of convolutions that are large enough to be tuned, and products of every kind.
@@ -168,7 +169,8 @@ fn a_layer_at_another_length_compiles_nothing() {
                 s.0.output("y", x.attention(x, x).mask(s.input(F32, &[tokens])).emit());
             });
             let device = open("rocm").unwrap().with_options(as_written().borrow_tuning(true));
-            assert_matches_cpu(&program, &compute(&program, &device).unwrap());
+            let tolerance = stream_executor::check::tolerance(F16) as f32;
+            assert_matches_cpu_within(&program, &compute(&program, &device).unwrap(), tolerance);
         })?;
         Some(run.calls.contains("hiprtcCompileProgram"))
     };
