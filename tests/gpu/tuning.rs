@@ -169,7 +169,7 @@ fn a_layer_at_another_length_compiles_nothing() {
                 s.0.output("y", x.attention(x, x).mask(s.input(F32, &[tokens])).emit());
             });
             let device = open("rocm").unwrap().with_options(as_written().borrow_tuning(true));
-            let tolerance = stream_executor::check::tolerance(F16) as f32;
+            let tolerance = stream_executor::check::tolerance(F16).unwrap() as f32;
             assert_matches_cpu_within(&program, &compute(&program, &device).unwrap(), tolerance);
         })?;
         Some(run.calls.contains("hiprtcCompileProgram"))
