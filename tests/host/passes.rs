@@ -18,19 +18,12 @@ fn is_work_of(pass: Pass, thunk: &ThunkInfo) -> bool {
     thunk.removed_by == Some(pass) || (pass == Pass::Fusion && thunk.fused_into.is_some())
 }
 
-/// The graph of a random program before the passes, and after each.
-fn dumps(program: &Program, device: &Device) -> Vec<String> {
-    let dumps = Dumps::default();
-    let device = device.with_options(dumps.record(Options::default()));
-    program.initialize(&device, &random_programs::data()).unwrap();
-    dumps.take().iter().map(|dump| dump.split_once('\n').unwrap().1.to_owned()).collect()
-}
-
-fn ran(pass: Pass, program: &Program, device: &Device, options: Options) -> bool {
+/// The graph of a random program before the passes and after each, under a line that says which.
+fn dumps(program: &Program, device: &Device, options: Options) -> Vec<String> {
     let dumps = Dumps::default();
     let device = device.with_options(dumps.record(options));
     program.initialize(&device, &random_programs::data()).unwrap();
-    dumps.take().iter().any(|dump| dump.starts_with(&format!("after {pass}:")))
+    dumps.take()
 }
 
 /// What `Options::dump_passes` has shown.
@@ -63,17 +56,24 @@ fn random_programs_compute_the_same_with_and_without_each_pass() {
             optimized.thunks
         };
         assert_agrees(Pass::ALL);
-        let dumps = dumps(&program, &device);
+        let dumps = dumps(&program, &device, Options::default());
+        let graphs: Vec<_> = dumps.iter().map(|dump| dump.split_once('\n').unwrap().1).collect();
         for (index, &pass) in Pass::ALL.iter().enumerate() {
-            rewrites[index] += u64::from(dumps[index] != dumps[index + 1]);
+            rewrites[index] += u64::from(graphs[index] != graphs[index + 1]);
             assert_agrees(&[pass]);
             let others: Vec<_> = Pass::ALL.iter().copied().filter(|&it| it != pass).collect();
             assert!(!assert_agrees(&others).iter().any(|thunk| is_work_of(pass, thunk)));
-            let skipping = Options::default().skip_pass(pass);
-            assert!(seed > 0 || !ran(pass, &program, &device, skipping));
         }
     }
     assert!(rewrites.iter().all(|&count| count > PROGRAMS / 5), "{rewrites:?}");
+}
+
+#[test]
+fn a_pass_that_is_skipped_does_not_run() {
+    for &pass in Pass::ALL {
+        let dumps = dumps(&random_programs::program(0), &cpu(), Options::default().skip_pass(pass));
+        assert!(!dumps.iter().any(|dump| dump.starts_with(&format!("after {pass}:"))), "{pass}");
+    }
 }
 
 const WEIGHT: usize = 1 << 16;

@@ -25,10 +25,14 @@ SUITES = {
 }
 
 
+def cases_of(suite):
+    reseed()
+    return suite.cases()
+
+
 def passes(name, options):
     suite = SUITES[name]
-    reseed()
-    cases = [case for case in suite.cases() if options.only in case.name]
+    cases = [case for case in cases_of(suite) if options.only in case.name]
     counts = collections.Counter()
     with ThreadPoolExecutor(options.jobs) as pool:
         verdicts = pool.map(functools.partial(judge, options.command, options.device), cases)

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from run import SUITES
+from run import SUITES, cases_of
 
 MAX_BYTES = 8192
 
@@ -12,6 +12,6 @@ parser.add_argument("folder", type=Path)
 folder = parser.parse_args().folder
 folder.mkdir(parents=True, exist_ok=True)
 for name, suite in SUITES.items():
-    for number, case in enumerate(suite.cases()):
+    for number, case in enumerate(cases_of(suite)):
         if case.model.ByteSize() <= MAX_BYTES:
             (folder / f"{name}-{number}").write_bytes(case.model.SerializeToString())

@@ -24,7 +24,7 @@ fn it_passes_every_f32_gemm_of_the_suite_and_refuses_the_other_types() {
     assert!(report["passed"].as_u64() > Some(20) && report["unsupported"].as_u64() > Some(20));
     for case in report["cases"].as_array().unwrap() {
         let name = case["name"].as_str().unwrap();
-        if name.starts_with("gemm/") && name.ends_with("/f32") {
+        if name.ends_with("/f32") && !name.starts_with("quantized_gemm/") {
             assert_eq!(case["outcome"], "passed", "{case}");
         }
     }

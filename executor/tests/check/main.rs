@@ -49,7 +49,9 @@ fn a_provider_of_only_f32_has_the_rest_unsupported() {
     let report = Suite::standard().of_kinds(&[Kind::BLAS]).run(&cpu_with(Flaw::None));
     assert!(report.passed() > 20 && report.unsupported() > 10, "{report}");
     assert_eq!(report.failed(), 0, "{report}");
-    assert!(report.outcomes().all(|(name, _)| name.contains("gemm/") || name.ends_with("/blas")));
+    let products = ["gemm/", "quantized_gemm/", "integer_gemm/"];
+    let is_product = |name: &str| products.iter().any(|op| name.starts_with(op));
+    assert!(report.outcomes().all(|(name, _)| is_product(name) || name.ends_with("/blas")));
 }
 
 #[test]

@@ -202,8 +202,7 @@ impl Model {
 
     /// The size of its tensors together.
     pub fn weight_bytes(&self) -> usize {
-        let stored =
-            self.0.values.iter().filter_map(|value| value.constant.as_ref()?.as_ref().ok());
+        let stored = self.0.values.iter().filter_map(ValueInfo::stored);
         stored.map(|it| it.tensor.len() * it.tensor.dtype().size()).fold(0, usize::saturating_add)
     }
 

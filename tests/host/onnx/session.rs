@@ -1,6 +1,6 @@
 //! One model at many shapes.
 
-use stream_executor::{DType, Tensor, Tensors};
+use stream_executor::{DType, Device, Tensor, Tensors};
 use stream_executor_mock::{CallKind, Fault};
 use stream_executor_onnx::{ImportOptions, Model, Precision, Session, SessionOptions, Signature};
 
@@ -195,12 +195,18 @@ fn a_decoder_gives_token_by_token_what_it_gives_at_once() {
     assert!(stepwise.iter().zip(&at_once).all(|(a, b)| (a - b).abs() < 1e-5), "{stepwise:?}");
 }
 
+/// A decoder that carries its cache, and has one token in it.
+fn after_first_token(device: &Device) -> Session {
+    let mut session = Session::new(&decoder(), device, SessionOptions::default()).unwrap();
+    session.carry_cache().unwrap();
+    session.run(&step(&[0.0; FEATURES], 0)).unwrap();
+    session
+}
+
 #[test]
 fn a_decoders_cache_stays_on_the_device() {
     let (mock, device) = mock();
-    let mut session = Session::new(&decoder(), &device, SessionOptions::default()).unwrap();
-    session.carry_cache().unwrap();
-    session.run(&step(&[0.0; FEATURES], 0)).unwrap();
+    let mut session = after_first_token(&device);
     mock.take_calls();
     session.run(&step(&[0.0; FEATURES], 1)).unwrap();
     let moved: usize = mock.calls().iter().map(|call| call.bytes).sum();
@@ -288,9 +294,7 @@ fn weights_that_are_quantized_in_blocks_stay_packed() {
 #[test]
 fn a_run_that_fails_to_allocate_keeps_the_cache() {
     let (mock, device) = mock();
-    let mut session = Session::new(&decoder(), &device, SessionOptions::default()).unwrap();
-    session.carry_cache().unwrap();
-    session.run(&step(&[0.0; FEATURES], 0)).unwrap();
+    let mut session = after_first_token(&device);
     let mut failures = 0;
     for allowed in 0..4 {
         device.trim_memory().unwrap();

@@ -29,6 +29,13 @@ pub(crate) struct ValueInfo {
     pub is_used: bool,
 }
 
+impl ValueInfo {
+    /// Its contents, if it is a constant that can be had.
+    pub fn stored(&self) -> Option<&StoredTensor> {
+        self.constant.as_ref()?.as_ref().ok()
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Graph {
     pub inputs: Vec<ValueId>,

@@ -170,7 +170,7 @@ impl<'p> Importer<'_, 'p> {
 
     fn slot(&self, id: ValueId) -> Option<Slot<'p>> {
         self.slots[id.0].clone().or_else(|| {
-            let stored = self.model.values[id.0].constant.as_ref()?.as_ref().ok()?;
+            let stored = self.model.values[id.0].stored()?;
             Some(match &stored.unpacked {
                 Some(layout) => {
                     Slot::Computed(self.draft.unpack_4_bits(&stored.tensor, id, layout))

@@ -162,9 +162,8 @@ impl<'a, 'p> Node<'a, 'p> {
 
     /// Whether an input is a constant of 4-bit integers. Its value has a byte for each.
     pub fn is_4_bit(&self, input: usize) -> bool {
-        let constant =
-            self.stored.input(input).and_then(|id| self.draft.model.values[id.0].constant.as_ref());
-        matches!(constant, Some(Ok(stored)) if stored.unpacked.is_some())
+        let stored = self.stored.input(input).and_then(|id| self.draft.model.values[id.0].stored());
+        stored.is_some_and(|stored| stored.unpacked.is_some())
     }
 
     /// An input's elements, if they are known.

@@ -11,6 +11,7 @@ use stream_executor::{DType, Error, f16};
 use super::program::Draft;
 use super::{Known, Slot};
 use crate::error::{Checked, quoted};
+use crate::graph::ValueInfo;
 use crate::model::Contents;
 use crate::ops::Floats;
 
@@ -59,8 +60,7 @@ impl Precision {
     /// Refuses a model that has values of the narrow type, since they would be taken for `f32`.
     pub(super) fn check(self, model: &Contents) -> Result<(), Error> {
         let Some(narrow) = self.narrow_type() else { return Ok(()) };
-        let mut stored =
-            model.values.iter().filter_map(|value| value.constant.as_ref()?.as_ref().ok());
+        let mut stored = model.values.iter().filter_map(ValueInfo::stored);
         let mut has_narrow = stored.any(|it| it.tensor.dtype() == narrow)
             || model.inputs.iter().any(|port| port.dtype == Ok(narrow));
         model.graph.for_each_node(&mut |node| {
