@@ -73,7 +73,9 @@ build_double() {
     done
 
     cp "$here"/double/kernel/{abi,prelude}.h "$folder"
-    mkdir -p "$folder/kernels" "$folder/rocblas/library"
+    # Tests copy this folder while others compile, so the files that come and go lie outside it.
+    mkdir -p "$folder.kernels" "$folder/rocblas/library"
+    ln -s "$folder.kernels" "$folder/kernels"
     for target in 803 900 906 908 90a 942 950 1010 1030 1100 1101 1102 1151 1200 1201; do
         touch "$folder/rocblas/library/TensileLibrary_lazy_gfx$target.dat"
     done
