@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 
 # Shares of the largest value. f16 keeps 11 bits and bf16 8, and a model rounds to them many times.
-TOLERANCES = {"f32": 2e-4, "f16": 1e-2, "bf16": 3e-2}
+# Where activations are quantized, a difference in the last bit can move one by a whole step.
+TOLERANCES = {"f32": 2e-4, "f16": 1e-2, "bf16": 3e-2, "int8": 3e-2}
 WARMUP = 10
 
 
@@ -52,5 +53,6 @@ class Case:
     # The right answer, where it comes from elsewhere than the first peer.
     expected: Array | None = None
     timed: bool = True
+    is_quantized: bool = False
     # Other arguments for our own binary, which is then a peer too.
     baseline: list[str] | None = None

@@ -23,7 +23,9 @@ from safetensors.numpy import load_file, save_file
 from cases import TOLERANCES, WARMUP, Array, Case
 
 Row = dict[str, Any]
-MODELS = ("resnet", "bert", "minilm")
+SUITE = ["resnet", "mobilenet", "efficientnet", "convnext", "vit", "bert-base", "whisper", "unet"]
+# These are compared too, and left out of the suite's mean.
+EXTRAS = ["minilm", "minilm-quantized"]
 BASELINE = "ours with the vendor's libraries"
 
 
@@ -43,7 +45,7 @@ def agrees(case: Case, name: str, answer: Array) -> bool:
         return True
     found = answer.view(np.float32) if answer.dtype == np.complex64 else answer.astype(np.float32)
     error = float(np.abs(found.reshape(expected.shape) - expected).max() / np.abs(expected).max())
-    tolerance = TOLERANCES[case.dtype]
+    tolerance = TOLERANCES["int8" if case.is_quantized else case.dtype]
     verdict = "agrees" if error <= tolerance else "DIFFERS"
     print(
         f"  {name} {verdict}: off by {error:.1e} of the largest value; {tolerance:.0e} is allowed"
@@ -113,7 +115,7 @@ def parse_options() -> argparse.Namespace:
     binary = Path(__file__).resolve().parents[1] / "target/release/stream-executor-bench"
     parser = argparse.ArgumentParser(description=__doc__)
     modes = parser.add_subparsers(dest="mode", required=True)
-    cpu = modes.add_parser("cpu", help="ResNet-50 and MiniLM in f32, against ONNX Runtime")
+    cpu = modes.add_parser("cpu", help="exported models, against ONNX Runtime and OpenVINO")
     gpu = modes.add_parser("gpu", help="models and single ops, against PyTorch and JAX; offline")
     portable = modes.add_parser("portable", help="our GPU kernels alone, against others'; offline")
     logits = modes.add_parser("logits", help="a ResNet's f32 logits, against ONNX Runtime; offline")
@@ -127,6 +129,8 @@ def parse_options() -> argparse.Namespace:
     for mode in (gpu, portable, logits):
         mode.add_argument("--device", default="auto", help="auto, a platform, or PLATFORM:INDEX")
     cpu.set_defaults(device="cpu")
+    cpu.add_argument("--models", nargs="+", default=[*SUITE, *EXTRAS], choices=[*SUITE, *EXTRAS])
+    cpu.add_argument("--exports", type=Path, help="keep the exported models in this folder")
     logits.add_argument("--weights", type=Path, required=True, help="a safetensors checkpoint")
 
     options = parser.parse_args()
@@ -153,8 +157,8 @@ def cases(options: argparse.Namespace, folder: Path) -> Iterable[Case]:
     import cpu_cases
 
     if options.mode == "cpu":
-        return cpu_cases.cases()
-    return [cpu_cases.resnet(options.weights, batch=2, timed=False)]
+        return cpu_cases.cases(options.models, options.exports or folder)
+    return [cpu_cases.resnet_logits(options.weights)]
 
 
 def main() -> int:
@@ -163,8 +167,9 @@ def main() -> int:
         results = [compare(case, options, Path(name)) for case in cases(options, Path(name))]
         if options.mode in ("cpu", "gpu"):
             rows = [row for _, row in results if row]
-            models = [1 / row["ratio"] for row in rows if row["work"].startswith(MODELS)]
-            print(f"the models run {geometric_mean(models):.2f} times as fast, as a geometric mean")
+            speeds = [1 / row["ratio"] for row in rows if row["work"].startswith(tuple(SUITE))]
+            if speeds:
+                print(f"the suite runs {geometric_mean(speeds):.2f} times as fast (geometric mean)")
             if options.json:
                 options.json.write_text(json.dumps(rows))
             print_own_measures(options, Path(name))

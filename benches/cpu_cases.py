@@ -1,7 +1,8 @@
-"""Whole models in f32, beside ONNX Runtime."""
+"""Exported models in f32 and a quantized one, beside ONNX Runtime and OpenVINO."""
 
+import importlib.util
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,39 +11,76 @@ import onnxruntime
 import onnx_resnet
 from cases import Array, Case, Peer
 
+QUANTIZED = "minilm-quantized"
+THREADS = int(os.environ.get("STREAM_EXECUTOR_CPU_THREADS") or len(os.sched_getaffinity(0)))
 
-def onnx_peer(model: bytes | str, feed: dict[str, Array]) -> Peer:
+
+def onnx_runtime_peer(model: bytes | Path, feed: dict[str, Array]) -> Peer:
     options = onnxruntime.SessionOptions()
-    cores = len(os.sched_getaffinity(0))
-    options.intra_op_num_threads = int(os.environ.get("STREAM_EXECUTOR_CPU_THREADS") or cores)
+    options.intra_op_num_threads = THREADS
     runtime = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
     return Peer("ONNX Runtime", lambda: runtime.run(None, feed)[0])
 
 
-def resnet(weights: Path, batch: int, timed: bool) -> Case:
-    images = np.random.default_rng(0).standard_normal((batch, 224, 224, 3), dtype=np.float32)
+def openvino_peer(model: Path, feed: dict[str, Array]) -> Peer:
+    """It is told the shapes, as we are, and kept from rounding to bf16."""
+    import openvino
+
+    core = openvino.Core()
+    graph = core.read_model(model)
+    graph.reshape({name: list(array.shape) for name, array in feed.items()})
+    settings = {
+        "INFERENCE_PRECISION_HINT": "f32",
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": THREADS,
+    }
+    request = core.compile_model(graph, "CPU", settings).create_infer_request()
+    return Peer(
+        "OpenVINO",
+        lambda: request.infer(feed, share_inputs=True, share_outputs=True)[0],
+        read=np.array,
+    )
+
+
+def resnet_logits(weights: Path) -> Case:
+    """Our hand-built ResNet with a checkpoint's weights. It is checked, and not timed."""
+    images = np.random.default_rng(0).standard_normal((2, 224, 224, 3), dtype=np.float32)
     feed = {"images": np.ascontiguousarray(images.transpose(0, 3, 1, 2))}
-    peer = onnx_peer(onnx_resnet.serialize(weights, batch), feed)
-    arguments = ["resnet", f"--weights={weights}", f"--batch={batch}"]
-    return Case(arguments, {"images": images}, [peer], timed=timed)
+    peer = onnx_runtime_peer(onnx_resnet.serialize(weights, len(images)), feed)
+    arguments = ["resnet", f"--weights={weights}", f"--batch={len(images)}"]
+    return Case(arguments, {"images": images}, [peer], timed=False)
 
 
-def minilm(weights: str, model: str, lengths: list[int]) -> Case:
-    ids = np.random.default_rng(0).integers(1000, 30000, (len(lengths), max(lengths)))
-    mask = (np.arange(max(lengths)) < np.array(lengths)[:, None]).astype(np.int64)
-    feed = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
-    inputs: dict[str, Array] = {"ids": ids.astype(np.int32), "lengths": np.array(lengths, np.int32)}
-    shape = [f"--batch={len(lengths)}", f"--tokens={max(lengths)}"]
-    arguments = ["minilm", f"--weights={weights}", *shape]
-    return Case(arguments, inputs, [onnx_peer(model, feed)], timed=len(lengths) == 1)
+def exported(name: str, folder: Path) -> Case:
+    from architectures import ARCHITECTURES
+
+    path = folder / f"{name}.onnx"
+    if not path.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        ARCHITECTURES[name].export(path)
+    feed = {key: tensor.numpy() for key, tensor in ARCHITECTURES[name].inputs(1).items()}
+    peers = [onnx_runtime_peer(path, feed)]
+    if importlib.util.find_spec("openvino"):
+        peers.append(openvino_peer(path, feed))
+    else:
+        print("SKIPPED: OpenVINO, which is not installed")
+    return Case(["onnx", f"--weights={path}"], feed, peers)
 
 
-def cases() -> Iterator[Case]:
+def quantized_minilm() -> Case:
     from huggingface_hub import hf_hub_download
 
-    checkpoint = hf_hub_download("timm/resnet50.a1_in1k", "model.safetensors")
-    yield resnet(Path(checkpoint), batch=1, timed=True)
-    weights = hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", "model.safetensors")
-    model = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
-    yield minilm(weights, model, [128])
-    yield minilm(weights, model, [45, 7, 1, 30])
+    path = Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"))
+    ids = np.random.default_rng(0).integers(1000, 30000, (1, 128))
+    feed = {
+        "input_ids": ids,
+        "attention_mask": np.ones_like(ids),
+        "token_type_ids": np.zeros_like(ids),
+    }
+    peers = [onnx_runtime_peer(path, feed)]
+    return Case(["onnx", f"--weights={path}"], feed, peers, is_quantized=True)
+
+
+def cases(names: Sequence[str], folder: Path) -> Iterator[Case]:
+    for name in names:
+        yield quantized_minilm() if name == QUANTIZED else exported(name, folder)

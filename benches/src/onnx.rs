@@ -6,11 +6,9 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, anyhow};
 use clap::Args;
 use serde_json::json;
-use stream_executor::{DType, Device, Tensor, Tensors};
+use stream_executor::{Device, Tensor, Tensors};
 use stream_executor_examples::Harness;
-use stream_executor_onnx::{
-    Dimension, ImportOptions, Model, Port, Precision, Session, SessionOptions,
-};
+use stream_executor_onnx::{Dimension, Model, Port, Session, SessionOptions};
 
 use crate::workload::Workload;
 use crate::{median, print, quantile, seconds};
@@ -33,15 +31,9 @@ impl Imported {
         let mut by_hand = Harness::new(&program, device, &data)?;
 
         let model = Model::open(&self.file)?;
-        let mut data = ones(&model, self.workload.batch.get(), self.workload.tokens.get())?;
-        let precision = match self.workload.dtype {
-            DType::F32 => Precision::Model,
-            narrow => narrow.name().parse()?,
-        };
-        let options = ImportOptions::default().precision(precision);
-        let translated = model.import(&model.signature(&data)?, &options)?;
-        data.merge(translated.constants);
-        let mut imported = Harness::new(&translated.program, device, &data)?;
+        let inputs = ones(&model, self.workload.batch.get(), self.workload.tokens.get())?;
+        let (program, data) = self.workload.import(&model, inputs)?;
+        let mut imported = Harness::new(&program, device, &data)?;
 
         let mut hand_times = Vec::new();
         let mut imported_times = Vec::new();

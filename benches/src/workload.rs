@@ -3,7 +3,7 @@
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
 use fastrand::Rng;
 use stream_executor::program::{BufferSpec, Role};
@@ -13,6 +13,7 @@ use stream_executor::{
 use stream_executor_examples::bert::Bert;
 use stream_executor_examples::resnet::{IMAGE_SIZE, ResNet};
 use stream_executor_examples::{command::float_type, weights};
+use stream_executor_onnx::{ImportOptions, Model as OnnxModel, Precision};
 
 #[derive(Args)]
 pub struct Workload {
@@ -29,7 +30,7 @@ pub struct Workload {
     /// The side of the matrices, the length and the number of the transforms, or a head's features
     #[arg(long, value_name = "N", default_value = "4096")]
     size: NonZeroUsize,
-    /// A safetensors checkpoint with PyTorch's names, in place of random weights
+    /// A safetensors checkpoint with PyTorch's names, in place of random weights; or an ONNX model
     #[arg(long, value_name = "FILE")]
     weights: Option<PathBuf>,
     /// A safetensors file, in place of random inputs
@@ -56,6 +57,8 @@ enum Model {
     Fft,
     /// Causal attention `y` over the inputs `q`, `k` and `v`, each [batch, tokens, 16, size]
     Attention,
+    /// The ONNX model in --weights, at the shapes of --inputs
+    Onnx,
 }
 
 /// A name, a program, and the program's constants and inputs.
@@ -63,13 +66,13 @@ type Built = (String, Program, Tensors);
 
 impl Workload {
     pub fn build(&self) -> Result<Built> {
-        let checkpoint = self.weights.as_ref().map(Tensors::open).transpose()?;
+        let checkpoint = || self.weights.as_ref().map(Tensors::open).transpose();
         let inputs = self.inputs.as_ref().map(Tensors::open).transpose()?;
         let rng = &mut Rng::with_seed(self.seed);
         match self.model {
-            Model::Resnet => self.resnet(checkpoint, inputs, rng),
-            Model::BertBase => self.bert("bert-base", &Bert::BASE, checkpoint, inputs, rng),
-            Model::Minilm => self.bert("minilm", &Bert::MINI_LM, checkpoint, inputs, rng),
+            Model::Resnet => self.resnet(checkpoint()?, inputs, rng),
+            Model::BertBase => self.bert("bert-base", &Bert::BASE, checkpoint()?, inputs, rng),
+            Model::Minilm => self.bert("minilm", &Bert::MINI_LM, checkpoint()?, inputs, rng),
             Model::Gemm => self.primitive("gemm", inputs, rng, |[a, b]| a().matmul(b()).emit()),
             Model::Chain => self.primitive("chain", inputs, rng, |[a, b]| {
                 let b = b();
@@ -77,7 +80,26 @@ impl Workload {
             }),
             Model::Fft => self.primitive("fft", inputs, rng, |[a, _]| a().fft(1)),
             Model::Attention => self.attention(inputs, rng),
+            Model::Onnx => {
+                let path = self.weights.as_ref().context("name the model with --weights")?;
+                let inputs = inputs.context("give the model's inputs with --inputs")?;
+                let (program, data) = self.import(&OnnxModel::open(path)?, inputs)?;
+                let name = path.file_stem().unwrap_or_default().display();
+                Ok((format!("{name} {} b{}", self.dtype, self.batch), program, data))
+            }
         }
+    }
+
+    /// The program of an `f32` model in this workload's type, and its constants with `inputs`.
+    pub fn import(&self, model: &OnnxModel, mut inputs: Tensors) -> Result<(Program, Tensors)> {
+        let precision = match self.dtype {
+            DType::F32 => Precision::Model,
+            narrow => narrow.name().parse()?,
+        };
+        let options = ImportOptions::default().precision(precision);
+        let translated = model.import(&model.signature(&inputs)?, &options)?;
+        inputs.merge(translated.constants);
+        Ok((translated.program, inputs))
     }
 
     fn attention(&self, inputs: Option<Tensors>, rng: &mut Rng) -> Result<Built> {
