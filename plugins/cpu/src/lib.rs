@@ -11,8 +11,10 @@ mod number;
 mod ops;
 mod platform;
 mod product;
+mod quantized;
 mod stream;
 mod threads;
+mod transpose;
 mod view;
 
 use stream_executor_sdk::{Kind, Plugin, Registrar, Result, export_plugin};

@@ -24,7 +24,7 @@ impl Isa {
         #[cfg(target_arch = "x86_64")]
         {
             use std::is_x86_feature_detected as has;
-            if has!("avx2") && has!("fma") {
+            if has!("avx2") && has!("fma") && has!("f16c") {
                 if has!("avx512f") && has!("avx512bw") && has!("avx512dq") && has!("avx512vl") {
                     available.push(Self::Avx512);
                 }
@@ -49,17 +49,28 @@ impl Isa {
         self != Self::Portable
     }
 
+    /// Whether the processor has VNNI, the dot product of bytes, for vectors of this width.
+    pub fn detect_vnni(self) -> bool {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512 => std::is_x86_feature_detected!("avx512vnni"),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2 => std::is_x86_feature_detected!("avxvnni"),
+            Self::Portable => false,
+        }
+    }
+
     /// Calls `body`, compiled for these instructions. That reaches only as far as inlining does, so
     /// `body` and the loops that it calls are `#[inline(always)]`.
     #[inline(always)]
     pub fn vectorize<R>(self, body: impl FnOnce() -> R) -> R {
         #[cfg(target_arch = "x86_64")]
-        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx2,fma")]
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,f16c")]
         fn avx512<R>(body: impl FnOnce() -> R) -> R {
             body()
         }
         #[cfg(target_arch = "x86_64")]
-        #[target_feature(enable = "avx2,fma")]
+        #[target_feature(enable = "avx2,fma,f16c")]
         fn avx2<R>(body: impl FnOnce() -> R) -> R {
             body()
         }
@@ -67,7 +78,7 @@ impl Isa {
             // SAFETY: an `Isa::Avx512` exists only if `available` found these features.
             #[cfg(target_arch = "x86_64")]
             Self::Avx512 => unsafe { avx512(body) },
-            // SAFETY: an `Isa::Avx2` exists only if `available` found AVX2 and FMA.
+            // SAFETY: an `Isa::Avx2` exists only if `available` found these features.
             #[cfg(target_arch = "x86_64")]
             Self::Avx2 => unsafe { avx2(body) },
             Self::Portable => body(),
@@ -79,6 +90,8 @@ impl Isa {
 /// cores.
 pub(crate) struct Machine {
     pub isa: Isa,
+    /// Whether integer products use VNNI. Only the portable vectors can do so on any processor.
+    pub has_vnni: bool,
     pub threads: Threads,
 }
 
@@ -91,7 +104,7 @@ impl Machine {
     fn start() -> Result<Self> {
         let (isa, count) = Self::settings()?;
         tracing::debug!("computing with {} on {count} threads", isa.name());
-        Ok(Self { isa, threads: Threads::start(count)? })
+        Ok(Self { isa, has_vnni: isa.detect_vnni(), threads: Threads::start(count)? })
     }
 
     /// The instruction set and the number of threads, which the environment may lower.

@@ -5,6 +5,7 @@ use std::marker::PhantomData;
 use stream_executor_sdk::{DType, Operand};
 
 use crate::machine::Machine;
+use crate::product::Strided;
 
 /// A pointer that the workers of one launch share. They write to different elements.
 #[derive(Clone, Copy, Debug)]
@@ -80,6 +81,12 @@ impl<T> Region<T> {
     #[inline(always)]
     pub fn address(&self, workspace: Address, worker: usize) -> Address {
         workspace.add(self.offset + worker * self.stride, DType::U8)
+    }
+
+    /// The rows from `first` on, of a shared region whose rows are `stride` long.
+    #[inline(always)]
+    pub fn rows_from(&self, workspace: Address, first: usize, stride: usize) -> Strided<*const T> {
+        Strided { data: self.address(workspace, 0).get::<T>().wrapping_add(first * stride), stride }
     }
 
     /// # Safety

@@ -88,6 +88,15 @@ impl<const N: usize> Walk<N> {
     pub fn inner(&self) -> (usize, [usize; N]) {
         self.loops[0]
     }
+
+    /// The walk over the starts of the innermost loop, which is not empty.
+    pub fn without_inner(&self) -> Self {
+        let mut loops = self.loops[1..].to_vec();
+        if loops.is_empty() {
+            loops.push((1, [0; N]));
+        }
+        Self { loops, len: self.len / self.inner().0 }
+    }
 }
 
 /// A run of elements that are `step` apart.
@@ -119,35 +128,6 @@ impl Line {
     #[inline(always)]
     pub fn skip(self, count: usize) -> Self {
         Self { start: self.start.add(count * self.step, self.dtype), ..self }
-    }
-
-    /// Copies the bits of `len` elements to a line of the same type, which is as long and lies
-    /// apart.
-    #[inline(always)]
-    pub unsafe fn copy_to(self, to: Self, len: usize) {
-        #[inline(always)]
-        unsafe fn copy<Bits>(from: Line, to: Line, len: usize) {
-            let (source, target) = (from.start.get::<Bits>(), to.start.get::<Bits>());
-            // SAFETY: both lines have `len` elements of this size, and lie apart.
-            unsafe {
-                if from.step == 1 && to.step == 1 && len > 1 {
-                    return source.copy_to_nonoverlapping(target, len);
-                }
-                for i in 0..len {
-                    target.add(i * to.step).write(source.add(i * from.step).read());
-                }
-            }
-        }
-        // SAFETY: each arm copies elements of the lines' size.
-        unsafe {
-            match self.dtype.size() {
-                1 => copy::<u8>(self, to, len),
-                2 => copy::<u16>(self, to, len),
-                4 => copy::<u32>(self, to, len),
-                8 => copy::<u64>(self, to, len),
-                _ => refused_at_planning(self.dtype),
-            }
-        }
     }
 
     pub unsafe fn read<T: Number>(self, isa: Isa, to: &mut [T]) {
@@ -242,7 +222,7 @@ impl Line {
 /// A plan is made only for the types that [`Arithmetic::of`](crate::number::Arithmetic::of)
 /// accepts.
 #[cold]
-fn refused_at_planning(dtype: DType) -> ! {
+pub(crate) fn refused_at_planning(dtype: DType) -> ! {
     unreachable!("a plan was made for {dtype}, which `Line` cannot read or write")
 }
 

@@ -1,5 +1,6 @@
 //! The matrix products of quantized numbers.
 
+use super::Precision;
 use super::fields::{Checked, Fields, Invalid};
 use super::gemm::Factors;
 use crate::{DType, Operand};
@@ -26,6 +27,8 @@ pub struct QuantizedGemm {
     pub bits: usize,
     /// The numbers in a block, a multiple of 8.
     pub block: usize,
+    /// With [`Precision::Fast`], each block of a row of `a` may be rounded to 8 bits.
+    pub precision: Precision,
 }
 
 impl QuantizedGemm {
@@ -61,7 +64,8 @@ impl QuantizedGemm {
         }
         let bias = fields.optional_exactly("bias", a.dtype, &[n])?;
         let out = fields.exactly("out", a.dtype, &[m, n])?;
-        Ok(Self { a, b, scales, zero_points, bias, out, m, n, k, bits, block })
+        let precision = fields.precision()?;
+        Ok(Self { a, b, scales, zero_points, bias, out, m, n, k, bits, block, precision })
     }
 }
 

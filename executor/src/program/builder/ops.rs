@@ -59,6 +59,12 @@ options! {
             self.attribute("precision", Precision::Fast)
         }
     }
+    [QuantizedGemm] {
+        /// Lets the product round each block of a row of its left factor to 8 bits.
+        pub fn fast(self) -> Self {
+            self.attribute("precision", Precision::Fast)
+        }
+    }
     [Conv, ConvGrad, Pool] {
         /// The step of the window along each spatial axis.
         pub fn stride(self, stride: impl AsRef<[usize]>) -> Self {

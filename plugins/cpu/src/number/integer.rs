@@ -4,6 +4,7 @@ use stream_executor_sdk::DType;
 use stream_executor_sdk::expr::{Binary, Unary};
 
 use super::{Number, each, each_with};
+use crate::machine::Isa;
 
 /// Output number `counter` of the SplitMix64 generator that starts from `state`.
 #[inline(always)]
@@ -60,7 +61,7 @@ macro_rules! integer {
             }
 
             #[inline(always)]
-            fn unary<const FMA: bool>(operation: Unary, values: &mut [Self]) -> bool {
+            fn unary(_: Isa, operation: Unary, values: &mut [Self]) -> bool {
                 match operation {
                     Unary::Abs => each(values, |x| x.abs_diff(0) as Self),
                     Unary::Negate => each(values, Self::wrapping_neg),
@@ -72,7 +73,7 @@ macro_rules! integer {
             }
 
             #[inline(always)]
-            fn arithmetic(operation: Binary, left: &mut [Self], right: &[Self]) -> bool {
+            fn arithmetic(_: Isa, operation: Binary, left: &mut [Self], right: &[Self]) -> bool {
                 let shift = |amount: Self| amount.to_u64().min(64) as u32;
                 let rem = |a: Self, b: Self| a.checked_rem(b).unwrap_or(0);
                 match operation {

@@ -94,10 +94,10 @@ pub(crate) trait Number: Copy + Default + PartialOrd + Send + Sync + 'static {
         self.partial_cmp(&self).is_none()
     }
 
-    /// The body of [`unary`]. `FMA` says that the caller is compiled for a fused multiply-add.
-    fn unary<const FMA: bool>(operation: Unary, values: &mut [Self]) -> bool;
+    /// The body of [`unary`].
+    fn unary(isa: Isa, operation: Unary, values: &mut [Self]) -> bool;
     /// The part of [`binary`] that differs between the types.
-    fn arithmetic(operation: Binary, left: &mut [Self], right: &[Self]) -> bool;
+    fn arithmetic(isa: Isa, operation: Binary, left: &mut [Self], right: &[Self]) -> bool;
 
     /// `self`, or NaN if `other` is.
     fn or_nan(self, other: Self) -> Self;
@@ -124,6 +124,10 @@ pub(crate) trait Real:
     + Neg<Output = Self>
     + Sum
 {
+    /// The largest value that is not NaN.
+    fn largest(isa: Isa, values: &[Self]) -> Self;
+    /// Replaces each value with `exp(value - shift)`, and gives their sum. None is above `shift`.
+    fn exponentiate(isa: Isa, values: &mut [Self], shift: Self) -> Self;
 }
 
 #[inline(always)]
@@ -181,11 +185,6 @@ pub(crate) fn sum<T: Real>(values: &[T]) -> T {
     fold(values, T::ZERO, |x| x, T::add)
 }
 
-#[inline(always)]
-pub(crate) fn largest<T: Real>(values: &[T]) -> T {
-    fold(values, T::LOWEST, |x| x, T::larger)
-}
-
 /// Refuses an operator that [`unary`] lacks for `T`. Every plan that applies one asks this first.
 pub(crate) fn require_unary<T: Number>(operation: Unary) -> Result<()> {
     if unary::<T>(Isa::Portable, operation, &mut []) {
@@ -196,7 +195,7 @@ pub(crate) fn require_unary<T: Number>(operation: Unary) -> Result<()> {
 
 /// Refuses an operator that [`binary`] lacks for `T`. Every plan that applies one asks this first.
 pub(crate) fn require_binary<T: Number>(operation: Binary) -> Result<()> {
-    if binary::<T>(operation, &mut [], &[]) {
+    if binary::<T>(Isa::Portable, operation, &mut [], &[]) {
         return Ok(());
     }
     Err(unsupported_operator(operation.name(), T::DTYPE))
@@ -209,27 +208,16 @@ fn unsupported_operator(name: &str, dtype: DType) -> Error {
 /// Applies `operation` to each value. Gives false, and changes nothing, if `T` lacks it.
 #[inline(never)]
 pub(crate) fn unary<T: Number>(isa: Isa, operation: Unary, values: &mut [T]) -> bool {
-    if !isa.has_fma() {
-        return T::unary::<false>(operation, values);
-    }
     isa.vectorize(
         #[inline(always)]
-        || T::unary::<true>(operation, values),
+        || T::unary(isa, operation, values),
     )
-}
-
-/// Replaces each value with `exp(value - shift)`, and gives their sum.
-#[inline(always)]
-pub(crate) fn exponentiate<T: Real>(isa: Isa, values: &mut [T], shift: T) -> T {
-    each(values, |x| x - shift);
-    unary(isa, Unary::Exp, values);
-    sum(values)
 }
 
 /// Applies `operation` to each pair, into `left`. Gives false, and changes nothing, if `T` lacks
 /// it.
 #[inline(always)]
-pub(crate) fn binary<T: Number>(operation: Binary, left: &mut [T], right: &[T]) -> bool {
+pub(crate) fn binary<T: Number>(isa: Isa, operation: Binary, left: &mut [T], right: &[T]) -> bool {
     let truth = |holds: bool| if holds { T::ONE } else { T::ZERO };
     match operation {
         Binary::Less => each_with(left, right, |a, b| truth(a < b)),
@@ -242,7 +230,7 @@ pub(crate) fn binary<T: Number>(operation: Binary, left: &mut [T], right: &[T]) 
         Binary::Multiply => each_with(left, right, T::times),
         Binary::Min => each_with(left, right, T::smaller),
         Binary::Max => each_with(left, right, T::larger),
-        other => return T::arithmetic(other, left, right),
+        other => return T::arithmetic(isa, other, left, right),
     }
     true
 }
@@ -257,7 +245,7 @@ mod tests {
         assert!(matches!(require_binary::<i64>(Binary::Divide), Err(Error::Unsupported(_))));
         let mut values = [3i64];
         unary(Isa::Portable, Unary::Exp, &mut values);
-        binary(Binary::Divide, &mut values, &[2]);
+        binary(Isa::Portable, Binary::Divide, &mut values, &[2]);
         assert_eq!(values, [3]);
     }
 }

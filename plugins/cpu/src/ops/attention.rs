@@ -7,14 +7,12 @@ use stream_executor_sdk::expr::Unary;
 use stream_executor_sdk::ops::Attention;
 use stream_executor_sdk::{DType, NativeStream, Operand, Plan, Result};
 
+use super::conv::right;
 use crate::machine::Machine;
-use crate::math;
 use crate::memory::{Address, Region, Workspace};
-use crate::number::{
-    Arithmetic, Number, each, each_with, exponentiate, largest, unary, unsupported_type,
-};
-use crate::product::{Kernels, Strided, prefetch_run};
-use crate::view::Line;
+use crate::number::{Arithmetic, Real, each, each_with, unary, unsupported_type};
+use crate::product::{DotKernel, Factors, Kernels, ROWS, Right, Strided, dot_kernel, prefetch_run};
+use crate::view::{Line, Walk};
 
 /// The queries that one task takes.
 const QUERIES: usize = 132;
@@ -25,16 +23,19 @@ const KEYS: usize = 128;
 const KEYS_STRIDE: usize = KEYS + 16;
 /// With at most this many queries, as in decoding, transposing the keys is not worth its cost.
 const FEW_QUERIES: usize = 2;
-/// How many rows ahead the keys and the values are prefetched.
+/// How many rows ahead the values are prefetched.
 const ROWS_AHEAD: usize = 12;
 
 struct AttentionPlan {
     machine: &'static Machine,
     kernels: Kernels<f32>,
+    dots: DotKernel<f32>,
+    /// The keys of one head, as the columns of a matrix.
+    keys: Right,
     op: Attention,
     /// The width of a value, in whole vectors.
     width: usize,
-    /// Each worker's queries, transposed keys with one spare key, values, scores and results.
+    /// Each worker's queries, transposed keys, values, scores and results.
     regions: [Region<f32>; 5],
     workspace: Workspace,
 }
@@ -49,14 +50,16 @@ pub(super) fn plan(machine: &'static Machine, op: Attention) -> Result<Box<dyn P
     let queries = op.queries.min(QUERIES);
     let shapes = [
         (queries, op.depth),
-        (op.depth, KEYS_STRIDE + 1),
+        (op.depth, KEYS_STRIDE),
         (KEYS, width),
         (queries, KEYS_STRIDE),
         (queries, width),
     ];
     let regions =
         shapes.map(|(rows, columns)| workspace.per_worker(machine, rows.saturating_mul(columns)));
-    Ok(Box::new(AttentionPlan { machine, kernels, op, width, regions, workspace }))
+    let dots = dot_kernel(machine.isa, op.k.dtype);
+    let keys = right(&op.k, Walk::new(&[op.depth], [&[op.k.strides[3]]]), op.k.strides[1]);
+    Ok(Box::new(AttentionPlan { machine, kernels, dots, keys, op, width, regions, workspace }))
 }
 
 /// The features at position `at` of a tensor at `base`.
@@ -99,45 +102,45 @@ impl KeyBlock {
 }
 
 impl AttentionPlan {
-    /// `scores = queries · keys`, by way of `copy`.
+    /// The scores of one query, as dot products with the keys where they lie.
+    ///
+    /// # Safety
+    /// The query and the keys lie where they are said to.
+    #[inline(always)]
+    unsafe fn score_one(&self, query: Line, keys: KeyBlock, scores: &mut [f32]) {
+        let query = Factors { start: query.start, stride: 0, step: query.step };
+        let factors =
+            Factors { start: keys.first.start, stride: keys.stride, step: keys.first.step };
+        // SAFETY: the block has `count` keys, of the type and length of the query.
+        unsafe { (self.dots)(query, factors, self.op.depth, &mut scores[..keys.count]) };
+        each(&mut scores[..keys.count], |score| score * self.op.scale as f32);
+    }
+
+    /// `scores = queries · keys`, by way of the keys' transposed `copy`.
     ///
     /// # Safety
     /// The keys lie where they are said to.
     #[inline(always)]
     unsafe fn score(&self, queries: &[f32], keys: KeyBlock, copy: &mut [f32], scores: &mut [f32]) {
-        let isa = self.machine.isa;
         let depth = self.op.depth;
-        let count = keys.count;
-        let (copy, spare) = copy.split_at_mut(depth * KEYS_STRIDE);
-        let is_few = queries.len() <= FEW_QUERIES * depth;
-        for index in 0..count {
-            // SAFETY: the block has `count` keys of `depth` elements.
-            let key = unsafe { keys.row(index, depth).borrow(isa, &mut spare[..depth]) };
-            if is_few {
-                for (i, query) in queries.chunks_exact(depth).enumerate() {
-                    scores[i * KEYS_STRIDE + index] = self.kernels.dot(query, key);
-                }
-            } else {
-                for (row, &feature) in copy.as_chunks_mut::<KEYS_STRIDE>().0.iter_mut().zip(key) {
-                    row[index] = feature;
-                }
-            }
-        }
-        if !is_few {
-            // The padding is zeroed, since what an earlier thunk left in it could be subnormal and
-            // slow to multiply.
-            for row in copy.chunks_mut(KEYS_STRIDE) {
-                row[count..count.next_multiple_of(self.kernels.lanes)].fill(0.0);
-            }
-            let shape = [queries.len() / depth, count, depth];
-            self.kernels.multiply(
-                shape,
-                Strided { data: queries, stride: depth },
-                Strided { data: copy, stride: KEYS_STRIDE },
-                Strided { data: scores, stride: KEYS_STRIDE },
-                false,
-            );
-        }
+        // SAFETY: the block has `count` keys of `depth` elements.
+        unsafe {
+            self.keys.gather(
+                self.machine.isa,
+                keys.first.start,
+                0..depth,
+                0..keys.count,
+                copy,
+                KEYS_STRIDE,
+            )
+        };
+        self.kernels.multiply(
+            [queries.len() / depth, keys.count, depth],
+            Strided { data: queries, stride: depth },
+            Strided { data: copy, stride: KEYS_STRIDE },
+            Strided { data: scores, stride: KEYS_STRIDE },
+            false,
+        );
     }
 
     /// `results += scores · values`, by way of `copy`.
@@ -148,12 +151,21 @@ impl AttentionPlan {
     unsafe fn mix(&self, scores: &[f32], values: KeyBlock, copy: &mut [f32], results: &mut [f32]) {
         let len = self.op.width;
         let width = self.width;
+        let shape = [results.len() / width, len, values.count];
+        let Line { start, dtype, step } = values.first;
+        // A single tile reads each value once, so a copy would only add to that.
+        if shape[0] <= ROWS && dtype == DType::F32 && step == 1 && len == width {
+            let b = Strided { data: start.get::<f32>().cast_const(), stride: values.stride };
+            let a = Strided { data: scores.as_ptr(), stride: KEYS_STRIDE };
+            let c = Strided { data: results.as_mut_ptr(), stride: width };
+            // SAFETY: the block has `values.count` rows of `len` elements, which are whole vectors.
+            return unsafe { self.kernels.multiply_raw(shape, a, b, c, true) };
+        }
         for (index, row) in copy.chunks_mut(width).take(values.count).enumerate() {
             // SAFETY: the block has `values.count` rows of `len` elements.
             unsafe { values.row(index, len).read(self.machine.isa, &mut row[..len]) };
             row[len..].fill(0.0);
         }
-        let shape = [results.len() / width, len, values.count];
         self.kernels.multiply(
             shape,
             Strided { data: scores, stride: KEYS_STRIDE },
@@ -237,7 +249,13 @@ impl AttentionPlan {
                     stride: operand.strides[1],
                     count,
                 });
-                self.score(&queries[..rows.len() * op.depth], k, keys, scores);
+                if op.queries <= FEW_QUERIES {
+                    for (query, scores) in rows.clone().zip(scores.chunks_mut(KEYS_STRIDE)) {
+                        self.score_one(line(&op.q, q, [b, query, head]), k, scores);
+                    }
+                } else {
+                    self.score(&queries[..rows.len() * op.depth], k, keys, scores);
+                }
                 for (i, query) in rows.clone().enumerate() {
                     let row = &mut scores[i * KEYS_STRIDE..][..count];
                     let (seen, hidden) =
@@ -250,17 +268,17 @@ impl AttentionPlan {
                         let early = first_visible(query).saturating_sub(first).min(seen.len());
                         seen[..early].fill(f32::NEG_INFINITY);
                     }
-                    let peak = largest(seen).larger(peaks[i]);
+                    let peak = f32::largest(isa, seen).max(peaks[i]);
                     // Until some score is finite, there is nothing to measure from.
                     let shift = if peak == f32::NEG_INFINITY { 0.0 } else { peak };
                     // The first block has nothing to scale down.
-                    if first > start {
-                        let decay = math::exp::<false>(peaks[i] - shift);
+                    if first > start && peak > peaks[i] {
+                        let decay = (peaks[i] - shift).exp();
                         each(&mut results[i * width..][..width], |x| x * decay);
                         totals[i] *= decay;
                     }
                     peaks[i] = peak;
-                    totals[i] += exponentiate(isa, seen, shift);
+                    totals[i] += f32::exponentiate(isa, seen, shift);
                 }
                 self.mix(scores, v, values, &mut results[..rows.len() * width]);
             }
@@ -284,7 +302,7 @@ impl Plan for AttentionPlan {
 
     unsafe fn execute(&self, _: NativeStream, arguments: &[*mut u8]) -> Result<()> {
         let op = &self.op;
-        let Machine { isa, threads } = self.machine;
+        let Machine { isa, threads, .. } = self.machine;
         let [q, k, v, out] = [&op.q, &op.k, &op.v, &op.out].map(|it| Address::of(it, arguments));
         let [lengths, mask] =
             [&op.lengths, &op.mask].map(|it| it.as_ref().map(|it| Address::of(it, arguments)));

@@ -17,7 +17,7 @@ pub(super) fn plan<T: Tiled>(machine: &'static Machine, op: &Conv) -> Result<Box
     Ok(Box::new(Product::new(machine, problem?)))
 }
 
-fn last_stride(layout: &Layout) -> usize {
+pub(super) fn last_stride(layout: &Layout) -> usize {
     layout.strides[layout.rank() - 1]
 }
 
@@ -100,7 +100,7 @@ fn taps(image: &Layout, windows: &[Window]) -> Axes<1> {
     windows.iter().zip(&strides[1..]).map(|(window, &stride)| (window.size, [stride])).collect()
 }
 
-fn right(operand: &Operand, rows: Walk<1>, step: usize) -> Right {
+pub(super) fn right(operand: &Operand, rows: Walk<1>, step: usize) -> Right {
     Right {
         operand: operand.index,
         dtype: operand.dtype,

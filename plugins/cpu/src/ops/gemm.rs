@@ -3,12 +3,49 @@
 use stream_executor_sdk::ops::Gemm;
 use stream_executor_sdk::{Layout, Operand, Plan, Result};
 
+use super::dots;
 use crate::machine::Machine;
 use crate::memory::Workspace;
-use crate::product::{Axes, Columns, Epilogue, Left, Problem, Product, Right, Tiled};
+use crate::product::{
+    Axes, Columns, Epilogue, Left, MAX_WIDTH, Problem, Product, ROWS, Right, Tiled,
+};
 use crate::view::Walk;
 
 pub(super) fn plan<T: Tiled>(machine: &'static Machine, op: &Gemm) -> Result<Box<dyn Plan>> {
+    if is_better_transposed(op) {
+        return products::<T>(machine, &transposed(op));
+    }
+    if dots::is_better(op) {
+        return Ok(dots::plan::<T>(machine, op));
+    }
+    products::<T>(machine, op)
+}
+
+/// Whether a few columns are computed from a column-major `a`. As rows, they stream through `a`.
+fn is_better_transposed(op: &Gemm) -> bool {
+    let is_column_major = op.a.strides[op.a.rank() - 2] == 1 && op.a.strides[op.a.rank() - 1] != 1;
+    let keeps_bias = op.n == 1 || op.bias.is_none();
+    is_column_major && op.n <= ROWS && op.m > MAX_WIDTH && keeps_bias && !op.a.dtype.is_complex()
+}
+
+/// `outᵀ = bᵀ @ aᵀ`. Any bias has one element.
+fn transposed(op: &Gemm) -> Gemm {
+    let mut swapped = op.clone();
+    std::mem::swap(&mut swapped.a, &mut swapped.b);
+    std::mem::swap(&mut swapped.m, &mut swapped.n);
+    let Gemm { a, b, c, out, bias, .. } = &mut swapped;
+    for matrix in [a, b, out].into_iter().chain(c) {
+        let last = matrix.rank() - 1;
+        matrix.layout.shape.swap(last - 1, last);
+        matrix.layout.strides.swap(last - 1, last);
+    }
+    if let Some(bias) = bias {
+        bias.layout = Layout::strided(bias.dtype, [op.m], [0]);
+    }
+    swapped
+}
+
+fn products<T: Tiled>(machine: &'static Machine, op: &Gemm) -> Result<Box<dyn Plan>> {
     let rank = op.batch().len();
     let complex = op.a.dtype.is_complex();
     let columns = |operand: &Operand| -> Result<Columns> {

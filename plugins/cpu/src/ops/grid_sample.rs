@@ -70,7 +70,7 @@ impl<T: Real> GridSamplePlan<T> {
 
 impl<T: Real> Plan for GridSamplePlan<T> {
     unsafe fn execute(&self, _: NativeStream, arguments: &[*mut u8]) -> Result<()> {
-        let Machine { isa, threads } = self.machine;
+        let Machine { isa, threads, .. } = self.machine;
         let op = &self.op;
         let [x, grid, out] = [&op.x, &op.grid, &op.out].map(|it| Address::of(it, arguments));
         let rank = op.x.rank() - 2;

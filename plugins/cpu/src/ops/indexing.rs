@@ -9,10 +9,35 @@ use stream_executor_sdk::{DType, Layout, NativeStream, Plan, Result};
 use crate::machine::Machine;
 use crate::memory::{Address, Region, Workspace};
 use crate::number::{Arithmetic, Number, each_with};
-use crate::view::{BLOCK, Line, Transfer, View, Walk};
+use crate::view::{BLOCK, Line, Transfer, View, Walk, refused_at_planning};
 
 /// The offsets of one element in the list, the table and the indices.
 type Offsets = [usize; 3];
+
+/// The indices that are looked up before any of their elements is moved. The processor can then
+/// wait for many scattered elements at once.
+const LOOKUPS: usize = 256;
+/// The longest run of elements with one index that tasks do not split.
+const MAX_ROW: usize = 64;
+/// The offset of an update whose index is out of range.
+const SKIPPED: usize = usize::MAX;
+
+/// Elements that have one index.
+#[derive(Clone, Copy)]
+struct Row {
+    len: usize,
+    list_step: usize,
+    table_step: usize,
+}
+
+/// Evenly spaced rows of the list.
+#[derive(Clone, Copy)]
+struct Rows {
+    start: Offsets,
+    strides: Offsets,
+    count: usize,
+    row: Row,
+}
 
 struct IndexingPlan<T> {
     machine: &'static Machine,
@@ -20,6 +45,8 @@ struct IndexingPlan<T> {
     /// The table that is worked on, which is the operand or its wide copy.
     table: Layout,
     wide: Option<WideCopy>,
+    /// The short run of elements that each index stands for. The walks below leave it out.
+    row: Row,
     /// The axes of the list that tasks share out.
     shared: Walk<3>,
     /// The axes along which a scatter's updates may land on one element. A task goes through them
@@ -70,9 +97,16 @@ fn plan_in<T: Number>(machine: &'static Machine, op: Indexing) -> Box<dyn Plan> 
     let ordered: Vec<_> = (0..op.list.rank()).filter(is_ordered).collect();
     let mut shared = op.list.axes_by_stride();
     shared.retain(|axis| !is_ordered(axis));
+    let mut shared = walk(&shared);
+    let mut row = Row { len: 1, list_step: 0, table_step: 0 };
+    if let (len @ 1..=MAX_ROW, [list_step, table_step, 0]) = shared.inner() {
+        row = Row { len, list_step, table_step };
+        shared = shared.without_inner();
+    }
     Box::new(IndexingPlan::<T> {
         machine,
-        shared: walk(&shared),
+        row,
+        shared,
         ordered: walk(&ordered),
         table,
         wide,
@@ -90,63 +124,189 @@ struct Addresses {
     indices: Address,
 }
 
-impl<T: Number> IndexingPlan<T> {
-    /// The offset in the table that the coordinates at `offset` give. A scatter has none for
-    /// coordinates that are out of range.
-    ///
-    /// # Safety
-    /// The indices lie at `indices`, and an element's first coordinate is at `offset`.
+/// A task's own memory.
+struct Buffers<T> {
+    found: [usize; LOOKUPS],
+    values: [[T; BLOCK]; 2],
+}
+
+/// Evenly spaced rows of the list, and where each lies in the table.
+#[derive(Clone, Copy)]
+struct Moves<'a> {
+    list: Address,
+    list_stride: usize,
+    table: Address,
+    found: &'a [usize],
+    row: Row,
+}
+
+/// For each unsafe method: the tensors have these rows, and no other task writes what they write.
+impl Moves<'_> {
+    /// Calls `visit` with the offsets of each row in the list and in the table.
     #[inline(always)]
-    unsafe fn look_up(&self, indices: Address, offset: usize) -> Option<usize> {
-        let op = &self.op;
-        let mut found = 0;
-        for (coordinate, axis) in op.indexed.clone().enumerate() {
-            let at = offset + coordinate * op.coordinate_stride;
-            // SAFETY: the element has a coordinate for each indexed axis, of the indices' type.
-            let index = unsafe {
-                match op.indices.dtype {
-                    DType::I32 => indices.get::<i32>().add(at).read().into(),
-                    _ => indices.get::<i64>().add(at).read(),
-                }
-            };
-            let size = self.table.shape[axis] as i64;
-            let index = if op.from_end && index < 0 { index + size } else { index };
-            if op.scatter.is_some() && !(0..size).contains(&index) {
-                return None;
+    fn for_each(&self, mut visit: impl FnMut(usize, usize)) {
+        for (index, &found) in self.found.iter().enumerate() {
+            if found != SKIPPED {
+                visit(index * self.list_stride, found);
             }
-            found += index.clamp(0, size - 1) as usize * self.table.strides[axis];
         }
-        Some(found)
     }
 
-    /// Handles `len` elements of the innermost shared loop, from the one at `start`.
-    ///
-    /// # Safety
-    /// The tensors lie at `at`, and no other task writes what these elements write.
+    /// Copies the bits of each row, into the table or out of it.
     #[inline(always)]
-    unsafe fn run(&self, at: Addresses, start: Offsets, len: usize, buffers: &mut [[T; BLOCK]; 2]) {
-        let (_, [list_step, table_step, index_step]) = self.shared.inner();
-        // Elements that share their indices move together.
-        let together = if index_step == 0 { len } else { 1 };
-        for first in (0..len).step_by(together) {
-            // SAFETY: the element is one of the list, and `look_up` keeps it inside the table.
-            unsafe {
-                let Some(found) = self.look_up(at.indices, start[2] + first * index_step) else {
-                    continue;
-                };
-                let line = |base: Address, dtype, offset, step| Line {
-                    start: base.add(offset + first * step, dtype),
-                    dtype,
-                    step,
-                };
-                let list = line(at.list, self.op.list.dtype, start[0], list_step);
-                let table = line(at.table, self.table.dtype, start[1] + found, table_step);
-                match self.op.scatter {
-                    None => table.copy_to(list, together),
-                    Some(ScatterMode::Replace) => list.copy_to(table, together),
-                    Some(mode) => self.combine(mode, list, table, together, buffers),
+    unsafe fn copy<const INTO_TABLE: bool>(&self, dtype: DType) {
+        // SAFETY: each arm copies elements of the tensors' size.
+        unsafe {
+            match dtype.size() {
+                1 => self.copy_as::<u8, INTO_TABLE>(),
+                2 => self.copy_as::<u16, INTO_TABLE>(),
+                4 => self.copy_as::<u32, INTO_TABLE>(),
+                8 => self.copy_as::<u64, INTO_TABLE>(),
+                _ => refused_at_planning(dtype),
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn copy_as<E: Copy, const INTO_TABLE: bool>(&self) {
+        let Row { len, list_step, table_step } = self.row;
+        // SAFETY: both tensors have the `len` elements at these offsets, and lie apart.
+        let copy = |in_list: usize, in_table: usize, len: usize| unsafe {
+            let [list, table] =
+                [self.list.get::<E>().add(in_list), self.table.get::<E>().add(in_table)];
+            if INTO_TABLE {
+                table.copy_from_nonoverlapping(list, len)
+            } else {
+                list.copy_from_nonoverlapping(table, len)
+            }
+        };
+        if len == 1 {
+            self.for_each(|in_list, in_table| copy(in_list, in_table, 1));
+        } else if list_step == 1 && table_step == 1 {
+            self.for_each(|in_list, in_table| copy(in_list, in_table, len));
+        } else {
+            self.for_each(|in_list, in_table| {
+                for i in 0..len {
+                    copy(in_list + i * list_step, in_table + i * table_step, 1);
+                }
+            });
+        }
+    }
+
+    /// Combines each row into the table. Both tensors are made of `T`.
+    #[inline(always)]
+    unsafe fn update<T: Copy>(&self, combine: impl Fn(T, T) -> T) {
+        let Row { len, list_step, table_step } = self.row;
+        self.for_each(|in_list, in_table| {
+            for i in 0..len {
+                // SAFETY: both tensors have element `i` of this row.
+                unsafe {
+                    let old = self.table.get::<T>().add(in_table + i * table_step);
+                    *old = combine(*old, *self.list.get::<T>().add(in_list + i * list_step));
                 }
             }
+        });
+    }
+}
+
+impl<T: Number> IndexingPlan<T> {
+    /// Adds to each of `found` the offset in the table that one row's coordinates give. A scatter's
+    /// row is [`SKIPPED`] if one of them is out of range.
+    ///
+    /// # Safety
+    /// The rows' first coordinates are `stride` apart from `indices` on.
+    #[inline(always)]
+    unsafe fn look_up<I: Copy + Into<i64>>(
+        &self,
+        indices: *const I,
+        stride: usize,
+        found: &mut [usize],
+    ) {
+        let op = &self.op;
+        for (coordinate, axis) in op.indexed.clone().enumerate() {
+            let size = self.table.shape[axis] as i64;
+            let table_stride = self.table.strides[axis];
+            let wrap = if op.from_end { size } else { 0 };
+            for (row, found) in found.iter_mut().enumerate() {
+                // SAFETY: each row has a coordinate for each indexed axis.
+                let index =
+                    unsafe { indices.add(row * stride + coordinate * op.coordinate_stride).read() }
+                        .into();
+                let index = if index < 0 { index + wrap } else { index };
+                let inside = index.min(size - 1).max(0);
+                let is_skipped = op.scatter.is_some() && !(0..size).contains(&index);
+                *found = if is_skipped {
+                    SKIPPED
+                } else {
+                    found.saturating_add(inside as usize * table_stride)
+                };
+            }
+        }
+    }
+
+    /// # Safety
+    /// The tensors lie at `at` and have these rows, and no other task writes what they write.
+    #[inline(always)]
+    unsafe fn run(&self, at: Addresses, rows: Rows, buffers: &mut Buffers<T>) {
+        let Rows { start, strides: [list_stride, table_stride, index_stride], count, row } = rows;
+        for first in (0..count).step_by(LOOKUPS) {
+            let found = &mut buffers.found[..LOOKUPS.min(count - first)];
+            for (found, row) in found.iter_mut().zip(first..) {
+                *found = start[1] + row * table_stride;
+            }
+            let indices = at.indices.add(start[2] + first * index_stride, self.op.indices.dtype);
+            let list = at.list.add(start[0] + first * list_stride, self.op.list.dtype);
+            // SAFETY: the rows are the list's, and `look_up` keeps them inside the table.
+            unsafe {
+                match self.op.indices.dtype {
+                    DType::I32 => self.look_up::<i32>(indices.get(), index_stride, found),
+                    _ => self.look_up::<i64>(indices.get(), index_stride, found),
+                }
+                let moves = Moves { list, list_stride, table: at.table, found, row };
+                match self.op.scatter {
+                    None => moves.copy::<false>(self.table.dtype),
+                    Some(ScatterMode::Replace) => moves.copy::<true>(self.table.dtype),
+                    Some(mode) => self.combine_rows(mode, moves, &mut buffers.values),
+                }
+            }
+        }
+    }
+
+    /// # Safety
+    /// The tensors have these rows, and no other task writes what they write.
+    #[inline(always)]
+    unsafe fn combine_rows(
+        &self,
+        mode: ScatterMode,
+        moves: Moves<'_>,
+        buffers: &mut [[T; BLOCK]; 2],
+    ) {
+        let Row { len, list_step, table_step } = moves.row;
+        let [list_type, table_type] = [self.op.list.dtype, self.table.dtype];
+        // SAFETY: the caller vouches for the rows. Each arm reads the type that the tensors have.
+        unsafe {
+            if [list_type, table_type] == [T::DTYPE; 2] && len <= MAX_ROW {
+                return match mode {
+                    ScatterMode::Replace => moves.update::<T>(|_, new| new),
+                    ScatterMode::Add => moves.update(T::plus),
+                    ScatterMode::Multiply => moves.update(T::times),
+                    ScatterMode::Max => moves.update(T::larger),
+                    ScatterMode::Min => moves.update(T::smaller),
+                };
+            }
+            moves.for_each(|in_list, in_table| {
+                let updates = Line {
+                    start: moves.list.add(in_list, list_type),
+                    dtype: list_type,
+                    step: list_step,
+                };
+                let table = Line {
+                    start: moves.table.add(in_table, table_type),
+                    dtype: table_type,
+                    step: table_step,
+                };
+                self.combine(mode, updates, table, len, buffers);
+            });
         }
     }
 
@@ -183,12 +343,41 @@ impl<T: Number> IndexingPlan<T> {
     /// # Safety
     /// The tensors lie at `at`, and no other task has these positions of the shared axes.
     unsafe fn run_task(&self, at: Addresses, positions: Range<usize>) {
-        let mut buffers = [[T::ZERO; BLOCK]; 2];
+        let buffers = &mut Buffers { found: [0; LOOKUPS], values: [[T::ZERO; BLOCK]; 2] };
+        let sum = |a: Offsets, b: Offsets| std::array::from_fn(|tensor| a[tensor] + b[tensor]);
+        let (shared_len, shared_strides) = self.shared.inner();
+        let (ordered_len, ordered_strides) = self.ordered.inner();
+        let [list_step, table_step, index_step] = shared_strides;
+        // The longer of the two walks' lines is the innermost loop.
+        if shared_len < ordered_len.min(MAX_ROW) {
+            for outer in self.shared.offsets_from(positions.start).take(positions.len()) {
+                self.ordered.for_each_run(0..self.ordered.len, |inner, count| {
+                    let rows = Rows {
+                        start: sum(outer, inner),
+                        strides: ordered_strides,
+                        count,
+                        row: self.row,
+                    };
+                    // SAFETY: different positions of the shared axes write different elements.
+                    unsafe { self.run(at, rows, buffers) }
+                });
+            }
+            return;
+        }
         for outer in self.ordered.offsets_from(0).take(self.ordered.len) {
-            self.shared.for_each_run(positions.clone(), |inner, len| {
-                let start = std::array::from_fn(|tensor| outer[tensor] + inner[tensor]);
+            self.shared.for_each_run(positions.clone(), |inner, count| {
+                let mut rows = Rows {
+                    start: sum(outer, inner),
+                    strides: shared_strides,
+                    count,
+                    row: self.row,
+                };
+                if index_step == 0 && self.row.len == 1 {
+                    rows =
+                        Rows { count: 1, row: Row { len: count, list_step, table_step }, ..rows };
+                }
                 // SAFETY: different positions of the shared axes write different elements.
-                unsafe { self.run(at, start, len, &mut buffers) }
+                unsafe { self.run(at, rows, buffers) }
             });
         }
     }
@@ -214,7 +403,7 @@ impl<T: Number> Plan for IndexingPlan<T> {
             if let Some(wide) = &self.wide {
                 wide.widen.run::<f32>(self.machine, operand, table);
             }
-            let cost = self.ordered.len.min(32);
+            let cost = self.ordered.len.min(32) * self.row.len;
             self.machine.threads.split(self.shared.len, cost, &|positions, _| {
                 self.run_task(Addresses { list, table, indices }, positions);
             });

@@ -83,6 +83,30 @@ fn numbers<T: Number>(slot: &mut [u64; SLOT], len: usize) -> &mut [T] {
     unsafe { &mut slice::from_raw_parts_mut(slot.as_mut_ptr().cast(), SLOT)[..len] }
 }
 
+/// Fills `values` with the indices, from element `first` on, along an axis of `size` whose index
+/// moves on after each `period` elements.
+#[inline(always)]
+fn fill_indices<T: Number>(mut values: &mut [T], first: usize, period: usize, size: usize) {
+    let mut index = first / period % size;
+    let mut left = period - first % period;
+    while !values.is_empty() {
+        // A run is of rising indices if they move on with each element, and else of one index.
+        let run = if period == 1 { size - index } else { left };
+        let (run, rest) = values.split_at_mut(run.min(values.len()));
+        if period == 1 {
+            for (value, index) in run.iter_mut().zip(index..) {
+                *value = T::from_i64(index as i64);
+            }
+            index = 0;
+        } else {
+            run.fill(T::from_i64(index as i64));
+            index = if index + 1 == size { 0 } else { index + 1 };
+            left = period;
+        }
+        values = rest;
+    }
+}
+
 /// Some consecutive elements of `out`.
 #[derive(Clone, Copy)]
 struct Block {
@@ -143,22 +167,11 @@ impl MapPlan {
                 self.inputs[input].read(self.machine.isa, inputs[input], first, top)
             },
             Step::Index(axis) => {
-                let period = self.periods[axis];
-                let size = self.op.out.shape[axis];
-                let mut index = first / period % size;
-                let mut left = period - first % period;
-                for value in top {
-                    *value = T::from_i64(index as i64);
-                    left -= 1;
-                    if left == 0 {
-                        left = period;
-                        index = if index + 1 == size { 0 } else { index + 1 };
-                    }
-                }
+                fill_indices(top, first, self.periods[axis], self.op.out.shape[axis])
             }
             // `plan` has refused the operators for which these two give false.
             Step::Unary(operation) => _ = unary(self.machine.isa, operation, top),
-            Step::Binary(operation) => _ = binary(operation, top, second),
+            Step::Binary(operation) => _ = binary(self.machine.isa, operation, top, second),
             Step::Select => {
                 let choices = second.iter().zip(&*numbers::<T>(&mut above[0], len));
                 for (condition, (&a, &b)) in top.iter_mut().zip(choices) {
@@ -175,7 +188,7 @@ impl Plan for MapPlan {
     }
 
     unsafe fn execute(&self, _: NativeStream, arguments: &[*mut u8]) -> Result<()> {
-        let Machine { isa, threads } = self.machine;
+        let Machine { isa, threads, .. } = self.machine;
         let workspace = Address::workspace(arguments);
         let out = Address::of(&self.op.out, arguments);
         let mut inputs = [out; Expr::MAX_INPUTS];

@@ -6,17 +6,20 @@
 
 mod attention;
 mod conv;
+mod dots;
 mod fft;
 mod gemm;
 mod grid_sample;
 mod indexing;
+mod integer_gemm;
 mod map;
-mod quantized;
+mod quantized_gemm;
 mod reduce;
 mod resize;
 mod rows;
 mod scan;
 mod sort;
+mod transposed_conv;
 mod window;
 mod winograd;
 
@@ -86,6 +89,8 @@ impl Library for Ops {
                 require_activation(op.activation)?;
                 if window::is_depthwise(&op) {
                     typed!(real op.x.dtype, window::depthwise(machine, &op))
+                } else if transposed_conv::is_better(&op) {
+                    typed!(real op.x.dtype, transposed_conv::plan(machine, &op))?
                 } else if let Some(size) = winograd::tile_size(machine.isa, &op) {
                     typed!(real op.x.dtype, winograd::plan(machine, &op, size))
                 } else {
@@ -109,8 +114,8 @@ impl Library for Ops {
             Op::Indexing(op) => indexing::plan(machine, op),
             Op::Resize(op) => typed!(real op.x.dtype, resize::plan(machine, op))?,
             Op::GridSample(op) => typed!(real op.x.dtype, grid_sample::plan(machine, op)),
-            Op::QuantizedGemm(op) => quantized::weights_plan(machine, op),
-            Op::IntegerGemm(op) => Ok(quantized::integer_plan(machine, op)),
+            Op::QuantizedGemm(op) => Ok(quantized_gemm::plan(machine, op)),
+            Op::IntegerGemm(op) => integer_gemm::plan(machine, op),
             _ => Err(Error::Unsupported(format!("the CPU plugin lacks `{}`", descriptor.op))),
         }
     }

@@ -181,7 +181,7 @@ impl<T: Number> Plan for ReducePlan<T> {
     }
 
     unsafe fn execute(&self, _: NativeStream, arguments: &[*mut u8]) -> Result<()> {
-        let Machine { isa, threads } = self.machine;
+        let Machine { isa, threads, .. } = self.machine;
         let workspace = Address::workspace(arguments);
         let [x, out] = [&self.op.x, &self.op.out].map(|operand| Address::of(operand, arguments));
         let outputs = self.kept.walk.len;

@@ -94,7 +94,7 @@ impl<T: Real> ResizePlan<T> {
 
 impl<T: Real> Plan for ResizePlan<T> {
     unsafe fn execute(&self, _: NativeStream, arguments: &[*mut u8]) -> Result<()> {
-        let Machine { isa, threads } = self.machine;
+        let Machine { isa, threads, .. } = self.machine;
         let dtype = self.op.x.dtype;
         let [x, out] = [&self.op.x, &self.op.out].map(|operand| Address::of(operand, arguments));
         let (_, [out_step, x_step, axis_step]) = self.walk.inner();

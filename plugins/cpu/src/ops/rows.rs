@@ -5,7 +5,7 @@ use stream_executor_sdk::{NativeStream, Operand, Plan, Result};
 
 use crate::machine::Machine;
 use crate::memory::{Address, Region, Workspace};
-use crate::number::{Real, each, each_with, exponentiate, fold, largest, sum};
+use crate::number::{Real, each, each_with, fold, sum};
 use crate::view::{Line, View};
 
 /// An operand as rows along its last axis. A vector is the same row each time.
@@ -132,13 +132,14 @@ impl<T: Real> RowWise<T> {
                     }
                 }
                 Function::Softmax { log: false } => {
-                    let factor = T::from_f64(1.0) / exponentiate(isa, values, largest(values));
+                    let factor =
+                        T::from_f64(1.0) / T::exponentiate(isa, values, T::largest(isa, values));
                     each(values, |x| x * factor);
                 }
                 Function::Softmax { log: true } => {
-                    let shift = largest(values);
+                    let shift = T::largest(isa, values);
                     spare.copy_from_slice(values);
-                    exponentiate(isa, spare, shift);
+                    T::exponentiate(isa, spare, shift);
                     // The weights of 1 are counted apart, so that they do not round tiny ones away.
                     let ones =
                         fold(spare, T::ZERO, |x| if x == T::ONE { x } else { T::ZERO }, T::add);
@@ -159,7 +160,7 @@ impl<T: Real> Plan for RowWise<T> {
     }
 
     unsafe fn execute(&self, _: NativeStream, arguments: &[*mut u8]) -> Result<()> {
-        let Machine { isa, threads } = self.machine;
+        let Machine { isa, threads, .. } = self.machine;
         let workspace = Address::workspace(arguments);
         let addresses =
             std::array::from_fn(|i| arguments.get(i).map_or(workspace, |&p| Address::new(p)));

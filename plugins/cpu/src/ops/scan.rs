@@ -52,7 +52,7 @@ impl<T: Number> ScanPlan<T> {
 
 impl<T: Number> Plan for ScanPlan<T> {
     unsafe fn execute(&self, _: NativeStream, arguments: &[*mut u8]) -> Result<()> {
-        let Machine { isa, threads } = self.machine;
+        let Machine { isa, threads, .. } = self.machine;
         let op = &self.op;
         let [x, out] = [&op.x, &op.out].map(|operand| Address::of(operand, arguments));
         let length = op.x.shape[op.x.rank() - 1];

@@ -62,7 +62,7 @@ impl<T: Number> Plan for SortPlan<T> {
     }
 
     unsafe fn execute(&self, _: NativeStream, arguments: &[*mut u8]) -> Result<()> {
-        let Machine { isa, threads } = self.machine;
+        let Machine { isa, threads, .. } = self.machine;
         let Sort { length, kept, .. } = self.op;
         let workspace = Address::workspace(arguments);
         let [x, out] = [&self.op.x, &self.op.out].map(|operand| Address::of(operand, arguments));

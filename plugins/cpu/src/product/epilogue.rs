@@ -170,16 +170,20 @@ impl<T: Real> Fused<T> {
         }
     }
 
+    /// Applies any activation that [`Self::finish`] left out, to `len` columns of each row.
+    ///
     /// # Safety
-    /// [`Self::finish`] has written `len` columns of this row, which nothing else is using.
+    /// [`Self::finish`] has written those columns, which nothing else is using.
     #[inline(always)]
-    pub unsafe fn activate(&self, isa: Isa, [out, ..]: Targets, len: usize) {
-        if let Some(activation) = self.later {
-            // SAFETY: `finish` has written `len` elements of `T` at `out`, and nothing else uses
-            // them.
-            unary::<T>(isa, activation.into(), unsafe {
-                std::slice::from_raw_parts_mut(out.get(), len)
-            });
+    pub unsafe fn activate(&self, isa: Isa, rows: &[Targets], len: usize) {
+        let Some(activation) = self.later else { return };
+        let are_adjacent =
+            |[a, ..]: &Targets, [b, ..]: &Targets| a.get::<T>().wrapping_add(len) == b.get();
+        for run in rows.chunk_by(are_adjacent) {
+            // SAFETY: `finish` has written these rows of `T`, and nothing else uses them.
+            let values =
+                unsafe { std::slice::from_raw_parts_mut(run[0][0].get(), run.len() * len) };
+            unary::<T>(isa, activation.into(), values);
         }
     }
 }

@@ -2,12 +2,15 @@
 
 use std::ops::Range;
 
-use super::tile::{Panels, Prefetch, ROWS, Tile, dot, kernel, tiles};
-use super::vector::{Tiled, Vector, WithVector};
+use half::{bf16, f16};
+use stream_executor_sdk::DType;
+
+use super::tile::{Panels, Prefetch, ROWS, Tile, kernel, tiles};
+use super::vector::{Stored, Tiled, Vector, WithVector};
 use crate::machine::Isa;
 use crate::number::Real;
 
-type Kernel<T> = unsafe fn(&Tile<'_, T>);
+pub(super) type Kernel<T> = unsafe fn(&Tile<'_, T>);
 
 /// A row-major matrix as a slice or a pointer, with the distance between its rows.
 #[derive(Clone, Copy)]
@@ -22,7 +25,6 @@ pub(crate) struct Kernels<T: 'static> {
     pub lanes: usize,
     /// The kernel for each number of vectors in a row, and then for each number of rows.
     table: &'static [[Kernel<T>; ROWS]],
-    dot: unsafe fn(&[T], &[T]) -> T,
 }
 
 impl<T: Tiled> Kernels<T> {
@@ -35,7 +37,7 @@ impl<T: Tiled> Kernels<T> {
                 let table = const {
                     &[kernels::<V, 1>(), kernels::<V, 2>(), kernels::<V, 3>(), kernels::<V, 4>()]
                 };
-                Kernels { lanes: V::LANES, table: &table[..V::PER_TILE], dot: dot::<V> }
+                Kernels { lanes: V::LANES, table: &table[..V::PER_TILE] }
             }
         }
         T::with_vector(isa, Choose)
@@ -91,13 +93,6 @@ impl<T: Tiled> Kernels<T> {
         }
     }
 
-    /// The sum of the products of two slices of one length.
-    #[inline(always)]
-    pub fn dot(&self, a: &[T], b: &[T]) -> T {
-        // SAFETY: the function is that of an `Isa`, which the processor has.
-        unsafe { (self.dot)(a, b) }
-    }
-
     /// `c (+)= a · b` for small row-major matrices.
     ///
     /// The rows of `b` and `c` have room for `n` rounded up to whole vectors.
@@ -112,21 +107,40 @@ impl<T: Tiled> Kernels<T> {
         let holds =
             |len, rows: usize, stride, columns| rows == 0 || (rows - 1) * stride + columns <= len;
         let padded = n.next_multiple_of(self.lanes);
-        let width = self.width(n).max(1);
         assert!(
             holds(a.data.len(), m, a.stride, k)
                 && holds(b.data.len(), k, b.stride, padded)
                 && holds(c.data.len(), m, c.stride, padded)
         );
+        let a = Strided { data: a.data.as_ptr(), stride: a.stride };
+        let b = Strided { data: b.data.as_ptr(), stride: b.stride };
+        let c = Strided { data: c.data.as_mut_ptr(), stride: c.stride };
+        // SAFETY: the assertion above covers all three.
+        unsafe { self.multiply_raw([m, n, k], a, b, c, accumulate) }
+    }
+
+    /// [`Self::multiply`] of matrices that are no slices.
+    ///
+    /// # Safety
+    /// The pointers hold the matrices, with the rows of `b` and `c` rounded up to whole vectors.
+    pub unsafe fn multiply_raw(
+        &self,
+        [m, n, k]: [usize; 3],
+        a: Strided<*const T>,
+        b: Strided<*const T>,
+        c: Strided<*mut T>,
+        accumulate: bool,
+    ) {
+        let padded = n.next_multiple_of(self.lanes);
+        let width = self.width(n).max(1);
         let whole = padded / width;
         let rest = padded % width;
         for (first, count, columns) in [(0, whole, width), (whole * width, 1, rest)] {
             if count * columns > 0 {
-                let start = b.data.as_ptr().wrapping_add(first);
+                let start = b.data.wrapping_add(first);
                 let b = Panels { start, count, columns, row_stride: b.stride, panel_stride: width };
-                let a = Strided { data: a.data.as_ptr(), stride: a.stride };
-                let c = Strided { data: c.data.as_mut_ptr().wrapping_add(first), stride: c.stride };
-                // SAFETY: the assertion above covers every tile.
+                let c = Strided { data: c.data.wrapping_add(first), stride: c.stride };
+                // SAFETY: these panels lie within the padded rows.
                 unsafe { self.run_rows([m, k], a, b, None, c, accumulate) }
             }
         }
@@ -135,11 +149,31 @@ impl<T: Tiled> Kernels<T> {
 
 const fn kernels<V: Vector, const N: usize>() -> [Kernel<V::Real>; ROWS] {
     [
-        kernel::<V, 1, N>,
-        kernel::<V, 2, N>,
-        kernel::<V, 3, N>,
-        kernel::<V, 4, N>,
-        kernel::<V, 5, N>,
-        kernel::<V, 6, N>,
+        kernel::<V, V::Real, 1, N>,
+        kernel::<V, V::Real, 2, N>,
+        kernel::<V, V::Real, 3, N>,
+        kernel::<V, V::Real, 4, N>,
+        kernel::<V, V::Real, 5, N>,
+        kernel::<V, V::Real, 6, N>,
     ]
+}
+
+/// The kernels of a single row over panels of a 16-bit type, for each number of vectors in a panel.
+pub(super) fn widening_kernels<T: Tiled>(isa: Isa, dtype: DType) -> Option<[Kernel<T>; 4]> {
+    fn of<V: Vector, B: Stored<V::Real>>() -> [Kernel<V::Real>; 4] {
+        [kernel::<V, B, 1, 1>, kernel::<V, B, 1, 2>, kernel::<V, B, 1, 3>, kernel::<V, B, 1, 4>]
+    }
+    struct Choose(DType);
+    impl<T: Real> WithVector<T> for Choose {
+        type Output = Option<[Kernel<T>; 4]>;
+
+        fn call<V: Vector<Real = T>>(self) -> Self::Output {
+            match self.0 {
+                DType::F16 => Some(of::<V, f16>()),
+                DType::Bf16 => Some(of::<V, bf16>()),
+                _ => None,
+            }
+        }
+    }
+    T::with_vector(isa, Choose(dtype))
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::slice;
 
-use stream_executor_sdk::Layout;
+use stream_executor_sdk::{Layout, Operand};
 
 use crate::machine::Machine;
 use crate::memory::{Address, Region, Workspace};
@@ -49,6 +49,21 @@ impl<T: Real> Left<T> {
             copy: Some(Staging { region: workspace.shared(len), from, to, offset }),
             skipped: 0,
         }
+    }
+
+    /// A dense copy of the view `from` of an operand.
+    pub fn dense_copy(workspace: &mut Workspace, operand: usize, from: &Layout) -> Self {
+        let dense = Layout::dense(T::DTYPE, from.shape.clone());
+        Self::staged(workspace, operand, from, &dense, dense.len())
+    }
+
+    /// An operand and its layout, copied unless it is made of `T` and its last axis is dense.
+    pub fn with_dense_rows(workspace: &mut Workspace, operand: &Operand) -> (Self, Layout) {
+        if operand.dtype == T::DTYPE && operand.strides[operand.rank() - 1] == 1 {
+            return (Self::direct(operand.index), operand.layout.clone());
+        }
+        let copy = Self::dense_copy(workspace, operand.index, operand);
+        (copy, Layout::dense(T::DTYPE, operand.shape.clone()))
     }
 
     /// The matrix that starts `skipped` elements further on.

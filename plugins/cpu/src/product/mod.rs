@@ -8,6 +8,7 @@
 //! across all of them, so that it is read once and its results are written in order.
 
 mod blocking;
+mod dots;
 mod epilogue;
 mod kernels;
 mod left;
@@ -19,19 +20,24 @@ mod vector;
 use std::ops::Range;
 
 pub(crate) use blocking::{Block, Blocking, Extent};
+pub(crate) use dots::{DotKernel, Factors, dot_kernel};
 pub(crate) use epilogue::{Columns, Epilogue, Fused, Targets};
+use kernels::{Kernel, widening_kernels};
 pub(crate) use kernels::{Kernels, Strided};
 pub(crate) use left::Left;
+pub(crate) use packed::Distinct;
 use packed::Packed;
 pub(crate) use right::Right;
 use stream_executor_sdk::{NativeStream, Packing, Plan, Result};
-pub(crate) use tile::{MAX_WIDTH, Panels, ROWS};
-use tile::{Prefetch, Tile, tiles};
-pub(crate) use vector::{Tiled, Vector, WithVector, prefetch_run};
+pub(crate) use tile::{MAX_WIDTH, Panels, ROWS, STREAMS, tiles};
+use tile::{Prefetch, Tile};
+#[cfg(target_arch = "x86_64")]
+pub(crate) use vector::methods;
+pub(crate) use vector::{MAX_LANES, Tiled, Vector, WithVector, prefetch_run};
 
 use crate::machine::Machine;
 use crate::memory::{Address, Region, Workspace};
-use crate::view::Walk;
+use crate::view::{Line, Walk};
 
 /// The most runs of neighbouring elements that a piece of the depth is made of.
 const MAX_RUNS: usize = 128;
@@ -48,7 +54,7 @@ const PIECE_BYTES: usize = 128 << 10;
 /// Axes, with their strides in each of `N` operands.
 pub(crate) type Axes<const N: usize> = Vec<(usize, [usize; N])>;
 
-fn walk<const N: usize>(axes: &[(usize, [usize; N])]) -> Walk<N> {
+pub(crate) fn walk<const N: usize>(axes: &[(usize, [usize; N])]) -> Walk<N> {
     let shape: Vec<_> = axes.iter().map(|&(size, _)| size).collect();
     let strides: [Vec<_>; N] =
         std::array::from_fn(|i| axes.iter().map(|(_, strides)| strides[i]).collect());
@@ -82,13 +88,16 @@ pub(crate) struct Product<T: 'static> {
     /// The depth of a piece.
     piece: usize,
     packed: Option<Packed>,
+    /// The kernels that read 16-bit packed panels where they lie, if there is a single row. More
+    /// rows share a widened copy.
+    widening: Option<[Kernel<T>; 4]>,
     /// Whether the tiles read whole panels of the right matrix where they lie.
     is_streamed: bool,
     fused: Option<Fused<T>>,
     blocking: Blocking,
     /// Each worker's spare row, followed by its sums.
     sums: Region<T>,
-    /// A piece of a task's panels, unless they are packed ahead.
+    /// A piece of a task's panels, unless the tiles read them where they were packed.
     panels: Region<T>,
 }
 
@@ -101,6 +110,9 @@ impl<T: Tiled> Product<T> {
         let width = kernels.width(problem.columns);
         // Packing a very narrow matrix would be mostly padding.
         let is_packed = problem.right_is_constant && problem.columns * 4 >= width;
+        let widening = widening_kernels(machine.isa, problem.right.dtype)
+            .filter(|_| is_packed && rows.len == 1);
+        let is_read_in_place = is_packed && (problem.right.dtype == T::DTYPE || widening.is_some());
         // A single tile reads each element once, so a copy would only add to that.
         let is_streamed =
             !is_packed && rows.len <= ROWS && problem.right.row_stride::<T>().is_some();
@@ -109,7 +121,7 @@ impl<T: Tiled> Product<T> {
         let extent =
             Extent { batch: batch.len, rows: rows.len, depth: depth.len, columns: problem.columns };
         // A single tile never comes back to a panel, so any number of packed ones will do.
-        let in_cache = if is_packed && rows.len <= ROWS {
+        let in_cache = if is_read_in_place && rows.len <= ROWS {
             usize::MAX
         } else {
             PIECE_BYTES / (piece * size_of::<T>())
@@ -121,12 +133,13 @@ impl<T: Tiled> Product<T> {
         let columns = blocking.max_columns();
         Self {
             packed: is_packed.then(|| Packed::new(&problem, &blocking, depth.len)),
+            widening,
             is_streamed,
             fused: problem.epilogue.fused(),
             sums: problem.workspace.per_worker(machine, (kept + 1) * columns),
             panels: problem
                 .workspace
-                .per_worker(machine, if is_packed { 0 } else { piece * columns }),
+                .per_worker(machine, if is_read_in_place { 0 } else { piece * columns }),
             piece,
             blocking,
             depth,
@@ -161,13 +174,24 @@ impl<T: Tiled> Product<T> {
             panel_stride,
         };
         if let Some(packed) = &self.packed {
-            let start = launch
-                .right
-                .get::<T>()
-                .wrapping_add(packed.offset(*product, columns.start / width) + depth.start * width);
-            let next = if depth.end < self.depth.len { depth.end } else { count * self.depth.len };
-            let distance = (next - depth.start) * width * size_of::<T>();
-            return (panels(start, width, self.depth.len * width), Some(distance));
+            let first = packed.offset(*product, columns.start / width) + depth.start * width;
+            let start = launch.right.add(first, right.dtype);
+            let panel_len = self.depth.len * width;
+            if right.dtype == T::DTYPE || self.widening.is_some() {
+                let next =
+                    if depth.end < self.depth.len { depth.end } else { count * self.depth.len };
+                let distance = (next - depth.start) * width * right.dtype.size();
+                return (panels(start.get(), width, panel_len), Some(distance));
+            }
+            // SAFETY: only this worker uses its region of panels.
+            let copy = unsafe { self.panels.slice(launch.workspace, worker) };
+            let len = depth.len() * width;
+            for panel in 0..count {
+                let line = Line { start, dtype: right.dtype, step: 1 }.skip(panel * panel_len);
+                // SAFETY: the packing holds this piece of each of the block's panels.
+                unsafe { line.read(self.machine.isa, &mut copy[panel * len..][..len]) };
+            }
+            return (panels(copy.as_mut_ptr(), width, len), None);
         }
         let source = launch.right.add(self.batch.offsets(*product)[1], right.dtype);
         if let Some(stride) = right.row_stride::<T>()
@@ -222,7 +246,7 @@ impl<T: Tiled> Product<T> {
                     let keeps_sums = self.piece < self.depth.len;
                     let first_sum = if keeps_sums { rows.start * stride } else { 0 };
                     let sums = &mut sums[first_sum..];
-                    self.kernels.run(&Tile {
+                    let tile = Tile {
                         a: &a[..rows.len()],
                         runs,
                         b,
@@ -231,20 +255,20 @@ impl<T: Tiled> Product<T> {
                         accumulate: depth.start > 0,
                         prefetch: Prefetch::share(next, piece, [index, count]),
                         finish: if is_last { fused.map(|fused| (fused, targets)) } else { None },
-                    });
+                    };
+                    match &self.widening {
+                        Some(kernels) => kernels[b.columns.div_ceil(self.kernels.lanes) - 1](&tile),
+                        None => self.kernels.run(&tile),
+                    }
                     if !is_last {
                         continue;
                     }
-                    for (i, &targets) in targets.iter().enumerate() {
-                        match fused {
-                            Some(fused) => fused.activate(self.machine.isa, targets, columns),
-                            None => epilogue.finish(
-                                self.machine.isa,
-                                targets,
-                                &mut sums[i * stride..][..columns],
-                                spare,
-                            ),
-                        }
+                    if let Some(fused) = fused {
+                        fused.activate(self.machine.isa, targets, columns);
+                        continue;
+                    }
+                    for (&targets, sums) in targets.iter().zip(sums.chunks_mut(stride)) {
+                        epilogue.finish(self.machine.isa, targets, &mut sums[..columns], spare);
                     }
                 }
             }

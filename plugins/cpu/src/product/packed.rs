@@ -1,18 +1,49 @@
 //! The constant right matrices of a batch, packed ahead. Those that are the same are packed once.
+//! The panels keep the matrix's type, so 16-bit weights take no more memory than they came in.
 
-use stream_executor_sdk::{Layout, Packing};
+use stream_executor_sdk::{DType, Layout, Packing};
 
-use super::{Axes, Blocking, Problem, Right, walk};
+use super::{Axes, Blocking, MAX_WIDTH, Problem, Right, walk};
 use crate::machine::Machine;
 use crate::memory::Address;
 use crate::number::Real;
-use crate::view::Walk;
+use crate::view::{Line, Walk};
+
+/// The rows of a panel that are gathered before they are written.
+const ROWS_AT_ONCE: usize = 64;
+
+/// The right matrices of a batch, without the repeats that broadcasting makes.
+pub(crate) struct Distinct {
+    /// The offset of each distinct matrix in the operand.
+    pub sources: Walk<1>,
+    choice: Walk<1>,
+}
+
+impl Distinct {
+    /// `batch` has the strides of the right matrix.
+    pub fn new(batch: &[(usize, [usize; 1])]) -> Self {
+        let mut differing = Axes::<1>::new();
+        for &(size, [stride]) in batch {
+            differing.push((if stride == 0 { 1 } else { size }, [stride]));
+        }
+        let shape: Vec<_> = differing.iter().map(|&(size, _)| size).collect();
+        let numbering = Layout::dense(DType::U8, shape);
+        let mut choice = Axes::<1>::new();
+        for (&(size, _), (distinct, stride)) in batch.iter().zip(numbering.axes()) {
+            choice.push((size, [if distinct == 1 { 0 } else { stride }]));
+        }
+        Self { sources: walk(&differing), choice: walk(&choice) }
+    }
+
+    /// Which distinct matrix a product of the batch uses.
+    #[inline(always)]
+    pub fn of(&self, product: usize) -> usize {
+        self.choice.offsets(product)[0]
+    }
+}
 
 pub(super) struct Packed {
-    /// The offset of each distinct matrix in the operand.
-    sources: Walk<1>,
-    /// Which distinct matrix each product of the batch uses.
-    choice: Walk<1>,
+    matrices: Distinct,
     /// The number of panels in one matrix.
     panels: usize,
     panel_len: usize,
@@ -23,38 +54,25 @@ impl Packed {
     pub fn new<T: Real>(problem: &Problem<T>, blocking: &Blocking, depth: usize) -> Self {
         let panels = blocking.panels();
         let width = blocking.width;
-        // A batch axis along which the right matrix is broadcast has only one distinct matrix.
-        let mut differing = Axes::<1>::new();
-        for &(size, [_, stride, ..]) in &problem.batch {
-            differing.push((if stride == 0 { 1 } else { size }, [stride]));
-        }
-        let shape: Vec<_> = differing.iter().map(|&(size, _)| size).collect();
-        let numbering = Layout::dense(T::DTYPE, shape);
-        let mut choice = Axes::<1>::new();
-        for (&(size, _), (distinct, stride)) in problem.batch.iter().zip(numbering.axes()) {
-            choice.push((size, [if distinct == 1 { 0 } else { stride }]));
-        }
-        let Right { rows, mirrored, step, .. } = &problem.right;
+        let batch = problem.batch.iter().map(|&(size, [_, stride, ..])| (size, [stride]));
+        let matrices = Distinct::new(&batch.collect::<Vec<_>>());
+        let Right { rows, mirrored, step, dtype, .. } = &problem.right;
         // Besides the operand's view, these values decide how the matrix is read, and so what the
         // panels hold.
-        let sources = walk(&differing);
-        let key = format!(
-            "{sources:?} {rows:?} {mirrored:?} {} by {step}, {width} of {}",
-            problem.columns,
-            T::DTYPE
-        );
+        let sources = &matrices.sources;
+        let key =
+            format!("{sources:?} {rows:?} {mirrored:?} {} by {step}, {width}", problem.columns);
         let panel_len = depth.saturating_mul(width);
-        let bytes = [sources.len, panels, panel_len]
-            .into_iter()
-            .fold(size_of::<T>(), usize::saturating_mul);
+        let bytes =
+            [sources.len, panels, panel_len].into_iter().fold(dtype.size(), usize::saturating_mul);
         let packing = Packing::new(problem.right.operand, bytes, key);
-        Self { sources, choice: walk(&choice), panels, panel_len, packing }
+        Self { matrices, panels, panel_len, packing }
     }
 
     /// Where a panel of one product of the batch starts.
     #[inline(always)]
     pub fn offset(&self, product: usize, panel: usize) -> usize {
-        (self.choice.offsets(product)[0] * self.panels + panel) * self.panel_len
+        (self.matrices.of(product) * self.panels + panel) * self.panel_len
     }
 
     /// # Safety
@@ -70,13 +88,21 @@ impl Packed {
         let panels = self.panels;
         let len = self.panel_len;
         let width = blocking.width;
-        machine.threads.run(self.sources.len * panels, &|index, _| {
-            let source = from.add(self.sources.offsets(index / panels)[0], right.dtype);
+        machine.threads.run(self.matrices.sources.len * panels, &|index, _| {
+            let source = from.add(self.matrices.sources.offsets(index / panels)[0], right.dtype);
             let columns = blocking.columns_of(index % panels..index % panels + 1);
-            // SAFETY: `to` holds every panel, and each task fills its own.
-            unsafe {
-                let panel = std::slice::from_raw_parts_mut(to.get::<T>().add(index * len), len);
-                right.pack(machine.isa, source, 0..len / width, columns, panel, width);
+            let depth = len / width;
+            let mut buffer = [T::ZERO; ROWS_AT_ONCE * MAX_WIDTH];
+            for first in (0..depth).step_by(ROWS_AT_ONCE) {
+                let rows = first..depth.min(first + ROWS_AT_ONCE);
+                let buffer = &mut buffer[..rows.len() * width];
+                let start = to.add(index * len + first * width, right.dtype);
+                // SAFETY: the matrix has these rows and columns. `to` holds every panel, and each
+                // task fills its own.
+                unsafe {
+                    right.pack(machine.isa, source, rows, columns.clone(), buffer, width);
+                    Line { start, dtype: right.dtype, step: 1 }.write(machine.isa, buffer);
+                }
             }
         });
     }

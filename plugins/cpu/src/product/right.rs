@@ -5,10 +5,12 @@ use std::slice;
 
 use stream_executor_sdk::DType;
 
+use super::Strided;
 use super::vector::prefetch_run;
 use crate::machine::Isa;
 use crate::memory::Address;
 use crate::number::Real;
+use crate::transpose::{SIDE, transpose};
 use crate::view::{Line, Walk};
 
 pub(crate) struct Right {
@@ -29,6 +31,8 @@ pub(crate) struct Right {
 /// How many rows ahead `pack` prefetches. Rows are far apart, so the processor does not do it by
 /// itself.
 const ROWS_AHEAD: usize = 8;
+/// The elements of a 16-bit column that are widened at once.
+const WIDENED: usize = 128;
 
 impl Right {
     /// The distance between rows, if it is a plain row-major matrix of `T`.
@@ -38,6 +42,11 @@ impl Right {
         let is_plain =
             self.dtype == T::DTYPE && self.step == 1 && !self.complex && self.mirrored.is_none();
         (is_plain && rows == self.rows.len).then_some(stride)
+    }
+
+    /// Whether each column is a dense run, as in PyTorch's `[out, in]` weights.
+    fn is_column_major(&self) -> bool {
+        self.rows.inner() == (self.rows.len, [1]) && !self.complex && self.mirrored.is_none()
     }
 
     /// Fills as many `panels` of `width` as `columns` need. Columns past the matrix become 0.
@@ -92,6 +101,10 @@ impl Right {
         panel: &mut [T],
         stride: usize,
     ) {
+        if self.is_column_major() {
+            // SAFETY: the caller vouches for the same.
+            return unsafe { self.transpose(isa, base, rows, columns, panel, stride) };
+        }
         let width = if self.complex { 2 } else { 1 };
         for (k, target) in rows.zip(panel.chunks_exact_mut(stride)) {
             let (target, padding) = target.split_at_mut(columns.len());
@@ -114,6 +127,52 @@ impl Right {
                 let [x, y] =
                     unsafe { start.get::<T>().add(column * self.step).cast::<[T; 2]>().read() };
                 *pair = if k % 2 == 0 { [x, y] } else { [-y, x] };
+            }
+        }
+    }
+
+    /// [`Self::gather`] for a column-major matrix.
+    ///
+    /// # Safety
+    /// The matrix lies at `base`, and has these rows and columns.
+    unsafe fn transpose<T: Real>(
+        &self,
+        isa: Isa,
+        base: Address,
+        rows: Range<usize>,
+        columns: Range<usize>,
+        panel: &mut [T],
+        stride: usize,
+    ) {
+        let panel = &mut panel[..rows.len() * stride];
+        if columns.len() < stride {
+            for row in panel.chunks_exact_mut(stride) {
+                row[columns.len()..].fill(T::ZERO);
+            }
+        }
+        let origin = base.add(rows.start + columns.start * self.step, self.dtype);
+        let mut widened = [[T::ZERO; WIDENED]; SIDE];
+        let run = if self.dtype == T::DTYPE { rows.len().max(1) } else { WIDENED };
+        for column in (0..columns.len()).step_by(SIDE) {
+            for row in (0..rows.len()).step_by(run) {
+                let shape = [SIDE.min(columns.len() - column), run.min(rows.len() - row)];
+                let start = origin.add(row + column * self.step, self.dtype);
+                let mut from = Strided { data: start.get::<T>().cast_const(), stride: self.step };
+                if self.dtype != T::DTYPE {
+                    for (index, to) in widened[..shape[0]].iter_mut().enumerate() {
+                        let start = start.add(index * self.step, self.dtype);
+                        let line = Line { start, dtype: self.dtype, step: 1 };
+                        // SAFETY: this column has these rows.
+                        unsafe { line.read(isa, &mut to[..shape[1]]) };
+                    }
+                    from = Strided { data: widened.as_ptr().cast(), stride: WIDENED };
+                }
+                let to = Strided { data: panel[row * stride + column..].as_mut_ptr(), stride };
+                // SAFETY: `from` holds these columns, and `panel` has a row for each of `rows`.
+                isa.vectorize(
+                    #[inline(always)]
+                    || unsafe { transpose(isa, shape, from, to) },
+                );
             }
         }
     }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::epilogue::{Fused, Targets};
-use super::vector::{Vector, prefetch_run};
+use super::vector::{Stored, Vector, prefetch_run};
 use crate::number::Number;
 
 /// The most rows of a tile. Six rows of the widest tile use nearly every register.
@@ -28,6 +28,7 @@ pub(crate) fn tiles(rows: usize) -> impl ExactSizeIterator<Item = Range<usize>> 
 /// Equally wide panels of the right matrix, side by side.
 #[derive(Clone, Copy)]
 pub(crate) struct Panels<T> {
+    /// For a kernel that reads a 16-bit type, the elements are of that type.
     pub start: *const T,
     pub count: usize,
     /// The columns of each panel. A row has room for as many, rounded up to whole vectors.
@@ -74,36 +75,13 @@ pub(crate) struct Tile<'a, T> {
     pub finish: Option<(Fused<T>, &'a [Targets])>,
 }
 
-/// The sum of the products of two slices of one length.
-///
-/// # Safety
-/// The processor has `V`.
-pub(super) unsafe fn dot<V: Vector>(a: &[V::Real], b: &[V::Real]) -> V::Real {
-    let a = a.chunks_exact(V::LANES);
-    let b = b.chunks_exact(V::LANES);
-    let rest = a.remainder().iter().zip(b.remainder()).map(|(&a, &b)| a * b);
-    let mut lanes = [V::Real::ZERO; 16];
-    // SAFETY: the processor has `V`. Each chunk is one vector, and `lanes` holds the widest.
-    unsafe {
-        V::enable(
-            #[inline(always)]
-            || {
-                let mut sums = V::splat(V::Real::ZERO);
-                for (a, b) in a.zip(b) {
-                    sums = sums.add_product(V::load(a.as_ptr()), V::load(b.as_ptr()));
-                }
-                sums.store(lanes[..V::LANES].as_mut_ptr());
-            },
-        );
-    }
-    lanes[..V::LANES].iter().copied().chain(rest).sum()
-}
-
-/// A tile of `M` rows, over panels of `N` vectors.
+/// A tile of `M` rows, over panels of `N` vectors whose elements are `B`.
 ///
 /// # Safety
 /// The pointers hold all that the tile names, and the processor has `V`.
-pub(super) unsafe fn kernel<V: Vector, const M: usize, const N: usize>(tile: &Tile<'_, V::Real>) {
+pub(super) unsafe fn kernel<V: Vector, B: Stored<V::Real>, const M: usize, const N: usize>(
+    tile: &Tile<'_, V::Real>,
+) {
     // A kernel wider than `PER_TILE` is never called, so it needs no code.
     if const { N <= V::PER_TILE } {
         // SAFETY: the processor has `V`, and the tile's pointers hold each of its panels.
@@ -115,10 +93,10 @@ pub(super) unsafe fn kernel<V: Vector, const M: usize, const N: usize>(tile: &Ti
                     // are read at once.
                     let together = if M == 1 { tile.b.count / STREAMS * STREAMS } else { 0 };
                     for panel in (0..together).step_by(STREAMS) {
-                        multiply::<V, 1, N, STREAMS>(tile, panel);
+                        multiply::<V, B, 1, N, STREAMS>(tile, panel);
                     }
                     for panel in together..tile.b.count {
-                        multiply::<V, M, N, 1>(tile, panel);
+                        multiply::<V, B, M, N, 1>(tile, panel);
                     }
                 },
             );
@@ -135,7 +113,13 @@ pub(super) unsafe fn kernel<V: Vector, const M: usize, const N: usize>(tile: &Ti
     clippy::needless_range_loop,
     reason = "constant indices are what keeps the sums in registers"
 )]
-unsafe fn multiply<V: Vector, const M: usize, const N: usize, const P: usize>(
+unsafe fn multiply<
+    V: Vector,
+    B: Stored<V::Real>,
+    const M: usize,
+    const N: usize,
+    const P: usize,
+>(
     tile: &Tile<'_, V::Real>,
     first: usize,
 ) {
@@ -162,12 +146,15 @@ unsafe fn multiply<V: Vector, const M: usize, const N: usize, const P: usize>(
         }
 
         let a: [_; M] = std::array::from_fn(|i| tile.a[i]);
-        let mut b = start.wrapping_add(first * panel_stride);
+        let mut b = start.cast::<B>().wrapping_add(first * panel_stride);
         let mut ahead = b.wrapping_byte_add(tile.prefetch.distance);
         macro_rules! step {
             ($k:expr) => {
                 for panel in 0..P {
-                    let columns = b.add(panel * panel_stride).cast::<[V; N]>().read_unaligned();
+                    let mut columns = [V::splat(V::Real::ZERO); N];
+                    for j in 0..N {
+                        columns[j] = B::load(b.add(panel * panel_stride + j * V::LANES));
+                    }
                     for i in 0..M {
                         let value = V::splat(a[i].add($k).read());
                         for j in 0..N {

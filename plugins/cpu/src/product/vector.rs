@@ -3,8 +3,13 @@
 #[cfg(target_arch = "x86_64")]
 use std::arch::x86_64::*;
 
+use half::{bf16, f16};
+
 use crate::machine::Isa;
-use crate::number::Real;
+use crate::number::{Number, Real};
+
+/// The lanes of the widest vector.
+pub(crate) const MAX_LANES: usize = 16;
 
 /// One SIMD register. Each method needs the instructions that the type belongs to.
 pub(crate) trait Vector: Copy + Send + Sync + 'static {
@@ -31,12 +36,94 @@ pub(crate) trait Vector: Copy + Send + Sync + 'static {
         unsafe { from.cast::<Self>().read_unaligned() }
     }
 
+    /// Reads and widens a vector's worth of `f16`.
+    #[inline(always)]
+    unsafe fn load_f16(from: *const f16) -> Self {
+        // SAFETY: `from` holds an element for each lane.
+        unsafe { Self::from_fn(|lane| from.add(lane).read().to_f32()) }
+    }
+
+    /// Reads and widens a vector's worth of `bf16`.
+    #[inline(always)]
+    unsafe fn load_bf16(from: *const bf16) -> Self {
+        // SAFETY: `from` holds an element for each lane.
+        unsafe {
+            Self::from_fn(|lane| f32::from_bits(u32::from((*from.add(lane)).to_bits()) << 16))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn from_fn(value: impl Fn(usize) -> f32) -> Self {
+        let mut lanes = [Self::Real::ZERO; MAX_LANES];
+        for (index, lane) in lanes[..Self::LANES].iter_mut().enumerate() {
+            *lane = Self::Real::from_f32(value(index));
+        }
+        // SAFETY: `lanes` holds the widest vector.
+        unsafe { Self::load(lanes.as_ptr()) }
+    }
+
+    /// The sum of the lanes.
+    #[inline(always)]
+    unsafe fn total(self) -> Self::Real {
+        // SAFETY: the processor has this vector.
+        unsafe { self.fold_lanes(|a, b| a + b) }
+    }
+
+    /// Combines the lanes, half with half.
+    #[inline(always)]
+    unsafe fn fold_lanes(
+        self,
+        combine: impl Fn(Self::Real, Self::Real) -> Self::Real,
+    ) -> Self::Real {
+        let mut lanes = [Self::Real::ZERO; MAX_LANES];
+        // SAFETY: `lanes` holds the widest vector.
+        unsafe { self.store(lanes.as_mut_ptr()) };
+        for width in [8, 4, 2, 1] {
+            if width < Self::LANES {
+                for lane in 0..width {
+                    lanes[lane] = combine(lanes[lane], lanes[lane + width]);
+                }
+            }
+        }
+        lanes[0]
+    }
+
     /// Writes the vector. The caller also vouches that `to` has room for a whole one.
     #[inline(always)]
     unsafe fn store(self, to: *mut Self::Real) {
         // SAFETY: `to` has room for a whole vector, and the write needs no alignment.
         unsafe { to.cast::<Self>().write_unaligned(self) }
     }
+}
+
+/// A type in which memory may hold the lanes of a vector of `T`.
+pub(crate) trait Stored<T: Real>: Copy {
+    fn widen(self) -> T;
+    /// Reads a vector. `from` holds an element for each lane, and the processor has `V`.
+    unsafe fn load<V: Vector<Real = T>>(from: *const Self) -> V;
+}
+
+macro_rules! stored {
+    ($($type:ty: $load:ident, $widen:expr;)*) => {$(
+        impl<T: Real> Stored<T> for $type {
+            #[inline(always)]
+            fn widen(self) -> T {
+                $widen(self)
+            }
+
+            #[inline(always)]
+            unsafe fn load<V: Vector<Real = T>>(from: *const Self) -> V {
+                // SAFETY: the caller vouches for the same.
+                unsafe { V::$load(from) }
+            }
+        }
+    )*};
+}
+
+stored! {
+    T: load, std::convert::identity;
+    f16: load_f16, |x: f16| T::from_f32(x.to_f32());
+    bf16: load_bf16, |x: bf16| T::from_f32(x.to_f32());
 }
 
 /// A function that is generic over the vector, as no closure can be.
@@ -110,6 +197,7 @@ pub(crate) fn prefetch_run<T>(start: *const T, len: usize) {
     }
 }
 
+/// Methods of a vector that are each one expression of its instructions.
 #[cfg(target_arch = "x86_64")]
 macro_rules! methods {
     ($($name:ident($($parameter:tt)*) = $body:expr;)*) => {$(
@@ -121,10 +209,14 @@ macro_rules! methods {
     )*};
 }
 
+#[cfg(target_arch = "x86_64")]
+pub(crate) use methods;
+
 macro_rules! vectors {
     ($real:ty, $lanes:literal; $(
         $isa:ident $features:literal $per_tile:literal $vector:ident
-        $splat:ident $add:ident $sub:ident $mul:ident $fma:ident $max:ident;
+        $splat:ident $add:ident $sub:ident $mul:ident $fma:ident $max:ident
+        { $($own_methods:tt)* }
     )*) => {
         $(
             #[cfg(target_arch = "x86_64")]
@@ -146,6 +238,7 @@ macro_rules! vectors {
                     add_product(self, a: Self, b: Self) = $fma(a, b, self);
                     // The instruction gives its second operand if either is NaN.
                     relu(self) = $max($splat(0.0), self);
+                    $($own_methods)*
                 }
             }
         )*
@@ -167,15 +260,27 @@ macro_rules! vectors {
 vectors! {
     f32, 4;
     Avx512 "avx512f" 4 __m512
-        _mm512_set1_ps _mm512_add_ps _mm512_sub_ps _mm512_mul_ps _mm512_fmadd_ps _mm512_max_ps;
-    Avx2 "avx2,fma" 2 __m256
-        _mm256_set1_ps _mm256_add_ps _mm256_sub_ps _mm256_mul_ps _mm256_fmadd_ps _mm256_max_ps;
+        _mm512_set1_ps _mm512_add_ps _mm512_sub_ps _mm512_mul_ps _mm512_fmadd_ps _mm512_max_ps
+        {
+            load_f16(from: *const f16) = _mm512_cvtph_ps(_mm256_loadu_si256(from.cast()));
+            load_bf16(from: *const bf16) = _mm512_castsi512_ps(_mm512_slli_epi32::<16>(
+                _mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()))
+            ));
+        }
+    Avx2 "avx2,fma,f16c" 2 __m256
+        _mm256_set1_ps _mm256_add_ps _mm256_sub_ps _mm256_mul_ps _mm256_fmadd_ps _mm256_max_ps
+        {
+            load_f16(from: *const f16) = _mm256_cvtph_ps(_mm_loadu_si128(from.cast()));
+            load_bf16(from: *const bf16) = _mm256_castsi256_ps(_mm256_slli_epi32::<16>(
+                _mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()))
+            ));
+        }
 }
 
 vectors! {
     f64, 2;
     Avx512 "avx512f" 4 __m512d
-        _mm512_set1_pd _mm512_add_pd _mm512_sub_pd _mm512_mul_pd _mm512_fmadd_pd _mm512_max_pd;
-    Avx2 "avx2,fma" 2 __m256d
-        _mm256_set1_pd _mm256_add_pd _mm256_sub_pd _mm256_mul_pd _mm256_fmadd_pd _mm256_max_pd;
+        _mm512_set1_pd _mm512_add_pd _mm512_sub_pd _mm512_mul_pd _mm512_fmadd_pd _mm512_max_pd {}
+    Avx2 "avx2,fma,f16c" 2 __m256d
+        _mm256_set1_pd _mm256_add_pd _mm256_sub_pd _mm256_mul_pd _mm256_fmadd_pd _mm256_max_pd {}
 }

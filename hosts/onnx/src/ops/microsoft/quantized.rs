@@ -22,7 +22,6 @@ const fn wide(op: Op) -> Op {
 pub(super) const OPS: &[Op] = &[
     QUANTIZE,
     DEQUANTIZE,
-    // The left factor is never quantized, which meets any `accuracy_level`.
     op("MatMulNBits", matmul_n_bits)
         .attributes(&["K N bits=4|8 block_size accuracy_level weight_prepacked=0"])
         .floats(Floats::Narrow),
@@ -65,8 +64,13 @@ fn matmul_n_bits<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
         _ => given.reshape([n, blocks]),
     });
     let bias = node.optional(5)?;
+    // Level 4 lets the left factor be rounded to 8 bits. Full precision meets the other levels.
+    let may_round = node.int("accuracy_level", 0)? == 4;
     let product = as_rows(a, |rows| {
         let mut call = rows.quantized_matmul(packed, scales, bits, block);
+        if may_round {
+            call = call.fast();
+        }
         if let Some(zero_points) = zero_points {
             call = call.zero_points(zero_points);
         }

@@ -10,9 +10,10 @@ use crate::ops::attention;
 fn few_queries_and_many_are_right_over_several_blocks_of_keys() {
     let keys = 141;
     let depth = 37;
-    let width = 21;
-    for (dtype, order) in [(F32, Padded), (F32, Reversed), (F16, Dense)] {
-        for queries in [1, 2, 3] {
+    for (dtype, order, width) in
+        [(F32, Padded, 21), (F32, Padded, 80), (F32, Reversed, 21), (F16, Dense, 16)]
+    {
+        for queries in [1, 2, 3, 7] {
             let layout = |rows, features| order.layout(dtype, &[1, rows, 1, features]);
             let descriptor = Descriptor::new("attention")
                 .read("q", layout(queries, depth))
@@ -20,7 +21,7 @@ fn few_queries_and_many_are_right_over_several_blocks_of_keys() {
                 .read("v", layout(keys, width))
                 .write("out", layout(queries, width))
                 .set("scale", 1.0);
-            let case = Case::new(descriptor, None);
+            let case = Case::new(descriptor, &[]);
             let [q, k, v] = ["q", "k", "v"].map(|name| case.operand(name));
             let element = |at: usize| {
                 let weight = |key: usize| {

@@ -57,7 +57,7 @@ fn reference(case: &Case) -> Vec<f64> {
 
 /// Checks the direct product and both sizes of tile, for constant filters and for any others.
 fn check(descriptor: Descriptor, activation: &str) {
-    for constant in [None, Some("w")] {
+    for constant in [&[][..], &["w"]] {
         let case = Case::new(descriptor.clone().set("activation", activation), constant);
         let expected: Vec<_> =
             reference(&case).into_iter().map(|x| activate(activation, x)).collect();
@@ -116,7 +116,7 @@ fn a_pixel_that_is_not_finite_leaves_no_wrong_number_and_spreads_no_further_than
     let descriptor = convolution([1, SIDE, SIDE, 8], 16, [1; 4], F32, Dense);
     for poison in [f64::NAN, f64::INFINITY, f64::NEG_INFINITY] {
         for pixel in (0..SIDE).flat_map(|i| [i * SIDE + i, i * SIDE + 3]) {
-            let mut case = Case::new(descriptor.clone().set("activation", "relu"), Some("w"));
+            let mut case = Case::new(descriptor.clone().set("activation", "relu"), &["w"]);
             case.values[0][pixel * 8] = poison;
             let op = parse(&case);
             let sums = reference(&case);
@@ -149,7 +149,7 @@ fn winograd_is_chosen_and_named_only_where_it_applies_and_saves_work() {
     for (descriptor, suffix) in
         [(square(40, 64), "+winograd"), (square(2, 64), ""), (colour, ""), (dilated, "")]
     {
-        let case = Case::new(descriptor, Some("w"));
+        let case = Case::new(descriptor, &["w"]);
         for isa in MACHINES.iter().map(|machine| machine.isa) {
             assert_eq!(
                 winograd::algorithm(isa, &case.descriptor),

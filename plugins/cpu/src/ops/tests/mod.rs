@@ -6,6 +6,8 @@ mod allocations;
 mod attention;
 mod conv;
 mod gemm;
+mod quantized;
+mod windows;
 
 use std::ptr::null_mut;
 use std::sync::LazyLock;
@@ -19,8 +21,14 @@ use crate::threads::Threads;
 use crate::view::View;
 
 static MACHINES: LazyLock<Vec<Machine>> = LazyLock::new(|| {
-    let machines =
-        |isa| [1, 3].map(|count| Machine { isa, threads: Threads::start(count).unwrap() });
+    let machines = |isa: Isa| {
+        let can_use_vnni = isa == Isa::Portable || isa.detect_vnni();
+        [(1, false), (3, can_use_vnni)].map(|(count, has_vnni)| Machine {
+            isa,
+            has_vnni,
+            threads: Threads::start(count).unwrap(),
+        })
+    };
     Isa::available().into_iter().flat_map(machines).collect()
 });
 
@@ -86,7 +94,7 @@ struct Case {
 }
 
 impl Case {
-    fn new(mut descriptor: Descriptor, constant: Option<&str>) -> Self {
+    fn new(mut descriptor: Descriptor, constants: &[&str]) -> Self {
         let mut state = 1u64;
         let mut random = || {
             state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
@@ -94,10 +102,15 @@ impl Case {
         };
         let mut values = Vec::<Vec<_>>::new();
         for operand in &mut descriptor.operands {
-            operand.constant = Some(&*operand.name) == constant;
+            operand.constant = constants.contains(&&*operand.name);
             // By way of memory, to round them to the operand's type.
             let mut memory = Memory::new(operand.byte_range().end);
-            memory.write(operand, &(0..operand.len()).map(|_| random()).collect::<Vec<_>>());
+            let mut value = |_| match operand.dtype {
+                DType::I8 => (128.0 * random()).floor(),
+                DType::U8 => 128.0 * (random() + 1.0),
+                _ => random(),
+            };
+            memory.write(operand, &(0..operand.len()).map(&mut value).collect::<Vec<_>>());
             values.push(
                 operand.same_as.map_or_else(|| memory.read(operand), |twin| values[twin].clone()),
             );
@@ -158,6 +171,7 @@ impl Case {
             DType::Bf16 => 8e-3,
             DType::F32 => 1e-5,
             DType::F64 => 1e-13,
+            DType::I8 | DType::U8 => 0.0,
             other => panic!("there is no tolerance for {other}"),
         };
         let limit = share * expected.iter().fold(0.0, |largest, x| x.abs().max(largest));

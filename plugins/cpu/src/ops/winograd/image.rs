@@ -178,17 +178,14 @@ impl<V: Vector, F: Transforms<N>, const N: usize> Tiling<V, F, N> {
                     );
                 }
                 for (i, targets) in targets[..height].iter().enumerate() {
+                    if let Some(fused) = fused {
+                        fused.activate(isa, &targets[..width], columns);
+                        continue;
+                    }
                     for (j, &targets) in targets[..width].iter().enumerate() {
-                        match fused {
-                            Some(fused) => fused.activate(isa, targets, columns),
-                            None => {
-                                let sums = std::slice::from_raw_parts_mut(
-                                    sums.at(i * N + j, row, 0),
-                                    columns,
-                                );
-                                self.epilogue.finish(isa, targets, sums, spare);
-                            }
-                        }
+                        let sums =
+                            std::slice::from_raw_parts_mut(sums.at(i * N + j, row, 0), columns);
+                        self.epilogue.finish(isa, targets, sums, spare);
                     }
                 }
             }

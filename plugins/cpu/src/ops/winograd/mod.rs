@@ -15,7 +15,7 @@ pub(super) use choice::{TileSize, algorithm, tile_size};
 use image::Tiling;
 use matrices::{Buffer, Matrices};
 use stream_executor_sdk::ops::Conv;
-use stream_executor_sdk::{Layout, NativeStream, Packing, Plan, Result};
+use stream_executor_sdk::{NativeStream, Packing, Plan, Result};
 use transforms::{FourOutputs, Transforms, TwoOutputs, both_axes};
 
 use super::conv::filter_columns;
@@ -87,12 +87,7 @@ impl<T: Tiled, V: Vector<Real = T>, F: Transforms<N>, const N: usize> Winograd<T
     fn new(machine: &'static Machine, op: &Conv) -> Self {
         let kernels = Kernels::new(machine.isa);
         let mut workspace = Workspace::default();
-        let (x, layout) = if op.x.dtype == T::DTYPE && op.x.strides[3] == 1 {
-            (Left::direct(op.x.index), op.x.layout.clone())
-        } else {
-            let dense = Layout::dense(T::DTYPE, op.x.shape.clone());
-            (Left::staged(&mut workspace, op.x.index, &op.x, &dense, dense.len()), dense)
-        };
+        let (x, layout) = Left::with_dense_rows(&mut workspace, &op.x);
         let tiling = Tiling::new(op, &layout);
         let channels = op.group_channels();
         let columns = op.group_filters();
