@@ -1,5 +1,6 @@
 """What the benchmarks' workloads have in common."""
 
+import os
 import statistics
 import time
 from collections.abc import Callable
@@ -15,6 +16,8 @@ Array = NDArray[Any]
 # Where activations are quantized, a difference in the last bit can move one by a whole step.
 TOLERANCES = {"f32": 2e-4, "f16": 1e-2, "bf16": 3e-2, "int8": 3e-2}
 WARMUP = 10
+# The threads of our CPU backend, which each peer gets too.
+THREADS = int(os.environ.get("STREAM_EXECUTOR_CPU_THREADS") or len(os.sched_getaffinity(0)))
 
 
 @dataclass

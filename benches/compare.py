@@ -6,6 +6,7 @@ completion, and a ratio is ours over the best peer's. The exit status is 1 if an
 """
 
 import argparse
+import functools
 import json
 import os
 import subprocess
@@ -119,16 +120,19 @@ def parse_options() -> argparse.Namespace:
     gpu = modes.add_parser("gpu", help="models and single ops, against PyTorch and JAX; offline")
     portable = modes.add_parser("portable", help="our GPU kernels alone, against others'; offline")
     logits = modes.add_parser("logits", help="a ResNet's f32 logits, against ONNX Runtime; offline")
-    for mode in (cpu, gpu, portable, logits):
+    llama = modes.add_parser("llama", help="SmolLM2 in 8 and 4 bits on the CPU, against llama.cpp")
+    for mode in (cpu, gpu, portable, logits, llama):
         mode.add_argument("--binary", type=Path, default=binary, help="stream-executor-bench")
-    for mode in (cpu, gpu, portable):
+    for mode in (cpu, gpu, portable, llama):
         mode.add_argument("--rounds", type=positive, default=5, help="turns for each side")
+    for mode in (cpu, gpu, portable):
         mode.add_argument("--runs", type=positive, default=50, help="timed runs in a turn")
     for mode in (cpu, gpu):
         mode.add_argument("--json", type=Path, help="save the ratios here, for chart.py")
     for mode in (gpu, portable, logits):
         mode.add_argument("--device", default="auto", help="auto, a platform, or PLATFORM:INDEX")
-    cpu.set_defaults(device="cpu")
+    for mode in (cpu, llama):
+        mode.set_defaults(device="cpu")
     cpu.add_argument("--models", nargs="+", default=[*SUITE, *EXTRAS], choices=[*SUITE, *EXTRAS])
     cpu.add_argument("--exports", type=Path, help="keep the exported models in this folder")
     logits.add_argument("--weights", type=Path, required=True, help="a safetensors checkpoint")
@@ -164,6 +168,11 @@ def cases(options: argparse.Namespace, folder: Path) -> Iterable[Case]:
 def main() -> int:
     options = parse_options()
     with tempfile.TemporaryDirectory() as name:
+        if options.mode == "llama":
+            import llama_cases
+
+            ours = functools.partial(run_ours, options, Path(name))
+            return 0 if llama_cases.compare(ours, options.rounds, Path(name)) else 1
         results = [compare(case, options, Path(name)) for case in cases(options, Path(name))]
         if options.mode in ("cpu", "gpu"):
             rows = [row for _, row in results if row]

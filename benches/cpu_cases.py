@@ -1,7 +1,6 @@
 """Exported models in f32 and a quantized one, beside ONNX Runtime and OpenVINO."""
 
 import importlib.util
-import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -9,10 +8,9 @@ import numpy as np
 import onnxruntime
 
 import onnx_resnet
-from cases import Array, Case, Peer
+from cases import THREADS, Array, Case, Peer
 
 QUANTIZED = "minilm-quantized"
-THREADS = int(os.environ.get("STREAM_EXECUTOR_CPU_THREADS") or len(os.sched_getaffinity(0)))
 
 
 def onnx_runtime_peer(model: bytes | Path, feed: dict[str, Array]) -> Peer:

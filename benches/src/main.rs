@@ -2,6 +2,7 @@
 
 mod bandwidth;
 mod idle;
+mod llama;
 mod onnx;
 mod overhead;
 mod time;
@@ -46,6 +47,8 @@ enum Command {
         #[arg(long, default_value = "f32", value_parser = float_type)]
         dtype: DType,
     },
+    /// A checkpoint of Llama's architecture: reading a prompt, and decoding after it
+    Llama(llama::Checkpoint),
     /// What the executor itself adds to a launch, on a platform that does nothing
     Overhead,
     /// How initializing, executing and the arena grow from 5,000 thunks to 50,000
@@ -70,6 +73,7 @@ fn run(options: &Options) -> Result<()> {
         Command::Shapes(shapes) => shapes.run(&open()?),
         Command::Kernels => bandwidth::kernels(&open()?),
         Command::Decode { dtype } => bandwidth::decode(&open()?, *dtype),
+        Command::Llama(checkpoint) => checkpoint.run(&open()?),
         Command::Overhead => overhead::launch(),
         Command::Scaling => overhead::scaling(&open()?),
     }

@@ -4,8 +4,12 @@
 //! program that its input belongs to, and knows nothing of devices.
 
 pub mod command;
+pub mod decoder;
 pub mod denoiser;
 pub mod gpt2;
+pub mod llama;
 pub mod mel;
+pub mod quantize;
+pub mod sampling;
 
 pub use stream_executor_models::{Harness, bert, resnet, weights};

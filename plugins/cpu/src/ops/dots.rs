@@ -12,7 +12,7 @@ use crate::view::Walk;
 /// With no more rows or columns than this, a matrix is not worth packing.
 const MAX_THIN: usize = 3;
 /// A product of no more multiplications than this takes less time than setting up a tile.
-const MAX_TINY: usize = 512;
+const MAX_TINY: usize = 256;
 /// The results that are finished together. Their factors stay in a cache for the next line.
 const LINE: usize = 32;
 

@@ -227,19 +227,22 @@ impl<T: Number> IndexingPlan<T> {
             let size = self.table.shape[axis] as i64;
             let table_stride = self.table.strides[axis];
             let wrap = if op.from_end { size } else { 0 };
-            for (row, found) in found.iter_mut().enumerate() {
+            let indices = indices.wrapping_add(coordinate * op.coordinate_stride);
+            let index = |row: usize| {
                 // SAFETY: each row has a coordinate for each indexed axis.
-                let index =
-                    unsafe { indices.add(row * stride + coordinate * op.coordinate_stride).read() }
-                        .into();
-                let index = if index < 0 { index + wrap } else { index };
-                let inside = index.min(size - 1).max(0);
-                let is_skipped = op.scatter.is_some() && !(0..size).contains(&index);
-                *found = if is_skipped {
-                    SKIPPED
-                } else {
-                    found.saturating_add(inside as usize * table_stride)
-                };
+                let index: i64 = unsafe { indices.add(row * stride).read() }.into();
+                if index < 0 { index + wrap } else { index }
+            };
+            if op.scatter.is_none() {
+                for (row, found) in found.iter_mut().enumerate() {
+                    *found += index(row).min(size - 1).max(0) as usize * table_stride;
+                }
+                continue;
+            }
+            for (row, found) in found.iter_mut().enumerate() {
+                let index = index(row);
+                let is_inside = (0..size).contains(&index) && *found != SKIPPED;
+                *found = if is_inside { *found + index as usize * table_stride } else { SKIPPED };
             }
         }
     }

@@ -8,6 +8,9 @@ use crate::memory::{Address, Region, Workspace};
 use crate::number::Number;
 use crate::view::View;
 
+/// The fewest candidates for the kept values that are worth a selection.
+const MIN_CANDIDATES: usize = 64;
+
 struct SortPlan<T> {
     machine: &'static Machine,
     op: Sort,
@@ -39,9 +42,6 @@ pub(super) fn plan<T: Number>(machine: &'static Machine, op: Sort) -> Box<dyn Pl
 impl<T: Number> SortPlan<T> {
     /// Puts the positions of the values that are kept at the start of `positions`, in order.
     fn order(&self, values: &[T], positions: &mut [i64]) {
-        for (position, slot) in (0..).zip(&mut *positions) {
-            *slot = position;
-        }
         // Equal values are ordered by position, so an unstable sort, which needs no memory, will do.
         let compare = |first: &i64, second: &i64| {
             let [a, b] = [first, second].map(|&position| values[position as usize]);
@@ -49,10 +49,24 @@ impl<T: Number> SortPlan<T> {
             let by_value = if self.op.descending { ascending.reverse() } else { ascending };
             by_value.then(first.cmp(second))
         };
-        if self.op.kept < values.len() {
-            positions.select_nth_unstable_by(self.op.kept, compare);
+        // Candidates pile up behind the best so far, and are then cut back to the best. A value is
+        // a candidate only if it comes before the first one that was cut.
+        let kept = self.op.kept;
+        let room = values.len().min(2 * kept + MIN_CANDIDATES);
+        let mut count = 0;
+        let mut first_cut = None;
+        for position in 0..values.len() as i64 {
+            if first_cut.is_some_and(|cut| compare(&position, &cut).is_gt()) {
+                continue;
+            }
+            positions[count] = position;
+            count += 1;
+            if count == room && room > kept {
+                first_cut = Some(*positions[..room].select_nth_unstable_by(kept, compare).1);
+                count = kept;
+            }
         }
-        positions[..self.op.kept].sort_unstable_by(compare);
+        positions[..count].sort_unstable_by(compare);
     }
 }
 

@@ -68,6 +68,12 @@ impl Blocking {
         blocking
     }
 
+    /// How many blocks are together worth a task. It is more than one for small products.
+    pub fn blocks_in_task(&self) -> usize {
+        let work = self.extent.depth.saturating_mul(self.block_rows.max(ROWS) * self.max_columns());
+        (MIN_WORK / 8 / work.max(1)).max(1)
+    }
+
     pub fn max_rows(&self) -> usize {
         self.block_rows
     }
@@ -102,6 +108,11 @@ impl Blocking {
     /// The block of a task. Blocks go across first, so that the next one has the same rows and the
     /// panels that follow.
     pub fn block(&self, index: usize) -> Block {
+        let Extent { rows, columns, .. } = self.extent;
+        // This saves the divisions, which would take as long as a small product.
+        if self.block_rows == rows && columns <= self.width {
+            return Block { product: index, rows: 0..rows, columns: 0..columns };
+        }
         let [down, across] = self.grid();
         let row = index / across % down * self.block_rows;
         let panel = index % across * self.block_panels;

@@ -60,19 +60,27 @@ unsafe fn dots<V: Vector<Real = T>, S: Stored<T>, T: Real>(
         V::enable(
             #[inline(always)]
             || {
-                for (index, result) in results.iter_mut().enumerate() {
-                    let left = a.start.get::<S>().add(index * a.stride);
-                    let right = b.start.get::<S>().add(index * b.stride);
-                    let mut sum = T::ZERO;
-                    for first in (0..in_vectors).step_by(PART) {
-                        let count = PART.min(in_vectors - first) / V::LANES;
-                        sum = sum + dot::<V, S>(left.add(first), right.add(first), count);
+                let [left, right] = [a, b].map(|factors| factors.start.get::<S>());
+                results.fill(T::ZERO);
+                for first in (0..in_vectors).step_by(PART) {
+                    let count = PART.min(in_vectors - first) / V::LANES;
+                    for (i, sum) in results.iter_mut().enumerate() {
+                        *sum = *sum
+                            + dot::<V, S>(
+                                left.add(i * a.stride + first),
+                                right.add(i * b.stride + first),
+                                count,
+                            );
                     }
-                    for k in in_vectors..len {
-                        sum = sum
-                            + (*left.add(k * a.step)).widen() * (*right.add(k * b.step)).widen();
+                }
+                // The results take turns, so that no addition waits for the one before it.
+                for k in in_vectors..len {
+                    let [left, right] = [left.add(k * a.step), right.add(k * b.step)];
+                    for (i, sum) in results.iter_mut().enumerate() {
+                        *sum = *sum
+                            + (*left.add(i * a.stride)).widen()
+                                * (*right.add(i * b.stride)).widen();
                     }
-                    *result = sum;
                 }
             },
         );

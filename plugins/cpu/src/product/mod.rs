@@ -213,7 +213,13 @@ impl<T: Tiled> Product<T> {
     /// # Safety
     /// The addresses are those of a launch, and no other thread is `worker` or has this block.
     #[inline(always)]
-    unsafe fn run_task(&self, launch: &Launch, block: &Block, worker: usize) {
+    unsafe fn run_block(
+        &self,
+        launch: &Launch,
+        block: &Block,
+        runs: &mut [Range<usize>],
+        worker: usize,
+    ) {
         let epilogue = &self.problem.epilogue;
         let columns = block.columns.len();
         let [left, _, out, c, bias] = self.batch.offsets(block.product);
@@ -222,7 +228,6 @@ impl<T: Tiled> Product<T> {
         let fused = if columns.is_multiple_of(self.kernels.lanes) { self.fused } else { None };
         let stride = self.blocking.max_columns();
         let count = tiles(block.rows.len()).len();
-        let mut runs = [const { 0..0 }; MAX_RUNS];
         let mut a = [left; ROWS];
         let mut targets = [origin; ROWS];
 
@@ -232,7 +237,7 @@ impl<T: Tiled> Product<T> {
             // A depth of 0 still takes one piece, whose sums are 0.
             for first in (0..self.depth.len.max(1)).step_by(self.piece) {
                 let depth = first..self.depth.len.min(first + self.piece);
-                let runs = runs_of(&self.depth, depth.clone(), &mut runs);
+                let runs = runs_of(&self.depth, depth.clone(), runs);
                 let (b, next) = self.panels(launch, block, depth.clone(), worker);
                 let is_last = depth.end == self.depth.len;
                 let piece = [depth.len(), b.row_stride * size_of::<T>()];
@@ -341,11 +346,20 @@ impl<T: Tiled> Plan for Product<T> {
             targets: self.problem.epilogue.targets(arguments),
             workspace: Address::workspace(arguments),
         };
-        self.machine.threads.run(self.blocking.count(), &|task, worker| {
-            // SAFETY: the tasks write different parts of the result.
+        let count = self.blocking.count();
+        let together = self.blocking.blocks_in_task();
+        self.machine.threads.run(count.div_ceil(together), &|task, worker| {
+            let mut runs = [const { 0..0 }; MAX_RUNS];
             self.machine.isa.vectorize(
                 #[inline(always)]
-                || unsafe { self.run_task(&launch, &self.blocking.block(task), worker) },
+                || {
+                    for index in task * together..count.min((task + 1) * together) {
+                        // SAFETY: the blocks are different parts of the result.
+                        unsafe {
+                            self.run_block(&launch, &self.blocking.block(index), &mut runs, worker)
+                        };
+                    }
+                },
             );
         });
         Ok(())

@@ -1,0 +1,79 @@
+//! Times a checkpoint of Llama's architecture: reading a prompt, and decoding after it.
+
+use std::fs;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use clap::Args;
+use serde_json::json;
+use stream_executor::{DType, Device, Tensor, Tensors};
+use stream_executor_examples::command::float_type;
+use stream_executor_examples::decoder::Decoder;
+use stream_executor_examples::llama::{Llama, Settings};
+use stream_executor_examples::quantize::Bits;
+use stream_executor_examples::sampling::Sampling;
+
+use crate::{print, quantile, seconds};
+
+#[derive(Args)]
+pub struct Checkpoint {
+    /// A folder with config.json and model.safetensors
+    folder: PathBuf,
+    /// A safetensors file with the i32 `ids` of the prompt
+    #[arg(long, value_name = "FILE")]
+    prompt: PathBuf,
+    /// The type to compute in: f32, f16 or bf16
+    #[arg(long, default_value = "f32", value_parser = float_type)]
+    dtype: DType,
+    /// Quantize the weights to 4 or 8 bits
+    #[arg(long)]
+    bits: Option<Bits>,
+    /// The tokens to decode after the prompt
+    #[arg(long, value_name = "N", default_value = "128")]
+    steps: NonZeroUsize,
+    /// Time nothing, and write the `logits` after each token of the prompt to this file
+    #[arg(long, value_name = "FILE")]
+    logits: Option<PathBuf>,
+}
+
+impl Checkpoint {
+    pub fn run(&self, device: &Device) -> Result<()> {
+        const RUNS: usize = 3;
+        let model = Llama::from_config(&fs::read_to_string(self.folder.join("config.json"))?)?;
+        let weights =
+            model.weights(&Tensors::open(self.folder.join("model.safetensors"))?, self.bits)?;
+        let prompt = Tensors::open(&self.prompt)?.get("ids")?.to_vec::<i32>()?;
+        ensure!(!prompt.is_empty(), "the prompt is empty");
+        let capacity = prompt.len() + self.steps.get();
+        let settings =
+            Settings { dtype: self.dtype, bits: self.bits, capacity, sampling: Sampling::GREEDY };
+
+        if let Some(path) = &self.logits {
+            let mut decoder = Decoder::new(&model, &settings, &[1], device, &weights)?;
+            let mut logits = Vec::new();
+            for length in 1..=prompt.len() {
+                decoder.read(&prompt[..length])?;
+                logits.extend(decoder.logits()?);
+            }
+            let logits = Tensor::new([prompt.len(), model.vocab_size], &logits)?;
+            return Ok(Tensors::from_iter([("logits", logits)]).save(path)?);
+        }
+
+        let mut decoder = Decoder::new(&model, &settings, &[prompt.len()], device, &weights)?;
+        let mut prompt_times = Vec::new();
+        let mut step_times = Vec::new();
+        for _ in 0..RUNS {
+            decoder.forget();
+            prompt_times.push(seconds(|| decoder.read(&prompt))?.1);
+            for _ in 0..self.steps.get() {
+                step_times.push(seconds(|| decoder.step())?.1);
+            }
+        }
+        print(json!({
+            "device": device.to_string(),
+            "prompt_ms": 1e3 * quantile(&prompt_times, 0.5),
+            "step_ms": 1e3 * quantile(&step_times, 0.5),
+        }))
+    }
+}
