@@ -173,7 +173,7 @@ typedef struct se_library {
    * no choice is kept on disk. */
   const char *version;
 
-  /* The rest is for collectives, and otherwise NULL. As it is opened, a library is a group of one.
+  /* The next four are for collectives, and otherwise NULL. As it is opened, a library is a group of one.
    * The launches of all plans of one group never overlap on the device. */
 
   /* Writes the SE_GROUP_ID_BYTES that name a new group. */
@@ -185,6 +185,9 @@ typedef struct se_library {
   se_status (*check_group)(void *self, se_sink errors);
   /* Makes this replica's collectives end soon, and fail from then on. It does not block. */
   se_status (*abort_group)(void *self, se_sink errors);
+
+  /* Not 0 if a product may have the attribute "epilogue". No other library ever gets that. */
+  int32_t takes_epilogues;
 } se_library;
 
 typedef struct se_factory {

@@ -196,6 +196,7 @@ growable! {
         join: Option<unsafe extern "C" fn(Handle, *const Membership, Sink, Sink) -> Status>,
         check_group: Option<unsafe extern "C" fn(Handle, Sink) -> Status>,
         abort_group: Option<unsafe extern "C" fn(Handle, Sink) -> Status>,
+        takes_epilogues: i32,
     }
     Factory as se_factory {
         this: Handle,

@@ -95,6 +95,11 @@ pub trait Library: Send + Sync {
         None
     }
 
+    /// Whether it takes a product that is [`Fused`](crate::ops::Fused) with the `map` after it.
+    fn takes_epilogues(&self) -> bool {
+        false
+    }
+
     /// Does everything that can compile, load, allocate or search.
     ///
     /// The host never asks for an operation that writes no element.

@@ -36,6 +36,8 @@ pub enum Pass {
     Activations,
     /// Makes one `gemm` of those that multiply the same matrix by constant weights.
     ProductMerging,
+    /// Has a product apply any other `map` after it, if its library can.
+    Epilogues,
 }
 
 impl Pass {
@@ -52,6 +54,7 @@ impl Pass {
         Self::Fusion,
         Self::Activations,
         Self::ProductMerging,
+        Self::Epilogues,
     ];
 
     /// How the command spells it, as in `dead-code`.
@@ -68,6 +71,7 @@ impl Pass {
             Self::Fusion => "fusion",
             Self::Activations => "activations",
             Self::ProductMerging => "product-merging",
+            Self::Epilogues => "epilogues",
         }
     }
 }

@@ -10,7 +10,7 @@ use xxhash_rust::xxh3::Xxh3Default;
 
 use super::graph::{Callee, Graph, Instruction, Removal, Stage};
 use crate::base::headroom::Headroom;
-use crate::program::validate::check_alone;
+use crate::program::validate::check_compiled;
 use crate::program::{BufferSpec, Node, Role};
 use crate::{Error, Program, Result};
 
@@ -129,7 +129,7 @@ pub(super) fn to_node(graph: &Graph<'_>, instruction: &Instruction<'_>) -> Resul
         let text = expression.to_text(&instruction.input_names());
         node.descriptor = node.descriptor.set("expr", text);
     }
-    check_alone(&mut node, &graph.buffers)?;
+    check_compiled(&mut node, &graph.buffers)?;
     Ok(node)
 }
 

@@ -75,6 +75,7 @@ pub(crate) struct RawLibrary {
     pub factory: Arc<RawFactory>,
     pub device: Arc<RawDevice>,
     pub version: Option<String>,
+    pub takes_epilogues: bool,
     /// The library that it was joined from.
     _parent: Option<Arc<Self>>,
 }
@@ -94,6 +95,7 @@ impl RawLibrary {
             device: device.clone(),
             // SAFETY: a version that is not null is a C string while the table is being handed over.
             version: (!table.version.is_null()).then(|| unsafe { ffi::string(table.version) }),
+            takes_epilogues: table.takes_epilogues != 0,
             _parent: None,
         }
     }

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::fmt::Display;
 use std::panic::Location;
 
-use stream_executor_sdk::ops::{Invalid, Op};
+use stream_executor_sdk::ops::{Fused, Invalid, Op};
 use stream_executor_sdk::{Operand, quoted};
 
 use super::{BufferSpec, Node, Program, Role, custom_call, unwritten};
@@ -97,8 +97,17 @@ fn check_buffers(buffers: &[BufferSpec], lines: &SourceLines) -> Result<()> {
     Ok(())
 }
 
-/// Checks what does not depend on the other thunks. Gives the op, if it is one of the format.
-pub(crate) fn check_alone(node: &mut Node, buffers: &[BufferSpec]) -> Result<Option<Op>, Invalid> {
+/// Checks a thunk that the compiler has made. Unlike a program's, it may have an epilogue.
+pub(crate) fn check_compiled(node: &mut Node, buffers: &[BufferSpec]) -> Result<(), Invalid> {
+    check_operands(node, buffers)?;
+    if node.is_of_the_format() && Fused::parse(&node.descriptor)?.is_none() {
+        Op::parse(&node.descriptor)?;
+    }
+    Ok(())
+}
+
+/// Checks what depends neither on the other thunks nor on the op.
+fn check_operands(node: &mut Node, buffers: &[BufferSpec]) -> Result<(), Invalid> {
     if let Some(kind) = &node.custom_kind {
         custom_call::check(kind, &node.descriptor)?;
     }
@@ -107,11 +116,7 @@ pub(crate) fn check_alone(node: &mut Node, buffers: &[BufferSpec]) -> Result<Opt
         check_view(operand, &buffers[buffer])
             .map_err(|reason| Invalid::new(&operand.name, reason))?;
     }
-    find_in_place(node, buffers)?;
-
-    // Plugins trust the descriptor of any op of the format, so a custom call with such a target
-    // is checked as that op.
-    if node.is_of_the_format() { Op::parse(&node.descriptor).map(Some) } else { Ok(None) }
+    find_in_place(node, buffers)
 }
 
 /// Checks the next thunk, and marks the buffers that it writes in `filled`.
@@ -120,7 +125,10 @@ fn check_thunk(
     buffers: &[BufferSpec],
     filled: &mut [bool],
 ) -> Result<(), Invalid> {
-    let op = check_alone(node, buffers)?;
+    check_operands(node, buffers)?;
+    // Plugins trust the descriptor of any op of the format, so a custom call with such a target
+    // is checked as that op.
+    let op = node.is_of_the_format().then(|| Op::parse(&node.descriptor)).transpose()?;
     // With a `beta` of 0, a product names `c` but does not read it.
     let ignores_c = matches!(op, Some(Op::Gemm(gemm)) if gemm.c.is_none());
 

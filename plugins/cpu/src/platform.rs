@@ -14,6 +14,9 @@ const DLPACK_CPU: i32 = 1;
 /// The global allocator would keep the holes that repacking a model's weights leaves.
 const MIN_MAPPED_BYTES: usize = 128 << 10;
 
+/// The smallest page of any system.
+const PAGE_BYTES: usize = 4096;
+
 pub(crate) struct Cpu;
 
 impl Platform for Cpu {
@@ -52,7 +55,15 @@ impl Device for Cpu {
 /// Zeroed pages, which are all present, so that no execution waits for a page fault.
 fn mapped_memory(bytes: usize) -> Result<Memory> {
     let refused = |error| Error::OutOfMemory(format!("the system refused the allocation: {error}"));
-    let mut pages = MmapOptions::new().len(bytes).populate().map_anon().map_err(refused)?;
+    let mut pages = MmapOptions::new().len(bytes).map_anon().map_err(refused)?;
+    // Huge pages spare a walk through large weights most of its misses in the TLB. A system that
+    // has none refuses the advice, and loses nothing else.
+    #[cfg(target_os = "linux")]
+    let _ = pages.advise(memmap2::Advice::HugePage);
+    for page in pages.chunks_mut(PAGE_BYTES) {
+        // SAFETY: the page is mapped, and the write is only there to make it present.
+        unsafe { page.as_mut_ptr().write_volatile(0) };
+    }
     let address = NonNull::from(&mut pages[..]).cast();
     // SAFETY: the pages are fresh and zeroed, a page is larger than the alignment, and moving
     // `pages` does not move them.

@@ -23,6 +23,24 @@ pub(super) struct Pair<'g, 'p> {
 }
 
 pub(super) fn run(graph: &mut Graph<'_>) -> Result<()> {
+    merge_pairs(graph, Pass::Fusion, |graph, pair, read| {
+        if pair.producer.is_op("map") {
+            merge_maps::merge(graph, pair, read)
+        } else if read.is_dense() {
+            epilogue::merge(graph, pair)
+        } else {
+            None
+        }
+    })
+}
+
+/// Replaces each pair for which `merge` gives one instruction. It is also given the consumer's view
+/// of the producer's result.
+pub(super) fn merge_pairs<'p>(
+    graph: &mut Graph<'p>,
+    pass: Pass,
+    merge: impl Fn(&Graph<'p>, Pair<'_, 'p>, &Layout) -> Option<Instruction<'p>>,
+) -> Result<()> {
     let headroom = Headroom::new(graph.instructions.len());
     let uses = Uses::of(graph);
     // The latest instruction so far that writes each buffer.
@@ -44,7 +62,9 @@ pub(super) fn run(graph: &mut Graph<'_>) -> Result<()> {
             if !producer.reads().all(|edge| is_unchanged(edge.value)) {
                 continue;
             }
-            let Some(mut merged) = merge(graph, Pair { producer, consumer, value }) else {
+            let pair = Pair { producer, consumer, value };
+            let Some(mut merged) = view_of_result(pair).and_then(|read| merge(graph, pair, &read))
+            else {
                 continue;
             };
             // The producer is emptied now, or a chain would keep a copy of each of its prefixes.
@@ -61,12 +81,12 @@ pub(super) fn run(graph: &mut Graph<'_>) -> Result<()> {
             last_write[graph.buffer_of(edge.value)] = index;
         }
     }
-    graph.remove(&is_merged, Pass::Fusion);
+    graph.remove(&is_merged, pass);
     Ok(())
 }
 
-/// One instruction for both of the pair, if there is one.
-fn merge<'p>(graph: &Graph<'p>, pair: Pair<'_, 'p>) -> Option<Instruction<'p>> {
+/// The consumer's view of the producer's result, if the two really are a [`Pair`].
+fn view_of_result(pair: Pair<'_, '_>) -> Option<Layout> {
     let Pair { producer, consumer, value } = pair;
     if !consumer.is_op("map") || producer.stage != consumer.stage {
         return None;
@@ -85,13 +105,7 @@ fn merge<'p>(graph: &Graph<'p>, pair: Pair<'_, 'p>) -> Option<Instruction<'p>> {
     if view.dtype != made.view.dtype || !view.is_writable() || view.len() != made.view.len() {
         return None;
     }
-    if producer.is_op("map") {
-        merge_maps::merge(graph, pair, &view)
-    } else if view.is_dense() {
-        epilogue::merge(graph, pair)
-    } else {
-        None
-    }
+    Some(view)
 }
 
 #[cfg(test)]

@@ -11,6 +11,7 @@ mod copy_elimination;
 mod dead_code;
 mod epilogue;
 mod fusion;
+mod general_epilogue;
 mod layout;
 mod merge_maps;
 mod norm_residual;
@@ -45,6 +46,9 @@ pub(super) fn run_all(graph: &mut Graph<'_>, device: &Device) -> Result<()> {
             Pass::Fusion => fusion::run(graph)?,
             Pass::Activations => activations::run(graph)?,
             Pass::ProductMerging => product_merging::run(graph),
+            Pass::Epilogues => general_epilogue::run(graph, |kind| {
+                device.library(kind).is_ok_and(|library| library.raw.takes_epilogues)
+            })?,
         }
         options.dump(format_args!("after {pass}:\n{graph:#}"));
         if let Some(position) = verify::first_broken(graph) {
@@ -59,7 +63,7 @@ pub(super) fn run_all(graph: &mut Graph<'_>, device: &Device) -> Result<()> {
 /// rounded as its program says, and one that turns folding off gets no derived constants.
 fn prerequisites(pass: Pass) -> &'static [Pass] {
     match pass {
-        Pass::Attention | Pass::Norms | Pass::Activations => &[Pass::Fusion],
+        Pass::Attention | Pass::Norms | Pass::Activations | Pass::Epilogues => &[Pass::Fusion],
         Pass::ScaleFolding | Pass::ProductMerging => &[Pass::Fusion, Pass::ConstantFolding],
         Pass::Layout => &[Pass::CopyElimination],
         Pass::DeadCode

@@ -13,8 +13,6 @@ use crate::product::Vector;
 /// What the functions need beyond a [`Vector`]. Each method needs the instructions of the type.
 pub(super) trait Floats: Vector<Real = f32> {
     unsafe fn divided(self, other: Self) -> Self;
-    /// The larger of each pair. A NaN in `self` stays, and one in `floor` is passed over.
-    unsafe fn at_least(self, floor: Self) -> Self;
     /// `then` in the lanes where `self` is less than `other`, and `otherwise` in the rest.
     unsafe fn if_less(self, other: Self, then: Self, otherwise: Self) -> Self;
     /// The magnitude of `self` with the sign of `other`.
@@ -27,11 +25,6 @@ impl Floats for [f32; 4] {
     #[inline(always)]
     unsafe fn divided(self, other: Self) -> Self {
         from_fn(|lane| self[lane] / other[lane])
-    }
-
-    #[inline(always)]
-    unsafe fn at_least(self, floor: Self) -> Self {
-        from_fn(|lane| if floor[lane] > self[lane] { floor[lane] } else { self[lane] })
     }
 
     #[inline(always)]
@@ -54,7 +47,6 @@ impl Floats for [f32; 4] {
 impl Floats for __m256 {
     crate::product::methods! {
         divided(self, other: Self) = _mm256_div_ps(self, other);
-        at_least(self, floor: Self) = _mm256_max_ps(floor, self);
         if_less(self, other: Self, then: Self, otherwise: Self) =
             _mm256_blendv_ps(otherwise, then, _mm256_cmp_ps::<_CMP_LT_OQ>(self, other));
         with_sign_of(self, other: Self) = {
@@ -70,7 +62,6 @@ impl Floats for __m256 {
 impl Floats for __m512 {
     crate::product::methods! {
         divided(self, other: Self) = _mm512_div_ps(self, other);
-        at_least(self, floor: Self) = _mm512_max_ps(floor, self);
         if_less(self, other: Self, then: Self, otherwise: Self) =
             _mm512_mask_blend_ps(_mm512_cmp_ps_mask::<_CMP_LT_OQ>(self, other), otherwise, then);
         with_sign_of(self, other: Self) = {
@@ -149,6 +140,13 @@ impl<V: Floats, const N: usize> Lanes<V, N> {
     pub fn at_least(self, floor: f32) -> Self {
         let floor = self.all(floor);
         for_each_vector!(self.at_least(floor))
+    }
+
+    /// NaN stays.
+    #[inline(always)]
+    pub fn at_most(self, ceiling: f32) -> Self {
+        let ceiling = self.all(ceiling);
+        for_each_vector!(self.at_most(ceiling))
     }
 
     /// `then` where `self` is less than `limit`, and `otherwise` in the other lanes.

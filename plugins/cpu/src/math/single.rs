@@ -172,7 +172,7 @@ fn exp<V: Floats, const N: usize>(x: Lanes<V, N>) -> Lanes<V, N> {
     const MIN_ARGUMENT: f32 = -87.3;
     const MAX_ARGUMENT: f32 = 89.0;
     let floored = x.if_less(MIN_ARGUMENT, x.all(-88.0), x);
-    let Reduced { series, exponent } = reduce((floored * -1.0).at_least(-MAX_ARGUMENT) * -1.0);
+    let Reduced { series, exponent } = reduce(floored.at_most(MAX_ARGUMENT));
     // A large result takes one factor of 2 apart, since 2^128 is no `f32`.
     let apart = x.if_less(1.0, x.all(0.0), x.all(1.0));
     series * (exponent - apart).low_bits_as_exponent() * (apart + 1.0)

@@ -1,14 +1,14 @@
 //! A convolution and its gradients, each as a batch of products with one for each group.
 
 use stream_executor_sdk::ops::{Conv, ConvPass, Window};
-use stream_executor_sdk::{Error, Layout, Operand, Plan, Result};
+use stream_executor_sdk::{Error, Layout, Operand, Result};
 
 use crate::machine::Machine;
 use crate::memory::Workspace;
-use crate::product::{Axes, Columns, Epilogue, Left, Problem, Product, Right, Tiled};
+use crate::product::{Axes, Columns, Epilogue, Left, Problem, Producer, Product, Right, Tiled};
 use crate::view::Walk;
 
-pub(super) fn plan<T: Tiled>(machine: &'static Machine, op: &Conv) -> Result<Box<dyn Plan>> {
+pub(super) fn plan<T: Tiled>(machine: &'static Machine, op: &Conv) -> Result<Box<dyn Producer>> {
     let problem = match op.pass {
         ConvPass::Forward => forward::<T>(op),
         ConvPass::GradInput => grad_input(op),

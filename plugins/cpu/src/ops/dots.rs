@@ -6,7 +6,9 @@ use stream_executor_sdk::{NativeStream, Operand, Plan, Result};
 
 use crate::machine::Machine;
 use crate::memory::Address;
-use crate::product::{Axes, Columns, DotKernel, Epilogue, Factors, Tiled, dot_kernel, walk};
+use crate::product::{
+    Axes, Columns, DotKernel, Epilogue, Factors, Producer, Tiled, dot_kernel, walk,
+};
 use crate::view::Walk;
 
 /// With no more rows or columns than this, a matrix is not worth packing.
@@ -58,7 +60,7 @@ impl Factor {
     }
 }
 
-pub(super) fn plan<T: Tiled>(machine: &'static Machine, op: &Gemm) -> Box<dyn Plan> {
+pub(super) fn plan<T: Tiled>(machine: &'static Machine, op: &Gemm) -> Box<dyn Producer> {
     let last = op.out.rank() - 1;
     let mut axes = Axes::<5>::new();
     for (axis, (size, in_out)) in op.out.axes().enumerate() {
@@ -119,3 +121,5 @@ impl<T: Tiled> Plan for Dots<T> {
         Ok(())
     }
 }
+
+impl<T: Tiled> Producer for Dots<T> {}

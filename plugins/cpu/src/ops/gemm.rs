@@ -1,17 +1,17 @@
 //! `gemm` as a batch of products. A complex one is a real one of twice the depth and width.
 
 use stream_executor_sdk::ops::Gemm;
-use stream_executor_sdk::{Layout, Operand, Plan, Result};
+use stream_executor_sdk::{Layout, Operand, Result};
 
 use super::dots;
 use crate::machine::Machine;
 use crate::memory::Workspace;
 use crate::product::{
-    Axes, Columns, Epilogue, Left, MAX_WIDTH, Problem, Product, ROWS, Right, Tiled,
+    Axes, Columns, Epilogue, Left, MAX_WIDTH, Problem, Producer, Product, ROWS, Right, Tiled,
 };
 use crate::view::Walk;
 
-pub(super) fn plan<T: Tiled>(machine: &'static Machine, op: &Gemm) -> Result<Box<dyn Plan>> {
+pub(super) fn plan<T: Tiled>(machine: &'static Machine, op: &Gemm) -> Result<Box<dyn Producer>> {
     if is_better_transposed(op) {
         return products::<T>(machine, &transposed(op));
     }
@@ -45,7 +45,7 @@ fn transposed(op: &Gemm) -> Gemm {
     swapped
 }
 
-fn products<T: Tiled>(machine: &'static Machine, op: &Gemm) -> Result<Box<dyn Plan>> {
+fn products<T: Tiled>(machine: &'static Machine, op: &Gemm) -> Result<Box<dyn Producer>> {
     let rank = op.batch().len();
     let complex = op.a.dtype.is_complex();
     let columns = |operand: &Operand| -> Result<Columns> {

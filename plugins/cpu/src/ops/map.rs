@@ -1,5 +1,6 @@
 //! `map`: a stack machine whose values are blocks of elements, so each step is a vector loop.
 
+use std::ops::Range;
 use std::slice;
 
 use stream_executor_sdk::expr::{Expr, Step, TypedStep};
@@ -40,7 +41,7 @@ macro_rules! with_number {
     };
 }
 
-struct MapPlan {
+pub(super) struct MapPlan {
     machine: &'static Machine,
     op: Map,
     inputs: Vec<View>,
@@ -51,7 +52,12 @@ struct MapPlan {
     workspace: Workspace,
 }
 
-pub(super) fn plan(machine: &'static Machine, op: Map) -> Result<Box<dyn Plan>> {
+/// The plan's regions follow those that `workspace` already has.
+pub(super) fn plan(
+    machine: &'static Machine,
+    op: Map,
+    mut workspace: Workspace,
+) -> Result<MapPlan> {
     for &step in op.typed.steps() {
         match step {
             TypedStep::Compute(Step::Unary(operation), dtype) => {
@@ -63,8 +69,7 @@ pub(super) fn plan(machine: &'static Machine, op: Map) -> Result<Box<dyn Plan>> 
             _ => {}
         }
     }
-    let mut workspace = Workspace::default();
-    Ok(Box::new(MapPlan {
+    Ok(MapPlan {
         machine,
         inputs: op.inputs.iter().map(|input| View::new(input)).collect(),
         out: View::new(&op.out),
@@ -73,7 +78,7 @@ pub(super) fn plan(machine: &'static Machine, op: Map) -> Result<Box<dyn Plan>> 
         stack: workspace.per_worker(machine, op.typed.depth() + 1),
         workspace,
         op,
-    }))
+    })
 }
 
 /// The first `len` numbers of a value.
@@ -182,37 +187,61 @@ impl MapPlan {
     }
 }
 
+/// The addresses of one launch.
+pub(super) struct Launch {
+    inputs: [Address; Expr::MAX_INPUTS],
+    pub out: Address,
+    workspace: Address,
+}
+
+impl MapPlan {
+    pub fn bind(&self, arguments: &[*mut u8]) -> Launch {
+        let out = Address::of(&self.op.out, arguments);
+        let mut inputs = [out; Expr::MAX_INPUTS];
+        for (address, input) in inputs.iter_mut().zip(&self.op.inputs) {
+            *address = Address::of(input, arguments);
+        }
+        Launch { inputs, out, workspace: Address::workspace(arguments) }
+    }
+
+    /// Computes some positions of `out`. Each block is read before it is written.
+    ///
+    /// # Safety
+    /// The addresses are those of a launch. No other thread is `worker`, or has these positions.
+    pub unsafe fn run(&self, launch: &Launch, positions: Range<usize>, worker: usize) {
+        let isa = self.machine.isa;
+        // SAFETY: the caller vouches for the same.
+        isa.vectorize(
+            #[inline(always)]
+            || unsafe {
+                let stack = self.stack.slice(launch.workspace, worker);
+                for first in positions.clone().step_by(BLOCK) {
+                    let len = BLOCK.min(positions.end - first);
+                    self.evaluate(&launch.inputs, Block { first, len }, stack);
+                    with_number!(self.op.typed.result(), T => {
+                        self.out.write(isa, launch.out, first, numbers::<T>(&mut stack[0], len))
+                    });
+                }
+            },
+        );
+    }
+}
+
 impl Plan for MapPlan {
     fn workspace_bytes(&self) -> usize {
         self.workspace.bytes
     }
 
     unsafe fn execute(&self, _: NativeStream, arguments: &[*mut u8]) -> Result<()> {
-        let Machine { isa, threads, .. } = self.machine;
-        let workspace = Address::workspace(arguments);
-        let out = Address::of(&self.op.out, arguments);
-        let mut inputs = [out; Expr::MAX_INPUTS];
-        for (address, input) in inputs.iter_mut().zip(&self.op.inputs) {
-            *address = Address::of(input, arguments);
-        }
+        let launch = self.bind(arguments);
         let count = self.out.walk.len;
-        let expr = &self.op.typed;
-        threads.split(count.div_ceil(BLOCK), BLOCK * expr.steps().len(), &|blocks, worker| {
+        let cost = BLOCK * self.op.typed.steps().len();
+        self.machine.threads.split(count.div_ceil(BLOCK), cost, &|blocks, worker| {
             // SAFETY: the host passes views that fit the descriptor, and the workspace that was
-            // asked for. Each task has its own blocks, and reads a block before it writes it.
-            isa.vectorize(
-                #[inline(always)]
-                || unsafe {
-                    let stack = self.stack.slice(workspace, worker);
-                    for first in blocks.map(|block| block * BLOCK) {
-                        let len = BLOCK.min(count - first);
-                        self.evaluate(&inputs, Block { first, len }, stack);
-                        with_number!(expr.result(), T => {
-                            self.out.write(*isa, out, first, numbers::<T>(&mut stack[0], len))
-                        });
-                    }
-                },
-            );
+            // asked for. Each task has its own blocks.
+            unsafe {
+                self.run(&launch, blocks.start * BLOCK..count.min(blocks.end * BLOCK), worker)
+            }
         });
         Ok(())
     }

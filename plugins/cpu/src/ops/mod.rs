@@ -8,6 +8,7 @@ mod attention;
 mod conv;
 mod dots;
 mod fft;
+mod fused;
 mod gemm;
 mod grid_sample;
 mod indexing;
@@ -23,11 +24,13 @@ mod transposed_conv;
 mod window;
 mod winograd;
 
-use stream_executor_sdk::ops::{Activation, Op, SOURCE_KERNEL, Schema};
+use stream_executor_sdk::ops::{Activation, Fused, Op, SOURCE_KERNEL, Schema};
 use stream_executor_sdk::{Algorithm, Descriptor, Error, Factory, Kind, Library, Plan, Result};
 
 use crate::machine::Machine;
+use crate::memory::Workspace;
 use crate::number::{Arithmetic, require_unary};
+use crate::product::Producer;
 
 /// The library of any kind but collectives.
 #[derive(Clone)]
@@ -67,7 +70,13 @@ mod tests;
 
 impl Library for Ops {
     fn algorithms(&self, descriptor: &Descriptor) -> Result<Vec<Algorithm>> {
+        let fused = Fused::parse(descriptor)?;
+        let descriptor = fused.as_ref().map_or(descriptor, |fused| &fused.product);
         Ok(vec![winograd::algorithm(Machine::get()?.isa, descriptor).into()])
+    }
+
+    fn takes_epilogues(&self) -> bool {
+        true
     }
 
     fn plan(&self, descriptor: &Descriptor, _algorithm: &str) -> Result<Box<dyn Plan>> {
@@ -80,22 +89,12 @@ impl Library for Ops {
         }
         Schema::require_in_library(&self.0, &descriptor.op)?;
         let machine = Machine::get()?;
+        if let Some(Fused { product, epilogue, .. }) = Fused::parse(descriptor)? {
+            return fused::plan(machine, plan_product(machine, Op::parse(&product)?)?, epilogue);
+        }
         match Op::parse(descriptor)? {
-            Op::Gemm(op) => {
-                require_activation(op.activation)?;
-                typed!(real op.a.dtype, gemm::plan(machine, &op))?
-            }
-            Op::Conv(op) => {
-                require_activation(op.activation)?;
-                if window::is_depthwise(&op) {
-                    typed!(real op.x.dtype, window::depthwise(machine, &op))
-                } else if transposed_conv::is_better(&op) {
-                    typed!(real op.x.dtype, transposed_conv::plan(machine, &op))?
-                } else if let Some(size) = winograd::tile_size(machine.isa, &op) {
-                    typed!(real op.x.dtype, winograd::plan(machine, &op, size))
-                } else {
-                    typed!(real op.x.dtype, conv::plan(machine, &op))?
-                }
+            op @ (Op::Gemm(_) | Op::Conv(_) | Op::QuantizedGemm(_)) => {
+                Ok(plan_product(machine, op)?)
             }
             Op::Pool(op) | Op::ExtendedPool(op) => {
                 typed!(real op.x.dtype, window::pool(machine, op))
@@ -104,7 +103,7 @@ impl Library for Ops {
             Op::Softmax(op) => typed!(real op.x.dtype, rows::softmax(machine, op)),
             Op::Attention(op) | Op::MaskedAttention(op) => attention::plan(machine, op),
             Op::Fft(op) => typed!(real op.x.dtype, fft::plan(machine, &op))?,
-            Op::Map(op) => map::plan(machine, op),
+            Op::Map(op) => Ok(Box::new(map::plan(machine, op, Workspace::default())?)),
             Op::Reduce(op) => reduce::plan(machine, op.into()),
             Op::Reduction(op) => reduce::plan(machine, op),
             Op::Scan(op) => scan::plan(machine, op),
@@ -114,10 +113,33 @@ impl Library for Ops {
             Op::Indexing(op) => indexing::plan(machine, op),
             Op::Resize(op) => typed!(real op.x.dtype, resize::plan(machine, op))?,
             Op::GridSample(op) => typed!(real op.x.dtype, grid_sample::plan(machine, op)),
-            Op::QuantizedGemm(op) => Ok(quantized_gemm::plan(machine, op)),
             Op::IntegerGemm(op) => integer_gemm::plan(machine, op),
             _ => Err(Error::Unsupported(format!("the CPU plugin lacks `{}`", descriptor.op))),
         }
+    }
+}
+
+/// Plans an op that can have an epilogue.
+fn plan_product(machine: &'static Machine, op: Op) -> Result<Box<dyn Producer>> {
+    match op {
+        Op::Gemm(op) => {
+            require_activation(op.activation)?;
+            typed!(real op.a.dtype, gemm::plan(machine, &op))?
+        }
+        Op::Conv(op) => {
+            require_activation(op.activation)?;
+            if window::is_depthwise(&op) {
+                typed!(real op.x.dtype, window::depthwise(machine, &op))
+            } else if transposed_conv::is_better(&op) {
+                typed!(real op.x.dtype, transposed_conv::plan(machine, &op))?
+            } else if let Some(size) = winograd::tile_size(machine.isa, &op) {
+                typed!(real op.x.dtype, winograd::plan(machine, &op, size))
+            } else {
+                typed!(real op.x.dtype, conv::plan(machine, &op))?
+            }
+        }
+        Op::QuantizedGemm(op) => Ok(quantized_gemm::plan(machine, op)),
+        _ => Err(Error::Unsupported("the CPU plugin has no epilogue for this op".to_owned())),
     }
 }
 

@@ -10,8 +10,8 @@ use crate::machine::{Isa, Machine};
 use crate::memory::{Address, Region, Workspace};
 use crate::number::Number;
 use crate::product::{
-    Block, Blocking, Columns, Epilogue, Extent, Kernels, MAX_WIDTH, Panels, ROWS, STREAMS, Strided,
-    Targets, tiles,
+    Block, Blocking, Columns, Epilogue, Extent, Kernels, MAX_WIDTH, Panels, Producer, ROWS,
+    STREAMS, Strided, Targets, tiles,
 };
 use crate::quantized::{BlockScale, Interleaved, Operands, QuantizedKernels, ScaledPanel, Source};
 use crate::view::Line;
@@ -57,7 +57,7 @@ struct QuantizedPlan {
     workspace: Workspace,
 }
 
-pub(super) fn plan(machine: &'static Machine, op: QuantizedGemm) -> Box<dyn Plan> {
+pub(super) fn plan(machine: &'static Machine, op: QuantizedGemm) -> Box<dyn Producer> {
     let kernels = QuantizedKernels::new(machine, op.bits);
     let width = kernels.width;
     let in_word = 32 / op.bits;
@@ -405,3 +405,5 @@ impl Plan for QuantizedPlan {
         Ok(())
     }
 }
+
+impl Producer for QuantizedPlan {}

@@ -11,7 +11,7 @@ use super::window::{in_three_axes, input_under, outputs_inside};
 use crate::machine::Machine;
 use crate::memory::{Address, Region, Workspace};
 use crate::number::each_with;
-use crate::product::{Columns, Epilogue, Left, Problem, Product, Tiled};
+use crate::product::{Columns, Epilogue, Left, Problem, Producer, Product, Tiled};
 use crate::view::{View, Walk};
 
 /// The terms are held whole, and may be this many times as large as the result.
@@ -35,7 +35,7 @@ struct TransposedConv<T: 'static> {
     out: View,
 }
 
-pub(super) fn plan<T: Tiled>(machine: &'static Machine, op: &Conv) -> Result<Box<dyn Plan>> {
+pub(super) fn plan<T: Tiled>(machine: &'static Machine, op: &Conv) -> Result<Box<dyn Producer>> {
     let Conv { x, w, .. } = op;
     w.require(w.is_dense())?;
     let filters = op.group_filters();
@@ -204,3 +204,5 @@ impl<T: Tiled> Plan for TransposedConv<T> {
         Ok(())
     }
 }
+
+impl<T: Tiled> Producer for TransposedConv<T> {}

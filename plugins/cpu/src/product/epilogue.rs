@@ -3,6 +3,7 @@
 use stream_executor_sdk::DType;
 use stream_executor_sdk::ops::Activation;
 
+use super::Tail;
 use super::vector::{Vector, prefetch_run};
 use crate::machine::Isa;
 use crate::memory::Address;
@@ -31,6 +32,14 @@ pub(crate) struct Epilogue {
 /// The addresses of `out`, `c` and `bias`. One that is absent is never used.
 pub(crate) type Targets = [Address; 3];
 
+/// The start and the length of each run that `len` dense columns of `rows` make in `out`.
+#[inline(always)]
+fn runs(rows: &[Targets], len: usize, dtype: DType) -> impl Iterator<Item = (Address, usize)> {
+    let are_adjacent =
+        move |[a, ..]: &Targets, [b, ..]: &Targets| a.add(len, dtype).get::<u8>() == b.get();
+    rows.chunk_by(are_adjacent).map(move |run| (run[0][0], run.len() * len))
+}
+
 impl Epilogue {
     pub fn targets(&self, arguments: &[*mut u8]) -> Targets {
         self.operands().map(|columns| Address::new(arguments[columns.operand]))
@@ -58,9 +67,20 @@ impl Epilogue {
             alpha: (self.alpha != 1.0).then(|| T::from_f64(self.alpha)),
             beta: self.c.map(|_| T::from_f64(self.beta)),
             has_bias: self.bias.is_some(),
-            is_relu,
+            floor: is_relu.then_some(T::ZERO),
+            ceiling: None,
             later: if is_relu { None } else { self.activation },
         })
+    }
+
+    /// Applies any `tail` to `len` finished columns of each row.
+    #[inline(always)]
+    pub fn apply(&self, tail: Option<Tail<'_>>, rows: &[Targets], len: usize, worker: usize) {
+        if let Some(tail) = tail {
+            for (start, len) in runs(rows, len, self.dtype) {
+                (tail.apply)(start, len, worker);
+            }
+        }
     }
 
     /// Finishes `sums` and writes them. `spare` is at least as long.
@@ -112,12 +132,28 @@ pub(crate) struct Fused<T> {
     /// The factor of `c`, if there is a `c`.
     beta: Option<T>,
     has_bias: bool,
-    is_relu: bool,
+    floor: Option<T>,
+    ceiling: Option<T>,
     /// An activation that needs more registers than a tile leaves.
     later: Option<Activation>,
 }
 
 impl<T: Real> Fused<T> {
+    /// Takes over the work of `tail`, if that can be done in registers. It is then left as `None`.
+    #[inline(always)]
+    pub fn absorbing(self, tail: &mut Option<Tail<'_>>) -> Self {
+        let bounds = tail.and_then(|tail| tail.bounds).filter(|_| self.later.is_none());
+        let Some([floor, ceiling]) = bounds.map(|bounds| bounds.map(T::from_f64)) else {
+            return self;
+        };
+        *tail = None;
+        Self {
+            floor: Some(self.floor.map_or(floor, |own| own.larger(floor))),
+            ceiling: Some(ceiling),
+            ..self
+        }
+    }
+
     #[inline(always)]
     pub fn prefetch(&self, [out, c, _]: Targets, column: usize, len: usize) {
         prefetch_run(out.get::<T>().wrapping_add(column), len);
@@ -163,8 +199,11 @@ impl<T: Real> Fused<T> {
             if self.has_bias {
                 each_sum!(|sum, at| *sum = sum.plus(V::load(at(2))));
             }
-            if self.is_relu {
-                each_sum!(|sum, _| *sum = sum.relu());
+            if let Some(floor) = self.floor {
+                each_sum!(|sum, _| *sum = sum.at_least(V::splat(floor)));
+            }
+            if let Some(ceiling) = self.ceiling {
+                each_sum!(|sum, _| *sum = sum.at_most(V::splat(ceiling)));
             }
             each_sum!(|sum, at| sum.store(at(0)));
         }
@@ -177,12 +216,9 @@ impl<T: Real> Fused<T> {
     #[inline(always)]
     pub unsafe fn activate(&self, isa: Isa, rows: &[Targets], len: usize) {
         let Some(activation) = self.later else { return };
-        let are_adjacent =
-            |[a, ..]: &Targets, [b, ..]: &Targets| a.get::<T>().wrapping_add(len) == b.get();
-        for run in rows.chunk_by(are_adjacent) {
+        for (start, len) in runs(rows, len, T::DTYPE) {
             // SAFETY: `finish` has written these rows of `T`, and nothing else uses them.
-            let values =
-                unsafe { std::slice::from_raw_parts_mut(run[0][0].get(), run.len() * len) };
+            let values = unsafe { std::slice::from_raw_parts_mut(start.get(), len) };
             unary::<T>(isa, activation.into(), values);
         }
     }

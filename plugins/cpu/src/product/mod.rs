@@ -14,6 +14,7 @@ mod kernels;
 mod left;
 mod packed;
 mod right;
+mod tail;
 mod tile;
 mod vector;
 
@@ -29,6 +30,7 @@ pub(crate) use packed::Distinct;
 use packed::Packed;
 pub(crate) use right::Right;
 use stream_executor_sdk::{NativeStream, Packing, Plan, Result};
+pub(crate) use tail::{Producer, Tail};
 pub(crate) use tile::{MAX_WIDTH, Panels, ROWS, STREAMS, tiles};
 use tile::{Prefetch, Tile};
 #[cfg(target_arch = "x86_64")]
@@ -158,7 +160,7 @@ impl<T: Tiled> Product<T> {
     #[inline(always)]
     unsafe fn panels(
         &self,
-        launch: &Launch,
+        launch: &Launch<'_>,
         Block { product, columns, .. }: &Block,
         depth: Range<usize>,
         worker: usize,
@@ -215,7 +217,7 @@ impl<T: Tiled> Product<T> {
     #[inline(always)]
     unsafe fn run_block(
         &self,
-        launch: &Launch,
+        launch: &Launch<'_>,
         block: &Block,
         runs: &mut [Range<usize>],
         worker: usize,
@@ -225,7 +227,9 @@ impl<T: Tiled> Product<T> {
         let [left, _, out, c, bias] = self.batch.offsets(block.product);
         let left = launch.left.get::<T>().wrapping_add(left).cast_const();
         let origin = epilogue.advance(launch.targets, [out, c, bias], block.columns.start);
-        let fused = if columns.is_multiple_of(self.kernels.lanes) { self.fused } else { None };
+        let mut tail = launch.tail;
+        let fused = self.fused.filter(|_| columns.is_multiple_of(self.kernels.lanes));
+        let fused = fused.map(|fused| fused.absorbing(&mut tail));
         let stride = self.blocking.max_columns();
         let count = tiles(block.rows.len()).len();
         let mut a = [left; ROWS];
@@ -270,11 +274,12 @@ impl<T: Tiled> Product<T> {
                     }
                     if let Some(fused) = fused {
                         fused.activate(self.machine.isa, targets, columns);
-                        continue;
+                    } else {
+                        for (&targets, sums) in targets.iter().zip(sums.chunks_mut(stride)) {
+                            epilogue.finish(self.machine.isa, targets, &mut sums[..columns], spare);
+                        }
                     }
-                    for (&targets, sums) in targets.iter().zip(sums.chunks_mut(stride)) {
-                        epilogue.finish(self.machine.isa, targets, &mut sums[..columns], spare);
-                    }
+                    epilogue.apply(tail, targets, columns, worker);
                 }
             }
         }
@@ -311,10 +316,11 @@ fn runs_of<'a>(
 }
 
 /// The addresses of one launch.
-struct Launch {
+struct Launch<'a> {
     left: Address,
     right: Address,
     targets: Targets,
+    tail: Option<Tail<'a>>,
     workspace: Address,
 }
 
@@ -338,12 +344,37 @@ impl<T: Tiled> Plan for Product<T> {
     }
 
     unsafe fn execute(&self, _: NativeStream, arguments: &[*mut u8]) -> Result<()> {
+        // SAFETY: the host passes views that fit the descriptor, and the workspace.
+        unsafe { self.launch(arguments, None) };
+        Ok(())
+    }
+}
+
+impl<T: Tiled> Producer for Product<T> {
+    unsafe fn execute_with(
+        &self,
+        _: NativeStream,
+        arguments: &[*mut u8],
+        tail: Tail<'_>,
+    ) -> Result<bool> {
+        let tail = Some(tail).filter(|_| self.problem.epilogue.out.step == 1);
+        // SAFETY: the host passes views that fit the descriptor, and the workspace.
+        unsafe { self.launch(arguments, tail) };
+        Ok(tail.is_some())
+    }
+}
+
+impl<T: Tiled> Product<T> {
+    /// # Safety
+    /// `arguments` are those of a launch.
+    unsafe fn launch(&self, arguments: &[*mut u8], tail: Option<Tail<'_>>) {
         let launch = Launch {
             // SAFETY: the host passes views that fit the descriptor, and the workspace that was
             // asked for.
             left: unsafe { self.problem.left.prepare(self.machine, arguments) },
             right: Address::new(arguments[self.problem.right.operand]),
             targets: self.problem.epilogue.targets(arguments),
+            tail,
             workspace: Address::workspace(arguments),
         };
         let count = self.blocking.count();
@@ -362,6 +393,5 @@ impl<T: Tiled> Plan for Product<T> {
                 },
             );
         });
-        Ok(())
     }
 }

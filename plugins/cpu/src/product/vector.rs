@@ -26,8 +26,10 @@ pub(crate) trait Vector: Copy + Send + Sync + 'static {
     unsafe fn times(self, other: Self) -> Self;
     /// `self + a * b`.
     unsafe fn add_product(self, a: Self, b: Self) -> Self;
-    /// The vector with 0 in each negative lane. NaN stays.
-    unsafe fn relu(self) -> Self;
+    /// The larger of each pair. A NaN in `self` stays, and one in `floor` is passed over.
+    unsafe fn at_least(self, floor: Self) -> Self;
+    /// Likewise the smaller.
+    unsafe fn at_most(self, ceiling: Self) -> Self;
 
     /// Reads a vector. The caller also vouches that `from` holds a whole one.
     #[inline(always)]
@@ -174,8 +176,15 @@ impl<T: Real, const N: usize> Vector for [T; N] {
     }
 
     #[inline(always)]
-    unsafe fn relu(self) -> Self {
-        std::array::from_fn(|lane| if self[lane] < T::ZERO { T::ZERO } else { self[lane] })
+    unsafe fn at_least(self, floor: Self) -> Self {
+        std::array::from_fn(|lane| if self[lane] < floor[lane] { floor[lane] } else { self[lane] })
+    }
+
+    #[inline(always)]
+    unsafe fn at_most(self, ceiling: Self) -> Self {
+        std::array::from_fn(
+            |lane| if self[lane] > ceiling[lane] { ceiling[lane] } else { self[lane] },
+        )
     }
 }
 
@@ -215,7 +224,7 @@ pub(crate) use methods;
 macro_rules! vectors {
     ($real:ty, $lanes:literal; $(
         $isa:ident $features:literal $per_tile:literal $vector:ident
-        $splat:ident $add:ident $sub:ident $mul:ident $fma:ident $max:ident
+        $splat:ident $add:ident $sub:ident $mul:ident $fma:ident $max:ident $min:ident
         { $($own_methods:tt)* }
     )*) => {
         $(
@@ -236,8 +245,9 @@ macro_rules! vectors {
                     minus(self, other: Self) = $sub(self, other);
                     times(self, other: Self) = $mul(self, other);
                     add_product(self, a: Self, b: Self) = $fma(a, b, self);
-                    // The instruction gives its second operand if either is NaN.
-                    relu(self) = $max($splat(0.0), self);
+                    // These instructions give their second operand if either is NaN.
+                    at_least(self, floor: Self) = $max(floor, self);
+                    at_most(self, ceiling: Self) = $min(ceiling, self);
                     $($own_methods)*
                 }
             }
@@ -260,7 +270,8 @@ macro_rules! vectors {
 vectors! {
     f32, 4;
     Avx512 "avx512f" 4 __m512
-        _mm512_set1_ps _mm512_add_ps _mm512_sub_ps _mm512_mul_ps _mm512_fmadd_ps _mm512_max_ps
+        _mm512_set1_ps _mm512_add_ps _mm512_sub_ps _mm512_mul_ps _mm512_fmadd_ps
+        _mm512_max_ps _mm512_min_ps
         {
             load_f16(from: *const f16) = _mm512_cvtph_ps(_mm256_loadu_si256(from.cast()));
             load_bf16(from: *const bf16) = _mm512_castsi512_ps(_mm512_slli_epi32::<16>(
@@ -268,7 +279,8 @@ vectors! {
             ));
         }
     Avx2 "avx2,fma,f16c" 2 __m256
-        _mm256_set1_ps _mm256_add_ps _mm256_sub_ps _mm256_mul_ps _mm256_fmadd_ps _mm256_max_ps
+        _mm256_set1_ps _mm256_add_ps _mm256_sub_ps _mm256_mul_ps _mm256_fmadd_ps
+        _mm256_max_ps _mm256_min_ps
         {
             load_f16(from: *const f16) = _mm256_cvtph_ps(_mm_loadu_si128(from.cast()));
             load_bf16(from: *const bf16) = _mm256_castsi256_ps(_mm256_slli_epi32::<16>(
@@ -280,7 +292,9 @@ vectors! {
 vectors! {
     f64, 2;
     Avx512 "avx512f" 4 __m512d
-        _mm512_set1_pd _mm512_add_pd _mm512_sub_pd _mm512_mul_pd _mm512_fmadd_pd _mm512_max_pd {}
+        _mm512_set1_pd _mm512_add_pd _mm512_sub_pd _mm512_mul_pd _mm512_fmadd_pd
+        _mm512_max_pd _mm512_min_pd {}
     Avx2 "avx2,fma,f16c" 2 __m256d
-        _mm256_set1_pd _mm256_add_pd _mm256_sub_pd _mm256_mul_pd _mm256_fmadd_pd _mm256_max_pd {}
+        _mm256_set1_pd _mm256_add_pd _mm256_sub_pd _mm256_mul_pd _mm256_fmadd_pd
+        _mm256_max_pd _mm256_min_pd {}
 }

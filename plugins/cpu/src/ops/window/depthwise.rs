@@ -16,7 +16,7 @@ use crate::machine::Machine;
 use crate::memory::{Address, Region, Workspace};
 use crate::number::Real;
 use crate::ops::conv;
-use crate::product::{Epilogue, Fused, Left, Targets, Tiled, Vector, WithVector};
+use crate::product::{Epilogue, Fused, Left, Producer, Tail, Targets, Tiled, Vector, WithVector};
 use crate::view::{Transfer, View, Walk};
 
 /// The pixels of a tile.
@@ -42,12 +42,12 @@ struct Depthwise<V: Vector> {
 }
 
 /// There are at least as many channels as a vector has lanes.
-pub(super) fn plan<T: Tiled>(machine: &'static Machine, op: &Conv) -> Box<dyn Plan> {
+pub(super) fn plan<T: Tiled>(machine: &'static Machine, op: &Conv) -> Box<dyn Producer> {
     struct Build<'a>(&'static Machine, &'a Conv);
     impl<T: Real> WithVector<T> for Build<'_> {
-        type Output = Box<dyn Plan>;
+        type Output = Box<dyn Producer>;
 
-        fn call<V: Vector<Real = T>>(self) -> Box<dyn Plan> {
+        fn call<V: Vector<Real = T>>(self) -> Box<dyn Producer> {
             Box::new(Depthwise::<V>::new(self.0, self.1))
         }
     }
@@ -64,11 +64,12 @@ struct Tile<'a> {
 }
 
 /// The addresses of one launch.
-#[derive(Clone, Copy)]
-struct Launch {
+struct Launch<'a, T> {
     x: Address,
     filters: Address,
     targets: Targets,
+    fused: Option<Fused<T>>,
+    tail: Option<Tail<'a>>,
     workspace: Address,
 }
 
@@ -111,7 +112,7 @@ impl<T: Real, V: Vector<Real = T>> Depthwise<V> {
     #[inline(always)]
     unsafe fn compute<const N: usize, const INSIDE: bool>(
         &self,
-        launch: Launch,
+        launch: &Launch<'_, T>,
         tile: &Tile<'_>,
         channel: usize,
         kept: &mut [T],
@@ -151,7 +152,7 @@ impl<T: Real, V: Vector<Real = T>> Depthwise<V> {
                 },
             );
             for i in 0..PIXELS {
-                match self.fused {
+                match launch.fused {
                     _ if !INSIDE && i >= tile.columns.len() => {}
                     Some(fused) => fused.finish([sums[i]], &tile.targets[i..], channel),
                     None => kept
@@ -167,7 +168,12 @@ impl<T: Real, V: Vector<Real = T>> Depthwise<V> {
     /// # Safety
     /// As for [`Self::compute`]. No other thread has this tile.
     #[inline(always)]
-    unsafe fn run_tile<const INSIDE: bool>(&self, launch: Launch, tile: &Tile<'_>, kept: &mut [T]) {
+    unsafe fn run_tile<const INSIDE: bool>(
+        &self,
+        launch: &Launch<'_, T>,
+        tile: &Tile<'_>,
+        kept: &mut [T],
+    ) {
         let isa = self.machine.isa;
         let channels = self.sliding.channels;
         let wide = VECTORS * V::LANES;
@@ -182,7 +188,7 @@ impl<T: Real, V: Vector<Real = T>> Depthwise<V> {
                 self.compute::<1, INSIDE>(launch, tile, channel.min(channels - V::LANES), kept);
             }
             let targets = &tile.targets[..tile.columns.len()];
-            if let Some(fused) = self.fused {
+            if let Some(fused) = launch.fused {
                 return fused.activate(isa, targets, channels);
             }
             let (sums, spare) = kept.split_at_mut(PIXELS * channels);
@@ -195,7 +201,13 @@ impl<T: Real, V: Vector<Real = T>> Depthwise<V> {
     /// # Safety
     /// As for [`Self::compute`]. No other thread is `worker` or has these tiles of this row.
     #[inline(always)]
-    unsafe fn run_row(&self, launch: Launch, row: usize, tiles: Range<usize>, worker: usize) {
+    unsafe fn run_row(
+        &self,
+        launch: &Launch<'_, T>,
+        row: usize,
+        tiles: Range<usize>,
+        worker: usize,
+    ) {
         let window = &self.sliding.windows[2];
         let width = self.sliding.outputs[2];
         let rows = &self.sliding.tap_rows(row);
@@ -221,6 +233,12 @@ impl<T: Real, V: Vector<Real = T>> Depthwise<V> {
                 // SAFETY: the caller vouches for the same.
                 unsafe { self.run_tile::<false>(launch, &tile, kept) };
             }
+            self.epilogue.apply(
+                launch.tail,
+                &tile.targets[..tile.columns.len()],
+                self.sliding.channels,
+                worker,
+            );
         }
     }
 }
@@ -246,10 +264,36 @@ impl<T: Real, V: Vector<Real = T>> Plan for Depthwise<V> {
 
     unsafe fn execute(&self, _: NativeStream, arguments: &[*mut u8]) -> Result<()> {
         // SAFETY: the host passes views that fit the descriptor, and the workspace.
+        unsafe { self.launch(arguments, None) };
+        Ok(())
+    }
+}
+
+impl<T: Real, V: Vector<Real = T>> Producer for Depthwise<V> {
+    unsafe fn execute_with(
+        &self,
+        _: NativeStream,
+        arguments: &[*mut u8],
+        tail: Tail<'_>,
+    ) -> Result<bool> {
+        let tail = Some(tail).filter(|_| self.epilogue.out.step == 1);
+        // SAFETY: the host passes views that fit the descriptor, and the workspace.
+        unsafe { self.launch(arguments, tail) };
+        Ok(tail.is_some())
+    }
+}
+
+impl<T: Real, V: Vector<Real = T>> Depthwise<V> {
+    /// # Safety
+    /// `arguments` are those of a launch.
+    unsafe fn launch(&self, arguments: &[*mut u8], mut tail: Option<Tail<'_>>) {
+        // SAFETY: the host passes views that fit the descriptor, and the workspace.
         let [x, filters] =
             [&self.x, &self.filters].map(|it| unsafe { it.prepare(self.machine, arguments) });
         let targets = self.epilogue.targets(arguments);
-        let launch = Launch { x, filters, targets, workspace: Address::workspace(arguments) };
+        let fused = self.fused.map(|fused| fused.absorbing(&mut tail));
+        let launch =
+            &Launch { x, filters, targets, fused, tail, workspace: Address::workspace(arguments) };
         let sliding = &self.sliding;
         let in_row = sliding.outputs[2].div_ceil(PIXELS);
         let cost = sliding.channels.saturating_mul(sliding.taps);
@@ -269,6 +313,5 @@ impl<T: Real, V: Vector<Real = T>> Plan for Depthwise<V> {
                 );
             }
         });
-        Ok(())
     }
 }

@@ -10,7 +10,7 @@ use crate::machine::Machine;
 use crate::memory::{Address, Workspace};
 use crate::number::{Real, each_with};
 use crate::ops::conv;
-use crate::product::{Columns, Epilogue, Left};
+use crate::product::{Columns, Epilogue, Left, Producer};
 use crate::view::Walk;
 
 struct Filter<T> {
@@ -28,7 +28,7 @@ struct Filter<T> {
     workspace: Workspace,
 }
 
-pub(super) fn plan<T: Real>(machine: &'static Machine, op: &Conv) -> Box<dyn Plan> {
+pub(super) fn plan<T: Real>(machine: &'static Machine, op: &Conv) -> Box<dyn Producer> {
     let sliding = SlidingWindows::new(&op.x, &op.windows).with_longest_runs();
     let mut along_runs = conv::epilogue(op);
     if sliding.runs_along_rows {
@@ -98,3 +98,5 @@ impl<T: Real> Plan for Filter<T> {
         Ok(())
     }
 }
+
+impl<T: Real> Producer for Filter<T> {}

@@ -9,13 +9,13 @@ mod pool;
 use std::ops::Range;
 
 pub(super) use pool::plan as pool;
+use stream_executor_sdk::Layout;
 use stream_executor_sdk::ops::{Conv, ConvPass, Window};
-use stream_executor_sdk::{Layout, Plan};
 
 use crate::machine::Machine;
 use crate::memory::Address;
 use crate::number::Real;
-use crate::product::{Kernels, Tiled};
+use crate::product::{Kernels, Producer, Tiled};
 use crate::view::{BLOCK, Line, Walk};
 
 /// With fewer channels than this, a run goes along a row if that is longer.
@@ -29,7 +29,7 @@ pub(super) fn is_depthwise(op: &Conv) -> bool {
 }
 
 /// A plan for any pass of a convolution that [`is_depthwise`].
-pub(super) fn depthwise<T: Tiled>(machine: &'static Machine, op: &Conv) -> Box<dyn Plan> {
+pub(super) fn depthwise<T: Tiled>(machine: &'static Machine, op: &Conv) -> Box<dyn Producer> {
     match op.pass {
         ConvPass::Forward if op.groups < Kernels::<T>::new(machine.isa).lanes => {
             filter::plan::<T>(machine, op)

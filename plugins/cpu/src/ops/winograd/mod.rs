@@ -22,8 +22,8 @@ use super::conv::filter_columns;
 use crate::machine::Machine;
 use crate::memory::{Address, Region, Workspace};
 use crate::product::{
-    Block, Blocking, Extent, Kernels, Left, MAX_WIDTH, Panels, ROWS, Right, Strided, Targets,
-    Tiled, Vector, WithVector,
+    Block, Blocking, Extent, Kernels, Left, MAX_WIDTH, Panels, Producer, ROWS, Right, Strided,
+    Targets, Tiled, Vector, WithVector,
 };
 
 /// The tiles of a block. Fewer would wait for the filters, and more would push their sums out of
@@ -36,16 +36,16 @@ pub(super) fn plan<T: Tiled>(
     machine: &'static Machine,
     op: &Conv,
     size: TileSize,
-) -> Box<dyn Plan> {
+) -> Box<dyn Producer> {
     struct Planner<'a> {
         machine: &'static Machine,
         op: &'a Conv,
         size: TileSize,
     }
     impl<T: Tiled> WithVector<T> for Planner<'_> {
-        type Output = Box<dyn Plan>;
+        type Output = Box<dyn Producer>;
 
-        fn call<V: Vector<Real = T>>(self) -> Box<dyn Plan> {
+        fn call<V: Vector<Real = T>>(self) -> Box<dyn Producer> {
             let Self { machine, op, size } = self;
             match size {
                 TileSize::Two => Box::new(Winograd::<T, V, TwoOutputs, 4>::new(machine, op)),
@@ -313,4 +313,9 @@ impl<T: Tiled, V: Vector<Real = T>, F: Transforms<N>, const N: usize> Plan
         }
         Ok(())
     }
+}
+
+impl<T: Tiled, V: Vector<Real = T>, F: Transforms<N>, const N: usize> Producer
+    for Winograd<T, V, F, N>
+{
 }
