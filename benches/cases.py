@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 
 # Shares of the largest value. f16 keeps 11 bits and bf16 8, and a model rounds to them many times.
-# Where activations are quantized, a difference in the last bit can move one by a whole step.
-TOLERANCES = {"f32": 2e-4, "f16": 1e-2, "bf16": 3e-2, "int8": 3e-2}
+TOLERANCES = {"f32": 2e-4, "f16": 1e-2, "bf16": 3e-2}
 WARMUP = 10
 # The threads of our CPU backend, which each peer gets too.
 THREADS = int(os.environ.get("STREAM_EXECUTOR_CPU_THREADS") or len(os.sched_getaffinity(0)))
@@ -56,6 +55,7 @@ class Case:
     # The right answer, where it comes from elsewhere than the first peer.
     expected: Array | None = None
     timed: bool = True
-    is_quantized: bool = False
+    # In place of the tolerance of `dtype`.
+    tolerance: float | None = None
     # Other arguments for our own binary, which is then a peer too.
     baseline: list[str] | None = None

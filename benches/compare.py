@@ -46,7 +46,7 @@ def agrees(case: Case, name: str, answer: Array) -> bool:
         return True
     found = answer.view(np.float32) if answer.dtype == np.complex64 else answer.astype(np.float32)
     error = float(np.abs(found.reshape(expected.shape) - expected).max() / np.abs(expected).max())
-    tolerance = TOLERANCES["int8" if case.is_quantized else case.dtype]
+    tolerance = case.tolerance or TOLERANCES[case.dtype]
     verdict = "agrees" if error <= tolerance else "DIFFERS"
     print(
         f"  {name} {verdict}: off by {error:.1e} of the largest value; {tolerance:.0e} is allowed"

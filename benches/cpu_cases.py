@@ -10,6 +10,7 @@ import onnxruntime
 import onnx_resnet
 from cases import THREADS, Array, Case, Peer
 
+MINILM = "Xenova/all-MiniLM-L6-v2"
 QUANTIZED = "minilm-quantized"
 
 
@@ -66,17 +67,22 @@ def exported(name: str, folder: Path) -> Case:
 
 
 def quantized_minilm() -> Case:
+    """A difference in the last bit can move a quantized activation by a whole step, so that ONNX
+    Runtime's levels of optimization disagree by 3% among themselves. Both sides are therefore held
+    to the f32 model, and ours may be off by half as much again as theirs is."""
     from huggingface_hub import hf_hub_download
 
-    path = Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"))
+    path = Path(hf_hub_download(MINILM, "onnx/model_quantized.onnx"))
     ids = np.random.default_rng(0).integers(1000, 30000, (1, 128))
     feed = {
         "input_ids": ids,
         "attention_mask": np.ones_like(ids),
         "token_type_ids": np.zeros_like(ids),
     }
-    peers = [onnx_runtime_peer(path, feed)]
-    return Case(["onnx", f"--weights={path}"], feed, peers, is_quantized=True)
+    peer = onnx_runtime_peer(path, feed)
+    exact = onnx_runtime_peer(Path(hf_hub_download(MINILM, "onnx/model.onnx")), feed).answer
+    tolerance = 1.5 * float(np.abs(peer.answer - exact).max() / np.abs(exact).max())
+    return Case(["onnx", f"--weights={path}"], feed, [peer], expected=exact, tolerance=tolerance)
 
 
 def cases(names: Sequence[str], folder: Path) -> Iterator[Case]:

@@ -89,13 +89,13 @@ impl<const N: usize> Walk<N> {
         self.loops[0]
     }
 
-    /// The walk over the starts of the innermost loop, which is not empty.
+    /// The walk over the starts of the innermost loop.
     pub fn without_inner(&self) -> Self {
         let mut loops = self.loops[1..].to_vec();
         if loops.is_empty() {
             loops.push((1, [0; N]));
         }
-        Self { loops, len: self.len / self.inner().0 }
+        Self { loops, len: self.len / self.inner().0.max(1) }
     }
 }
 
@@ -231,20 +231,19 @@ pub(crate) fn refused_at_planning(dtype: DType) -> ! {
 pub(crate) struct View {
     pub dtype: DType,
     pub walk: Walk<1>,
+    line_starts: Walk<1>,
 }
 
 /// For each unsafe method: the view lies at `base`, and has the positions from `first` on.
 impl View {
     pub fn new(layout: &Layout) -> Self {
-        Self { dtype: layout.dtype, walk: Walk::new(&layout.shape, [&layout.strides]) }
+        Self::of_axes(layout, 0..layout.rank())
     }
 
     /// Some of the axes of `layout`.
     pub fn of_axes(layout: &Layout, axes: std::ops::Range<usize>) -> Self {
-        Self {
-            dtype: layout.dtype,
-            walk: Walk::new(&layout.shape[axes.clone()], [&layout.strides[axes]]),
-        }
+        let walk = Walk::new(&layout.shape[axes.clone()], [&layout.strides[axes]]);
+        Self { dtype: layout.dtype, line_starts: walk.without_inner(), walk }
     }
 
     /// The address of the element at `position`.
@@ -253,10 +252,48 @@ impl View {
         base.add(self.walk.offsets(position)[0], self.dtype)
     }
 
+    /// The elements where they are if they can be used there, else a converted copy in `buffer`.
+    #[inline(always)]
+    pub unsafe fn borrow<'a, T: Number>(
+        &self,
+        isa: Isa,
+        base: Address,
+        first: usize,
+        buffer: &'a mut [T],
+    ) -> &'a [T] {
+        let (size, [step]) = self.walk.inner();
+        // SAFETY: the view has these positions, and the line is used only if it has all of them.
+        unsafe {
+            if first % size.max(1) + buffer.len() <= size {
+                return Line { start: self.at(base, first), dtype: self.dtype, step }
+                    .borrow(isa, buffer);
+            }
+            self.read(isa, base, first, buffer);
+        }
+        buffer
+    }
+
     pub unsafe fn read<T: Number>(&self, isa: Isa, base: Address, first: usize, to: &mut [T]) {
         // SAFETY: the view lies at `base` and has these positions, and each line is as long as its
-        // part.
-        self.lines(base, first, to.len(), |line, part| unsafe { line.read(isa, &mut to[part]) });
+        // part. Lines may be short, so those that need no converting are copied without a call.
+        unsafe {
+            if self.dtype != T::DTYPE {
+                return self
+                    .lines(base, first, to.len(), |line, part| line.read(isa, &mut to[part]));
+            }
+            isa.vectorize(
+                #[inline(always)]
+                || {
+                    self.lines(
+                        base,
+                        first,
+                        to.len(),
+                        #[inline(always)]
+                        |line, part| line.read_as(&mut to[part], |value: T| value),
+                    );
+                },
+            );
+        }
     }
 
     pub unsafe fn write<T: Number>(&self, isa: Isa, base: Address, first: usize, from: &[T]) {
@@ -265,6 +302,8 @@ impl View {
         self.lines(base, first, from.len(), |line, part| unsafe { line.write(isa, &from[part]) });
     }
 
+    /// Visits the lines that hold `count` positions from `first` on, each with its part of them.
+    #[inline(always)]
     fn lines(
         &self,
         base: Address,
@@ -272,14 +311,27 @@ impl View {
         count: usize,
         mut visit: impl FnMut(Line, std::ops::Range<usize>),
     ) {
+        if count == 0 {
+            return;
+        }
         let (size, [step]) = self.walk.inner();
+        let mut skipped = first % size;
         let mut done = 0;
-        let mut room = size - first % size.max(1);
-        while done < count {
-            let end = count.min(done + room);
-            visit(Line { start: self.at(base, first + done), dtype: self.dtype, step }, done..end);
+        for [offset] in self.line_starts.offsets_from(first / size) {
+            let end = count.min(done + size - skipped);
+            visit(
+                Line {
+                    start: base.add(offset + skipped * step, self.dtype),
+                    dtype: self.dtype,
+                    step,
+                },
+                done..end,
+            );
+            if end == count {
+                return;
+            }
             done = end;
-            room = size;
+            skipped = 0;
         }
     }
 }

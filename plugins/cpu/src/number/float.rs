@@ -9,6 +9,19 @@ use super::{Number, Real, each, each_with, fold, sum};
 use crate::machine::Isa;
 use crate::math::{double, single};
 
+/// These give what `as` does, which the compiler would not vectorize.
+macro_rules! narrow_casts {
+    ($($name:ident: $target:ty),*) => {$(
+        #[inline(always)]
+        fn $name(self) -> $target {
+            let number = if self.is_nan() { 0.0 } else { self };
+            let inside = number.clamp(<$target>::MIN.into(), <$target>::MAX.into());
+            // SAFETY: the value is a number within the range of a narrower type.
+            unsafe { inside.to_int_unchecked::<i32>() as $target }
+        }
+    )*};
+}
+
 macro_rules! real {
     ($type:ident, $dtype:ident, $transcendental:path) => {
         impl Number for $type {
@@ -29,6 +42,7 @@ macro_rules! real {
             }
 
             casts!();
+            narrow_casts!(to_i16: i16, to_i8: i8, to_u16: u16, to_u8: u8);
 
             // This is bit arithmetic because an `if` would become a masked store, which is very
             // slow on some processors.

@@ -44,6 +44,7 @@ macro_rules! integer {
             const LOWEST: Self = Self::MIN;
             const HIGHEST: Self = Self::MAX;
             casts!();
+            casts!(from; to to_i16: i16, to_i8: i8, to_u16: u16, to_u8: u8);
 
             #[inline(always)]
             fn plus(self, other: Self) -> Self {

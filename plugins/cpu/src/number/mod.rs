@@ -12,8 +12,7 @@ macro_rules! casts {
     () => {
         casts!(
             from from_f32: f32, from_f64: f64, from_i64: i64, from_u64: u64;
-            to to_f32: f32, to_f64: f64, to_i64: i64, to_i32: i32, to_i16: i16, to_i8: i8,
-               to_u64: u64, to_u32: u32, to_u16: u16, to_u8: u8
+            to to_f32: f32, to_f64: f64, to_i64: i64, to_i32: i32, to_u64: u64, to_u32: u32
         );
     };
 }
@@ -216,8 +215,16 @@ pub(crate) fn unary<T: Number>(isa: Isa, operation: Unary, values: &mut [T]) -> 
 
 /// Applies `operation` to each pair, into `left`. Gives false, and changes nothing, if `T` lacks
 /// it.
-#[inline(always)]
+#[inline(never)]
 pub(crate) fn binary<T: Number>(isa: Isa, operation: Binary, left: &mut [T], right: &[T]) -> bool {
+    isa.vectorize(
+        #[inline(always)]
+        || apply_binary(isa, operation, left, right),
+    )
+}
+
+#[inline(always)]
+fn apply_binary<T: Number>(isa: Isa, operation: Binary, left: &mut [T], right: &[T]) -> bool {
     let truth = |holds: bool| if holds { T::ONE } else { T::ZERO };
     match operation {
         Binary::Less => each_with(left, right, |a, b| truth(a < b)),
@@ -235,9 +242,32 @@ pub(crate) fn binary<T: Number>(isa: Isa, operation: Binary, left: &mut [T], rig
     true
 }
 
+/// Like [`binary`] with one number on the right, for the commonest operators alone.
+#[inline(always)]
+pub(crate) fn binary_with_number<T: Number>(operation: Binary, left: &mut [T], right: T) -> bool {
+    match operation {
+        Binary::Add => each(left, |a| a.plus(right)),
+        Binary::Multiply => each(left, |a| a.times(right)),
+        Binary::Min => each(left, |a| a.smaller(right)),
+        Binary::Max => each(left, |a| a.larger(right)),
+        _ => return false,
+    }
+    true
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_float_saturates_in_a_narrow_integer() {
+        for x in [f32::NAN, f32::INFINITY, -1e9, 65535.5, 255.9, 127.5, -0.9, -128.7, -32769.0] {
+            let expected = (x as i16, x as i8, x as u16, x as u8);
+            assert_eq!((x.to_i16(), x.to_i8(), x.to_u16(), x.to_u8()), expected);
+            let x = f64::from(x);
+            assert_eq!((x.to_i16(), x.to_i8(), x.to_u16(), x.to_u8()), expected);
+        }
+    }
 
     #[test]
     fn an_operator_that_integers_lack_is_refused_and_is_not_taken_for_another() {

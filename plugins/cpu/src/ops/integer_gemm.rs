@@ -1,7 +1,7 @@
 //! `integer_gemm`.
 //!
-//! The kernels multiply signed bytes `a` by unsigned bytes `b`. A factor of the other type is moved
-//! by 128, together with its zero point. The zero points then come off the sums:
+//! The kernels multiply signed bytes `a` by unsigned bytes `b`. Each factor is moved into that range,
+//! together with its zero point. The zero points then come off the sums:
 //! `Σ(a − za)(b − zb) = Σab − zb·Σ(a − za) − za·Σb`.
 
 use std::slice;
@@ -12,7 +12,7 @@ use stream_executor_sdk::{DType, NativeStream, Operand, Packing, Plan, Result};
 use crate::machine::Machine;
 use crate::memory::{Address, Region, Workspace};
 use crate::product::{Block, Blocking, Extent, MAX_WIDTH, ROWS, STREAMS, Strided, tiles};
-use crate::quantized::{Interleaved, Operands, QuantizedKernels, Source};
+use crate::quantized::{Arrangement, Interleaved, MAX_NARROW, Operands, QuantizedKernels, Source};
 use crate::view::{BLOCK, View};
 
 /// The most rows and columns of a task, whose sums and factors stay in L2.
@@ -40,9 +40,8 @@ struct IntegerPlan {
     b: Interleaved,
     /// The rows of one product. If all products have the same `b`, they count as one.
     rows: usize,
-    /// The words of a column of `b`, and of an arranged row of `a`.
+    /// The words of a column of `b`.
     words: usize,
-    row_words: usize,
     blocking: Blocking,
     arranged: Region<u32>,
     terms: Region<RowTerms>,
@@ -79,7 +78,6 @@ pub(super) fn plan(machine: &'static Machine, op: IntegerGemm) -> Result<Box<dyn
         b: Interleaved::new(&op.b, Source::Integers, kernels.width, &mut workspace),
         rows,
         words,
-        row_words,
         arranged: workspace.shared(all_rows.saturating_mul(row_words)),
         terms: workspace.shared(all_rows),
         sums: workspace.per_worker(machine, blocking.max_rows() * blocking.max_columns()),
@@ -98,9 +96,15 @@ struct Launch {
     b_zero_points: Option<Address>,
     out: Address,
     workspace: Address,
+    /// Whether the numbers of `b` are all small enough for the narrow kernels.
+    is_narrow: bool,
 }
 
 impl IntegerPlan {
+    fn arrangement(&self, launch: Launch) -> Arrangement {
+        if launch.is_narrow { Arrangement::Quads } else { self.kernels.arrangement }
+    }
+
     /// Fills `to` with the zero points from `first` on. An empty factor has none to read.
     ///
     /// # Safety
@@ -122,12 +126,11 @@ impl IntegerPlan {
     #[inline(always)]
     unsafe fn arrange_row(&self, launch: Launch, row: usize) {
         let offset = if self.op.a.dtype == DType::U8 { 128 } else { 0 };
+        let arrangement = self.arrangement(launch);
+        let row_words = self.words * arrangement.parts();
         let mut zero_point = [0];
-        let first_word = self
-            .arranged
-            .address(launch.workspace, 0)
-            .get::<u32>()
-            .wrapping_add(row * self.row_words);
+        let first_word =
+            self.arranged.address(launch.workspace, 0).get::<u32>().wrapping_add(row * row_words);
         // SAFETY: `a`, its zero points and the region have this row, and the rows of `a` are dense.
         let (bytes, words) = unsafe {
             self.read_zero_points(
@@ -136,9 +139,8 @@ impl IntegerPlan {
                 &mut zero_point,
             );
             let bytes = slice::from_raw_parts::<u8>(self.a_rows.at(launch.a, row).get(), self.op.k);
-            (bytes, slice::from_raw_parts_mut(first_word, self.row_words))
+            (bytes, slice::from_raw_parts_mut(first_word, row_words))
         };
-        let arrangement = self.kernels.arrangement;
         let mut numbers = [0; BLOCK];
         let mut sum = 0_i32;
         for (bytes, words) in
@@ -173,26 +175,9 @@ impl IntegerPlan {
         let first_row = product * self.rows + rows.start;
         // SAFETY: only this worker uses its sums.
         let sums = unsafe { self.sums.slice(launch.workspace, worker) };
-        let mut column_sums = [0_i32; MAX_COLUMNS];
-        for first in (0..columns.len()).step_by(width) {
-            let panel = self.b.panel(launch.panels, product, columns.start + first).get::<u32>();
-            for tile in tiles(rows.len()) {
-                let rows = self.arranged.rows_from(
-                    launch.workspace,
-                    first_row + tile.start,
-                    self.row_words,
-                );
-                let to = Strided { data: sums[tile.start * stride + first..].as_mut_ptr(), stride };
-                let operands = Operands { rows, panel, words: self.words };
-                // SAFETY: the regions hold this tile's rows, and a whole panel of their sums.
-                unsafe { self.kernels.integer_sums[tile.len() - 1](operands, to) };
-            }
-            // SAFETY: a panel ends with the sum of each of its columns.
-            let of_panel =
-                unsafe { slice::from_raw_parts(panel.add(self.words * width).cast(), width) };
-            column_sums[first..][..width].copy_from_slice(of_panel);
-        }
-
+        let row_words = self.words * self.arrangement(launch).parts();
+        let kernels =
+            if launch.is_narrow { &self.kernels.narrow_sums } else { &self.kernels.integer_sums };
         let mut given = [0; MAX_COLUMNS];
         let view = self.b_zero_points.as_ref().zip(launch.b_zero_points);
         // SAFETY: the zero points have these columns of this product.
@@ -203,8 +188,26 @@ impl IntegerPlan {
                 &mut given[..columns.len()],
             )
         };
-        let offset = if self.op.b.dtype == DType::I8 { 128 } else { 0 };
-        let zero_points = given.map(|zero_point| zero_point as i32 + offset);
+        let mut zero_points = [0; MAX_COLUMNS];
+        let mut column_sums = [0; MAX_COLUMNS];
+        for first in (0..columns.len()).step_by(width) {
+            let panel = self.b.panel(launch.panels, product, columns.start + first);
+            for tile in tiles(rows.len()) {
+                let rows =
+                    self.arranged.rows_from(launch.workspace, first_row + tile.start, row_words);
+                let to = Strided { data: sums[tile.start * stride + first..].as_mut_ptr(), stride };
+                let operands = Operands { rows, panel: panel.get(), words: self.words };
+                // SAFETY: the regions hold this tile's rows, and a whole panel of their sums.
+                unsafe { kernels[tile.len() - 1](operands, to) };
+            }
+            // SAFETY: a panel ends with a summary of each of its columns.
+            let summaries = unsafe { slice::from_raw_parts(self.b.summaries(panel), width) };
+            for (column, summary) in (first..).zip(summaries) {
+                zero_points[column] = given[column] as i32 - i32::from(summary.least);
+                column_sums[column] = summary.sum;
+            }
+        }
+
         for (row, sums) in (first_row..).zip(sums.chunks(stride).take(rows.len())) {
             let out = self.out_rows.at(launch.out, row).get::<i32>();
             // SAFETY: the terms and `out` have this row, and only this task has these columns of it.
@@ -247,10 +250,13 @@ impl Plan for IntegerPlan {
     unsafe fn execute(&self, _: NativeStream, arguments: &[*mut u8]) -> Result<()> {
         let Machine { isa, threads, .. } = self.machine;
         let address = |operand: &Operand| Address::of(operand, arguments);
+        // SAFETY: the host passes views that fit the descriptor, and the workspace.
+        let panels = unsafe { self.b.prepare(self.machine, arguments) };
         let launch = Launch {
             a: address(&self.op.a),
-            // SAFETY: the host passes views that fit the descriptor, and the workspace.
-            panels: unsafe { self.b.prepare(self.machine, arguments) },
+            panels,
+            // SAFETY: the panels have just been made, or were at initialize.
+            is_narrow: !self.machine.has_vnni && unsafe { self.b.is_within(panels, MAX_NARROW) },
             a_zero_points: self.op.a_zero_point.as_ref().map(address),
             b_zero_points: self.op.b_zero_point.as_ref().map(address),
             out: address(&self.op.out),

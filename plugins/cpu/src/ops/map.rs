@@ -3,13 +3,13 @@
 use std::ops::Range;
 use std::slice;
 
-use stream_executor_sdk::expr::{Expr, Step, TypedStep};
+use stream_executor_sdk::expr::{Binary, Expr, Step, TypedStep};
 use stream_executor_sdk::ops::Map;
 use stream_executor_sdk::{DType, Layout, NativeStream, Plan, Result};
 
 use crate::machine::Machine;
 use crate::memory::{Address, Region, Workspace};
-use crate::number::{Number, binary, require_binary, require_unary, unary};
+use crate::number::{Number, binary, binary_with_number, require_binary, require_unary, unary};
 use crate::view::{BLOCK, Line, View};
 
 /// The words of one value on the stack. It holds a block of any [`Number`], and a cache line more,
@@ -41,9 +41,50 @@ macro_rules! with_number {
     };
 }
 
+/// One step of the expression, or two that are quicker as one.
+#[derive(Clone, Copy)]
+enum Instruction {
+    Step(TypedStep),
+    /// A number or an input, and an operator that has it on its right. It never goes on the stack.
+    Apply {
+        operation: Binary,
+        right: Step,
+        dtype: DType,
+    },
+}
+
+fn instructions(steps: &[TypedStep]) -> Vec<Instruction> {
+    use TypedStep::{Compute, Convert};
+    let mut instructions = Vec::new();
+    for &step in steps {
+        let merged = match (instructions.last(), step) {
+            // An input is read straight into the float that it is needed as.
+            (
+                Some(&Instruction::Step(Compute(input @ Step::Input(_), DType::I64 | DType::U64))),
+                Convert { to, .. },
+            ) if to.is_float() => Instruction::Step(Compute(input, to)),
+            (
+                Some(&Instruction::Step(Compute(
+                    right @ (Step::Input(_) | Step::Real(_) | Step::Integer(_)),
+                    _,
+                ))),
+                Compute(Step::Binary(operation), dtype),
+            ) => Instruction::Apply { operation, right, dtype },
+            _ => {
+                instructions.push(Instruction::Step(step));
+                continue;
+            }
+        };
+        instructions.pop();
+        instructions.push(merged);
+    }
+    instructions
+}
+
 pub(super) struct MapPlan {
     machine: &'static Machine,
     op: Map,
+    instructions: Vec<Instruction>,
     inputs: Vec<View>,
     out: View,
     /// How many elements pass between steps along each axis of `out`.
@@ -71,6 +112,7 @@ pub(super) fn plan(
     }
     Ok(MapPlan {
         machine,
+        instructions: instructions(op.typed.steps()),
         inputs: op.inputs.iter().map(|input| View::new(input)).collect(),
         out: View::new(&op.out),
         periods: Layout::dense(op.out.dtype, op.out.shape.clone()).strides,
@@ -127,16 +169,21 @@ impl MapPlan {
     #[inline(always)]
     unsafe fn evaluate(&self, inputs: &[Address], block: Block, stack: &mut [[u64; SLOT]]) {
         let mut height = 0;
-        for &step in self.op.typed.steps() {
-            match step {
-                TypedStep::Compute(step, dtype) => {
+        for &instruction in &self.instructions {
+            match instruction {
+                Instruction::Apply { operation, right, dtype } => {
+                    let slots = &mut stack[height - 1..];
+                    // SAFETY: the inputs lie at `inputs`.
+                    with_number!(dtype, T => unsafe { self.apply::<T>(operation, right, inputs, block, slots) });
+                }
+                Instruction::Step(TypedStep::Compute(step, dtype)) => {
                     height -= step.operands();
                     let slots = &mut stack[height..];
                     // SAFETY: the inputs lie at `inputs`.
                     with_number!(dtype, T => unsafe { self.compute::<T>(step, inputs, block, slots) });
                     height += 1;
                 }
-                TypedStep::Convert { from, to } => {
+                Instruction::Step(TypedStep::Convert { from, to }) => {
                     let [top, spare, ..] = &mut stack[height - 1..] else { continue };
                     spare[..block.len].copy_from_slice(&top[..block.len]);
                     let start = Address::new(spare.as_mut_ptr().cast());
@@ -146,6 +193,46 @@ impl MapPlan {
                     with_number!(to, T => unsafe { source.read(isa, numbers::<T>(top, block.len)) });
                 }
             }
+        }
+    }
+
+    /// Does an [`Instruction::Apply`] to the first of `slots`. The second is spare.
+    ///
+    /// # Safety
+    /// The inputs lie at `inputs`.
+    #[inline(always)]
+    unsafe fn apply<T: Number>(
+        &self,
+        operation: Binary,
+        right: Step,
+        inputs: &[Address],
+        Block { first, len }: Block,
+        slots: &mut [[u64; SLOT]],
+    ) {
+        let isa = self.machine.isa;
+        let [left, spare, ..] = slots else { return };
+        let left = numbers::<T>(left, len);
+        let spare = numbers::<T>(spare, len);
+        let number = match right {
+            Step::Real(value) => T::from_f64(value),
+            Step::Integer(value) => T::from_i64(value),
+            Step::Input(input) => {
+                let view = &self.inputs[input];
+                let is_number = view.walk.inner() == (view.walk.len, [0]);
+                let buffer = if is_number { &mut spare[..1] } else { &mut *spare };
+                // SAFETY: this input lies at `inputs[input]`, and is broadcast to the shape of `out`.
+                let values = unsafe { view.borrow(isa, inputs[input], first, buffer) };
+                if !is_number {
+                    binary(isa, operation, left, values);
+                    return;
+                }
+                values[0]
+            }
+            _ => return,
+        };
+        if !binary_with_number(operation, left, number) {
+            spare.fill(number);
+            binary(isa, operation, left, spare);
         }
     }
 

@@ -1,9 +1,9 @@
-//! `reduce`. All floats are reduced in `f64`: memory is the limit, and long sums stay accurate.
+//! `reduce`. Floats are summed and multiplied in `f64`, so that long sums stay accurate.
 
 use std::ops::Range;
 
 use stream_executor_sdk::ops::{Reduction, ReductionMode as Mode};
-use stream_executor_sdk::{NativeStream, Plan, Result};
+use stream_executor_sdk::{DType, NativeStream, Plan, Result};
 
 use crate::machine::Machine;
 use crate::memory::{Address, Region, Workspace};
@@ -39,7 +39,9 @@ struct ReducePlan<T> {
 }
 
 pub(super) fn plan(machine: &'static Machine, op: Reduction) -> Result<Box<dyn Plan>> {
+    let only_compares = !matches!(op.mode, Mode::Sum | Mode::Mean | Mode::Product);
     Ok(match Arithmetic::of(op.x.dtype)? {
+        Arithmetic::F32 if only_compares => plan_in::<f32>(machine, &op),
         Arithmetic::F32 | Arithmetic::F64 => plan_in::<f64>(machine, &op),
         Arithmetic::I64 => plan_in::<i64>(machine, &op),
         Arithmetic::U64 => plan_in::<u64>(machine, &op),
@@ -124,10 +126,26 @@ impl<T: Number> ReducePlan<T> {
         into.positions.fill(span.start as i64);
         if self.across_outputs {
             let buffer = &mut buffer[..into.values.len()];
-            for position in span {
+            // Few outputs make a short run, for which a call would take longer than the work.
+            let (in_line, [step]) = self.kept.walk.inner();
+            let is_dense_f32 = self.kept.dtype == DType::F32
+                && step == 1
+                && first % in_line + buffer.len() <= in_line;
+            let start = self.kept.at(x, first).get::<f32>();
+            for (position, [offset]) in span.clone().zip(self.reduced.walk.offsets_from(span.start))
+            {
                 // SAFETY: the input lies at `x`, and has this reduced position for each of the
                 // outputs.
-                unsafe { self.kept.read(isa, self.reduced.at(x, position), first, buffer) };
+                unsafe {
+                    if is_dense_f32 {
+                        let values = std::slice::from_raw_parts(start.add(offset), buffer.len());
+                        for (to, &value) in buffer.iter_mut().zip(values) {
+                            *to = T::from_f32(value);
+                        }
+                    } else {
+                        self.kept.read(isa, x.add(offset, self.kept.dtype), first, buffer);
+                    }
+                }
                 self.merge(into, buffer, |_| position as i64);
             }
             return;
@@ -140,7 +158,9 @@ impl<T: Number> ReducePlan<T> {
             for start in span.clone().step_by(BLOCK) {
                 let block = &mut buffer[..BLOCK.min(span.end - start)];
                 // SAFETY: the input lies at `x`, and has this block of positions for this output.
-                unsafe { self.reduced.read(isa, self.kept.at(x, first + output), start, block) };
+                let block = unsafe {
+                    self.reduced.borrow(isa, self.kept.at(x, first + output), start, block)
+                };
                 let identity = self.identity();
                 let value = match self.op.mode {
                     Mode::Sum | Mode::Mean => fold(block, identity, |x| x, T::plus),

@@ -7,7 +7,7 @@ use stream_executor_sdk::{DType, Operand, Packing};
 
 use crate::machine::Machine;
 use crate::memory::{Address, Region, Workspace};
-use crate::product::Distinct;
+use crate::product::{Distinct, MAX_WIDTH};
 
 /// What an operand holds, and so how its panels are made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,9 +16,21 @@ pub(crate) enum Source {
     OfBlocks,
     /// Packed numbers: `[column][byte]`. The columns take turns word by word.
     Packed,
-    /// A batch of `[depth][column]` bytes. They are made unsigned by adding 128 if need be, and
-    /// each column is followed by one more word, its sum.
+    /// A batch of `[depth][column]` bytes. Each is stored as its distance from the least of its
+    /// column, and a panel ends with a [`ColumnSummary`] of each column.
     Integers,
+}
+
+/// What is known of a column of [`Source::Integers`].
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct ColumnSummary {
+    /// The sum of the stored numbers.
+    pub sum: i32,
+    /// The value that a stored 0 stands for.
+    pub least: i16,
+    /// The greatest stored number.
+    pub spread: u8,
 }
 
 pub(crate) struct Interleaved {
@@ -50,7 +62,9 @@ impl Interleaved {
             Source::Integers => (axis(rank + 1), axis(rank)),
         };
         let turn = if source == Source::OfBlocks { 1 } else { 4 };
-        let turns = depth.size.div_ceil(turn) + usize::from(source == Source::Integers);
+        let summary_turns =
+            if source == Source::Integers { size_of::<ColumnSummary>() / turn } else { 0 };
+        let turns = depth.size.div_ceil(turn) + summary_turns;
         let batch = operand.axes().take(rank).map(|(size, stride)| (size, [stride]));
         let mut interleaved = Self {
             operand: operand.clone(),
@@ -141,10 +155,7 @@ impl Interleaved {
                             _ => self.interleave::<u32>(source, columns, target),
                         }
                         if self.source == Source::Integers {
-                            self.add_sums(slice::from_raw_parts_mut(
-                                target.get(),
-                                self.panel_bytes / 4,
-                            ));
+                            self.summarize(target);
                         }
                     }
                 }
@@ -168,17 +179,65 @@ impl Interleaved {
         }
     }
 
-    /// Makes the bytes of a panel unsigned, and fills its last words with their sums.
-    fn add_sums(&self, panel: &mut [u32]) {
-        let (words, sums) = panel.split_at_mut(panel.len() - self.width);
-        let offset = if self.dtype() == DType::I8 { 0x8080_8080_u32 } else { 0 };
-        for (index, words) in words.chunks_mut(self.width).enumerate() {
-            // The bytes that pad the last word stay 0.
-            let padding = (4 * index + 4).saturating_sub(self.depth.size);
-            for (word, sum) in words.iter_mut().zip(&mut *sums) {
-                *word ^= offset >> (8 * padding);
-                *sum = sum.wrapping_add(word.to_le_bytes().into_iter().map(u32::from).sum());
+    /// The summaries of the columns of a panel of integers.
+    pub fn summaries(&self, panel: Address) -> *mut ColumnSummary {
+        panel.add(self.panel_bytes - self.width * size_of::<ColumnSummary>(), DType::U8).get()
+    }
+
+    /// Whether no stored number of any panel of integers is above `limit`.
+    ///
+    /// # Safety
+    /// The panels lie at `panels`.
+    pub unsafe fn is_within(&self, panels: Address, limit: u8) -> bool {
+        (0..self.bytes()).step_by(self.panel_bytes).all(|offset| {
+            // SAFETY: each panel ends with a summary of each of its columns.
+            let summaries = unsafe {
+                slice::from_raw_parts(self.summaries(panels.add(offset, DType::U8)), self.width)
+            };
+            summaries.iter().all(|summary| summary.spread <= limit)
+        })
+    }
+
+    /// Moves each column of a panel of integers down to 0, and writes its summary.
+    ///
+    /// # Safety
+    /// `panel` holds the columns as they were given, and no other thread uses it.
+    unsafe fn summarize(&self, panel: Address) {
+        let depth = self.depth.size;
+        // SAFETY: the panel has this many words ahead of its summaries.
+        let words: &mut [[u8; 4]] =
+            unsafe { slice::from_raw_parts_mut(panel.get(), depth.div_ceil(4) * self.width) };
+        // Adding this makes a number unsigned.
+        let offset = if self.dtype() == DType::I8 { 128 } else { 0 };
+        let mut least = [u8::MAX; MAX_WIDTH];
+        let mut greatest = [0; MAX_WIDTH];
+        let mut sums = [0_i32; MAX_WIDTH];
+        // The bytes that pad the last word are left out, and stay 0.
+        let used = |index: usize| (depth - 4 * index).min(4);
+        for (index, words) in words.chunks(self.width).enumerate() {
+            for (column, word) in words.iter().enumerate() {
+                for byte in &word[..used(index)] {
+                    least[column] = least[column].min(byte.wrapping_add(offset));
+                    greatest[column] = greatest[column].max(byte.wrapping_add(offset));
+                }
             }
+        }
+        for (index, words) in words.chunks_mut(self.width).enumerate() {
+            for (column, word) in words.iter_mut().enumerate() {
+                for byte in &mut word[..used(index)] {
+                    *byte = byte.wrapping_add(offset) - least[column];
+                    sums[column] = sums[column].wrapping_add((*byte).into());
+                }
+            }
+        }
+        for column in 0..self.width {
+            let summary = ColumnSummary {
+                sum: sums[column],
+                least: i16::from(least[column]) - i16::from(offset),
+                spread: greatest[column].saturating_sub(least[column]),
+            };
+            // SAFETY: the panel ends with room for a summary of each column.
+            unsafe { self.summaries(panel).add(column).write(summary) };
         }
     }
 }

@@ -16,6 +16,10 @@ pub(crate) use tile::{BlockScale, Operands, ScaledPanel};
 use crate::machine::Machine;
 use crate::product::{ROWS, Vector};
 
+/// Two products of a signed byte with numbers up to this add up within an `i16`. Quantizers keep
+/// weights in such a range for the sake of processors without VNNI. The kernels call it 7 bits.
+pub(crate) const MAX_NARROW: u8 = 128;
+
 /// The kernels of one machine, for numbers of one size.
 #[derive(Clone, Copy)]
 pub(crate) struct QuantizedKernels {
@@ -24,6 +28,8 @@ pub(crate) struct QuantizedKernels {
     pub arrangement: Arrangement,
     /// [`tile::integer_sums`] for each number of rows.
     pub integer_sums: [tile::IntegerKernel; ROWS],
+    /// Like `integer_sums`, for rows of [`Arrangement::Quads`] and numbers up to [`MAX_NARROW`].
+    pub narrow_sums: [tile::IntegerKernel; ROWS],
     /// [`tile::scaled_sums`] for each number of rows.
     pub scaled_sums: [tile::ScaledKernel; ROWS],
     pub unpack: exact::UnpackKernel,
@@ -69,6 +75,7 @@ impl QuantizedKernels {
             width: N * I::Floats::LANES,
             arrangement: Arrangement::of::<I>(BITS),
             integer_sums: for_each_height!(integer_sums, 8),
+            narrow_sums: for_each_height!(integer_sums, 7),
             scaled_sums: for_each_height!(scaled_sums, BITS),
             unpack: exact::unpack::<I, BITS, N>,
             row_sums: exact::row_sums::<I, BITS, N>,
@@ -81,7 +88,7 @@ impl QuantizedKernels {
 pub(crate) enum Arrangement {
     /// For 4 bits: of eight numbers, the even ones as bytes and then the odd ones.
     Nibbles,
-    /// For 8 bits with VNNI: the bytes in order.
+    /// For 7 bits, and for 8 with VNNI: the bytes in order.
     Quads,
     /// For 8 bits without it: of four numbers, the even ones as `i16` and then the odd ones. The
     /// one other product of bytes would saturate.
@@ -92,7 +99,7 @@ impl Arrangement {
     const fn of<I: Integers>(bits: usize) -> Self {
         match (bits, I::HAS_VNNI) {
             (4, _) => Self::Nibbles,
-            (_, true) => Self::Quads,
+            (7, _) | (_, true) => Self::Quads,
             (_, false) => Self::Pairs,
         }
     }

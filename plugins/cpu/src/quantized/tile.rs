@@ -174,7 +174,7 @@ unsafe fn multiply<I: Integers, const BITS: usize, const M: usize, const N: usiz
     // SAFETY: the rows and the panel hold these words. `add_quads` is called only with VNNI.
     unsafe {
         macro_rules! accumulate {
-            ($sums:ident, $words:expr, $add:ident) => {
+            ($sums:ident, $words:expr, |$sum:ident, $numbers:ident, $row:ident| $add:expr) => {
                 for word in $words {
                     let columns = load_word::<I, N>(panel, word);
                     for part in 0..parts {
@@ -186,26 +186,36 @@ unsafe fn multiply<I: Integers, const BITS: usize, const M: usize, const N: usiz
                             let row =
                                 I::splat(*rows.data.add(i * rows.stride + word * parts + part));
                             for j in 0..N {
-                                $sums[i][j] = $sums[i][j].$add(numbers[j], row);
+                                let ($sum, $numbers, $row) = ($sums[i][j], numbers[j], row);
+                                $sums[i][j] = $add;
                             }
                         }
                     }
                 }
             };
         }
+        let ones = I::splat(0x0001_0001);
         let mut sums = [[I::splat(0); N]; M];
         if I::HAS_VNNI {
-            accumulate!(sums, words, add_quads);
+            accumulate!(sums, words, |sum, numbers, row| sum.add_quads(numbers, row));
         } else if BITS == 8 {
-            accumulate!(sums, words, add_pairs);
+            accumulate!(sums, words, |sum, numbers, row| sum.add_pairs(numbers, row));
+        } else if BITS == 7 {
+            accumulate!(sums, words, |sum, numbers, row| {
+                sum.add_pairs(I::splat(0).add_narrow_pairs(numbers, row), ones)
+            });
         } else {
             let mut first = words.start;
             while first < words.end {
                 let mut narrow = [[I::splat(0); N]; M];
-                accumulate!(narrow, first..words.end.min(first + NARROW_WORDS), add_narrow_pairs);
+                accumulate!(
+                    narrow,
+                    first..words.end.min(first + NARROW_WORDS),
+                    |sum, numbers, row| sum.add_narrow_pairs(numbers, row)
+                );
                 for i in 0..M {
                     for j in 0..N {
-                        sums[i][j] = sums[i][j].add_pairs(narrow[i][j], I::splat(0x0001_0001));
+                        sums[i][j] = sums[i][j].add_pairs(narrow[i][j], ones);
                     }
                 }
                 first += NARROW_WORDS;

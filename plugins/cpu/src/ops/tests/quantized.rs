@@ -143,3 +143,21 @@ fn integer_products_are_exact_for_each_pair_of_types() {
         }
     }
 }
+
+#[test]
+fn the_widest_columns_that_count_as_narrow_do_not_saturate_and_nor_do_wider_ones() {
+    let [m, k, n] = [2, 41, 3];
+    let descriptor = Descriptor::new("integer_gemm")
+        .read("a", Dense.layout(I8, &[m, k]))
+        .read("b", Dense.layout(I8, &[k, n]))
+        .write("out", Dense.layout(I32, &[m, n]));
+    for greatest in [64.0, 65.0] {
+        let mut case = Case::new(descriptor.clone(), &["b"]);
+        case.values[0] = [vec![-128.0; k], vec![127.0; k]].concat();
+        case.values[1] = [vec![-64.0; n], vec![greatest; (k - 1) * n]].concat();
+        let column_sum = (k - 1) as f64 * greatest - 64.0;
+        let expected = [vec![-128.0 * column_sum; n], vec![127.0 * column_sum; n]].concat();
+        let Op::IntegerGemm(op) = case.op() else { unreachable!() };
+        case.check(&expected, |machine| integer_gemm::plan(machine, op.clone()).unwrap());
+    }
+}

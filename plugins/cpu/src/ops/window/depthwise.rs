@@ -11,7 +11,7 @@ use std::ops::Range;
 use stream_executor_sdk::ops::Conv;
 use stream_executor_sdk::{Layout, NativeStream, Packing, Plan, Result};
 
-use super::{SlidingWindows, TapRows, by_tap, pixel_walk, taps_inside};
+use super::{SlidingWindows, by_tap, pixel_walk};
 use crate::machine::Machine;
 use crate::memory::{Address, Region, Workspace};
 use crate::number::Real;
@@ -38,6 +38,7 @@ struct Depthwise<V: Vector> {
     fused: Option<Fused<V::Real>>,
     /// Each worker's sums of a tile's pixels and a spare pixel, unless the epilogue is fused.
     sums: Region<V::Real>,
+    taps: Region<RowTap>,
     workspace: Workspace,
 }
 
@@ -54,12 +55,21 @@ pub(super) fn plan<T: Tiled>(machine: &'static Machine, op: &Conv) -> Box<dyn Pr
     T::with_vector(machine.isa, Build(machine, op))
 }
 
+/// A tap of an output row that is not on the padding above or below the image.
+#[derive(Clone, Copy)]
+struct RowTap {
+    /// How far along the row it is from the window's first tap.
+    column: usize,
+    /// The offset of its input, for a window that starts at the row's first pixel.
+    input: usize,
+    /// The offset of its weights.
+    weights: usize,
+}
+
 /// Some neighbouring pixels of an output row.
 struct Tile<'a> {
-    rows: &'a TapRows,
+    taps: &'a [RowTap],
     columns: Range<usize>,
-    /// The taps of a row that are not on the padding for some of the pixels.
-    taps: Range<usize>,
     targets: [Targets; PIXELS],
 }
 
@@ -98,6 +108,7 @@ impl<T: Real, V: Vector<Real = T>> Depthwise<V> {
             packing,
             sums: workspace
                 .per_worker(machine, if fused.is_some() { 0 } else { (PIXELS + 1) * op.groups }),
+            taps: workspace.per_worker(machine, op.w.len() / op.groups),
             epilogue,
             fused,
             workspace,
@@ -123,37 +134,39 @@ impl<T: Real, V: Vector<Real = T>> Depthwise<V> {
         let channels = sliding.channels;
         // This wraps for a window that starts on the padding.
         let first = (tile.columns.start * window.stride).wrapping_sub(window.before);
+        let pixels: [_; PIXELS] = std::array::from_fn(|i| {
+            let position = first.wrapping_add(i * window.stride);
+            launch
+                .x
+                .get::<T>()
+                .wrapping_add(position.wrapping_mul(pixel_stride).wrapping_add(channel))
+        });
         // SAFETY: the image is read only at positions below its width, and the filters at their taps.
         unsafe {
             let mut sums = [[V::splat(T::ZERO); N]; PIXELS];
-            sliding.for_each_tap_row(
-                tile.rows,
-                #[inline(always)]
-                |first_tap, row| {
-                    let row = launch.x.get::<T>().wrapping_add(row + channel);
-                    for tap in tile.taps.clone() {
-                        let weights =
-                            launch.filters.get::<T>().add((first_tap + tap) * channels + channel);
-                        let weights = weights.cast::<[V; N]>().read_unaligned();
-                        for i in 0..PIXELS {
-                            let position =
-                                first.wrapping_add(tap * window.dilation + i * window.stride);
-                            if INSIDE || position < window.input {
-                                let inputs = row
-                                    .add(position * pixel_stride)
-                                    .cast::<[V; N]>()
-                                    .read_unaligned();
-                                for j in 0..N {
-                                    sums[i][j] = sums[i][j].add_product(inputs[j], weights[j]);
-                                }
-                            }
+            for tap in tile.taps {
+                let weights = launch
+                    .filters
+                    .get::<T>()
+                    .add(tap.weights + channel)
+                    .cast::<[V; N]>()
+                    .read_unaligned();
+                for i in 0..PIXELS {
+                    if INSIDE || first.wrapping_add(tap.column + i * window.stride) < window.input {
+                        let inputs =
+                            pixels[i].wrapping_add(tap.input).cast::<[V; N]>().read_unaligned();
+                        for j in 0..N {
+                            sums[i][j] = sums[i][j].add_product(inputs[j], weights[j]);
                         }
                     }
-                },
-            );
+                }
+            }
+            if let Some(fused) = launch.fused.filter(|_| tile.columns.len() == PIXELS) {
+                return fused.finish(sums, &tile.targets, channel);
+            }
             for i in 0..PIXELS {
                 match launch.fused {
-                    _ if !INSIDE && i >= tile.columns.len() => {}
+                    _ if i >= tile.columns.len() => {}
                     Some(fused) => fused.finish([sums[i]], &tile.targets[i..], channel),
                     None => kept
                         .as_mut_ptr()
@@ -210,14 +223,26 @@ impl<T: Real, V: Vector<Real = T>> Depthwise<V> {
     ) {
         let window = &self.sliding.windows[2];
         let width = self.sliding.outputs[2];
-        let rows = &self.sliding.tap_rows(row);
-        // SAFETY: only this worker uses its sums.
-        let kept = unsafe { self.sums.slice(launch.workspace, worker) };
+        // SAFETY: only this worker uses its regions.
+        let (kept, taps) = unsafe {
+            (self.sums.slice(launch.workspace, worker), self.taps.slice(launch.workspace, worker))
+        };
+        let mut count = 0;
+        self.sliding.for_each_tap_row(&self.sliding.tap_rows(row), |first_tap, offset| {
+            for tap in 0..window.size {
+                let column = tap * window.dilation;
+                // The offset of a tap that is only ever on the padding may wrap.
+                let input = offset.wrapping_add(column.wrapping_mul(self.sliding.strides[2]));
+                taps[count] =
+                    RowTap { column, input, weights: (first_tap + tap) * self.sliding.channels };
+                count += 1;
+            }
+        });
+        let taps = &taps[..count];
         let mut offsets = self.pixels.offsets_from(row * width + tiles.start * PIXELS);
         for first in tiles.map(|tile| tile * PIXELS) {
             let columns = first..width.min(first + PIXELS);
-            let mut tile =
-                Tile { rows, columns, taps: 0..window.size, targets: [launch.targets; PIXELS] };
+            let mut tile = Tile { taps, columns, targets: [launch.targets; PIXELS] };
             for (targets, [out, residual]) in
                 tile.targets[..tile.columns.len()].iter_mut().zip(&mut offsets)
             {
@@ -228,8 +253,6 @@ impl<T: Real, V: Vector<Real = T>> Depthwise<V> {
                 // SAFETY: every tap of every pixel of a whole tile is in the image.
                 unsafe { self.run_tile::<true>(launch, &tile, kept) };
             } else {
-                tile.taps =
-                    taps_inside(window, tile.columns.end - 1).start..taps_inside(window, first).end;
                 // SAFETY: the caller vouches for the same.
                 unsafe { self.run_tile::<false>(launch, &tile, kept) };
             }
