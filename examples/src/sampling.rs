@@ -1,6 +1,6 @@
 //! Chooses a token on the device, so that the host never reads the logits.
 
-use stream_executor::DType::{F32, I64};
+use stream_executor::DType::{F32, I32, I64};
 use stream_executor::Value;
 
 /// How a token is drawn from the model's distribution.
@@ -43,6 +43,6 @@ impl Sampling {
         let waits =
             p.map(&wait, &[("likelier", likelier), ("uniform", uniform), ("chance", chances)]);
         let winner = waits.emit().argmin(1).unsqueeze(1);
-        best.indices.gather_elements(1, winner).emit().at(1, 0)
+        best.indices.gather_elements(1, winner).emit().at(1, 0).cast(I32)
     }
 }

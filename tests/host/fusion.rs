@@ -77,13 +77,20 @@ fn what_would_change_the_answer_or_repeat_work_stays_apart() {
         program(F64, |_, x| x.cast(F32).map("x / 3").cast(F64).softmax()),
         program(F32, |_, x| x.map("x + index(1)").transpose().map("2 * x")),
         program(F32, |_, x| x.at(0, 0).map("exp(x)") + x),
-        program(F32, |_, x| x.matmul(x).emit().map("x + x")),
-        program(F32, |_, x| x.matmul(x).emit().map("tanh(x)")),
     ];
     for (index, program) in programs.iter().enumerate() {
         let into = fused_into(program, 0.0);
         // Only the cast to `i32` takes in the product before it.
         assert_eq!(into.iter().flatten().count(), usize::from(index == 0), "{index}: {into:?}");
+    }
+}
+
+#[test]
+fn a_map_that_is_no_bias_or_activation_is_taken_as_it_is() {
+    let doubled = program(F32, |_, x| x.matmul(x).emit().map("x + x"));
+    let bounded = program(F32, |_, x| x.matmul(x).emit().map("tanh(x)"));
+    for program in [doubled, bounded] {
+        assert_eq!(fused_into(&program, 0.0), [Some(1), None]);
     }
 }
 

@@ -6,6 +6,7 @@ mod collectives;
 mod custom_calls;
 mod eager;
 mod endurance;
+mod epilogues;
 mod exhaustive;
 mod expectations;
 mod extremes;

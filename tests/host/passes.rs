@@ -259,6 +259,7 @@ fn the_graph_is_dumped_before_the_passes_and_after_each_that_runs() {
             ("after fusion:", 1),
             ("after activations:", 1),
             ("after product-merging:", 1),
+            ("after epilogues:", 1),
         ]
     );
     assert!(dumps[7].contains("`1.0/exp(x0)`) from thunk 1, 2"), "{}", dumps[7]);

@@ -226,8 +226,7 @@ fn channels_stay_last_through_a_gate_a_concatenation_and_a_shuffle() {
     joined.slice(1, 4..8).assign(x);
     let shuffled = joined.reshape([2, 2, 4, 4, 5]).permute([0, 2, 1, 3, 4]).copy();
     let y = e.conv(shuffled.reshape([2, 8, 4, 5]).slice(1, 2..6), 2, 1).mean([2, 3]);
-    let expected =
-        ["map", "conv+silu", "reduce", "conv", "map", "map", "map", "map", "conv", "reduce"];
+    let expected = ["map", "conv+silu", "reduce", "conv", "map", "map", "map", "conv", "reduce"];
     assert_compiles_to(y, &expected);
 
     let dumps = Dumps::default();
@@ -312,10 +311,7 @@ fn layers_share_one_mask_that_is_made_of_a_select_and_a_bias() {
     };
     let y = e.self_attention(e.self_attention(e.input(&[2, 3, 8]), hide) * 0.1, hide);
     let layer = ["attention+mask", "gemm+bias"];
-    assert_compiles_to(
-        y,
-        &[&["gemm+bias", "map"], &layer[..], &["map", "gemm+bias"], &layer].concat(),
-    );
+    assert_compiles_to(y, &[&["gemm+bias", "map"], &layer[..], &["gemm+bias"], &layer].concat());
 }
 
 #[test]

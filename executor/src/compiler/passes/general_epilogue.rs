@@ -72,7 +72,9 @@ mod tests {
 
     #[test]
     fn a_map_of_another_shape_becomes_an_epilogue_if_the_library_takes_one() {
-        assert_leaves(gated(), run, &["@@"]);
+        let fused = "%5 `y` = gemm(a: %0 `x`, b: %0 `x`, x0: %1 `gate`, \
+                     epilogue: `min(result,6.0)*x0`, epilogue_shape: [2, 2, 4]) from thunk 0, 1";
+        assert_leaves(gated(), run, &[fused]);
         assert_keeps(gated(), |graph| super::run(graph, |_| false).unwrap());
     }
 

@@ -72,12 +72,12 @@ unsafe fn apply_in<V: Floats>(operation: Unary, values: &mut [f32]) -> bool {
             Unary::Exp => replace_each!(values, 0.0, x => exp(x)),
             Unary::Tanh => replace_each!(values, 0.0, x => tanh(x)),
             Unary::Erf => replace_each!(values, 0.0, x => erf(x)),
-            Unary::Sigmoid => replace_each!(values, 0.0, x => sigmoid(x)),
-            Unary::Silu => replace_each!(values, 0.0, x => x * sigmoid(x)),
+            Unary::Sigmoid => replace_each!(values, 0.0, x => x.all(1.0) / one_plus_exp(x * -1.0)),
+            Unary::Silu => replace_each!(values, 0.0, x => x / one_plus_exp(x * -1.0)),
             Unary::Gelu => replace_each!(values, 0.0, x => x * normal_cdf(x)),
             // (1 + tanh(u)) / 2 is the sigmoid of 2u.
             Unary::GeluTanh => replace_each!(values, 0.0, x => {
-                x * sigmoid(x * (x * x).polynomial([1.0, 0.044715]) * (SQRT_2 * FRAC_2_SQRT_PI))
+                x / one_plus_exp(x * (x * x).polynomial([1.0, 0.044715]) * (-SQRT_2 * FRAC_2_SQRT_PI))
             }),
             _ => return false,
         }
@@ -135,6 +135,13 @@ unsafe fn largest_in<V: Floats>(values: &[f32]) -> f32 {
     }
 }
 
+/// Taylor's series of `e^x`.
+const SERIES: [f32; 8] =
+    [1.0, 1.0, 0.5, 1.0 / 6.0, 1.0 / 24.0, 1.0 / 120.0, 1.0 / 720.0, 1.0 / 5040.0];
+/// The polynomial of degree 5 that is nearest to `e^x` within ±ln(2)/2: to 1e-7 of its value.
+const SHORT_SERIES: [f32; 6] =
+    [1.0, 0.999_999_7, 0.499_991_5, 0.166_676_37, 0.041_897_975, 0.008_290_307];
+
 /// `e^x` as `series · 2^whole`.
 struct Reduced<V, const N: usize> {
     series: Lanes<V, N>,
@@ -143,25 +150,26 @@ struct Reduced<V, const N: usize> {
 }
 
 #[inline(always)]
-fn reduce<V: Floats, const N: usize>(x: Lanes<V, N>) -> Reduced<V, N> {
+fn reduce<V: Floats, const N: usize, const TERMS: usize>(
+    x: Lanes<V, N>,
+    series: [f32; TERMS],
+) -> Reduced<V, N> {
     // Adding this leaves a number's nearest integer, plus the exponent's bias, in the low bits.
     const ROUNDER: f32 = 12_582_912.0 + 127.0;
     // ln 2 in two parts, the first so short that its multiples are exact.
     const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
-    const SERIES: [f32; 8] =
-        [1.0, 1.0, 0.5, 1.0 / 6.0, 1.0 / 24.0, 1.0 / 120.0, 1.0 / 720.0, 1.0 / 5040.0];
 
     let exponent = x.polynomial([ROUNDER, LOG2_E]);
     let whole = exponent - ROUNDER;
     let rest = x.add_product(whole, x.all(-LN_2[0])).add_product(whole, x.all(-LN_2[1]));
-    Reduced { series: rest.polynomial(SERIES), exponent }
+    Reduced { series: rest.polynomial(series), exponent }
 }
 
 /// `e^x` for `x <= 0`.
 #[inline(always)]
 fn exp_of_negative<V: Floats, const N: usize>(x: Lanes<V, N>) -> Lanes<V, N> {
     // At this floor the exponent field is 0, and so is the result.
-    let Reduced { series, exponent } = reduce(x.at_least(-88.0));
+    let Reduced { series, exponent } = reduce(x.at_least(-88.0), SHORT_SERIES);
     series * exponent.low_bits_as_exponent()
 }
 
@@ -172,16 +180,18 @@ fn exp<V: Floats, const N: usize>(x: Lanes<V, N>) -> Lanes<V, N> {
     const MIN_ARGUMENT: f32 = -87.3;
     const MAX_ARGUMENT: f32 = 89.0;
     let floored = x.if_less(MIN_ARGUMENT, x.all(-88.0), x);
-    let Reduced { series, exponent } = reduce(floored.at_most(MAX_ARGUMENT));
+    let Reduced { series, exponent } = reduce(floored.at_most(MAX_ARGUMENT), SERIES);
     // A large result takes one factor of 2 apart, since 2^128 is no `f32`.
     let apart = x.if_less(1.0, x.all(0.0), x.all(1.0));
     series * (exponent - apart).low_bits_as_exponent() * (apart + 1.0)
 }
 
+/// `1 + e^x`, the divisor of a sigmoid.
 #[inline(always)]
-fn sigmoid<V: Floats, const N: usize>(x: Lanes<V, N>) -> Lanes<V, N> {
-    let small = exp_of_negative(x.minus_abs());
-    x.if_less(0.0, small, x.all(1.0)) / (small + 1.0)
+fn one_plus_exp<V: Floats, const N: usize>(x: Lanes<V, N>) -> Lanes<V, N> {
+    // At the ceiling the exponent field is that of infinity.
+    let Reduced { series, exponent } = reduce(x.at_least(-80.0).at_most(88.8), SHORT_SERIES);
+    x.all(1.0).add_product(series, exponent.low_bits_as_exponent())
 }
 
 #[inline(always)]

@@ -1,5 +1,8 @@
 //! `attention`, a block of keys at a time with a running softmax, so that no matrix of scores is
 //! ever held whole.
+//!
+//! A task packs each block of keys and of values once. Its queries then go through them a few at a
+//! time, so that their scores stay in L1.
 
 use std::ops::Range;
 
@@ -11,33 +14,49 @@ use super::conv::right;
 use crate::machine::Machine;
 use crate::memory::{Address, Region, Workspace};
 use crate::number::{Arithmetic, Real, each, each_with, unary, unsupported_type};
-use crate::product::{DotKernel, Factors, Kernels, ROWS, Right, Strided, dot_kernel, prefetch_run};
+use crate::product::{DotKernel, Factors, Kernels, Panels, ROWS, Right, Strided, dot_kernel};
 use crate::view::{Line, Walk};
 
-/// The queries that one task takes.
-const QUERIES: usize = 132;
+/// The queries whose scores are held at once.
+const GROUP: usize = 2 * ROWS;
+/// The fewest and the most queries of a task. With fewer, packing would take too large a share.
+const MIN_QUERIES: usize = 4 * GROUP;
+const MAX_QUERIES: usize = 22 * GROUP;
+const TASKS_PER_THREAD: usize = 3;
 /// The keys of one block.
-const KEYS: usize = 128;
+const KEYS: usize = 256;
 /// The distance between rows of scores. Rows that are not a power of two apart do not evict each
 /// other from the cache.
 const KEYS_STRIDE: usize = KEYS + 16;
 /// With at most this many queries, as in decoding, transposing the keys is not worth its cost.
 const FEW_QUERIES: usize = 2;
-/// How many rows ahead the values are prefetched.
-const ROWS_AHEAD: usize = 12;
 
 struct AttentionPlan {
     machine: &'static Machine,
     kernels: Kernels<f32>,
     dots: DotKernel<f32>,
-    /// The keys of one head, as the columns of a matrix.
-    keys: Right,
     op: Attention,
+    /// The keys of one head as the columns of a matrix, and its values as the rows of one.
+    keys: Right,
+    values: Right,
     /// The width of a value, in whole vectors.
     width: usize,
-    /// Each worker's queries, transposed keys, values, scores and results.
-    regions: [Region<f32>; 5],
+    queries_in_task: usize,
+    regions: Scratch,
     workspace: Workspace,
+}
+
+/// What each worker has for itself.
+struct Scratch {
+    /// The task's queries, scaled.
+    queries: Region<f32>,
+    /// The panels of a block.
+    keys: Region<f32>,
+    values: Region<f32>,
+    /// The scores of a group of queries.
+    scores: Region<f32>,
+    /// The weighted sum of the values so far, for each query.
+    results: Region<f32>,
 }
 
 pub(super) fn plan(machine: &'static Machine, op: Attention) -> Result<Box<dyn Plan>> {
@@ -45,21 +64,32 @@ pub(super) fn plan(machine: &'static Machine, op: Attention) -> Result<Box<dyn P
         return Err(unsupported_type(op.q.dtype));
     }
     let kernels = Kernels::new(machine.isa);
-    let mut workspace = Workspace::default();
     let width = op.width.next_multiple_of(kernels.lanes);
-    let queries = op.queries.min(QUERIES);
-    let shapes = [
-        (queries, op.depth),
-        (op.depth, KEYS_STRIDE),
-        (KEYS, width),
-        (queries, KEYS_STRIDE),
-        (queries, width),
-    ];
-    let regions =
-        shapes.map(|(rows, columns)| workspace.per_worker(machine, rows.saturating_mul(columns)));
-    let dots = dot_kernel(machine.isa, op.k.dtype);
-    let keys = right(&op.k, Walk::new(&[op.depth], [&[op.k.strides[3]]]), op.k.strides[1]);
-    Ok(Box::new(AttentionPlan { machine, kernels, dots, keys, op, width, regions, workspace }))
+    let wanted_tasks = (TASKS_PER_THREAD * machine.threads.count()).div_ceil(op.batch * op.heads);
+    let tasks = wanted_tasks.min(op.queries / MIN_QUERIES).max(op.queries.div_ceil(MAX_QUERIES));
+    let queries_in_task = op.queries.div_ceil(tasks).next_multiple_of(ROWS).min(op.queries);
+    let mut workspace = Workspace::default();
+    let mut matrix =
+        |rows: usize, columns| workspace.per_worker(machine, rows.saturating_mul(columns));
+    let regions = Scratch {
+        queries: matrix(queries_in_task, op.depth),
+        keys: matrix(op.depth, KEYS),
+        values: matrix(KEYS, op.width.next_multiple_of(kernels.width(op.width))),
+        scores: matrix(GROUP, KEYS_STRIDE),
+        results: matrix(queries_in_task, width),
+    };
+    Ok(Box::new(AttentionPlan {
+        machine,
+        kernels,
+        dots: dot_kernel(machine.isa, op.k.dtype),
+        keys: right(&op.k, Walk::new(&[op.depth], [&[op.k.strides[3]]]), op.k.strides[1]),
+        values: right(&op.v, Walk::new(&[op.keys], [&[op.v.strides[1]]]), op.v.strides[3]),
+        op,
+        width,
+        queries_in_task,
+        regions,
+        workspace,
+    }))
 }
 
 /// The features at position `at` of a tensor at `base`.
@@ -75,122 +105,141 @@ struct Addresses {
     k: Address,
     v: Address,
     out: Address,
-    lengths: Option<Address>,
     mask: Option<Address>,
     workspace: Address,
 }
 
-/// Consecutive keys or values.
-#[derive(Clone, Copy)]
-struct KeyBlock {
-    first: Line,
-    stride: usize,
-    count: usize,
+/// One head of one sequence, in one launch.
+struct Head {
+    at: Addresses,
+    sequence: usize,
+    index: usize,
+    /// The number of keys that count.
+    length: usize,
 }
 
-impl KeyBlock {
-    /// Row `index`, of `len` elements. Rows are too far apart for the processor to fetch the next.
-    #[inline(always)]
-    fn row(&self, index: usize, len: usize) -> Line {
-        let Line { start, dtype, .. } = self.first;
-        let at = |index: usize| start.add(index * self.stride, dtype);
-        if index + ROWS_AHEAD < self.count {
-            prefetch_run(at(index + ROWS_AHEAD).get::<u8>(), len * dtype.size());
-        }
-        Line { start: at(index), ..self.first }
-    }
+/// The softmax of one query, over the keys so far.
+#[derive(Clone, Copy)]
+struct Running {
+    peak: f32,
+    /// The sum of the weights, each relative to that of the peak.
+    total: f32,
 }
 
 impl AttentionPlan {
-    /// The scores of one query, as dot products with the keys where they lie.
+    /// The keys that a query sees, before any mask.
+    #[inline(always)]
+    fn visible(&self, head: &Head, query: usize) -> Range<usize> {
+        let op = &self.op;
+        let lined_up = query + 1 + head.length;
+        let start = op.window.map_or(0, |window| lined_up.saturating_sub(op.queries + window));
+        start..if op.causal { lined_up.saturating_sub(op.queries) } else { head.length }
+    }
+
+    /// The key or the value at `position`, for a head.
+    fn cached(&self, operand: &Operand, base: Address, head: &Head, position: usize) -> Line {
+        line(
+            operand,
+            base,
+            [head.sequence, position, head.index / (self.op.heads / self.op.groups)],
+        )
+    }
+
+    /// Packs a block of keys, unless the queries are so few that they read them where they lie.
     ///
     /// # Safety
-    /// The query and the keys lie where they are said to.
+    /// The head has these keys.
     #[inline(always)]
-    unsafe fn score_one(&self, query: Line, keys: KeyBlock, scores: &mut [f32]) {
+    unsafe fn key_panels(
+        &self,
+        head: &Head,
+        block: Range<usize>,
+        copy: &mut [f32],
+    ) -> Option<Panels<f32>> {
+        if self.op.queries <= FEW_QUERIES {
+            return None;
+        }
+        let width = self.kernels.width(KEYS);
+        let base = self.cached(&self.op.k, head.at.k, head, 0).start;
+        // SAFETY: the head has these keys.
+        unsafe { self.keys.pack(self.machine.isa, base, 0..self.op.depth, block, copy, width) };
+        let panel_stride = self.op.depth * width;
+        Some(Panels {
+            start: copy.as_ptr(),
+            count: KEYS / width,
+            columns: width,
+            row_stride: width,
+            panel_stride,
+        })
+    }
+
+    /// A block of values as panels: where they lie if a single tile can read them there.
+    ///
+    /// # Safety
+    /// The head has these values.
+    #[inline(always)]
+    unsafe fn value_panels(
+        &self,
+        head: &Head,
+        block: Range<usize>,
+        copy: &mut [f32],
+    ) -> Panels<f32> {
+        let op = &self.op;
+        let columns = self.kernels.width(op.width);
+        let count = op.width.div_ceil(columns);
+        if let Some(row_stride) = self.values.row_stride::<f32>()
+            && op.queries <= ROWS
+            && op.width == self.width
+        {
+            let start = self.cached(&op.v, head.at.v, head, block.start).start.get();
+            return Panels { start, count, columns, row_stride, panel_stride: columns };
+        }
+        let panel_stride = block.len() * columns;
+        let base = self.cached(&op.v, head.at.v, head, 0).start;
+        // SAFETY: the head has these values.
+        unsafe { self.values.pack(self.machine.isa, base, block, 0..op.width, copy, columns) };
+        Panels { start: copy.as_ptr(), count, columns, row_stride: columns, panel_stride }
+    }
+
+    /// The scores of one query, as dot products with the keys from `first` on where they lie.
+    ///
+    /// # Safety
+    /// The head has this query, and a key for each score.
+    #[inline(always)]
+    unsafe fn score_one(&self, head: &Head, query: usize, first: usize, scores: &mut [f32]) {
+        let op = &self.op;
+        let query = line(&op.q, head.at.q, [head.sequence, query, head.index]);
         let query = Factors { start: query.start, stride: 0, step: query.step };
-        let factors =
-            Factors { start: keys.first.start, stride: keys.stride, step: keys.first.step };
-        // SAFETY: the block has `count` keys, of the type and length of the query.
-        unsafe { (self.dots)(query, factors, self.op.depth, &mut scores[..keys.count]) };
-        each(&mut scores[..keys.count], |score| score * self.op.scale as f32);
+        let key = self.cached(&op.k, head.at.k, head, first);
+        let keys = Factors { start: key.start, stride: op.k.strides[1], step: key.step };
+        // SAFETY: the keys have the type and the length of the query.
+        unsafe { (self.dots)(query, keys, op.depth, scores) };
+        each(scores, |score| score * op.scale as f32);
     }
 
-    /// `scores = queries · keys`, by way of the keys' transposed `copy`.
+    /// Applies any soft cap and any mask to the scores of one query, for the keys from `first` on.
     ///
     /// # Safety
-    /// The keys lie where they are said to.
+    /// The head has this query, and a key for each score.
     #[inline(always)]
-    unsafe fn score(&self, queries: &[f32], keys: KeyBlock, copy: &mut [f32], scores: &mut [f32]) {
-        let depth = self.op.depth;
-        // SAFETY: the block has `count` keys of `depth` elements.
-        unsafe {
-            self.keys.gather(
-                self.machine.isa,
-                keys.first.start,
-                0..depth,
-                0..keys.count,
-                copy,
-                KEYS_STRIDE,
-            )
-        };
-        self.kernels.multiply(
-            [queries.len() / depth, keys.count, depth],
-            Strided { data: queries, stride: depth },
-            Strided { data: copy, stride: KEYS_STRIDE },
-            Strided { data: scores, stride: KEYS_STRIDE },
-            false,
-        );
-    }
-
-    /// `results += scores · values`, by way of `copy`.
-    ///
-    /// # Safety
-    /// The values lie where they are said to.
-    #[inline(always)]
-    unsafe fn mix(&self, scores: &[f32], values: KeyBlock, copy: &mut [f32], results: &mut [f32]) {
-        let len = self.op.width;
-        let width = self.width;
-        let shape = [results.len() / width, len, values.count];
-        let Line { start, dtype, step } = values.first;
-        // A single tile reads each value once, so a copy would only add to that.
-        if shape[0] <= ROWS && dtype == DType::F32 && step == 1 && len == width {
-            let b = Strided { data: start.get::<f32>().cast_const(), stride: values.stride };
-            let a = Strided { data: scores.as_ptr(), stride: KEYS_STRIDE };
-            let c = Strided { data: results.as_mut_ptr(), stride: width };
-            // SAFETY: the block has `values.count` rows of `len` elements, which are whole vectors.
-            return unsafe { self.kernels.multiply_raw(shape, a, b, c, true) };
-        }
-        for (index, row) in copy.chunks_mut(width).take(values.count).enumerate() {
-            // SAFETY: the block has `values.count` rows of `len` elements.
-            unsafe { values.row(index, len).read(self.machine.isa, &mut row[..len]) };
-            row[len..].fill(0.0);
-        }
-        self.kernels.multiply(
-            shape,
-            Strided { data: scores, stride: KEYS_STRIDE },
-            Strided { data: copy, stride: width },
-            Strided { data: results, stride: width },
-            true,
-        );
-    }
-
-    /// Applies any soft cap and any mask to the scores of one query.
-    ///
-    /// # Safety
-    /// The mask has an element for each score.
-    #[inline(always)]
-    unsafe fn apply_mask(&self, mask: Option<Line>, scores: &mut [f32]) {
+    unsafe fn apply_mask(
+        &self,
+        head: &Head,
+        query: usize,
+        first: usize,
+        scores: &mut [f32],
+        spare: &mut [f32; KEYS],
+    ) {
         let isa = self.machine.isa;
         if let Some(bound) = self.op.softcap.map(|bound| bound as f32) {
             each(scores, |score| score / bound);
             unary(isa, Unary::Tanh, scores);
             each(scores, |share| share * bound);
         }
-        let Some(mask) = mask else { return };
-        let mut buffer = [0.0; KEYS];
+        let Some((mask, base)) = self.op.mask.as_ref().zip(head.at.mask) else { return };
+        let mask = line(mask, base, [head.sequence, head.index, query]).skip(first);
         // SAFETY: the mask has an element for each score.
-        let values = unsafe { mask.borrow(isa, &mut buffer[..scores.len()]) };
+        let values = unsafe { mask.borrow(isa, &mut spare[..scores.len()]) };
         if mask.dtype == DType::Bool {
             each_with(
                 scores,
@@ -203,94 +252,105 @@ impl AttentionPlan {
         }
     }
 
+    /// Turns the scores of one query into weights, and scales its `results` so far to match them.
+    #[inline(always)]
+    fn weigh(&self, running: &mut Running, scores: &mut [f32], results: &mut [f32]) {
+        let isa = self.machine.isa;
+        let peak = f32::largest(isa, scores).max(running.peak);
+        if peak > running.peak && running.total != 0.0 {
+            let decay = (running.peak - peak).exp();
+            each(results, |x| x * decay);
+            running.total *= decay;
+        }
+        running.peak = peak;
+        // Until some score is finite, there is nothing to measure from.
+        let shift = if peak == f32::NEG_INFINITY { 0.0 } else { peak };
+        running.total += f32::exponentiate(isa, scores, shift);
+    }
+
     /// # Safety
     /// The addresses are those of a launch, and no other thread is `worker` or has these queries.
     #[inline(always)]
-    unsafe fn run(
-        &self,
-        Addresses { q, k, v, out, lengths, mask, workspace }: Addresses,
-        [b, head]: [usize; 2],
-        rows: Range<usize>,
-        worker: usize,
-    ) {
+    unsafe fn run(&self, head: &Head, rows: Range<usize>, worker: usize) {
         let op = &self.op;
         let isa = self.machine.isa;
         let width = self.width;
-        let group = head / (op.heads / op.groups);
-        // SAFETY: the addresses are those of the op's views, and only keys below `op.keys` are
-        // read. This worker alone uses its regions and these queries' results.
-        unsafe {
-            let length = op.lengths.as_ref().zip(lengths).map_or(op.keys, |(operand, lengths)| {
-                let length = lengths.get::<i32>().add(b * operand.strides[0]).read();
-                (length.max(0) as usize).min(op.keys)
-            });
-            let visible = |query: usize| {
-                if op.causal { (query + 1 + length).saturating_sub(op.queries) } else { length }
-            };
-            let first_visible = |query: usize| {
-                op.window
-                    .map_or(0, |window| (query + 1 + length).saturating_sub(op.queries + window))
-            };
-            let [queries, keys, values, scores, results] =
-                self.regions.map(|region| region.slice(workspace, worker));
-            for (query, row) in rows.clone().zip(queries.chunks_mut(op.depth)) {
-                line(&op.q, q, [b, query, head]).read(isa, row);
-                each(row, |x| x * op.scale as f32);
-            }
-            results.fill(0.0);
-            let mut peaks = [f32::NEG_INFINITY; QUERIES];
-            let mut totals = [0.0f32; QUERIES];
+        let Scratch { queries, keys, values, scores, results } = self.regions;
+        // SAFETY: only this worker uses its regions.
+        let [queries, keys, values, scores, results] = [queries, keys, values, scores, results]
+            .map(|it| unsafe { it.slice(head.at.workspace, worker) });
+        for (query, row) in rows.clone().zip(queries.chunks_mut(op.depth)) {
+            // SAFETY: the head has this query.
+            unsafe { line(&op.q, head.at.q, [head.sequence, query, head.index]).read(isa, row) };
+            each(row, |x| x * op.scale as f32);
+        }
+        results.fill(0.0);
+        let mut softmaxes = [Running { peak: f32::NEG_INFINITY, total: 0.0 }; MAX_QUERIES];
+        let mut spare = [0.0; KEYS];
 
-            let start = first_visible(rows.start);
-            for first in (start..visible(rows.end - 1)).step_by(KEYS) {
-                let count = KEYS.min(visible(rows.end - 1) - first);
-                let [k, v] = [(&op.k, k), (&op.v, v)].map(|(operand, base)| KeyBlock {
-                    first: line(operand, base, [b, first, group]),
-                    stride: operand.strides[1],
-                    count,
-                });
-                if op.queries <= FEW_QUERIES {
-                    for (query, scores) in rows.clone().zip(scores.chunks_mut(KEYS_STRIDE)) {
-                        self.score_one(line(&op.q, q, [b, query, head]), k, scores);
-                    }
-                } else {
-                    self.score(&queries[..rows.len() * op.depth], k, keys, scores);
+        // Blocks start at the same keys however the queries are shared out, and so do the sums.
+        let start = self.visible(head, rows.start).start / KEYS * KEYS;
+        let end = self.visible(head, rows.end - 1).end;
+        for first in (start..end).step_by(KEYS) {
+            let block = first..end.min(first + KEYS);
+            // SAFETY: no key past the sequence's length is visible.
+            let (key_panels, value_panels) = unsafe {
+                (
+                    self.key_panels(head, block.clone(), keys),
+                    self.value_panels(head, block.clone(), values),
+                )
+            };
+            for offset in (0..rows.len()).step_by(GROUP) {
+                let group = rows.start + offset..rows.end.min(rows.start + offset + GROUP);
+                let in_block = |key: usize| key.clamp(first, block.end) - first;
+                let count = in_block(self.visible(head, group.end - 1).end);
+                if let Some(panels) = key_panels {
+                    let a =
+                        Strided { data: queries[offset * op.depth..].as_ptr(), stride: op.depth };
+                    let c = Strided { data: scores.as_mut_ptr(), stride: KEYS_STRIDE };
+                    // SAFETY: the regions hold this group, and a block is made of whole panels.
+                    unsafe {
+                        self.kernels.multiply([group.len(), count, op.depth], a, panels, c, false)
+                    };
                 }
-                for (i, query) in rows.clone().enumerate() {
-                    let row = &mut scores[i * KEYS_STRIDE..][..count];
-                    let (seen, hidden) =
-                        row.split_at_mut(visible(query).saturating_sub(first).min(count));
+                for (query, row) in group.clone().zip(scores.chunks_mut(KEYS_STRIDE)) {
+                    let visible = self.visible(head, query);
+                    let (seen, hidden) = row[..count].split_at_mut(in_block(visible.end));
                     hidden.fill(0.0);
-                    if op.alters_scores() {
-                        let mask = op.mask.as_ref().zip(mask);
-                        let mask = mask.map(|(view, base)| line(view, base, [b, head, query]));
-                        self.apply_mask(mask.map(|line| line.skip(first)), seen);
-                        let early = first_visible(query).saturating_sub(first).min(seen.len());
-                        seen[..early].fill(f32::NEG_INFINITY);
+                    // SAFETY: the head has this query and these keys.
+                    unsafe {
+                        if key_panels.is_none() {
+                            self.score_one(head, query, first, seen);
+                        }
+                        self.apply_mask(head, query, first, seen, &mut spare);
                     }
-                    let peak = f32::largest(isa, seen).max(peaks[i]);
-                    // Until some score is finite, there is nothing to measure from.
-                    let shift = if peak == f32::NEG_INFINITY { 0.0 } else { peak };
-                    // The first block has nothing to scale down.
-                    if first > start && peak > peaks[i] {
-                        let decay = (peaks[i] - shift).exp();
-                        each(&mut results[i * width..][..width], |x| x * decay);
-                        totals[i] *= decay;
-                    }
-                    peaks[i] = peak;
-                    totals[i] += f32::exponentiate(isa, seen, shift);
+                    let early = in_block(visible.start).min(seen.len());
+                    seen[..early].fill(f32::NEG_INFINITY);
+                    let index = query - rows.start;
+                    self.weigh(&mut softmaxes[index], seen, &mut results[index * width..][..width]);
                 }
-                self.mix(scores, v, values, &mut results[..rows.len() * width]);
+                let a = Strided { data: scores.as_ptr(), stride: KEYS_STRIDE };
+                let c = Strided { data: results[offset * width..].as_mut_ptr(), stride: width };
+                // SAFETY: the regions hold this group, and the panels these values.
+                unsafe {
+                    self.kernels.multiply([group.len(), op.width, count], a, value_panels, c, true)
+                };
             }
+        }
 
-            for ((query, row), total) in rows.zip(results.chunks_mut(width)).zip(totals) {
-                if total == 0.0 {
-                    row.fill(0.0)
-                } else {
-                    each(row, |x| x * (1.0 / total))
-                }
-                line(&op.out, out, [b, query, head]).write(isa, &row[..op.width]);
+        for ((query, row), Running { total, .. }) in
+            rows.zip(results.chunks_mut(width)).zip(softmaxes)
+        {
+            if total == 0.0 {
+                row.fill(0.0)
+            } else {
+                each(row, |x| x * (1.0 / total))
             }
+            // SAFETY: only this task has this query's result.
+            unsafe {
+                line(&op.out, head.at.out, [head.sequence, query, head.index])
+                    .write(isa, &row[..op.width])
+            };
         }
     }
 }
@@ -306,18 +366,24 @@ impl Plan for AttentionPlan {
         let [q, k, v, out] = [&op.q, &op.k, &op.v, &op.out].map(|it| Address::of(it, arguments));
         let [lengths, mask] =
             [&op.lengths, &op.mask].map(|it| it.as_ref().map(|it| Address::of(it, arguments)));
-        let workspace = Address::workspace(arguments);
-        let addresses = Addresses { q, k, v, out, lengths, mask, workspace };
-        let blocks = op.queries.div_ceil(QUERIES);
-        threads.run(op.batch * op.heads * blocks, &|task, worker| {
-            let first = task % blocks * QUERIES;
-            let at = [task / blocks / op.heads, task / blocks % op.heads];
+        let at = Addresses { q, k, v, out, mask, workspace: Address::workspace(arguments) };
+        let in_head = op.queries.div_ceil(self.queries_in_task);
+        threads.run(op.batch * op.heads * in_head, &|task, worker| {
+            let sequence = task / in_head / op.heads;
+            let length = op.lengths.as_ref().zip(lengths).map_or(op.keys, |(operand, lengths)| {
+                // SAFETY: the host passes a length for each sequence.
+                let length =
+                    unsafe { lengths.get::<i32>().add(sequence * operand.strides[0]).read() };
+                (length.max(0) as usize).min(op.keys)
+            });
+            let head = Head { at, sequence, index: task / in_head % op.heads, length };
+            let first = task % in_head * self.queries_in_task;
             // SAFETY: the host passes views that fit the descriptor, and the workspace that was
             // asked for. Each task has its own queries, and each worker its own regions.
             isa.vectorize(
                 #[inline(always)]
                 || unsafe {
-                    self.run(addresses, at, first..op.queries.min(first + QUERIES), worker)
+                    self.run(&head, first..op.queries.min(first + self.queries_in_task), worker)
                 },
             );
         });

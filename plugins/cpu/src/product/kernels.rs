@@ -93,53 +93,29 @@ impl<T: Tiled> Kernels<T> {
         }
     }
 
-    /// `c (+)= a · b` for small row-major matrices.
-    ///
-    /// The rows of `b` and `c` have room for `n` rounded up to whole vectors.
-    pub fn multiply(
-        &self,
-        [m, n, k]: [usize; 3],
-        a: Strided<&[T]>,
-        b: Strided<&[T]>,
-        c: Strided<&mut [T]>,
-        accumulate: bool,
-    ) {
-        let holds =
-            |len, rows: usize, stride, columns| rows == 0 || (rows - 1) * stride + columns <= len;
-        let padded = n.next_multiple_of(self.lanes);
-        assert!(
-            holds(a.data.len(), m, a.stride, k)
-                && holds(b.data.len(), k, b.stride, padded)
-                && holds(c.data.len(), m, c.stride, padded)
-        );
-        let a = Strided { data: a.data.as_ptr(), stride: a.stride };
-        let b = Strided { data: b.data.as_ptr(), stride: b.stride };
-        let c = Strided { data: c.data.as_mut_ptr(), stride: c.stride };
-        // SAFETY: the assertion above covers all three.
-        unsafe { self.multiply_raw([m, n, k], a, b, c, accumulate) }
-    }
-
-    /// [`Self::multiply`] of matrices that are no slices.
+    /// `c (+)= a · b` for small matrices. Of `b`, it takes as many panels as `n` columns need.
     ///
     /// # Safety
     /// The pointers hold the matrices, with the rows of `b` and `c` rounded up to whole vectors.
-    pub unsafe fn multiply_raw(
+    pub unsafe fn multiply(
         &self,
         [m, n, k]: [usize; 3],
         a: Strided<*const T>,
-        b: Strided<*const T>,
+        b: Panels<T>,
         c: Strided<*mut T>,
         accumulate: bool,
     ) {
         let padded = n.next_multiple_of(self.lanes);
-        let width = self.width(n).max(1);
-        let whole = padded / width;
-        let rest = padded % width;
-        for (first, count, columns) in [(0, whole, width), (whole * width, 1, rest)] {
+        let whole = padded / b.columns;
+        for (first, count, columns) in [(0, whole, b.columns), (whole, 1, padded % b.columns)] {
             if count * columns > 0 {
-                let start = b.data.wrapping_add(first);
-                let b = Panels { start, count, columns, row_stride: b.stride, panel_stride: width };
-                let c = Strided { data: c.data.wrapping_add(first), stride: c.stride };
+                let c = Strided { data: c.data.wrapping_add(first * b.columns), stride: c.stride };
+                let b = Panels {
+                    start: b.start.wrapping_add(first * b.panel_stride),
+                    count,
+                    columns,
+                    ..b
+                };
                 // SAFETY: these panels lie within the padded rows.
                 unsafe { self.run_rows([m, k], a, b, None, c, accumulate) }
             }

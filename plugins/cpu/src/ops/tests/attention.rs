@@ -1,42 +1,68 @@
-use stream_executor_sdk::DType::{F16, F32};
+use stream_executor_sdk::DType::{self, F16, F32};
 use stream_executor_sdk::Descriptor;
 use stream_executor_sdk::ops::Op;
 
-use super::Case;
-use super::Order::{Dense, Padded, Reversed};
+use super::Order::{self, Dense, Padded, Reversed};
+use super::{Case, MACHINES};
 use crate::ops::attention;
+
+const KEYS: usize = 541;
+const DEPTH: usize = 37;
+
+fn attending(queries: usize, width: usize, dtype: DType, order: Order) -> Descriptor {
+    let layout = |rows, features| order.layout(dtype, &[1, rows, 1, features]);
+    Descriptor::new("attention")
+        .read("q", layout(queries, DEPTH))
+        .read("k", layout(KEYS, DEPTH))
+        .read("v", layout(KEYS, width))
+        .write("out", layout(queries, width))
+        .set("scale", 1.0)
+}
+
+fn check(descriptor: Descriptor) {
+    let case = Case::new(descriptor, &[]);
+    let (Op::Attention(op) | Op::MaskedAttention(op)) = case.op() else { unreachable!() };
+    let [q, k, v] = ["q", "k", "v"].map(|name| case.operand(name));
+    let mut expected = Vec::new();
+    for query in 0..op.queries {
+        let lined_up = query + 1 + KEYS - op.queries;
+        let seen = lined_up.saturating_sub(op.window.unwrap_or(KEYS))..if op.causal {
+            lined_up
+        } else {
+            KEYS
+        };
+        let score =
+            |key: usize| (0..DEPTH).map(|i| q(query * DEPTH + i) * k(key * DEPTH + i)).sum::<f64>();
+        let weights: Vec<_> = seen.map(|key| (key, score(key).exp())).collect();
+        let total: f64 = weights.iter().map(|(_, weight)| weight).sum();
+        for feature in 0..op.width {
+            let mixed: f64 =
+                weights.iter().map(|(key, weight)| weight * v(key * op.width + feature)).sum();
+            expected.push(mixed / total);
+        }
+    }
+    case.check(&expected, |machine| attention::plan(machine, op.clone()).unwrap());
+    for pair in MACHINES.chunks(2) {
+        let [alone, shared] =
+            [0, 1].map(|it| case.run(&*attention::plan(&pair[it], op.clone()).unwrap()));
+        assert!(alone == shared, "the result depends on the threads in {}", case.descriptor);
+    }
+}
 
 #[test]
 fn few_queries_and_many_are_right_over_several_blocks_of_keys() {
-    let keys = 141;
-    let depth = 37;
     for (dtype, order, width) in
         [(F32, Padded, 21), (F32, Padded, 80), (F32, Reversed, 21), (F16, Dense, 16)]
     {
-        for queries in [1, 2, 3, 7] {
-            let layout = |rows, features| order.layout(dtype, &[1, rows, 1, features]);
-            let descriptor = Descriptor::new("attention")
-                .read("q", layout(queries, depth))
-                .read("k", layout(keys, depth))
-                .read("v", layout(keys, width))
-                .write("out", layout(queries, width))
-                .set("scale", 1.0);
-            let case = Case::new(descriptor, &[]);
-            let [q, k, v] = ["q", "k", "v"].map(|name| case.operand(name));
-            let element = |at: usize| {
-                let weight = |key: usize| {
-                    (0..depth)
-                        .map(|i| q(at / width * depth + i) * k(key * depth + i))
-                        .sum::<f64>()
-                        .exp()
-                };
-                let mixed: f64 =
-                    (0..keys).map(|key| weight(key) * v(key * width + at % width)).sum();
-                mixed / (0..keys).map(weight).sum::<f64>()
-            };
-            let Op::Attention(op) = case.op() else { unreachable!() };
-            let expected: Vec<_> = (0..queries * width).map(element).collect();
-            case.check(&expected, |machine| attention::plan(machine, op.clone()).unwrap());
+        for queries in [1, 2, 3, 19] {
+            check(attending(queries, width, dtype, order));
         }
     }
+}
+
+#[test]
+fn causal_queries_are_right_over_several_tasks_with_and_without_a_window() {
+    let causal = attending(330, 8, F32, Dense).set("causal", true);
+    check(causal.clone());
+    check(causal.set("window", 70));
 }

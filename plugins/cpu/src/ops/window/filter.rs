@@ -34,7 +34,7 @@ pub(super) fn plan<T: Real>(machine: &'static Machine, op: &Conv) -> Box<dyn Pro
     if sliding.runs_along_rows {
         let columns =
             |operand: &Operand| Columns { operand: operand.index, step: sliding.step_in(operand) };
-        along_runs.out = columns(&op.y);
+        along_runs.out.step = sliding.step_in(&op.y);
         along_runs.c = op.residual.as_ref().map(columns);
         along_runs.bias = op.bias.as_ref().map(|bias| Columns { operand: bias.index, step: 0 });
     }
