@@ -110,7 +110,7 @@ class Architecture:
 
     def export(self, path: Path, traces: bool = False) -> None:
         inputs = self.inputs(2)
-        axes = dict.fromkeys(inputs, dict(enumerate(self.open_axes)))
+        axes = {name: dict(enumerate(self.open_axes)) for name in inputs}
         how = {"dynamic_axes": axes} if traces else {"dynamic_shapes": axes, "verbose": False}
         arguments = tuple(inputs.values())
         torch.onnx.export(

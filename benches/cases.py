@@ -15,7 +15,7 @@ Array = NDArray[Any]
 # Shares of the largest value. f16 keeps 11 bits and bf16 8, and a model rounds to them many times.
 TOLERANCES = {"f32": 2e-4, "f16": 1e-2, "bf16": 3e-2}
 WARMUP = 10
-# The threads of our CPU backend, which each peer gets too.
+# The threads of each side on the CPU.
 THREADS = int(os.environ.get("STREAM_EXECUTOR_CPU_THREADS") or len(os.sched_getaffinity(0)))
 
 

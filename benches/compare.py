@@ -21,7 +21,7 @@ import ml_dtypes  # noqa: F401 - importing it lets NumPy hold bf16
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
-from cases import TOLERANCES, WARMUP, Array, Case
+from cases import THREADS, TOLERANCES, WARMUP, Array, Case
 
 Row = dict[str, Any]
 SUITE = ["resnet", "mobilenet", "efficientnet", "convnext", "vit", "bert-base", "whisper", "unet"]
@@ -33,7 +33,10 @@ BASELINE = "ours with the vendor's libraries"
 def run_ours(options: argparse.Namespace, folder: Path, *arguments: str) -> list[Row]:
     """The lines that the benchmark binary prints. Its disk cache is empty when a run starts."""
     command = [options.binary, *arguments, f"--device={options.device}"]
-    variables = os.environ | {"STREAM_EXECUTOR_CACHE": str(folder / "cache")}
+    variables = os.environ | {
+        "STREAM_EXECUTOR_CACHE": str(folder / "cache"),
+        "STREAM_EXECUTOR_CPU_THREADS": str(THREADS),
+    }
     done = subprocess.run(command, stdout=subprocess.PIPE, env=variables, check=False)
     if done.returncode != 0:
         sys.exit(f"{options.binary} failed with status {done.returncode}")

@@ -15,7 +15,12 @@ QUANTIZED = "minilm-quantized"
 
 
 def onnx_runtime_peer(model: bytes | Path, feed: dict[str, Array]) -> Peer:
+    """It is told the shapes, as we are."""
     options = onnxruntime.SessionOptions()
+    for port in onnxruntime.InferenceSession(model).get_inputs():
+        for name, size in zip(port.shape, feed[port.name].shape, strict=True):
+            if isinstance(name, str):
+                options.add_free_dimension_override_by_name(name, size)
     options.intra_op_num_threads = THREADS
     runtime = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
     return Peer("ONNX Runtime", lambda: runtime.run(None, feed)[0])

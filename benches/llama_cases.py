@@ -21,6 +21,8 @@ PROMPT_TOKENS = 128
 STEPS = 128
 # Ours may be this many times as far from the f32 model as llama.cpp is.
 MAX_DIVERGENCE_RATIO = 1.25
+# Neither may be further than this at each width. A model with a fault is at several nats.
+MAX_DIVERGENCE = {8: 0.02, 4: 1.0}
 TEXT = """A river begins as rain on high ground. The water gathers in small streams, which join one
 another on their way down, and each of them carries a little sand and clay. Where the land is steep
 the river cuts a narrow valley. Where it is flat the river slows, swings from side to side and drops
@@ -34,13 +36,13 @@ Ours = Callable[..., list[dict[str, Any]]]
 
 
 class LlamaCpp:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, flash_attention: bool) -> None:
         self.model = llama_cpp.Llama(
             str(path),
             n_ctx=PROMPT_TOKENS + STEPS,
             n_threads=THREADS,
             n_threads_batch=THREADS,
-            flash_attn=True,
+            flash_attn=flash_attention,
             verbose=False,
         )
 
@@ -50,9 +52,10 @@ class LlamaCpp:
         logits = llama_cpp.llama_get_logits_ith(self.model.ctx, -1)
         return np.ctypeslib.as_array(logits, (self.model.n_vocab(),))
 
-    def logits(self, ids: list[int]) -> Array:
+    def logits(self, prompt: list[int], drawn: list[int]) -> Array:
         self.model.reset()
-        return np.stack([self.read([token]).copy() for token in ids])
+        pieces = [prompt, *([token] for token in drawn)]
+        return np.stack([self.read(piece).copy() for piece in pieces])
 
     def times(self, ids: list[int]) -> dict[str, float]:
         prompts, steps = [], []
@@ -83,7 +86,6 @@ def compare(ours: Ours, rounds: int, folder: Path) -> bool:
     checkpoint = snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"])
     model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
     ids = transformers.AutoTokenizer.from_pretrained(checkpoint).encode(TEXT)[:PROMPT_TOKENS]
-    exact = model(torch.tensor([ids])).logits[0].detach().numpy()
     prompt, logits = folder / "prompt.safetensors", folder / "logits.safetensors"
     save_file({"ids": np.array(ids, np.int32)}, prompt)
 
@@ -91,18 +93,27 @@ def compare(ours: Ours, rounds: int, folder: Path) -> bool:
     for bits in (8, 4):
         print(f"SmolLM2-135M with {bits}-bit weights: {len(ids)} tokens, and {STEPS} steps")
         gguf_export.write(model, bits, folder / f"{bits}.gguf")
-        peer = LlamaCpp(folder / f"{bits}.gguf")
+        peers = [LlamaCpp(folder / f"{bits}.gguf", flash) for flash in (False, True)]
         command = ["llama", checkpoint, f"--prompt={prompt}", f"--bits={bits}", f"--steps={STEPS}"]
         ours(*command, f"--logits={logits}")
-        own = divergence("ours", load_file(logits)["logits"], exact)
-        if own > MAX_DIVERGENCE_RATIO * divergence("llama.cpp", peer.logits(ids), exact):
-            print("  ours DIFFERS: it is further from the f32 model than llama.cpp")
+        found = load_file(logits)
+        drawn = found["ids"][:-1].tolist()
+        exact = model(torch.tensor([ids + drawn])).logits[0, len(ids) - 1 :].detach().numpy()
+        own = divergence("ours", found["logits"], exact)
+        theirs = divergence("llama.cpp", peers[0].logits(ids, drawn), exact)
+        limit = MAX_DIVERGENCE[bits]
+        if not (own <= MAX_DIVERGENCE_RATIO * theirs and own <= limit and theirs <= limit):
+            print("  the logits DIFFER from those of the f32 model")
             are_close = False
 
-        turns = [(ours(*command)[0], peer.times(ids)) for _ in range(rounds)]
+        turns = [[ours(*command)[0], *(peer.times(ids) for peer in peers)] for _ in range(rounds)]
         for key in ("prompt_ms", "step_ms"):
-            own_ms, peer_ms = (median(turn[side][key] for turn in turns) for side in (0, 1))
-            ratios = [own_turn[key] / peer_turn[key] for own_turn, peer_turn in turns]
+            own_times, *of_peers = zip(
+                *([side[key] for side in turn] for turn in turns), strict=True
+            )
+            peer_times = min(of_peers, key=median)
+            own_ms, peer_ms = median(own_times), median(peer_times)
+            ratios = [a / b for a, b in zip(own_times, peer_times, strict=True)]
             spread = f"({min(ratios):.3f} to {max(ratios):.3f})"
             print(f"  {key}: ours {own_ms:.2f}, llama.cpp {peer_ms:.2f};", end=" ")
             print(f"ratio {median(ratios):.3f} {spread}", flush=True)

@@ -9,7 +9,7 @@ mod support {
 }
 
 use std::fs;
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, BufRead, IsTerminal, Write};
 use std::num::NonZeroUsize;
 use std::process::ExitCode;
 use std::time::Instant;
@@ -18,16 +18,13 @@ use anyhow::{Context, Error, Result, ensure};
 use clap::Parser;
 use stream_executor::{DType, Kind, Registry, Tensors};
 use stream_executor_examples::command::{exit_code, float_type};
-use stream_executor_examples::decoder::Decoder;
+use stream_executor_examples::decoder::{CHUNKS, Decoder};
 use stream_executor_examples::llama::{Llama, Settings};
 use stream_executor_examples::quantize::Bits;
 use stream_executor_examples::sampling::Sampling;
 use support::conversation::{ChatFormat, Message};
 use support::hub;
 use tokenizers::Tokenizer;
-
-/// The numbers of tokens that are read at once: of a short turn, and of each piece of a long one.
-const CHUNKS: [usize; 2] = [24, 96];
 
 /// Chats with a language model. Each line of standard input is one turn
 #[derive(Parser)]
@@ -77,17 +74,24 @@ fn main() -> ExitCode {
 fn run(options: &Options) -> Result<()> {
     let mut chat = Chat::start(options)?;
     if let Some(question) = &options.question {
-        return chat.answer(question);
+        let prompt = chat.ask(question)?;
+        return chat.answer(&prompt);
     }
-    let mut lines = io::stdin().lines();
+    let mut lines = io::stdin().lock().split(b'\n');
     loop {
         if io::stdin().is_terminal() {
             eprint!("> ");
         }
         let Some(line) = lines.next() else { return Ok(()) };
         let line = line.context("cannot read standard input")?;
-        if !line.trim().is_empty() {
-            chat.answer(line.trim())?;
+        let line = String::from_utf8_lossy(&line);
+        let question = line.trim_start_matches('\u{feff}').trim();
+        if question.is_empty() {
+            continue;
+        }
+        match chat.ask(question) {
+            Ok(prompt) => chat.answer(&prompt)?,
+            Err(error) => eprintln!("error: {error:#}"),
         }
     }
 }
@@ -113,10 +117,10 @@ impl Chat {
         let fetch = |file| hub::fetch(&options.model, file);
         let model = Llama::from_config(&fs::read_to_string(fetch("config.json")?)?)
             .with_context(|| format!("cannot use {} as a Llama", options.model))?;
-        let format: ChatFormat = serde_json::from_str(&fs::read_to_string(fetch(
-            "tokenizer_config.json",
-        )?)?)
-        .context("tokenizer_config.json has no chat format; choose an instruction-tuned model")?;
+        let format =
+            ChatFormat::new(&fs::read_to_string(fetch("tokenizer_config.json")?)?, || {
+                Ok(fs::read_to_string(fetch("chat_template.jinja")?)?)
+            })?;
         let tokenizer = Tokenizer::from_file(fetch("tokenizer.json")?).map_err(Error::from_boxed);
         let tokenizer = tokenizer.context("cannot read tokenizer.json")?;
         let end_of_turn = tokenizer.token_to_id(format.end_of_turn());
@@ -130,7 +134,8 @@ impl Chat {
             sampling: Sampling { temperature, top_k: options.top_k.get(), top_p, seed },
         };
         let device = Registry::discover()?.open_for(&options.device, &[Kind::BLAS, Kind::DNN])?;
-        let weights = model.weights(&Tensors::open(fetch(hub::WEIGHTS)?)?, options.bits)?;
+        let checkpoint = fetch(hub::WEIGHTS).context("the weights have to be in one file")?;
+        let weights = model.weights(&Tensors::open(checkpoint)?, options.bits)?;
         eprintln!("{} in {} on {device}", options.model, options.dtype);
         let system = options.system.clone().map(|content| Message { role: "system", content });
         Ok(Self {
@@ -144,27 +149,44 @@ impl Chat {
         })
     }
 
-    /// The tokens of the chat so far. The oldest turns are forgotten if an answer would not fit.
-    fn prompt(&mut self) -> Result<Vec<i32>> {
+    /// Adds a question, and gives the tokens of the chat. The oldest turns are forgotten if an
+    /// answer would not fit. After an error the chat is as it was.
+    fn ask(&mut self, question: &str) -> Result<Vec<i32>> {
+        let mut messages = self.messages.clone();
+        messages.push(Message { role: "user", content: question.to_owned() });
         let room = self.context - self.max_answer.min(self.context / 2);
-        let oldest = usize::from(self.messages[0].role == "system");
-        loop {
-            let text = self.format.render(&self.messages)?;
-            let encoding = self.tokenizer.encode(text, false).map_err(Error::from_boxed)?;
-            if encoding.len() <= room || self.messages.len() == oldest + 1 {
-                return Ok(encoding.get_ids().iter().map(|id| id.cast_signed()).collect());
-            }
-            eprintln!("note: the chat is too long for --context, so its oldest turn is forgotten");
-            self.messages.drain(oldest..oldest + 2);
+        let oldest = usize::from(messages[0].role == "system");
+        let mut ids = self.encode(&messages)?;
+        while ids.len() > room && messages.len() > oldest + 1 {
+            messages.drain(oldest..oldest + 2);
+            ids = self.encode(&messages)?;
         }
+        let (needed, context) = (ids.len(), self.context);
+        ensure!(
+            needed < context,
+            "the question takes {needed} tokens, and --context is {context}; raise that, or ask less"
+        );
+        if messages.len() <= self.messages.len() {
+            eprintln!(
+                "note: the chat is too long for --context, so its oldest turns are forgotten"
+            );
+        }
+        self.messages = messages;
+        Ok(ids)
+    }
+
+    fn encode(&self, messages: &[Message]) -> Result<Vec<i32>> {
+        let encoding = self
+            .tokenizer
+            .encode(self.format.render(messages)?, false)
+            .map_err(Error::from_boxed)?;
+        Ok(encoding.get_ids().iter().map(|id| id.cast_signed()).collect())
     }
 
     /// Prints the answer as it comes.
-    fn answer(&mut self, question: &str) -> Result<()> {
-        self.messages.push(Message { role: "user", content: question.to_owned() });
-        let prompt = self.prompt()?;
+    fn answer(&mut self, prompt: &[i32]) -> Result<()> {
         let start = Instant::now();
-        let mut next = Some(self.decoder.read(&prompt).context("cannot read the question")?);
+        let mut next = Some(self.decoder.read(prompt)?);
         let waited = start.elapsed();
 
         // A character may span tokens, so the stream holds text back until it is whole.

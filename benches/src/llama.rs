@@ -9,7 +9,7 @@ use clap::Args;
 use serde_json::json;
 use stream_executor::{DType, Device, Tensor, Tensors};
 use stream_executor_examples::command::float_type;
-use stream_executor_examples::decoder::Decoder;
+use stream_executor_examples::decoder::{CHUNKS, Decoder};
 use stream_executor_examples::llama::{Llama, Settings};
 use stream_executor_examples::quantize::Bits;
 use stream_executor_examples::sampling::Sampling;
@@ -32,7 +32,7 @@ pub struct Checkpoint {
     /// The tokens to decode after the prompt
     #[arg(long, value_name = "N", default_value = "128")]
     steps: NonZeroUsize,
-    /// Time nothing, and write the `logits` after each token of the prompt to this file
+    /// Time nothing. Draw the tokens at random, and write their `ids` and `logits` to this file
     #[arg(long, value_name = "FILE")]
     logits: Option<PathBuf>,
 }
@@ -46,21 +46,23 @@ impl Checkpoint {
         let prompt = Tensors::open(&self.prompt)?.get("ids")?.to_vec::<i32>()?;
         ensure!(!prompt.is_empty(), "the prompt is empty");
         let capacity = prompt.len() + self.steps.get();
-        let settings =
-            Settings { dtype: self.dtype, bits: self.bits, capacity, sampling: Sampling::GREEDY };
+        let drawing = Sampling { temperature: 1.0, top_k: 40, top_p: 1.0, seed: 0 };
+        let sampling = if self.logits.is_some() { drawing } else { Sampling::GREEDY };
+        let settings = Settings { dtype: self.dtype, bits: self.bits, capacity, sampling };
+        let mut decoder = Decoder::new(&model, &settings, &CHUNKS, device, &weights)?;
 
         if let Some(path) = &self.logits {
-            let mut decoder = Decoder::new(&model, &settings, &[1], device, &weights)?;
-            let mut logits = Vec::new();
-            for length in 1..=prompt.len() {
-                decoder.read(&prompt[..length])?;
+            let mut ids = vec![decoder.read(&prompt)?];
+            let mut logits = decoder.logits()?;
+            while let Some(token) = decoder.step()? {
+                ids.push(token);
                 logits.extend(decoder.logits()?);
             }
-            let logits = Tensor::new([prompt.len(), model.vocab_size], &logits)?;
-            return Ok(Tensors::from_iter([("logits", logits)]).save(path)?);
+            let logits = Tensor::new([ids.len(), model.vocab_size], &logits)?;
+            let ids = Tensor::new([ids.len()], &ids)?;
+            return Ok(Tensors::from_iter([("ids", ids), ("logits", logits)]).save(path)?);
         }
 
-        let mut decoder = Decoder::new(&model, &settings, &[prompt.len()], device, &weights)?;
         let mut prompt_times = Vec::new();
         let mut step_times = Vec::new();
         for _ in 0..RUNS {

@@ -6,6 +6,9 @@ use stream_executor::{Buffer, DType, Device, Executable, Stream, Tensors};
 
 use crate::llama::{Llama, Settings};
 
+/// The numbers of tokens that a prompt is read in: of a short piece, and of a long one.
+pub const CHUNKS: [usize; 2] = [16, 64];
+
 /// Programs that share the model's weights and the cache of one text.
 #[derive(Debug)]
 pub struct Decoder {
@@ -73,9 +76,9 @@ impl Decoder {
         self.text.truncate(shared.min(text.len() - 1));
         while self.text.len() < text.len() {
             let rest = &text[self.text.len()..];
-            let too_short = self.readers.partition_point(|reader| reader.tokens < rest.len());
-            let longest = self.readers.len() - 1;
-            let Reader { tokens, executable } = &mut self.readers[too_short.min(longest)];
+            // The longest reader that is mostly filled, or else the shortest.
+            let filled = self.readers.partition_point(|reader| 3 * reader.tokens < 4 * rest.len());
+            let Reader { tokens, executable } = &mut self.readers[filled.saturating_sub(1)];
             let piece = &rest[..rest.len().min(*tokens)];
             let mut ids = piece.to_vec();
             ids.resize(*tokens, 0);

@@ -7,6 +7,7 @@ use std::f64::consts::TAU;
 
 use anyhow::{Result, bail, ensure};
 use serde::Deserialize;
+use serde_json::json;
 use stream_executor::DType::{self, F32, I32};
 use stream_executor::program::RotaryPairs;
 use stream_executor::{Program, ProgramBuilder, Tensor, Tensors, Value};
@@ -31,9 +32,18 @@ pub struct Llama {
     pub head_dim: Option<usize>,
     pub max_position_embeddings: usize,
     pub rms_norm_eps: f64,
-    pub rope_theta: f64,
-    pub rope_scaling: Option<RopeScaling>,
+    pub rope_parameters: Rope,
     pub tie_word_embeddings: bool,
+}
+
+/// The rotary embedding.
+#[derive(Clone, Copy, Debug, Deserialize)]
+pub struct Rope {
+    /// The last pair of features turns about this many times slower than the first.
+    pub rope_theta: f64,
+    /// How the pairs are slowed further.
+    #[serde(flatten)]
+    pub scaling: RopeScaling,
 }
 
 /// How the rotary embedding is stretched over more positions than it was first trained on.
@@ -41,6 +51,8 @@ pub struct Llama {
 #[serde(tag = "rope_type", rename_all = "lowercase")]
 #[allow(missing_docs, reason = "the fields are those of `transformers.LlamaConfig`")]
 pub enum RopeScaling {
+    /// It is not.
+    Default,
     /// Slow pairs are slowed by `factor`, fast ones are kept, and those between are blended.
     Llama3 {
         factor: f64,
@@ -78,13 +90,26 @@ fn in_layer(layer: usize, part: &str) -> String {
 impl Llama {
     /// Reads a `config.json`.
     pub fn from_config(json: &str) -> Result<Self> {
-        let config: serde_json::Value = serde_json::from_str(json)?;
+        let mut config: serde_json::Value = serde_json::from_str(json)?;
         for (field, expected) in [("model_type", "llama"), ("hidden_act", "silu")] {
             ensure!(config[field] == expected, "`{field}` is {}, not {expected:?}", config[field]);
         }
         for field in ["attention_bias", "mlp_bias"] {
             ensure!(config[field] != true, "`{field}` is set, and biases are not implemented");
         }
+        // Before version 5, transformers spread the rotary embedding over two fields.
+        if config["rope_parameters"].is_null() {
+            let scaling = config["rope_scaling"].as_object().cloned();
+            let mut rope = scaling.map_or(json!({"rope_type": "default"}), Into::into);
+            rope["rope_theta"] = config["rope_theta"].clone();
+            config["rope_parameters"] = rope;
+        }
+        let rope = &config["rope_parameters"];
+        let is_known = rope["rope_type"] == "default" || rope["rope_type"] == "llama3";
+        ensure!(
+            is_known,
+            "the rotary embedding is {rope}, and only llama3's scaling is implemented"
+        );
         let model = Self::deserialize(config)?;
         ensure!(model.num_attention_heads > 0, "`num_attention_heads` is 0");
         Ok(model)
@@ -98,13 +123,13 @@ impl Llama {
     fn frequencies(&self) -> Vec<f32> {
         let pairs = self.head_size() / 2;
         let frequency = |pair: usize| {
-            let plain = self.rope_theta.powf(-(pair as f64) / pairs as f64);
-            let Some(RopeScaling::Llama3 {
+            let plain = self.rope_parameters.rope_theta.powf(-(pair as f64) / pairs as f64);
+            let RopeScaling::Llama3 {
                 factor,
                 low_freq_factor,
                 high_freq_factor,
                 original_max_position_embeddings,
-            }) = self.rope_scaling
+            } = self.rope_parameters.scaling
             else {
                 return plain;
             };

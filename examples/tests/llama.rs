@@ -150,3 +150,30 @@ fn tokens_are_drawn_as_often_as_the_settings_say() -> Result<()> {
     assert_ne!(shares(plain)?, shares(Sampling { seed: 1, ..plain })?);
     Ok(())
 }
+
+#[test]
+fn a_tied_model_with_scaled_rotation_gives_the_logits_of_transformers() -> Result<()> {
+    // From `transformers.LlamaForCausalLM` in `f64`, with the weights below.
+    const EXPECTED: [f32; 8] =
+        [-1.0209, -0.0428, -0.7380, -0.0148, 0.0824, 1.2727, -1.5252, 1.3573];
+    let scaling = r#"{"rope_type": "llama3", "factor": 8, "low_freq_factor": 1,
+        "high_freq_factor": 4, "original_max_position_embeddings": 32}"#;
+    let model = Llama::from_config(&CONFIG.replace("null", scaling).replace("false", "true"))?;
+    let mut checkpoint = checkpoint()?;
+    for name in checkpoint.clone().names() {
+        let shape = checkpoint.get(name)?.shape().to_vec();
+        let seed: usize = name.bytes().map(usize::from).sum();
+        let centre = if shape.len() == 1 { 1.0 } else { 0.0 };
+        let weight =
+            |i: usize| centre + 0.5 * (((31 * i * i + seed * i + seed) % 199) as f32 / 199.0 - 0.5);
+        let weights: Vec<_> = (0..shape.iter().product()).map(weight).collect();
+        checkpoint.insert(name, Tensor::new(shape, &weights)?);
+    }
+    let settings = Settings { dtype: F32, bits: None, capacity: 14, sampling: Sampling::GREEDY };
+    let mut decoder =
+        Decoder::new(&model, &settings, &[4], &cpu()?, &model.weights(&checkpoint, None)?)?;
+    decoder.read(&TEXT)?;
+    let logits = decoder.logits()?;
+    assert!(distance(&logits[..8], &EXPECTED) < 2e-4, "{logits:?}");
+    Ok(())
+}

@@ -72,7 +72,7 @@ fn run(program: &Program, options: Options) -> (Vec<u8>, usize) {
 }
 
 #[test]
-fn each_product_of_the_cpu_takes_any_map_and_changes_no_bit() {
+fn each_product_of_the_cpu_takes_any_map_and_changes_no_result() {
     for (index, product) in PRODUCTS.iter().enumerate() {
         for dtype in [F16, F32, F64] {
             for expr in ["min(max(x, -0.1), 0.3)", "x * tanh(row) + index(0) * x"] {
@@ -108,4 +108,24 @@ fn a_host_cannot_write_an_epilogue() {
     let gemm = Descriptor::new("gemm").read("a", square.clone()).read("b", square.clone());
     let gemm = gemm.write("out", square).set("epilogue", "result").set("epilogue_shape", [4, 4]);
     assert_eq!(cpu().blas().unwrap().plan(&gemm).unwrap_err().code(), "invalid-program");
+}
+
+#[test]
+fn scaled_weights_that_overflow_are_noticed_even_if_a_product_makes_them() {
+    let p = ProgramBuilder::new();
+    let weights = p.constant("a", F16, [8, 2]).matmul(p.constant("b", F16, [2, 8])).emit();
+    p.output("y", p.input("x", F16, [4, 8]).matmul(weights).emit() * p.constant("scale", F16, [8]));
+    let filled = |name, shape: &[usize], value: f32| {
+        (name, Tensor::new(shape, &vec![value; shape.iter().product()]).unwrap())
+    };
+    let data = Tensors::from_iter([
+        filled("a", &[8, 2], 10.0),
+        filled("b", &[2, 8], 10.0),
+        filled("scale", &[8], 1024.0),
+        filled("x", &[4, 8], 1.0 / 1024.0),
+    ]);
+    let mut harness = Harness::new(&p.build().unwrap(), &cpu(), &data).unwrap();
+    harness.run().unwrap();
+    let y = harness.outputs().unwrap().get("y").unwrap().convert(F32).unwrap();
+    assert_eq!(y.to_vec::<f32>().unwrap(), [1600.0; 32]);
 }

@@ -117,6 +117,9 @@ def quantized_weights():
     operands = (floats(1, 32), stored(integers(np.uint8, (n, 2, 8))), stored(scales(n, 2)))
     sizes = {"K": 32, "N": n, "bits": 4, "block_size": 16}
     yield case("MatMulNBits", *operands, stored(floats(n, 2) + 8), None, stored(floats(n)), **sizes)
+    # Whole numbers up to 127 in each block lose nothing when they are rounded to 8 bits.
+    whole = np.float32([[127, *range(-7, 8), -127, *range(15)]])
+    yield case("MatMulNBits", whole, *operands[1:], accuracy_level=4, **sizes)
 
     indices = np.int64([[0, 4], [-1, 2]])
     for bits, has_zeros in itertools.product((4, 8), BOTH):

@@ -173,8 +173,8 @@ typedef struct se_library {
    * no choice is kept on disk. */
   const char *version;
 
-  /* The next four are for collectives, and otherwise NULL. As it is opened, a library is a group of one.
-   * The launches of all plans of one group never overlap on the device. */
+  /* The next four are for collectives, and otherwise NULL. As it is opened, a library is a group
+   * of one. The launches of all plans of one group never overlap on the device. */
 
   /* Writes the SE_GROUP_ID_BYTES that name a new group. */
   se_status (*create_group)(void *self, uint8_t *id, se_sink errors);
@@ -186,7 +186,9 @@ typedef struct se_library {
   /* Makes this replica's collectives end soon, and fail from then on. It does not block. */
   se_status (*abort_group)(void *self, se_sink errors);
 
-  /* Not 0 if a product may have the attribute "epilogue". No other library ever gets that. */
+  /* Not 0 if the library takes a product with any map after it. The attribute "epilogue" is then
+   * the map's expression, in which "result" is an element of the dense "out", and "epilogue_shape"
+   * is its shape. Its other inputs are the last operands, named "inputs.NAME". */
   int32_t takes_epilogues;
 } se_library;
 

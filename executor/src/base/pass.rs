@@ -36,7 +36,7 @@ pub enum Pass {
     Activations,
     /// Makes one `gemm` of those that multiply the same matrix by constant weights.
     ProductMerging,
-    /// Has a product apply any other `map` after it, if its library can.
+    /// Has a product apply the whole `map` after it, if its library takes such epilogues.
     Epilogues,
 }
 

@@ -309,6 +309,11 @@ impl Draft {
         Self { tolerance: Tolerance::Exact, ..self }
     }
 
+    /// A `quantized_gemm` that may round its left factor.
+    pub fn in_bytes(self) -> Self {
+        Self { tolerance: Tolerance::Bytes, ..self.fast() }
+    }
+
     pub fn fast(self) -> Self {
         Self { tolerance: Tolerance::Fast, ..self }.set("precision", "fast")
     }

@@ -15,6 +15,8 @@ pub(crate) enum Tolerance {
     OfType,
     /// What the 10-bit mantissa of `precision: fast` explains.
     Fast,
+    /// What rounding a factor to 8 bits explains, as a fast `quantized_gemm` may.
+    Bytes,
 }
 
 impl Tolerance {
@@ -32,6 +34,8 @@ impl Tolerance {
         match self {
             Self::Exact => Ok(0.0),
             Self::Fast => Self::OfType.share(DType::F16),
+            // A `bf16` has 8 bits too.
+            Self::Bytes => Self::OfType.share(DType::Bf16),
             Self::OfType => match dtype {
                 DType::F16 => Ok(4e-3),
                 DType::Bf16 => Ok(3e-2),

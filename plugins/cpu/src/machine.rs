@@ -90,7 +90,8 @@ impl Isa {
 /// cores.
 pub(crate) struct Machine {
     pub isa: Isa,
-    /// Whether integer products use VNNI. Only the portable vectors can do so on any processor.
+    /// Whether integer products use VNNI. The processor has it, unless `isa` is `Portable`,
+    /// whose vectors only imitate it for the tests.
     pub has_vnni: bool,
     pub threads: Threads,
 }

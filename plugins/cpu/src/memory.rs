@@ -83,6 +83,17 @@ impl<T> Region<T> {
         workspace.add(self.offset + worker * self.stride, DType::U8)
     }
 
+    /// One row of a shared region whose rows are `len` long.
+    ///
+    /// # Safety
+    /// `workspace` is the one that this region is part of. It has that row, and nothing else uses it.
+    #[inline(always)]
+    pub unsafe fn row<'a>(&self, workspace: Address, row: usize, len: usize) -> &'a mut [T] {
+        let start = self.address(workspace, 0).get::<T>().wrapping_add(row * len);
+        // SAFETY: the row lies inside the region, and only the caller uses it.
+        unsafe { std::slice::from_raw_parts_mut(start, len) }
+    }
+
     /// The rows from `first` on, of a shared region whose rows are `stride` long.
     #[inline(always)]
     pub fn rows_from(&self, workspace: Address, first: usize, stride: usize) -> Strided<*const T> {

@@ -10,6 +10,7 @@ use crate::program::Role::{Output, State, Temp};
 pub(super) fn add(cases: &mut Drafts) {
     for dtype in [F16, F32] {
         cases.add("program/reused-temporaries", layers(dtype));
+        cases.add("program/epilogues", epilogues(dtype));
     }
     cases.add("program/decode-with-state", decode());
     cases.add("program/spectrum", spectrum());
@@ -83,4 +84,25 @@ fn spectrum() -> Draft {
         .then(json!({"op": "map", "inputs": {"re": part(0), "im": part(1)}, "out": "power"}))
         .set("expr", "re * re + im * im")
         .then(json!({"op": "gemm", "a": "power", "b": "filters", "out": "bands"}))
+}
+
+/// Products that are each followed by a map, which a library may take as an epilogue.
+fn epilogues(dtype: DType) -> Draft {
+    let image = || arg(dtype, &[2, 5, 6, 16]);
+    let as_rows = json!({"buffer": "clamped", "shape": [60, 16]});
+    let as_image = json!({"buffer": "rows", "shape": [2, 5, 6, 16]});
+    let gated = json!({"x": as_image, "gate": "gate"});
+    Draft::new()
+        .declare("x", image())
+        .declare("filters", arg(dtype, &[16, 3, 3, 16]).range(-0.2, 0.2).constant())
+        .declare("w", arg(dtype, &[16, 16]).constant())
+        .declare("gate", arg(dtype, &[2, 1, 1, 16]))
+        .declare("sums", image().role(Temp))
+        .declare("rows", arg(dtype, &[60, 16]).role(Temp))
+        .declare("clamped", image().role(Output))
+        .declare("y", image().role(Output))
+        .then(json!({"op": "conv", "x": "x", "w": "filters", "out": "sums", "padding": [[1, 1], [1, 1]]}))
+        .then(json!({"op": "map", "expr": "min(max(x, -0.5), 1)", "inputs": {"x": "sums"}, "out": "clamped"}))
+        .then(json!({"op": "gemm", "a": as_rows, "b": "w", "out": "rows"}))
+        .then(json!({"op": "map", "expr": "x * gate + index(2) / 4", "inputs": gated, "out": "y"}))
 }

@@ -28,6 +28,8 @@ pub(super) fn add(cases: &mut Drafts) {
         "quantized_gemm/8-bits",
         wide.read("zero_points", arg(Bf16, &[17, 3]).range(100.0, 150.0)),
     );
+    cases.add("quantized_gemm/4-bits-fast", quantized(F32, [7, 40, 200], 4, 32).in_bytes());
+    cases.add("quantized_gemm/8-bits-fast", quantized(F16, [1, 70, 100], 8, 16).in_bytes());
     let views = quantized(F32, [3, 5, 32], 8, 8).vary_all(|it| it.transposed().misaligned());
     cases.add("quantized_gemm/views", views);
     cases.add("quantized_gemm/empty-sum", quantized(F32, [2, 3, 0], 4, 8).per_column("bias"));

@@ -1,4 +1,4 @@
-//! Hands a product the whole `map` after it, as a [`Fused`] op. No bit of the result changes.
+//! Hands a product the whole `map` after it, as a [`Fused`] op. No rounding changes.
 //!
 //! This pass runs last. The others know only the epilogues that the program format has.
 
@@ -15,8 +15,14 @@ use crate::{Kind, Pass, Result};
 pub(super) fn run(graph: &mut Graph<'_>, takes_epilogues: impl Fn(&Kind) -> bool) -> Result<()> {
     merge_pairs(graph, Pass::Epilogues, |graph, pair, read| {
         let op = Fused::PRODUCTS.iter().find(|op| pair.producer.is_op(op))?;
-        let is_free = pair.producer.attribute(Fused::EXPRESSION).is_none();
-        if is_free && read.is_dense() && takes_epilogues(&Schema::of(op).ok()?.kind) {
+        let has_epilogue = pair.producer.attribute(Fused::EXPRESSION).is_some();
+        // A helper stays on its own, since initialize may have to check its result for overflow.
+        let is_helper = pair.consumer.helps.is_some();
+        if !has_epilogue
+            && !is_helper
+            && read.is_dense()
+            && takes_epilogues(&Schema::of(op).ok()?.kind)
+        {
             merge(graph, pair)
         } else {
             None

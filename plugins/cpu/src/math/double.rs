@@ -79,8 +79,22 @@ impl<T: Real, const FMA: bool> Functions<T, FMA> {
                 }
             };
         }
-        let has_large_angle =
-            |values: &[T]| values.iter().fold(false, |any, x| any | (x.to_f64().abs() > MAX_ANGLE));
+        // The slice decides only how fast a result comes, and never what it is.
+        macro_rules! of_angle {
+            ($x:ident => $of_large:expr, [$sin:pat, $cos:pat] => $result:expr) => {
+                if values.iter().fold(false, |any, x| any | (x.to_f64().abs() > MAX_ANGLE)) {
+                    apply!($x => {
+                        let [$sin, $cos] = Self::sin_and_cos($x);
+                        if $x.abs() > MAX_ANGLE { $of_large } else { $result }
+                    })
+                } else {
+                    apply!($x => {
+                        let [$sin, $cos] = Self::sin_and_cos($x);
+                        $result
+                    })
+                }
+            };
+        }
         match operation {
             Unary::Exp => apply!(x => Self::exp(x)),
             Unary::Expm1 => apply!(x => Self::expm1(x)),
@@ -96,15 +110,9 @@ impl<T: Real, const FMA: bool> Functions<T, FMA> {
             }
             Unary::Erf => apply!(x => libm::erf(x)),
             Unary::Gelu => apply!(x => x * 0.5 * libm::erfc(-x * FRAC_1_SQRT_2)),
-            Unary::Sin if has_large_angle(values) => apply!(x => x.sin()),
-            Unary::Cos if has_large_angle(values) => apply!(x => x.cos()),
-            Unary::Tan if has_large_angle(values) => apply!(x => x.tan()),
-            Unary::Sin => apply!(x => Self::sin_and_cos(x)[0]),
-            Unary::Cos => apply!(x => Self::sin_and_cos(x)[1]),
-            Unary::Tan => apply!(x => {
-                let [sin, cos] = Self::sin_and_cos(x);
-                sin / cos
-            }),
+            Unary::Sin => of_angle!(x => x.sin(), [sin, _] => sin),
+            Unary::Cos => of_angle!(x => x.cos(), [_, cos] => cos),
+            Unary::Tan => of_angle!(x => x.tan(), [sin, cos] => sin / cos),
             _ => return false,
         }
         true
@@ -112,9 +120,17 @@ impl<T: Real, const FMA: bool> Functions<T, FMA> {
 
     #[inline(always)]
     fn pow(bases: &mut [T], exponents: &[T]) {
-        let all = |values: &[T], holds: fn(f64) -> bool| {
-            values.iter().fold(true, |all, x| all & holds(x.to_f64()))
-        };
+        // `exp(b·log(a))` magnifies the error of the logarithm, so it is accurate enough only for `f32`.
+        let is_ordinary =
+            |a: f64, b: f64| Self::IS_SINGLE & (a > 0.0) & a.is_finite() & b.is_finite();
+        macro_rules! all {
+            ($a:pat, $b:pat => $holds:expr) => {
+                bases.iter().zip(exponents).fold(true, |all, (base, exponent)| {
+                    let ($a, $b) = (base.to_f64(), exponent.to_f64());
+                    all & $holds
+                })
+            };
+        }
         macro_rules! apply {
             ($a:ident, $b:pat => $result:expr) => {
                 for (base, exponent) in bases.iter_mut().zip(exponents) {
@@ -123,19 +139,20 @@ impl<T: Real, const FMA: bool> Functions<T, FMA> {
                 }
             };
         }
-        if all(exponents, |b| b == 2.0) {
+        // The first three loops are the last one, for slices that take only one of its branches.
+        if all!(_, b => b == 2.0) {
             apply!(a, _ => a * a);
-        } else if all(exponents, |b| b == 3.0) {
+        } else if all!(_, b => b == 3.0) {
             apply!(a, _ => a * a * a);
-        } else if Self::IS_SINGLE
-            && all(bases, |a| a > 0.0)
-            && all(bases, f64::is_finite)
-            && all(exponents, f64::is_finite)
-        {
-            // The product magnifies the logarithm's error, which leaves enough only for `f32`.
+        } else if all!(a, b => is_ordinary(a, b) & (b != 2.0) & (b != 3.0)) {
             apply!(a, b => Self::exp(b * Self::log(a)));
         } else {
-            apply!(a, b => a.powf(b));
+            apply!(a, b => match b {
+                2.0 => a * a,
+                3.0 => a * a * a,
+                _ if is_ordinary(a, b) => Self::exp(b * Self::log(a)),
+                _ => a.powf(b),
+            });
         }
     }
 

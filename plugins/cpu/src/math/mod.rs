@@ -1,4 +1,4 @@
-//! Transcendental functions of whole slices, without branches or calls, so that they run in vectors.
+//! Transcendental functions of whole slices, written so that ordinary arguments run in vectors.
 
 pub(crate) mod double;
 mod lanes;

@@ -181,9 +181,9 @@ fn exp<V: Floats, const N: usize>(x: Lanes<V, N>) -> Lanes<V, N> {
     const MAX_ARGUMENT: f32 = 89.0;
     let floored = x.if_less(MIN_ARGUMENT, x.all(-88.0), x);
     let Reduced { series, exponent } = reduce(floored.at_most(MAX_ARGUMENT), SERIES);
-    // A large result takes one factor of 2 apart, since 2^128 is no `f32`.
-    let apart = x.if_less(1.0, x.all(0.0), x.all(1.0));
-    series * (exponent - apart).low_bits_as_exponent() * (apart + 1.0)
+    // 2^128 is no `f32`, so a large result is computed as twice its half.
+    let halvings = x.if_less(1.0, x.all(0.0), x.all(1.0));
+    series * (exponent - halvings).low_bits_as_exponent() * (halvings + 1.0)
 }
 
 /// `1 + e^x`, the divisor of a sigmoid.

@@ -131,3 +131,20 @@ fn the_weights_of_a_softmax_are_summed_at_every_length_and_a_masked_one_is_zero(
         assert!(single::exponentiate(isa, &mut [1.0, f32::NAN], 1.0).is_nan());
     }
 }
+
+#[test]
+fn a_result_does_not_depend_on_its_neighbours() {
+    let given: Vec<_> = (1..500).map(|step| f64::from(step) / 7.0).collect();
+    for isa in Isa::available() {
+        for operation in [Sin, Cos, Tan] {
+            let [mut alone, mut beside] = [given.clone(), [&given[..], &[1e9]].concat()];
+            double::apply(isa, operation, &mut alone);
+            double::apply(isa, operation, &mut beside);
+            assert!(alone == beside[..given.len()], "{operation:?}");
+        }
+        let [mut alone, mut beside] = [given.clone(), [&given[..], &[-1.0]].concat()];
+        double::pow(isa, &mut alone, &[3.0; 499]);
+        double::pow(isa, &mut beside, &[&[3.0; 499][..], &[0.5]].concat());
+        assert!(alone == beside[..given.len()]);
+    }
+}

@@ -10,11 +10,10 @@ use stream_executor_sdk::expr::Unary;
 use stream_executor_sdk::ops::Attention;
 use stream_executor_sdk::{DType, NativeStream, Operand, Plan, Result};
 
-use super::conv::right;
 use crate::machine::Machine;
 use crate::memory::{Address, Region, Workspace};
 use crate::number::{Arithmetic, Real, each, each_with, unary, unsupported_type};
-use crate::product::{DotKernel, Factors, Kernels, Panels, ROWS, Right, Strided, dot_kernel};
+use crate::product::{DotKernel, DotVectors, Kernels, Panels, ROWS, Right, Strided, dot_kernel};
 use crate::view::{Line, Walk};
 
 /// The queries whose scores are held at once.
@@ -67,7 +66,7 @@ pub(super) fn plan(machine: &'static Machine, op: Attention) -> Result<Box<dyn P
     let width = op.width.next_multiple_of(kernels.lanes);
     let wanted_tasks = (TASKS_PER_THREAD * machine.threads.count()).div_ceil(op.batch * op.heads);
     let tasks = wanted_tasks.min(op.queries / MIN_QUERIES).max(op.queries.div_ceil(MAX_QUERIES));
-    let queries_in_task = op.queries.div_ceil(tasks).next_multiple_of(ROWS).min(op.queries);
+    let queries_in_task = op.queries.div_ceil(tasks).next_multiple_of(GROUP).min(op.queries);
     let mut workspace = Workspace::default();
     let mut matrix =
         |rows: usize, columns| workspace.per_worker(machine, rows.saturating_mul(columns));
@@ -82,8 +81,8 @@ pub(super) fn plan(machine: &'static Machine, op: Attention) -> Result<Box<dyn P
         machine,
         kernels,
         dots: dot_kernel(machine.isa, op.k.dtype),
-        keys: right(&op.k, Walk::new(&[op.depth], [&[op.k.strides[3]]]), op.k.strides[1]),
-        values: right(&op.v, Walk::new(&[op.keys], [&[op.v.strides[1]]]), op.v.strides[3]),
+        keys: Right::new(&op.k, Walk::new(&[op.depth], [&[op.k.strides[3]]]), op.k.strides[1]),
+        values: Right::new(&op.v, Walk::new(&[op.keys], [&[op.v.strides[1]]]), op.v.strides[3]),
         op,
         width,
         queries_in_task,
@@ -209,9 +208,9 @@ impl AttentionPlan {
     unsafe fn score_one(&self, head: &Head, query: usize, first: usize, scores: &mut [f32]) {
         let op = &self.op;
         let query = line(&op.q, head.at.q, [head.sequence, query, head.index]);
-        let query = Factors { start: query.start, stride: 0, step: query.step };
+        let query = DotVectors { start: query.start, stride: 0, step: query.step };
         let key = self.cached(&op.k, head.at.k, head, first);
-        let keys = Factors { start: key.start, stride: op.k.strides[1], step: key.step };
+        let keys = DotVectors { start: key.start, stride: op.k.strides[1], step: key.step };
         // SAFETY: the keys have the type and the length of the query.
         unsafe { (self.dots)(query, keys, op.depth, scores) };
         each(scores, |score| score * op.scale as f32);
@@ -279,7 +278,8 @@ impl AttentionPlan {
         // SAFETY: only this worker uses its regions.
         let [queries, keys, values, scores, results] = [queries, keys, values, scores, results]
             .map(|it| unsafe { it.slice(head.at.workspace, worker) });
-        for (query, row) in rows.clone().zip(queries.chunks_mut(op.depth)) {
+        let scaled = if op.queries <= FEW_QUERIES { 0..0 } else { rows.clone() };
+        for (query, row) in scaled.zip(queries.chunks_mut(op.depth)) {
             // SAFETY: the head has this query.
             unsafe { line(&op.q, head.at.q, [head.sequence, query, head.index]).read(isa, row) };
             each(row, |x| x * op.scale as f32);
@@ -288,7 +288,7 @@ impl AttentionPlan {
         let mut softmaxes = [Running { peak: f32::NEG_INFINITY, total: 0.0 }; MAX_QUERIES];
         let mut spare = [0.0; KEYS];
 
-        // Blocks start at the same keys however the queries are shared out, and so do the sums.
+        // Blocks and groups are the same however the queries are shared out, and so are the sums.
         let start = self.visible(head, rows.start).start / KEYS * KEYS;
         let end = self.visible(head, rows.end - 1).end;
         for first in (start..end).step_by(KEYS) {
@@ -303,7 +303,12 @@ impl AttentionPlan {
             for offset in (0..rows.len()).step_by(GROUP) {
                 let group = rows.start + offset..rows.end.min(rows.start + offset + GROUP);
                 let in_block = |key: usize| key.clamp(first, block.end) - first;
+                // The keys of the block that some query of the group sees.
+                let skipped = in_block(self.visible(head, group.start).start);
                 let count = in_block(self.visible(head, group.end - 1).end);
+                if skipped >= count {
+                    continue;
+                }
                 if let Some(panels) = key_panels {
                     let a =
                         Strided { data: queries[offset * op.depth..].as_ptr(), stride: op.depth };
@@ -315,25 +320,28 @@ impl AttentionPlan {
                 }
                 for (query, row) in group.clone().zip(scores.chunks_mut(KEYS_STRIDE)) {
                     let visible = self.visible(head, query);
-                    let (seen, hidden) = row[..count].split_at_mut(in_block(visible.end));
+                    let (seen, hidden) =
+                        row[skipped..count].split_at_mut(in_block(visible.end) - skipped);
                     hidden.fill(0.0);
                     // SAFETY: the head has this query and these keys.
                     unsafe {
                         if key_panels.is_none() {
-                            self.score_one(head, query, first, seen);
+                            self.score_one(head, query, first + skipped, seen);
                         }
-                        self.apply_mask(head, query, first, seen, &mut spare);
+                        self.apply_mask(head, query, first + skipped, seen, &mut spare);
                     }
-                    let early = in_block(visible.start).min(seen.len());
+                    let early = (in_block(visible.start) - skipped).min(seen.len());
                     seen[..early].fill(f32::NEG_INFINITY);
                     let index = query - rows.start;
                     self.weigh(&mut softmaxes[index], seen, &mut results[index * width..][..width]);
                 }
-                let a = Strided { data: scores.as_ptr(), stride: KEYS_STRIDE };
+                let a = Strided { data: scores[skipped..].as_ptr(), stride: KEYS_STRIDE };
+                let start = value_panels.start.wrapping_add(skipped * value_panels.row_stride);
+                let b = Panels { start, ..value_panels };
                 let c = Strided { data: results[offset * width..].as_mut_ptr(), stride: width };
                 // SAFETY: the regions hold this group, and the panels these values.
                 unsafe {
-                    self.kernels.multiply([group.len(), op.width, count], a, value_panels, c, true)
+                    self.kernels.multiply([group.len(), op.width, count - skipped], a, b, c, true)
                 };
             }
         }

@@ -5,10 +5,10 @@ use stream_executor_sdk::{Error, Layout, Operand, Result};
 
 use crate::machine::Machine;
 use crate::memory::Workspace;
-use crate::product::{Axes, Columns, Epilogue, Left, Problem, Producer, Product, Right, Tiled};
+use crate::product::{Axes, Columns, Epilogue, Left, Problem, Product, ProductPlan, Right, Tiled};
 use crate::view::Walk;
 
-pub(super) fn plan<T: Tiled>(machine: &'static Machine, op: &Conv) -> Result<Box<dyn Producer>> {
+pub(super) fn plan<T: Tiled>(machine: &'static Machine, op: &Conv) -> Result<Box<dyn ProductPlan>> {
     let problem = match op.pass {
         ConvPass::Forward => forward::<T>(op),
         ConvPass::GradInput => grad_input(op),
@@ -21,16 +21,12 @@ pub(super) fn last_stride(layout: &Layout) -> usize {
     layout.strides[layout.rank() - 1]
 }
 
-fn columns(operand: &Operand) -> Columns {
-    Columns { operand: operand.index, step: last_stride(operand) }
-}
-
 pub(super) fn epilogue(op: &Conv) -> Epilogue {
     Epilogue {
         dtype: op.x.dtype,
-        out: columns(op.out()),
-        c: op.residual.as_ref().map(columns),
-        bias: op.bias.as_ref().map(columns),
+        out: Columns::of(op.out()),
+        c: op.residual.as_ref().map(Columns::of),
+        bias: op.bias.as_ref().map(Columns::of),
         alpha: 1.0,
         beta: 1.0,
         activation: op.activation,
@@ -100,20 +96,9 @@ fn taps(image: &Layout, windows: &[Window]) -> Axes<1> {
     windows.iter().zip(&strides[1..]).map(|(window, &stride)| (window.size, [stride])).collect()
 }
 
-pub(super) fn right(operand: &Operand, rows: Walk<1>, step: usize) -> Right {
-    Right {
-        operand: operand.index,
-        dtype: operand.dtype,
-        rows,
-        mirrored: None,
-        step,
-        complex: false,
-    }
-}
-
 /// The filters as columns, with a row for each channel of each tap.
 pub(super) fn filter_columns(Conv { w, .. }: &Conv) -> Right {
-    right(w, Walk::new(&w.shape[1..], [&w.strides[1..]]), w.strides[0])
+    Right::new(w, Walk::new(&w.shape[1..], [&w.strides[1..]]), w.strides[0])
 }
 
 /// Rows are output pixels, the depth is the taps and channels, and columns are filters.
@@ -182,7 +167,7 @@ fn grad_input<T: Tiled>(op: &Conv) -> Result<Problem<T>> {
         depth: [taps(&dy, &op.windows), vec![(filters, [last_stride(&dy)])]].concat(),
         columns: channels,
         left: left.skipping(skipped),
-        right: Right { mirrored: Some(filters), ..right(w, tap_walk, last_stride(w)) },
+        right: Right { mirrored: Some(filters), ..Right::new(w, tap_walk, last_stride(w)) },
         right_is_constant: w.constant,
         epilogue: epilogue(op),
         workspace,
@@ -211,7 +196,7 @@ fn grad_filter<T: Tiled>(op: &Conv) -> Result<Problem<T>> {
         depth: depth.map(|(&size, stride)| (size, [stride])).collect(),
         columns: filters,
         left,
-        right: right(y, Walk::new(&y.shape[..pixels], [&y.strides[..pixels]]), last_stride(y)),
+        right: Right::new(y, Walk::new(&y.shape[..pixels], [&y.strides[..pixels]]), last_stride(y)),
         right_is_constant: y.constant,
         epilogue: Epilogue {
             out: Columns { operand: w.index, step: w.strides[0] },

@@ -4,10 +4,11 @@
 use stream_executor_sdk::ops::Gemm;
 use stream_executor_sdk::{NativeStream, Operand, Plan, Result};
 
+use super::gemm::is_one_matrix;
 use crate::machine::Machine;
 use crate::memory::Address;
 use crate::product::{
-    Axes, Columns, DotKernel, Epilogue, Factors, Producer, Tiled, dot_kernel, walk,
+    Axes, Columns, DotKernel, DotVectors, Epilogue, ProductPlan, Tiled, dot_kernel, walk,
 };
 use crate::view::Walk;
 
@@ -24,8 +25,7 @@ pub(super) fn is_better(op: &Gemm) -> bool {
     }
     let last = op.a.rank() - 1;
     let are_dense = op.a.strides[last] == 1 && op.b.strides[last - 1] == 1;
-    let shares_b = op.b.axes().take(last - 1).all(|(size, stride)| size == 1 || stride == 0);
-    let rows = if shares_b { op.out.len() / op.n } else { op.m };
+    let rows = if is_one_matrix(&op.b) { op.out.len() / op.n } else { op.m };
     let is_thin = op.n <= MAX_THIN || (rows <= MAX_THIN && !op.b.constant);
     let is_tiny = rows.saturating_mul(op.n).saturating_mul(op.k) <= MAX_TINY;
     (are_dense && is_thin) || is_tiny
@@ -54,13 +54,13 @@ struct Factor {
 
 impl Factor {
     /// The vectors of a line from its result `first` on. The line starts `offset` elements in.
-    fn of_line(&self, base: Address, offset: usize, first: usize) -> Factors {
+    fn of_line(&self, base: Address, offset: usize, first: usize) -> DotVectors {
         let start = base.add(offset + first * self.stride, self.operand.dtype);
-        Factors { start, stride: self.stride, step: self.step }
+        DotVectors { start, stride: self.stride, step: self.step }
     }
 }
 
-pub(super) fn plan<T: Tiled>(machine: &'static Machine, op: &Gemm) -> Box<dyn Producer> {
+pub(super) fn plan<T: Tiled>(machine: &'static Machine, op: &Gemm) -> Box<dyn ProductPlan> {
     let last = op.out.rank() - 1;
     let mut axes = Axes::<5>::new();
     for (axis, (size, in_out)) in op.out.axes().enumerate() {
@@ -122,4 +122,4 @@ impl<T: Tiled> Plan for Dots<T> {
     }
 }
 
-impl<T: Tiled> Producer for Dots<T> {}
+impl<T: Tiled> ProductPlan for Dots<T> {}

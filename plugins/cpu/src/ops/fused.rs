@@ -1,5 +1,5 @@
-//! A product with an epilogue. A product that finishes its results a few rows at a time applies the
-//! map to those. After any other, the map runs over the whole result.
+//! A product with an epilogue. The blocked product and the depthwise convolution apply the map to a
+//! few rows at a time. After any other plan, the map runs over the whole result.
 
 use stream_executor_sdk::expr::{Binary, Step, Unary};
 use stream_executor_sdk::ops::Map;
@@ -8,10 +8,10 @@ use stream_executor_sdk::{NativeStream, Packing, Plan, Result};
 use super::map::{self, MapPlan};
 use crate::machine::Machine;
 use crate::memory::{Address, Workspace};
-use crate::product::{Producer, Tail};
+use crate::product::{MapEpilogue, ProductPlan};
 
 struct FusedPlan {
-    product: Box<dyn Producer>,
+    product: Box<dyn ProductPlan>,
     map: MapPlan,
     bounds: Option<[f64; 2]>,
     /// The size of an element of the result.
@@ -20,7 +20,7 @@ struct FusedPlan {
 
 pub(super) fn plan(
     machine: &'static Machine,
-    product: Box<dyn Producer>,
+    product: Box<dyn ProductPlan>,
     epilogue: Map,
 ) -> Result<Box<dyn Plan>> {
     let bounds = bounds(epilogue.expr.steps()).filter(|_| epilogue.inputs.len() == 1);
@@ -49,7 +49,8 @@ fn bounds(steps: &[Step]) -> Option<[f64; 2]> {
             }
             _ => return None,
         };
-        // A constant would be taken for a number, though it still depends on whether the input is NaN.
+        // A clamp of the input to one value, such as `min(max(x, 7), 6)`, is refused here. Later
+        // steps would take it for a number, but it gives NaN where the input is NaN.
         let is_number = matches!(step, Step::Real(_) | Step::Unary(Unary::Negate));
         if value[0].is_nan() || (value[0] == value[1]) != is_number {
             return None;
@@ -92,7 +93,7 @@ impl Plan for FusedPlan {
             if !self.product.execute_with(
                 stream,
                 arguments,
-                Tail { bounds: self.bounds, apply: &apply },
+                MapEpilogue { bounds: self.bounds, apply: &apply },
             )? {
                 self.map.execute(stream, arguments)?;
             }

@@ -7,11 +7,11 @@ use super::dots;
 use crate::machine::Machine;
 use crate::memory::Workspace;
 use crate::product::{
-    Axes, Columns, Epilogue, Left, MAX_WIDTH, Problem, Producer, Product, ROWS, Right, Tiled,
+    Axes, Columns, Epilogue, Left, MAX_WIDTH, Problem, Product, ProductPlan, ROWS, Right, Tiled,
 };
 use crate::view::Walk;
 
-pub(super) fn plan<T: Tiled>(machine: &'static Machine, op: &Gemm) -> Result<Box<dyn Producer>> {
+pub(super) fn plan<T: Tiled>(machine: &'static Machine, op: &Gemm) -> Result<Box<dyn ProductPlan>> {
     if is_better_transposed(op) {
         return products::<T>(machine, &transposed(op));
     }
@@ -19,6 +19,11 @@ pub(super) fn plan<T: Tiled>(machine: &'static Machine, op: &Gemm) -> Result<Box
         return Ok(dots::plan::<T>(machine, op));
     }
     products::<T>(machine, op)
+}
+
+/// Whether every product of the batch has the same matrix of `operand`.
+pub(super) fn is_one_matrix(operand: &Operand) -> bool {
+    operand.axes().take(operand.rank() - 2).all(|(size, stride)| size == 1 || stride == 0)
 }
 
 /// Whether a few columns are computed from a column-major `a`. As rows, they stream through `a`.
@@ -45,7 +50,7 @@ fn transposed(op: &Gemm) -> Gemm {
     swapped
 }
 
-fn products<T: Tiled>(machine: &'static Machine, op: &Gemm) -> Result<Box<dyn Producer>> {
+fn products<T: Tiled>(machine: &'static Machine, op: &Gemm) -> Result<Box<dyn ProductPlan>> {
     let rank = op.batch().len();
     let complex = op.a.dtype.is_complex();
     let columns = |operand: &Operand| -> Result<Columns> {

@@ -9,6 +9,7 @@ use std::slice;
 use stream_executor_sdk::ops::IntegerGemm;
 use stream_executor_sdk::{DType, NativeStream, Operand, Packing, Plan, Result};
 
+use super::gemm::is_one_matrix;
 use crate::machine::Machine;
 use crate::memory::{Address, Region, Workspace};
 use crate::product::{Block, Blocking, Extent, MAX_WIDTH, ROWS, STREAMS, Strided, tiles};
@@ -56,10 +57,11 @@ pub(super) fn plan(machine: &'static Machine, op: IntegerGemm) -> Result<Box<dyn
     }
     let kernels = QuantizedKernels::new(machine, 8);
     let all_rows = op.out.len() / op.n;
-    let is_shared =
-        |it: &Operand| it.axes().take(last - 1).all(|(size, stride)| size == 1 || stride == 0);
-    let rows =
-        if is_shared(&op.b) && op.b_zero_point.iter().all(is_shared) { all_rows } else { op.m };
+    let rows = if is_one_matrix(&op.b) && op.b_zero_point.iter().all(is_one_matrix) {
+        all_rows
+    } else {
+        op.m
+    };
     let extent = Extent { batch: all_rows / rows, rows, depth: op.k, columns: op.n };
     let max_block = [MAX_ROWS, MAX_COLUMNS / kernels.width];
     let blocking = Blocking::new(machine.threads.count(), extent, kernels.width, max_block);
@@ -116,7 +118,7 @@ impl IntegerPlan {
         to: &mut [i64],
     ) {
         if let Some((view, base)) = given.filter(|_| self.op.k > 0) {
-            // SAFETY: the caller vouches for the same.
+            // SAFETY: the view lies at `base`, and has these positions.
             unsafe { view.read(self.machine.isa, base, first, to) }
         }
     }
@@ -129,8 +131,6 @@ impl IntegerPlan {
         let arrangement = self.arrangement(launch);
         let row_words = self.words * arrangement.parts();
         let mut zero_point = [0];
-        let first_word =
-            self.arranged.address(launch.workspace, 0).get::<u32>().wrapping_add(row * row_words);
         // SAFETY: `a`, its zero points and the region have this row, and the rows of `a` are dense.
         let (bytes, words) = unsafe {
             self.read_zero_points(
@@ -139,7 +139,7 @@ impl IntegerPlan {
                 &mut zero_point,
             );
             let bytes = slice::from_raw_parts::<u8>(self.a_rows.at(launch.a, row).get(), self.op.k);
-            (bytes, slice::from_raw_parts_mut(first_word, row_words))
+            (bytes, self.arranged.row(launch.workspace, row, row_words))
         };
         let mut numbers = [0; BLOCK];
         let mut sum = 0_i32;

@@ -48,9 +48,27 @@ enum Instruction {
     /// A number or an input, and an operator that has it on its right. It never goes on the stack.
     Apply {
         operation: Binary,
-        right: Step,
+        right: RightOperand,
         dtype: DType,
     },
+}
+
+#[derive(Clone, Copy)]
+enum RightOperand {
+    Real(f64),
+    Integer(i64),
+    Input(usize),
+}
+
+impl RightOperand {
+    fn of(step: Step) -> Option<Self> {
+        match step {
+            Step::Real(value) => Some(Self::Real(value)),
+            Step::Integer(value) => Some(Self::Integer(value)),
+            Step::Input(input) => Some(Self::Input(input)),
+            _ => None,
+        }
+    }
 }
 
 fn instructions(steps: &[TypedStep]) -> Vec<Instruction> {
@@ -64,12 +82,11 @@ fn instructions(steps: &[TypedStep]) -> Vec<Instruction> {
                 Convert { to, .. },
             ) if to.is_float() => Instruction::Step(Compute(input, to)),
             (
-                Some(&Instruction::Step(Compute(
-                    right @ (Step::Input(_) | Step::Real(_) | Step::Integer(_)),
-                    _,
-                ))),
+                Some(&Instruction::Step(Compute(last, _))),
                 Compute(Step::Binary(operation), dtype),
-            ) => Instruction::Apply { operation, right, dtype },
+            ) if let Some(right) = RightOperand::of(last) => {
+                Instruction::Apply { operation, right, dtype }
+            }
             _ => {
                 instructions.push(Instruction::Step(step));
                 continue;
@@ -204,7 +221,7 @@ impl MapPlan {
     unsafe fn apply<T: Number>(
         &self,
         operation: Binary,
-        right: Step,
+        right: RightOperand,
         inputs: &[Address],
         Block { first, len }: Block,
         slots: &mut [[u64; SLOT]],
@@ -214,9 +231,9 @@ impl MapPlan {
         let left = numbers::<T>(left, len);
         let spare = numbers::<T>(spare, len);
         let number = match right {
-            Step::Real(value) => T::from_f64(value),
-            Step::Integer(value) => T::from_i64(value),
-            Step::Input(input) => {
+            RightOperand::Real(value) => T::from_f64(value),
+            RightOperand::Integer(value) => T::from_i64(value),
+            RightOperand::Input(input) => {
                 let view = &self.inputs[input];
                 let is_number = view.walk.inner() == (view.walk.len, [0]);
                 let buffer = if is_number { &mut spare[..1] } else { &mut *spare };
@@ -228,7 +245,6 @@ impl MapPlan {
                 }
                 values[0]
             }
-            _ => return,
         };
         if !binary_with_number(operation, left, number) {
             spare.fill(number);
@@ -297,7 +313,7 @@ impl MapPlan {
     /// The addresses are those of a launch. No other thread is `worker`, or has these positions.
     pub unsafe fn run(&self, launch: &Launch, positions: Range<usize>, worker: usize) {
         let isa = self.machine.isa;
-        // SAFETY: the caller vouches for the same.
+        // SAFETY: the inputs and `out` have these positions, and only this worker uses its stack.
         isa.vectorize(
             #[inline(always)]
             || unsafe {

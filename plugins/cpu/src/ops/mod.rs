@@ -30,7 +30,7 @@ use stream_executor_sdk::{Algorithm, Descriptor, Error, Factory, Kind, Library, 
 use crate::machine::Machine;
 use crate::memory::Workspace;
 use crate::number::{Arithmetic, require_unary};
-use crate::product::Producer;
+use crate::product::ProductPlan;
 
 /// The library of any kind but collectives.
 #[derive(Clone)]
@@ -120,7 +120,7 @@ impl Library for Ops {
 }
 
 /// Plans an op that can have an epilogue.
-fn plan_product(machine: &'static Machine, op: Op) -> Result<Box<dyn Producer>> {
+fn plan_product(machine: &'static Machine, op: Op) -> Result<Box<dyn ProductPlan>> {
     match op {
         Op::Gemm(op) => {
             require_activation(op.activation)?;

@@ -4,14 +4,14 @@ use std::ops::Range;
 use std::slice;
 
 use stream_executor_sdk::ops::{Precision, QuantizedGemm};
-use stream_executor_sdk::{NativeStream, Operand, Packing, Plan, Result};
+use stream_executor_sdk::{NativeStream, Packing, Plan, Result};
 
 use crate::machine::{Isa, Machine};
 use crate::memory::{Address, Region, Workspace};
 use crate::number::Number;
 use crate::product::{
-    Block, Blocking, Columns, Epilogue, Extent, Kernels, MAX_WIDTH, Panels, Producer, ROWS,
-    STREAMS, Strided, Targets, tiles,
+    Block, Blocking, Columns, Epilogue, Extent, Kernels, MAX_WIDTH, Panels, ProductPlan, ROWS,
+    STREAMS, Strided, Targets, tiles_of_height,
 };
 use crate::quantized::{BlockScale, Interleaved, Operands, QuantizedKernels, ScaledPanel, Source};
 use crate::view::Line;
@@ -57,7 +57,7 @@ struct QuantizedPlan {
     workspace: Workspace,
 }
 
-pub(super) fn plan(machine: &'static Machine, op: QuantizedGemm) -> Box<dyn Producer> {
+pub(super) fn plan(machine: &'static Machine, op: QuantizedGemm) -> Box<dyn ProductPlan> {
     let kernels = QuantizedKernels::new(machine, op.bits);
     let width = kernels.width;
     let in_word = 32 / op.bits;
@@ -78,7 +78,6 @@ pub(super) fn plan(machine: &'static Machine, op: QuantizedGemm) -> Box<dyn Prod
     let extent = Extent { batch: 1, rows: op.m, depth: op.k, columns: op.n };
     let blocking =
         Blocking::new(machine.threads.count(), extent, width, [MAX_ROWS, MAX_COLUMNS / width]);
-    let columns = |it: &Operand| Columns { operand: it.index, step: it.strides[it.rank() - 1] };
     let mut interleave = |operand, source| Interleaved::new(operand, source, width, &mut workspace);
     Box::new(QuantizedPlan {
         machine,
@@ -89,13 +88,13 @@ pub(super) fn plan(machine: &'static Machine, op: QuantizedGemm) -> Box<dyn Prod
         blocks,
         left,
         numbers: interleave(&op.b, Source::Packed),
-        scales: interleave(&op.scales, Source::OfBlocks),
-        zero_points: op.zero_points.as_ref().map(|given| interleave(given, Source::OfBlocks)),
+        scales: interleave(&op.scales, Source::PerBlock),
+        zero_points: op.zero_points.as_ref().map(|given| interleave(given, Source::PerBlock)),
         epilogue: Epilogue {
             dtype: op.out.dtype,
-            out: columns(&op.out),
+            out: Columns::of(&op.out),
             c: None,
-            bias: op.bias.as_ref().map(columns),
+            bias: op.bias.as_ref().map(Columns::of),
             alpha: 1.0,
             beta: 1.0,
             activation: None,
@@ -117,21 +116,6 @@ struct Launch {
     zero_points: Option<Address>,
     targets: Targets,
     workspace: Address,
-}
-
-/// One row of a region that all workers share.
-///
-/// # Safety
-/// The region has that row, and nothing else uses it.
-#[inline(always)]
-unsafe fn row_of<'a, T>(region: &Region<T>, launch: Launch, row: usize, len: usize) -> &'a mut [T] {
-    // SAFETY: the caller vouches for the same.
-    unsafe {
-        slice::from_raw_parts_mut(
-            region.address(launch.workspace, 0).get::<T>().add(row * len),
-            len,
-        )
-    }
 }
 
 /// Rounds a block to bytes, with its largest magnitude as 127. Its scale is NaN or infinite if any
@@ -178,7 +162,7 @@ impl QuantizedPlan {
             // SAFETY: `a` and the region have this row.
             LeftForm::Floats { rows, .. } => unsafe {
                 let (values, padding) =
-                    row_of(rows, launch, row, self.words * self.in_word).split_at_mut(*k);
+                    rows.row(launch.workspace, row, self.words * self.in_word).split_at_mut(*k);
                 line.read(isa, values);
                 padding.fill(0.0);
             },
@@ -186,8 +170,8 @@ impl QuantizedPlan {
                 // SAFETY: both regions have this row.
                 let (words, scales) = unsafe {
                     (
-                        row_of(rows, launch, row, self.arranged_words()),
-                        row_of(scales, launch, row, self.blocks),
+                        rows.row(launch.workspace, row, self.arranged_words()),
+                        scales.row(launch.workspace, row, self.blocks),
                     )
                 };
                 let arrangement = self.kernels.arrangement;
@@ -253,7 +237,7 @@ impl QuantizedPlan {
         let Self { kernels, words, in_word, .. } = *self;
         match self.left {
             LeftForm::Rounded { rows: arranged, scales } => {
-                for tile in tiles(rows.len()) {
+                for tile in tiles_of_height(rows.len(), kernels.scaled_height) {
                     let first = rows.start + tile.start;
                     let rows = arranged.rows_from(launch.workspace, first, self.arranged_words());
                     let scales = scales.rows_from(launch.workspace, first, self.blocks);
@@ -406,4 +390,4 @@ impl Plan for QuantizedPlan {
     }
 }
 
-impl Producer for QuantizedPlan {}
+impl ProductPlan for QuantizedPlan {}

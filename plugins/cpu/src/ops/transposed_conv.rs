@@ -6,21 +6,26 @@ use std::slice;
 use stream_executor_sdk::ops::{Conv, ConvPass, Window};
 use stream_executor_sdk::{NativeStream, Packing, Plan, Result};
 
-use super::conv::{epilogue, last_stride, right};
+use super::conv::{epilogue, last_stride};
 use super::window::{in_three_axes, input_under, outputs_inside};
 use crate::machine::Machine;
 use crate::memory::{Address, Region, Workspace};
 use crate::number::each_with;
-use crate::product::{Columns, Epilogue, Left, Problem, Producer, Product, Tiled};
+use crate::product::{Columns, Epilogue, Left, Problem, Product, ProductPlan, Right, Tiled};
 use crate::view::{View, Walk};
 
 /// The terms are held whole, and may be this many times as large as the result.
-const MAX_OVERLAP: f64 = 16.0;
+const MAX_OVERLAP: usize = 16;
 
 pub(super) fn is_better(op: &Conv) -> bool {
-    let overlap: f64 = op.windows.iter().map(|it| it.size as f64 / it.stride as f64).product();
     let is_strided = op.windows.iter().any(|window| window.stride > 1);
-    op.pass == ConvPass::GradInput && is_strided && overlap <= MAX_OVERLAP && !op.y.is_empty()
+    let applies = op.pass == ConvPass::GradInput && is_strided && !op.y.is_empty();
+    applies && term_count(op) / MAX_OVERLAP <= op.x.len()
+}
+
+/// A term for each channel under each tap of each pixel of `dy`.
+fn term_count(op: &Conv) -> usize {
+    (op.y.len() / op.group_filters()).saturating_mul(op.w.len() / op.w.shape[0])
 }
 
 struct TransposedConv<T: 'static> {
@@ -35,14 +40,14 @@ struct TransposedConv<T: 'static> {
     out: View,
 }
 
-pub(super) fn plan<T: Tiled>(machine: &'static Machine, op: &Conv) -> Result<Box<dyn Producer>> {
+pub(super) fn plan<T: Tiled>(machine: &'static Machine, op: &Conv) -> Result<Box<dyn ProductPlan>> {
     let Conv { x, w, .. } = op;
     w.require(w.is_dense())?;
     let filters = op.group_filters();
     let columns = w.len() / w.shape[0];
     let pixel_axes = x.rank() - 1;
     let mut workspace = Workspace::default();
-    let terms = workspace.shared((op.y.len() / filters).saturating_mul(columns));
+    let terms = workspace.shared(term_count(op));
     let row = workspace.per_worker(machine, x.shape[pixel_axes - 1] * x.shape[pixel_axes]);
     let (left, dy) = Left::with_dense_rows(&mut workspace, &op.y);
     let mut rows = Vec::new();
@@ -57,7 +62,7 @@ pub(super) fn plan<T: Tiled>(machine: &'static Machine, op: &Conv) -> Result<Box
         depth: vec![(filters, [1])],
         columns,
         left,
-        right: right(w, Walk::new(&[filters], [&[columns]]), 1),
+        right: Right::new(w, Walk::new(&[filters], [&[columns]]), 1),
         right_is_constant: w.constant,
         epilogue: Epilogue {
             dtype: T::DTYPE,
@@ -79,20 +84,20 @@ pub(super) fn plan<T: Tiled>(machine: &'static Machine, op: &Conv) -> Result<Box
 
 /// One tap of one output of a window, along one axis.
 #[derive(Clone, Copy)]
-struct Source {
+struct WindowTap {
     output: usize,
     tap: usize,
 }
 
 /// The taps that lie on position `input` of the image.
-fn sources(window: Window, input: usize) -> impl Iterator<Item = Source> + Clone {
+fn taps_on(window: Window, input: usize) -> impl Iterator<Item = WindowTap> + Clone {
     let padded = input + window.before;
     let first = (padded + 1).saturating_sub(window.reach()).div_ceil(window.stride);
     (first..window.output().min(padded / window.stride + 1)).filter_map(move |output| {
         let distance = padded - output * window.stride;
         distance
             .is_multiple_of(window.dilation)
-            .then_some(Source { output, tap: distance / window.dilation })
+            .then_some(WindowTap { output, tap: distance / window.dilation })
     })
 }
 
@@ -144,8 +149,8 @@ impl<T: Tiled> TransposedConv<T> {
         let image = row / middle.input / outer.input;
         let in_row = inner.output() * self.op.w.len() / self.op.group_filters();
         sums.fill(T::ZERO);
-        for plane in sources(outer, row / middle.input % outer.input) {
-            for line in sources(middle, row % middle.input) {
+        for plane in taps_on(outer, row / middle.input % outer.input) {
+            for line in taps_on(middle, row % middle.input) {
                 let of_dy = (image * outer.output() + plane.output) * middle.output() + line.output;
                 let first_tap = (plane.tap * middle.size + line.tap) * inner.size;
                 self.add_row(&terms[of_dy * in_row + first_tap * self.op.group_channels()..], sums);
@@ -205,4 +210,4 @@ impl<T: Tiled> Plan for TransposedConv<T> {
     }
 }
 
-impl<T: Tiled> Producer for TransposedConv<T> {}
+impl<T: Tiled> ProductPlan for TransposedConv<T> {}

@@ -15,7 +15,7 @@ const PART: usize = 4096;
 
 /// One factor of several dot products.
 #[derive(Clone, Copy)]
-pub(crate) struct Factors {
+pub(crate) struct DotVectors {
     pub start: Address,
     /// The distance between the vectors of two dot products.
     pub stride: usize,
@@ -27,7 +27,7 @@ pub(crate) struct Factors {
 ///
 /// # Safety
 /// Both have those vectors, in the type that the kernel was chosen for.
-pub(crate) type DotKernel<T> = unsafe fn(Factors, Factors, usize, &mut [T]);
+pub(crate) type DotKernel<T> = unsafe fn(DotVectors, DotVectors, usize, &mut [T]);
 
 /// The kernel for factors of `dtype`, which is `T` or a 16-bit float.
 pub(crate) fn dot_kernel<T: Tiled>(isa: Isa, dtype: DType) -> DotKernel<T> {
@@ -49,8 +49,8 @@ pub(crate) fn dot_kernel<T: Tiled>(isa: Isa, dtype: DType) -> DotKernel<T> {
 /// # Safety
 /// As for a [`DotKernel`], and the processor has `V`.
 unsafe fn dots<V: Vector<Real = T>, S: Stored<T>, T: Real>(
-    a: Factors,
-    b: Factors,
+    a: DotVectors,
+    b: DotVectors,
     len: usize,
     results: &mut [T],
 ) {

@@ -1,9 +1,9 @@
 //! What happens to a row of sums on its way out, while it is still in registers or in L1.
 
-use stream_executor_sdk::DType;
 use stream_executor_sdk::ops::Activation;
+use stream_executor_sdk::{DType, Operand};
 
-use super::Tail;
+use super::MapEpilogue;
 use super::vector::{Vector, prefetch_run};
 use crate::machine::Isa;
 use crate::memory::Address;
@@ -15,6 +15,13 @@ use crate::view::Line;
 pub(crate) struct Columns {
     pub operand: usize,
     pub step: usize,
+}
+
+impl Columns {
+    /// The columns along the last axis of `operand`.
+    pub fn of(operand: &Operand) -> Self {
+        Self { operand: operand.index, step: operand.strides[operand.rank() - 1] }
+    }
 }
 
 /// `out = activation(alpha·sums + beta·c + bias)`.
@@ -57,13 +64,13 @@ impl Epilogue {
     }
 
     /// The form for sums that are still in registers, if the rows are plain runs of `T`.
-    pub fn fused<T: Real>(&self) -> Option<Fused<T>> {
+    pub fn fused<T: Real>(&self) -> Option<RegisterEpilogue<T>> {
         let is_plain = self.dtype == T::DTYPE && self.operands().iter().all(|o| o.step == 1);
         let is_relu = self.activation == Some(Activation::Relu);
         if !is_plain {
             return None;
         }
-        Some(Fused {
+        Some(RegisterEpilogue {
             alpha: (self.alpha != 1.0).then(|| T::from_f64(self.alpha)),
             beta: self.c.map(|_| T::from_f64(self.beta)),
             has_bias: self.bias.is_some(),
@@ -73,12 +80,18 @@ impl Epilogue {
         })
     }
 
-    /// Applies any `tail` to `len` finished columns of each row.
+    /// Applies any `map` to `len` finished columns of each row.
     #[inline(always)]
-    pub fn apply(&self, tail: Option<Tail<'_>>, rows: &[Targets], len: usize, worker: usize) {
-        if let Some(tail) = tail {
+    pub fn apply_map(
+        &self,
+        map: Option<MapEpilogue<'_>>,
+        rows: &[Targets],
+        len: usize,
+        worker: usize,
+    ) {
+        if let Some(map) = map {
             for (start, len) in runs(rows, len, self.dtype) {
-                (tail.apply)(start, len, worker);
+                (map.apply)(start, len, worker);
             }
         }
     }
@@ -127,7 +140,7 @@ impl Epilogue {
 /// An [`Epilogue`] on whole vectors: [`Self::finish`] for each, then [`Self::activate`] for the
 /// row.
 #[derive(Clone, Copy)]
-pub(crate) struct Fused<T> {
+pub(crate) struct RegisterEpilogue<T> {
     alpha: Option<T>,
     /// The factor of `c`, if there is a `c`.
     beta: Option<T>,
@@ -138,15 +151,15 @@ pub(crate) struct Fused<T> {
     later: Option<Activation>,
 }
 
-impl<T: Real> Fused<T> {
-    /// Takes over the work of `tail`, if that can be done in registers. It is then left as `None`.
+impl<T: Real> RegisterEpilogue<T> {
+    /// Takes over the work of `map`, if that can be done in registers. It is then left as `None`.
     #[inline(always)]
-    pub fn absorbing(self, tail: &mut Option<Tail<'_>>) -> Self {
-        let bounds = tail.and_then(|tail| tail.bounds).filter(|_| self.later.is_none());
+    pub fn absorbing(self, map: &mut Option<MapEpilogue<'_>>) -> Self {
+        let bounds = map.and_then(|map| map.bounds).filter(|_| self.later.is_none());
         let Some([floor, ceiling]) = bounds.map(|bounds| bounds.map(T::from_f64)) else {
             return self;
         };
-        *tail = None;
+        *map = None;
         Self {
             floor: Some(self.floor.map_or(floor, |own| own.larger(floor))),
             ceiling: Some(ceiling),

@@ -12,26 +12,26 @@ mod dots;
 mod epilogue;
 mod kernels;
 mod left;
+mod map_epilogue;
 mod packed;
 mod right;
-mod tail;
 mod tile;
 mod vector;
 
 use std::ops::Range;
 
 pub(crate) use blocking::{Block, Blocking, Extent};
-pub(crate) use dots::{DotKernel, Factors, dot_kernel};
-pub(crate) use epilogue::{Columns, Epilogue, Fused, Targets};
+pub(crate) use dots::{DotKernel, DotVectors, dot_kernel};
+pub(crate) use epilogue::{Columns, Epilogue, RegisterEpilogue, Targets};
 use kernels::{Kernel, widening_kernels};
 pub(crate) use kernels::{Kernels, Strided};
 pub(crate) use left::Left;
+pub(crate) use map_epilogue::{MapEpilogue, ProductPlan};
 pub(crate) use packed::Distinct;
 use packed::Packed;
 pub(crate) use right::Right;
 use stream_executor_sdk::{NativeStream, Packing, Plan, Result};
-pub(crate) use tail::{Producer, Tail};
-pub(crate) use tile::{MAX_WIDTH, Panels, ROWS, STREAMS, tiles};
+pub(crate) use tile::{MAX_WIDTH, Panels, ROWS, STREAMS, tiles, tiles_of_height};
 use tile::{Prefetch, Tile};
 #[cfg(target_arch = "x86_64")]
 pub(crate) use vector::methods;
@@ -95,7 +95,7 @@ pub(crate) struct Product<T: 'static> {
     widening: Option<[Kernel<T>; 4]>,
     /// Whether the tiles read whole panels of the right matrix where they lie.
     is_streamed: bool,
-    fused: Option<Fused<T>>,
+    fused: Option<RegisterEpilogue<T>>,
     blocking: Blocking,
     /// Each worker's spare row, followed by its sums.
     sums: Region<T>,
@@ -227,9 +227,9 @@ impl<T: Tiled> Product<T> {
         let [left, _, out, c, bias] = self.batch.offsets(block.product);
         let left = launch.left.get::<T>().wrapping_add(left).cast_const();
         let origin = epilogue.advance(launch.targets, [out, c, bias], block.columns.start);
-        let mut tail = launch.tail;
+        let mut map = launch.map;
         let fused = self.fused.filter(|_| columns.is_multiple_of(self.kernels.lanes));
-        let fused = fused.map(|fused| fused.absorbing(&mut tail));
+        let fused = fused.map(|fused| fused.absorbing(&mut map));
         let stride = self.blocking.max_columns();
         let count = tiles(block.rows.len()).len();
         let mut a = [left; ROWS];
@@ -279,7 +279,7 @@ impl<T: Tiled> Product<T> {
                             epilogue.finish(self.machine.isa, targets, &mut sums[..columns], spare);
                         }
                     }
-                    epilogue.apply(tail, targets, columns, worker);
+                    epilogue.apply_map(map, targets, columns, worker);
                 }
             }
         }
@@ -320,7 +320,7 @@ struct Launch<'a> {
     left: Address,
     right: Address,
     targets: Targets,
-    tail: Option<Tail<'a>>,
+    map: Option<MapEpilogue<'a>>,
     workspace: Address,
 }
 
@@ -350,31 +350,31 @@ impl<T: Tiled> Plan for Product<T> {
     }
 }
 
-impl<T: Tiled> Producer for Product<T> {
+impl<T: Tiled> ProductPlan for Product<T> {
     unsafe fn execute_with(
         &self,
         _: NativeStream,
         arguments: &[*mut u8],
-        tail: Tail<'_>,
+        map: MapEpilogue<'_>,
     ) -> Result<bool> {
-        let tail = Some(tail).filter(|_| self.problem.epilogue.out.step == 1);
+        let map = Some(map).filter(|_| self.problem.epilogue.out.step == 1);
         // SAFETY: the host passes views that fit the descriptor, and the workspace.
-        unsafe { self.launch(arguments, tail) };
-        Ok(tail.is_some())
+        unsafe { self.launch(arguments, map) };
+        Ok(map.is_some())
     }
 }
 
 impl<T: Tiled> Product<T> {
     /// # Safety
     /// `arguments` are those of a launch.
-    unsafe fn launch(&self, arguments: &[*mut u8], tail: Option<Tail<'_>>) {
+    unsafe fn launch(&self, arguments: &[*mut u8], map: Option<MapEpilogue<'_>>) {
         let launch = Launch {
             // SAFETY: the host passes views that fit the descriptor, and the workspace that was
             // asked for.
             left: unsafe { self.problem.left.prepare(self.machine, arguments) },
             right: Address::new(arguments[self.problem.right.operand]),
             targets: self.problem.epilogue.targets(arguments),
-            tail,
+            map,
             workspace: Address::workspace(arguments),
         };
         let count = self.blocking.count();

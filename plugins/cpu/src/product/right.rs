@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::slice;
 
-use stream_executor_sdk::DType;
+use stream_executor_sdk::{DType, Operand};
 
 use super::Strided;
 use super::vector::prefetch_run;
@@ -35,6 +35,18 @@ const ROWS_AHEAD: usize = 8;
 const WIDENED: usize = 128;
 
 impl Right {
+    /// A real matrix whose rows are taken in order.
+    pub fn new(operand: &Operand, rows: Walk<1>, step: usize) -> Self {
+        Self {
+            operand: operand.index,
+            dtype: operand.dtype,
+            rows,
+            mirrored: None,
+            step,
+            complex: false,
+        }
+    }
+
     /// The distance between rows, if it is a plain row-major matrix of `T`.
     #[inline(always)]
     pub fn row_stride<T: Real>(&self) -> Option<usize> {
@@ -102,7 +114,7 @@ impl Right {
         stride: usize,
     ) {
         if self.is_column_major() {
-            // SAFETY: the caller vouches for the same.
+            // SAFETY: the matrix at `base` has these rows and columns.
             return unsafe { self.transpose(isa, base, rows, columns, panel, stride) };
         }
         let width = if self.complex { 2 } else { 1 };

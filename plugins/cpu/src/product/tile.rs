@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::epilogue::{Fused, Targets};
+use super::epilogue::{RegisterEpilogue, Targets};
 use super::vector::{Stored, Vector, prefetch_run};
 use crate::number::Number;
 
@@ -18,7 +18,16 @@ const UNROLL: usize = 4;
 /// Cuts `rows` into equal tiles, since one of a single row would take nearly as long as a full one.
 #[inline(always)]
 pub(crate) fn tiles(rows: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
-    let count = rows.div_ceil(ROWS);
+    tiles_of_height(rows, ROWS)
+}
+
+/// Cuts `rows` into equal tiles of at most `height` rows.
+#[inline(always)]
+pub(crate) fn tiles_of_height(
+    rows: usize,
+    height: usize,
+) -> impl ExactSizeIterator<Item = Range<usize>> {
+    let count = rows.div_ceil(height);
     let short = rows / count.max(1);
     let longer = rows % count.max(1);
     let start = move |index: usize| index * short + index.min(longer);
@@ -72,7 +81,7 @@ pub(crate) struct Tile<'a, T> {
     pub accumulate: bool,
     pub prefetch: Prefetch,
     /// If set, each row is finished into its targets, and `sums` is not written.
-    pub finish: Option<(Fused<T>, &'a [Targets])>,
+    pub finish: Option<(RegisterEpilogue<T>, &'a [Targets])>,
 }
 
 /// A tile of `M` rows, over panels of `N` vectors whose elements are `B`.

@@ -115,7 +115,7 @@ macro_rules! stored {
 
             #[inline(always)]
             unsafe fn load<V: Vector<Real = T>>(from: *const Self) -> V {
-                // SAFETY: the caller vouches for the same.
+                // SAFETY: `from` holds an element for each lane, and the processor has `V`.
                 unsafe { V::$load(from) }
             }
         }

@@ -38,7 +38,7 @@ pub(super) unsafe fn unpack<I: Integers, const BITS: usize, const N: usize>(
     words: Range<usize>,
     mut to: *mut f32,
 ) {
-    // SAFETY: the caller vouches for the same.
+    // SAFETY: the panel has these words, `to` has room for them, and the processor has `I`.
     unsafe {
         I::enable(
             #[inline(always)]
@@ -73,7 +73,7 @@ pub(super) unsafe fn row_sums<I: Integers, const BITS: usize, const N: usize>(
     to: *mut f32,
 ) {
     let places = 32 / BITS;
-    // SAFETY: the caller vouches for the same, and `word` stays within the row.
+    // SAFETY: the panel is as deep as the row, the processor has `I`, and `word` stays within the row.
     unsafe {
         I::enable(
             #[inline(always)]

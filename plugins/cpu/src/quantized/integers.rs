@@ -16,14 +16,15 @@ pub(crate) trait Integers: Copy {
     /// Calls `body`, compiled for these instructions as far as inlining reaches.
     unsafe fn enable(body: impl FnOnce());
     unsafe fn splat(word: u32) -> Self;
-    /// The bits of each lane from `shift` up, that `mask` then has.
+    /// `(lane >> shift) & mask` for each lane.
     unsafe fn field(self, shift: usize, mask: u32) -> Self;
     /// Adds the four products of bytes in each lane.
     unsafe fn add_quads(self, unsigned: Self, signed: Self) -> Self;
     /// Adds the two products of `i16` in each lane.
     unsafe fn add_pairs(self, a: Self, b: Self) -> Self;
-    /// Takes the register for `i16`, and adds to each its two products of bytes, which must fit.
-    unsafe fn add_narrow_pairs(self, unsigned: Self, signed: Self) -> Self;
+    /// Treats `self` as lanes of `i16`, and adds the two products of bytes in each. Their sum has
+    /// to fit an `i16`.
+    unsafe fn add_byte_pairs(self, unsigned: Self, signed: Self) -> Self;
     unsafe fn to_floats(self) -> Self::Floats;
 }
 
@@ -74,7 +75,7 @@ impl<const VNNI: bool> Integers for Portable<VNNI> {
     }
 
     #[inline(always)]
-    unsafe fn add_narrow_pairs(self, unsigned: Self, signed: Self) -> Self {
+    unsafe fn add_byte_pairs(self, unsigned: Self, signed: Self) -> Self {
         Self(from_fn(|lane| {
             let products = |bytes| byte_products(unsigned.0[lane], signed.0[lane], bytes);
             let low = self.0[lane].wrapping_add(products(0..2));
@@ -93,7 +94,7 @@ impl<const VNNI: bool> Integers for Portable<VNNI> {
 macro_rules! integers {
     ($name:ident($register:ty) $floats:ty, $features:literal, $vnni_features:literal;
      $splat:ident $shift:ident $and:ident $add:ident $add_16:ident
-     $quads:ident $pairs:ident $narrow_pairs:ident $convert:ident) => {
+     $quads:ident $pairs:ident $byte_pairs:ident $convert:ident) => {
         #[derive(Clone, Copy)]
         #[repr(transparent)]
         pub(super) struct $name<const VNNI: bool>($register);
@@ -125,8 +126,8 @@ macro_rules! integers {
                 add_quads(self, unsigned: Self, signed: Self) -> Self =
                     Self($quads(self.0, unsigned.0, signed.0));
                 add_pairs(self, a: Self, b: Self) -> Self = Self($add(self.0, $pairs(a.0, b.0)));
-                add_narrow_pairs(self, unsigned: Self, signed: Self) -> Self =
-                    Self($add_16(self.0, $narrow_pairs(unsigned.0, signed.0)));
+                add_byte_pairs(self, unsigned: Self, signed: Self) -> Self =
+                    Self($add_16(self.0, $byte_pairs(unsigned.0, signed.0)));
                 to_floats(self) -> $floats = $convert(self.0);
             }
         }

@@ -13,7 +13,7 @@ use crate::product::{Distinct, MAX_WIDTH};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Source {
     /// Scales or zero points: `[column][block]`. The columns take turns element by element.
-    OfBlocks,
+    PerBlock,
     /// Packed numbers: `[column][byte]`. The columns take turns word by word.
     Packed,
     /// A batch of `[depth][column]` bytes. Each is stored as its distance from the least of its
@@ -30,7 +30,7 @@ pub(crate) struct ColumnSummary {
     /// The value that a stored 0 stands for.
     pub least: i16,
     /// The greatest stored number.
-    pub spread: u8,
+    pub spread: u16,
 }
 
 pub(crate) struct Interleaved {
@@ -39,8 +39,8 @@ pub(crate) struct Interleaved {
     matrices: Distinct,
     columns: Axis,
     depth: Axis,
-    /// The elements that a column has in each turn.
-    turn: usize,
+    /// The neighbouring elements of a column that stay together.
+    group: usize,
     width: usize,
     panel_bytes: usize,
     /// Where the panels are made at each launch, unless the operand is a constant.
@@ -58,13 +58,13 @@ impl Interleaved {
         let rank = operand.rank() - 2;
         let axis = |axis| Axis { size: operand.shape[axis], stride: operand.strides[axis] };
         let (columns, depth) = match source {
-            Source::OfBlocks | Source::Packed => (axis(rank), axis(rank + 1)),
+            Source::PerBlock | Source::Packed => (axis(rank), axis(rank + 1)),
             Source::Integers => (axis(rank + 1), axis(rank)),
         };
-        let turn = if source == Source::OfBlocks { 1 } else { 4 };
-        let summary_turns =
-            if source == Source::Integers { size_of::<ColumnSummary>() / turn } else { 0 };
-        let turns = depth.size.div_ceil(turn) + summary_turns;
+        let group = if source == Source::PerBlock { 1 } else { 4 };
+        let summary_groups =
+            if source == Source::Integers { size_of::<ColumnSummary>() / group } else { 0 };
+        let groups = depth.size.div_ceil(group) + summary_groups;
         let batch = operand.axes().take(rank).map(|(size, stride)| (size, [stride]));
         let mut interleaved = Self {
             operand: operand.clone(),
@@ -72,9 +72,9 @@ impl Interleaved {
             matrices: Distinct::new(&batch.collect::<Vec<_>>()),
             columns,
             depth,
-            turn,
+            group,
             width,
-            panel_bytes: turns.saturating_mul(turn * width * operand.dtype.size()),
+            panel_bytes: groups.saturating_mul(group * width * operand.dtype.size()),
             staging: None,
         };
         if !operand.constant || operand.is_empty() {
@@ -127,7 +127,7 @@ impl Interleaved {
     /// `from` is then the operand, and `to` has room for its packing.
     pub unsafe fn pack(&self, machine: &Machine, operand: usize, from: *const u8, to: *mut u8) {
         if operand == self.operand.index {
-            // SAFETY: the caller vouches for the same.
+            // SAFETY: `from` is this operand, and `to` has room for its panels.
             unsafe { self.fill(machine, Address::new(from.cast_mut()), Address::new(to)) }
         }
     }
@@ -168,12 +168,13 @@ impl Interleaved {
     unsafe fn interleave<E: Copy>(&self, from: Address, columns: usize, to: Address) {
         for k in 0..self.depth.size {
             let source = from.get::<E>().wrapping_add(k * self.depth.stride);
-            let target =
-                to.get::<E>().wrapping_add(k / self.turn * self.turn * self.width + k % self.turn);
+            let target = to
+                .get::<E>()
+                .wrapping_add(k / self.group * self.group * self.width + k % self.group);
             for column in 0..columns {
                 // SAFETY: both have element `k` of this column.
                 unsafe {
-                    *target.add(column * self.turn) = *source.add(column * self.columns.stride)
+                    *target.add(column * self.group) = *source.add(column * self.columns.stride)
                 };
             }
         }
@@ -188,7 +189,7 @@ impl Interleaved {
     ///
     /// # Safety
     /// The panels lie at `panels`.
-    pub unsafe fn is_within(&self, panels: Address, limit: u8) -> bool {
+    pub unsafe fn is_within(&self, panels: Address, limit: u16) -> bool {
         (0..self.bytes()).step_by(self.panel_bytes).all(|offset| {
             // SAFETY: each panel ends with a summary of each of its columns.
             let summaries = unsafe {
@@ -234,7 +235,7 @@ impl Interleaved {
             let summary = ColumnSummary {
                 sum: sums[column],
                 least: i16::from(least[column]) - i16::from(offset),
-                spread: greatest[column].saturating_sub(least[column]),
+                spread: greatest[column].saturating_sub(least[column]).into(),
             };
             // SAFETY: the panel ends with room for a summary of each column.
             unsafe { self.summaries(panel).add(column).write(summary) };

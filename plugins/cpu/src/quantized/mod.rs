@@ -17,8 +17,11 @@ use crate::machine::Machine;
 use crate::product::{ROWS, Vector};
 
 /// Two products of a signed byte with numbers up to this add up within an `i16`. Quantizers keep
-/// weights in such a range for the sake of processors without VNNI. The kernels call it 7 bits.
-pub(crate) const MAX_NARROW: u8 = 128;
+/// weights in such a range for the sake of processors without VNNI.
+pub(crate) const MAX_NARROW: u16 = 128;
+
+/// The size of number by which a kernel is told that none is above [`MAX_NARROW`].
+const NARROW_BITS: usize = 7;
 
 /// The kernels of one machine, for numbers of one size.
 #[derive(Clone, Copy)]
@@ -32,6 +35,8 @@ pub(crate) struct QuantizedKernels {
     pub narrow_sums: [tile::IntegerKernel; ROWS],
     /// [`tile::scaled_sums`] for each number of rows.
     pub scaled_sums: [tile::ScaledKernel; ROWS],
+    /// The most rows for which those do not run out of registers.
+    pub scaled_height: usize,
     pub unpack: exact::UnpackKernel,
     pub row_sums: exact::RowKernel,
 }
@@ -75,8 +80,10 @@ impl QuantizedKernels {
             width: N * I::Floats::LANES,
             arrangement: Arrangement::of::<I>(BITS),
             integer_sums: for_each_height!(integer_sums, 8),
-            narrow_sums: for_each_height!(integer_sums, 7),
+            narrow_sums: for_each_height!(integer_sums, NARROW_BITS),
             scaled_sums: for_each_height!(scaled_sums, BITS),
+            // Only a set with 32 registers has panels of four vectors.
+            scaled_height: if N == 4 { ROWS } else { 4 },
             unpack: exact::unpack::<I, BITS, N>,
             row_sums: exact::row_sums::<I, BITS, N>,
         }
@@ -88,10 +95,10 @@ impl QuantizedKernels {
 pub(crate) enum Arrangement {
     /// For 4 bits: of eight numbers, the even ones as bytes and then the odd ones.
     Nibbles,
-    /// For 7 bits, and for 8 with VNNI: the bytes in order.
+    /// For narrow numbers, and for 8 with VNNI: the bytes in order.
     Quads,
-    /// For 8 bits without it: of four numbers, the even ones as `i16` and then the odd ones. The
-    /// one other product of bytes would saturate.
+    /// For 8 bits without it: of four numbers, the even ones as `i16` and then the odd ones.
+    /// Multiplying them as bytes would add pairs of products in an `i16`, and saturate.
     Pairs,
 }
 
@@ -99,7 +106,7 @@ impl Arrangement {
     const fn of<I: Integers>(bits: usize) -> Self {
         match (bits, I::HAS_VNNI) {
             (4, _) => Self::Nibbles,
-            (7, _) | (_, true) => Self::Quads,
+            (NARROW_BITS, _) | (_, true) => Self::Quads,
             (_, false) => Self::Pairs,
         }
     }

@@ -7,13 +7,13 @@
 
 use std::ops::Range;
 
-use super::{Arrangement, Integers};
+use super::{Arrangement, Integers, NARROW_BITS};
 use crate::product::{Strided, Vector, prefetch_run};
 
 /// How far ahead of its use a panel is fetched.
-pub(super) const PREFETCH_BYTES: usize = 2048;
+const PREFETCH_BYTES: usize = 2048;
 /// The words of 4-bit numbers whose products with bytes still add up within an `i16`.
-const NARROW_WORDS: usize = 4;
+const WORDS_IN_I16: usize = 4;
 
 /// The arranged rows of a tile, and the panel that they meet.
 #[derive(Clone, Copy)]
@@ -33,7 +33,7 @@ pub(crate) struct ScaledPanel {
 }
 
 /// What a block of a row was divided by to make bytes of it.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub(crate) struct BlockScale {
     pub scale: f32,
     /// The negated sum of the block, as rounded. A zero point takes this multiple of itself off.
@@ -57,7 +57,7 @@ pub(super) unsafe fn integer_sums<
     operands: Operands,
     to: Strided<*mut i32>,
 ) {
-    // SAFETY: the caller vouches for the same.
+    // SAFETY: the pointers hold `M` rows and the panel, and the processor has `I`.
     unsafe {
         I::enable(
             #[inline(always)]
@@ -81,7 +81,7 @@ pub(super) unsafe fn scaled_sums<I: Integers, const BITS: usize, const M: usize,
     of_panel: ScaledPanel,
     to: Strided<*mut f32>,
 ) {
-    // SAFETY: the caller vouches for the same.
+    // SAFETY: the pointers hold every block of `M` rows and the panel, and the processor has `I`.
     unsafe {
         I::enable(
             #[inline(always)]
@@ -200,25 +200,27 @@ unsafe fn multiply<I: Integers, const BITS: usize, const M: usize, const N: usiz
             accumulate!(sums, words, |sum, numbers, row| sum.add_quads(numbers, row));
         } else if BITS == 8 {
             accumulate!(sums, words, |sum, numbers, row| sum.add_pairs(numbers, row));
-        } else if BITS == 7 {
+        } else if BITS == NARROW_BITS {
             accumulate!(sums, words, |sum, numbers, row| {
-                sum.add_pairs(I::splat(0).add_narrow_pairs(numbers, row), ones)
+                sum.add_pairs(I::splat(0).add_byte_pairs(numbers, row), ones)
             });
         } else {
-            let mut first = words.start;
-            while first < words.end {
-                let mut narrow = [[I::splat(0); N]; M];
-                accumulate!(
-                    narrow,
-                    first..words.end.min(first + NARROW_WORDS),
-                    |sum, numbers, row| sum.add_narrow_pairs(numbers, row)
-                );
-                for i in 0..M {
-                    for j in 0..N {
-                        sums[i][j] = sums[i][j].add_pairs(narrow[i][j], ones);
+            macro_rules! add_chunk {
+                ($first:expr) => {
+                    let mut short = [[I::splat(0); N]; M];
+                    let chunk = $first..words.end.min($first + WORDS_IN_I16);
+                    accumulate!(short, chunk, |sum, numbers, row| sum.add_byte_pairs(numbers, row));
+                    for i in 0..M {
+                        for j in 0..N {
+                            sums[i][j] = sums[i][j].add_pairs(short[i][j], ones);
+                        }
                     }
-                }
-                first += NARROW_WORDS;
+                };
+            }
+            // A block of 32 is one chunk, and then no earlier sums take up registers.
+            add_chunk!(words.start);
+            for first in (words.start + WORDS_IN_I16..words.end).step_by(WORDS_IN_I16) {
+                add_chunk!(first);
             }
         }
         sums

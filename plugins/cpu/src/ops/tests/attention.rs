@@ -66,3 +66,19 @@ fn causal_queries_are_right_over_several_tasks_with_and_without_a_window() {
     check(causal.clone());
     check(causal.set("window", 70));
 }
+
+#[test]
+fn a_value_that_is_not_finite_spreads_no_further_than_its_groups_of_queries() {
+    for (queries, spoiled) in [(1, 0..0), (330, 84..108)] {
+        let windowed = attending(queries, 8, F32, Dense).set("causal", true).set("window", 8);
+        let mut case = Case::new(windowed, &[]);
+        // Query 92 of 330 is the first to see key 303, and a lone query sees none before key 533.
+        case.values[2][8 * if queries == 1 { 520 } else { 303 }] = f64::NAN;
+        let Op::MaskedAttention(op) = case.op() else { unreachable!() };
+        for machine in MACHINES.iter() {
+            let found = case.run(&*attention::plan(machine, op.clone()).unwrap());
+            let rows = (0..queries).filter(|query| found[8 * query].is_nan());
+            assert_eq!(rows.collect::<Vec<_>>(), spoiled.clone().collect::<Vec<_>>());
+        }
+    }
+}

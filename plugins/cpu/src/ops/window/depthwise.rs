@@ -16,7 +16,9 @@ use crate::machine::Machine;
 use crate::memory::{Address, Region, Workspace};
 use crate::number::Real;
 use crate::ops::conv;
-use crate::product::{Epilogue, Fused, Left, Producer, Tail, Targets, Tiled, Vector, WithVector};
+use crate::product::{
+    Epilogue, Left, MapEpilogue, ProductPlan, RegisterEpilogue, Targets, Tiled, Vector, WithVector,
+};
 use crate::view::{Transfer, View, Walk};
 
 /// The pixels of a tile.
@@ -35,7 +37,7 @@ struct Depthwise<V: Vector> {
     /// How constant filters are brought into that form at initialize.
     packing: Option<(Packing, Transfer)>,
     epilogue: Epilogue,
-    fused: Option<Fused<V::Real>>,
+    fused: Option<RegisterEpilogue<V::Real>>,
     /// Each worker's sums of a tile's pixels and a spare pixel, unless the epilogue is fused.
     sums: Region<V::Real>,
     taps: Region<RowTap>,
@@ -43,12 +45,12 @@ struct Depthwise<V: Vector> {
 }
 
 /// There are at least as many channels as a vector has lanes.
-pub(super) fn plan<T: Tiled>(machine: &'static Machine, op: &Conv) -> Box<dyn Producer> {
+pub(super) fn plan<T: Tiled>(machine: &'static Machine, op: &Conv) -> Box<dyn ProductPlan> {
     struct Build<'a>(&'static Machine, &'a Conv);
     impl<T: Real> WithVector<T> for Build<'_> {
-        type Output = Box<dyn Producer>;
+        type Output = Box<dyn ProductPlan>;
 
-        fn call<V: Vector<Real = T>>(self) -> Box<dyn Producer> {
+        fn call<V: Vector<Real = T>>(self) -> Box<dyn ProductPlan> {
             Box::new(Depthwise::<V>::new(self.0, self.1))
         }
     }
@@ -67,7 +69,7 @@ struct RowTap {
 }
 
 /// Some neighbouring pixels of an output row.
-struct Tile<'a> {
+struct PixelTile<'a> {
     taps: &'a [RowTap],
     columns: Range<usize>,
     targets: [Targets; PIXELS],
@@ -78,8 +80,8 @@ struct Launch<'a, T> {
     x: Address,
     filters: Address,
     targets: Targets,
-    fused: Option<Fused<T>>,
-    tail: Option<Tail<'a>>,
+    fused: Option<RegisterEpilogue<T>>,
+    map: Option<MapEpilogue<'a>>,
     workspace: Address,
 }
 
@@ -124,9 +126,9 @@ impl<T: Real, V: Vector<Real = T>> Depthwise<V> {
     unsafe fn compute<const N: usize, const INSIDE: bool>(
         &self,
         launch: &Launch<'_, T>,
-        tile: &Tile<'_>,
+        tile: &PixelTile<'_>,
         channel: usize,
-        kept: &mut [T],
+        unfinished: &mut [T],
     ) {
         let sliding = &self.sliding;
         let window = sliding.windows[2];
@@ -168,7 +170,7 @@ impl<T: Real, V: Vector<Real = T>> Depthwise<V> {
                 match launch.fused {
                     _ if i >= tile.columns.len() => {}
                     Some(fused) => fused.finish([sums[i]], &tile.targets[i..], channel),
-                    None => kept
+                    None => unfinished
                         .as_mut_ptr()
                         .add(i * channels + channel)
                         .cast::<[V; N]>()
@@ -184,8 +186,8 @@ impl<T: Real, V: Vector<Real = T>> Depthwise<V> {
     unsafe fn run_tile<const INSIDE: bool>(
         &self,
         launch: &Launch<'_, T>,
-        tile: &Tile<'_>,
-        kept: &mut [T],
+        tile: &PixelTile<'_>,
+        unfinished: &mut [T],
     ) {
         let isa = self.machine.isa;
         let channels = self.sliding.channels;
@@ -195,16 +197,21 @@ impl<T: Real, V: Vector<Real = T>> Depthwise<V> {
         // one before it, and then the epilogue is not fused, so nothing is finished twice.
         unsafe {
             for channel in (0..in_wide_tiles).step_by(wide) {
-                self.compute::<VECTORS, INSIDE>(launch, tile, channel, kept);
+                self.compute::<VECTORS, INSIDE>(launch, tile, channel, unfinished);
             }
             for channel in (in_wide_tiles..channels).step_by(V::LANES) {
-                self.compute::<1, INSIDE>(launch, tile, channel.min(channels - V::LANES), kept);
+                self.compute::<1, INSIDE>(
+                    launch,
+                    tile,
+                    channel.min(channels - V::LANES),
+                    unfinished,
+                );
             }
             let targets = &tile.targets[..tile.columns.len()];
             if let Some(fused) = launch.fused {
                 return fused.activate(isa, targets, channels);
             }
-            let (sums, spare) = kept.split_at_mut(PIXELS * channels);
+            let (sums, spare) = unfinished.split_at_mut(PIXELS * channels);
             for (&targets, sums) in targets.iter().zip(sums.chunks_mut(channels)) {
                 self.epilogue.finish(isa, targets, sums, spare);
             }
@@ -224,7 +231,7 @@ impl<T: Real, V: Vector<Real = T>> Depthwise<V> {
         let window = &self.sliding.windows[2];
         let width = self.sliding.outputs[2];
         // SAFETY: only this worker uses its regions.
-        let (kept, taps) = unsafe {
+        let (unfinished, taps) = unsafe {
             (self.sums.slice(launch.workspace, worker), self.taps.slice(launch.workspace, worker))
         };
         let mut count = 0;
@@ -242,7 +249,7 @@ impl<T: Real, V: Vector<Real = T>> Depthwise<V> {
         let mut offsets = self.pixels.offsets_from(row * width + tiles.start * PIXELS);
         for first in tiles.map(|tile| tile * PIXELS) {
             let columns = first..width.min(first + PIXELS);
-            let mut tile = Tile { taps, columns, targets: [launch.targets; PIXELS] };
+            let mut tile = PixelTile { taps, columns, targets: [launch.targets; PIXELS] };
             for (targets, [out, residual]) in
                 tile.targets[..tile.columns.len()].iter_mut().zip(&mut offsets)
             {
@@ -251,13 +258,13 @@ impl<T: Real, V: Vector<Real = T>> Depthwise<V> {
             let end = (first + PIXELS - 1) * window.stride + window.reach();
             if first * window.stride >= window.before && end <= window.before + window.input {
                 // SAFETY: every tap of every pixel of a whole tile is in the image.
-                unsafe { self.run_tile::<true>(launch, &tile, kept) };
+                unsafe { self.run_tile::<true>(launch, &tile, unfinished) };
             } else {
-                // SAFETY: the caller vouches for the same.
-                unsafe { self.run_tile::<false>(launch, &tile, kept) };
+                // SAFETY: this form checks each pixel of each tap.
+                unsafe { self.run_tile::<false>(launch, &tile, unfinished) };
             }
-            self.epilogue.apply(
-                launch.tail,
+            self.epilogue.apply_map(
+                launch.map,
                 &tile.targets[..tile.columns.len()],
                 self.sliding.channels,
                 worker,
@@ -292,31 +299,31 @@ impl<T: Real, V: Vector<Real = T>> Plan for Depthwise<V> {
     }
 }
 
-impl<T: Real, V: Vector<Real = T>> Producer for Depthwise<V> {
+impl<T: Real, V: Vector<Real = T>> ProductPlan for Depthwise<V> {
     unsafe fn execute_with(
         &self,
         _: NativeStream,
         arguments: &[*mut u8],
-        tail: Tail<'_>,
+        map: MapEpilogue<'_>,
     ) -> Result<bool> {
-        let tail = Some(tail).filter(|_| self.epilogue.out.step == 1);
+        let map = Some(map).filter(|_| self.epilogue.out.step == 1);
         // SAFETY: the host passes views that fit the descriptor, and the workspace.
-        unsafe { self.launch(arguments, tail) };
-        Ok(tail.is_some())
+        unsafe { self.launch(arguments, map) };
+        Ok(map.is_some())
     }
 }
 
 impl<T: Real, V: Vector<Real = T>> Depthwise<V> {
     /// # Safety
     /// `arguments` are those of a launch.
-    unsafe fn launch(&self, arguments: &[*mut u8], mut tail: Option<Tail<'_>>) {
+    unsafe fn launch(&self, arguments: &[*mut u8], mut map: Option<MapEpilogue<'_>>) {
         // SAFETY: the host passes views that fit the descriptor, and the workspace.
         let [x, filters] =
             [&self.x, &self.filters].map(|it| unsafe { it.prepare(self.machine, arguments) });
         let targets = self.epilogue.targets(arguments);
-        let fused = self.fused.map(|fused| fused.absorbing(&mut tail));
+        let fused = self.fused.map(|fused| fused.absorbing(&mut map));
         let launch =
-            &Launch { x, filters, targets, fused, tail, workspace: Address::workspace(arguments) };
+            &Launch { x, filters, targets, fused, map, workspace: Address::workspace(arguments) };
         let sliding = &self.sliding;
         let in_row = sliding.outputs[2].div_ceil(PIXELS);
         let cost = sliding.channels.saturating_mul(sliding.taps);

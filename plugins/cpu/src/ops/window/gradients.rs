@@ -9,7 +9,7 @@ use super::{Run, SlidingWindows, add_products, by_tap};
 use crate::machine::Machine;
 use crate::memory::{Address, Region, Workspace};
 use crate::number::{Real, each_with};
-use crate::product::{Left, Producer};
+use crate::product::{Left, ProductPlan};
 use crate::view::{Transfer, View};
 
 /// The channels of one task.
@@ -90,7 +90,7 @@ struct InputGradient<T> {
     filters: Left<T>,
 }
 
-pub(super) fn input_plan<T: Real>(machine: &'static Machine, op: &Conv) -> Box<dyn Producer> {
+pub(super) fn input_plan<T: Real>(machine: &'static Machine, op: &Conv) -> Box<dyn ProductPlan> {
     let mut workspace = Workspace::default();
     let dense = Layout::dense(T::DTYPE, op.x.shape.clone());
     let sliding = SlidingWindows::new(&dense, &op.windows);
@@ -149,7 +149,7 @@ impl<T: Real> Plan for InputGradient<T> {
 /// Each part has sums of its own, as `[tap][channel]`.
 struct FilterGradient<T>(Gradient<T>);
 
-pub(super) fn filter_plan<T: Real>(machine: &'static Machine, op: &Conv) -> Box<dyn Producer> {
+pub(super) fn filter_plan<T: Real>(machine: &'static Machine, op: &Conv) -> Box<dyn ProductPlan> {
     let mut workspace = Workspace::default();
     let by_tap = by_tap(&op.w);
     let dense = Layout::dense(T::DTYPE, by_tap.shape.clone());
@@ -207,6 +207,6 @@ impl<T: Real> Plan for FilterGradient<T> {
     }
 }
 
-impl<T: Real> Producer for InputGradient<T> {}
+impl<T: Real> ProductPlan for InputGradient<T> {}
 
-impl<T: Real> Producer for FilterGradient<T> {}
+impl<T: Real> ProductPlan for FilterGradient<T> {}

@@ -2,7 +2,7 @@
 //! a single column wide. Vectors run across the channels, or along a row if there are few.
 
 mod depthwise;
-mod filter;
+mod few_channels;
 mod gradients;
 mod pool;
 
@@ -15,7 +15,7 @@ use stream_executor_sdk::ops::{Conv, ConvPass, Window};
 use crate::machine::Machine;
 use crate::memory::Address;
 use crate::number::Real;
-use crate::product::{Kernels, Producer, Tiled};
+use crate::product::{Kernels, ProductPlan, Tiled};
 use crate::view::{BLOCK, Line, Walk};
 
 /// With fewer channels than this, a run goes along a row if that is longer.
@@ -29,10 +29,10 @@ pub(super) fn is_depthwise(op: &Conv) -> bool {
 }
 
 /// A plan for any pass of a convolution that [`is_depthwise`].
-pub(super) fn depthwise<T: Tiled>(machine: &'static Machine, op: &Conv) -> Box<dyn Producer> {
+pub(super) fn depthwise<T: Tiled>(machine: &'static Machine, op: &Conv) -> Box<dyn ProductPlan> {
     match op.pass {
         ConvPass::Forward if op.groups < Kernels::<T>::new(machine.isa).lanes => {
-            filter::plan::<T>(machine, op)
+            few_channels::plan::<T>(machine, op)
         }
         ConvPass::Forward => depthwise::plan::<T>(machine, op),
         ConvPass::GradInput => gradients::input_plan::<T>(machine, op),
@@ -129,7 +129,13 @@ impl SlidingWindows {
 
     /// The same windows, with runs along the rows if those are better.
     fn with_longest_runs(self) -> Self {
-        Self { runs_along_rows: self.channels < MIN_CHANNELS.min(self.outputs[2]), ..self }
+        // A run goes through every tap between those of its first and its last window. With a
+        // stride longer than the image, most of them would be on the padding.
+        let are_close = self.windows[2].stride <= self.windows[2].input;
+        Self {
+            runs_along_rows: are_close && self.channels < MIN_CHANNELS.min(self.outputs[2]),
+            ..self
+        }
     }
 
     fn rows(&self) -> usize {
@@ -174,7 +180,7 @@ impl SlidingWindows {
         let mut step = channel_step;
         if self.runs_along_rows {
             taps.start = taps_inside(window, column + run.len - 1).start;
-            step = window.stride.min(window.input) * self.strides[2];
+            step = window.stride * self.strides[2];
         }
         self.for_each_tap_row(
             &self.tap_rows(run.pixel / self.outputs[2]),

@@ -11,7 +11,7 @@ use super::transforms::{Transforms, both_axes};
 use crate::machine::Isa;
 use crate::number::Number;
 use crate::ops::conv::epilogue;
-use crate::product::{Epilogue, Fused, Targets, Vector};
+use crate::product::{Epilogue, RegisterEpilogue, Targets, Vector};
 
 /// The output cut into squares of `N - 2` pixels a side, each of which reads a patch of `N`.
 pub(super) struct Tiling<V: Vector, F, const N: usize> {
@@ -23,7 +23,7 @@ pub(super) struct Tiling<V: Vector, F, const N: usize> {
     /// residual.
     strides: [[usize; 3]; 3],
     pub epilogue: Epilogue,
-    fused: Option<Fused<V::Real>>,
+    fused: Option<RegisterEpilogue<V::Real>>,
     transforms: PhantomData<F>,
 }
 

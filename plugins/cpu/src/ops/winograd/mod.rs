@@ -22,7 +22,7 @@ use super::conv::filter_columns;
 use crate::machine::Machine;
 use crate::memory::{Address, Region, Workspace};
 use crate::product::{
-    Block, Blocking, Extent, Kernels, Left, MAX_WIDTH, Panels, Producer, ROWS, Right, Strided,
+    Block, Blocking, Extent, Kernels, Left, MAX_WIDTH, Panels, ProductPlan, ROWS, Right, Strided,
     Targets, Tiled, Vector, WithVector,
 };
 
@@ -36,16 +36,16 @@ pub(super) fn plan<T: Tiled>(
     machine: &'static Machine,
     op: &Conv,
     size: TileSize,
-) -> Box<dyn Producer> {
+) -> Box<dyn ProductPlan> {
     struct Planner<'a> {
         machine: &'static Machine,
         op: &'a Conv,
         size: TileSize,
     }
     impl<T: Tiled> WithVector<T> for Planner<'_> {
-        type Output = Box<dyn Producer>;
+        type Output = Box<dyn ProductPlan>;
 
-        fn call<V: Vector<Real = T>>(self) -> Box<dyn Producer> {
+        fn call<V: Vector<Real = T>>(self) -> Box<dyn ProductPlan> {
             let Self { machine, op, size } = self;
             match size {
                 TileSize::Two => Box::new(Winograd::<T, V, TwoOutputs, 4>::new(machine, op)),
@@ -315,7 +315,7 @@ impl<T: Tiled, V: Vector<Real = T>, F: Transforms<N>, const N: usize> Plan
     }
 }
 
-impl<T: Tiled, V: Vector<Real = T>, F: Transforms<N>, const N: usize> Producer
+impl<T: Tiled, V: Vector<Real = T>, F: Transforms<N>, const N: usize> ProductPlan
     for Winograd<T, V, F, N>
 {
 }

@@ -10,10 +10,10 @@ use crate::machine::Machine;
 use crate::memory::{Address, Workspace};
 use crate::number::{Real, each_with};
 use crate::ops::conv;
-use crate::product::{Columns, Epilogue, Left, Producer};
+use crate::product::{Columns, Epilogue, Left, ProductPlan};
 use crate::view::Walk;
 
-struct Filter<T> {
+struct FewChannels<T> {
     machine: &'static Machine,
     x: Operand,
     sliding: SlidingWindows,
@@ -28,7 +28,7 @@ struct Filter<T> {
     workspace: Workspace,
 }
 
-pub(super) fn plan<T: Real>(machine: &'static Machine, op: &Conv) -> Box<dyn Producer> {
+pub(super) fn plan<T: Real>(machine: &'static Machine, op: &Conv) -> Box<dyn ProductPlan> {
     let sliding = SlidingWindows::new(&op.x, &op.windows).with_longest_runs();
     let mut along_runs = conv::epilogue(op);
     if sliding.runs_along_rows {
@@ -39,7 +39,7 @@ pub(super) fn plan<T: Real>(machine: &'static Machine, op: &Conv) -> Box<dyn Pro
         along_runs.bias = op.bias.as_ref().map(|bias| Columns { operand: bias.index, step: 0 });
     }
     let mut workspace = Workspace::default();
-    Box::new(Filter::<T> {
+    Box::new(FewChannels::<T> {
         machine,
         x: op.x.clone(),
         sliding,
@@ -51,7 +51,7 @@ pub(super) fn plan<T: Real>(machine: &'static Machine, op: &Conv) -> Box<dyn Pro
     })
 }
 
-impl<T: Real> Plan for Filter<T> {
+impl<T: Real> Plan for FewChannels<T> {
     fn workspace_bytes(&self) -> usize {
         self.workspace.bytes
     }
@@ -99,4 +99,4 @@ impl<T: Real> Plan for Filter<T> {
     }
 }
 
-impl<T: Real> Producer for Filter<T> {}
+impl<T: Real> ProductPlan for FewChannels<T> {}

@@ -6,7 +6,7 @@ use crate::memory::Address;
 
 /// What is done to the results of one launch. They are dense.
 #[derive(Clone, Copy)]
-pub(crate) struct Tail<'a> {
+pub(crate) struct MapEpilogue<'a> {
     /// The least and the greatest value, if all that the map does is to keep results between them.
     pub bounds: Option<[f64; 2]>,
     /// Applies the map to a run of results: from an address on, of a length, and as a worker.
@@ -14,8 +14,8 @@ pub(crate) struct Tail<'a> {
 }
 
 /// The plan of a product.
-pub(crate) trait Producer: Plan {
-    /// Like [`Plan::execute`]. Gives whether it has applied `tail` to every result, or else to none.
+pub(crate) trait ProductPlan: Plan {
+    /// Like [`Plan::execute`]. Gives whether it has applied `map` to every result, or else to none.
     ///
     /// # Safety
     /// As for [`Plan::execute`].
@@ -23,9 +23,9 @@ pub(crate) trait Producer: Plan {
         &self,
         stream: NativeStream,
         arguments: &[*mut u8],
-        _tail: Tail<'_>,
+        _map: MapEpilogue<'_>,
     ) -> Result<bool> {
-        // SAFETY: the caller vouches for the same.
+        // SAFETY: `arguments` are those of a launch of this plan.
         unsafe { self.execute(stream, arguments) }.map(|()| false)
     }
 }
