@@ -55,6 +55,8 @@ class Case:
     # The right answer, where it comes from elsewhere than the first peer.
     expected: Array | None = None
     timed: bool = True
+    # In place of the name that our binary gives the work.
+    name: str | None = None
     # In place of the tolerance of `dtype`.
     tolerance: float | None = None
     # Other arguments for our own binary, which is then a peer too.

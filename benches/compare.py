@@ -64,7 +64,8 @@ def compare(case: Case, options: argparse.Namespace, folder: Path) -> tuple[bool
     data = [f"--dtype={case.dtype}", f"--inputs={inputs}"]
     command = ["time", *case.arguments, *data]
     (cold,) = run_ours(options, folder, *command, f"--outputs={outputs}", "--warmup=0", "--runs=1")
-    print(f"{cold['work']} on {cold['device']}")
+    work = case.name or cold["work"]
+    print(f"{work} on {cold['device']}")
     (answer,) = load_file(outputs).values()
     verdicts = [agrees(case, "ours", answer)]
     verdicts += [agrees(case, peer.name, peer.answer) for peer in case.peers]
@@ -95,7 +96,7 @@ def compare(case: Case, options: argparse.Namespace, folder: Path) -> tuple[bool
     if case.baseline:
         print(f"  {BASELINE} {median(theirs[BASELINE]):.3f} ms")
     print(f"  ratio {median(ratios):.3f} ({min(ratios):.3f} to {max(ratios):.3f})", flush=True)
-    return all(verdicts), {"work": cold["work"], "peer": best, "ratio": median(ratios)}
+    return all(verdicts), {"work": work, "peer": best, "ratio": median(ratios)}
 
 
 def print_own_measures(options: argparse.Namespace, folder: Path) -> None:

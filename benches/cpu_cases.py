@@ -87,7 +87,8 @@ def quantized_minilm() -> Case:
     peer = onnx_runtime_peer(path, feed)
     exact = onnx_runtime_peer(Path(hf_hub_download(MINILM, "onnx/model.onnx")), feed).answer
     tolerance = 1.5 * float(np.abs(peer.answer - exact).max() / np.abs(exact).max())
-    return Case(["onnx", f"--weights={path}"], feed, [peer], expected=exact, tolerance=tolerance)
+    arguments = ["onnx", f"--weights={path}"]
+    return Case(arguments, feed, [peer], name=QUANTIZED, expected=exact, tolerance=tolerance)
 
 
 def cases(names: Sequence[str], folder: Path) -> Iterator[Case]:

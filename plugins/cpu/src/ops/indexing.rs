@@ -228,21 +228,21 @@ impl<T: Number> IndexingPlan<T> {
             let table_stride = self.table.strides[axis];
             let wrap = if op.from_end { size } else { 0 };
             let indices = indices.wrapping_add(coordinate * op.coordinate_stride);
-            let index = |row: usize| {
-                // SAFETY: each row has a coordinate for each indexed axis.
-                let index: i64 = unsafe { indices.add(row * stride).read() }.into();
-                if index < 0 { index + wrap } else { index }
-            };
-            if op.scatter.is_none() {
-                for (row, found) in found.iter_mut().enumerate() {
-                    *found += index(row).min(size - 1).max(0) as usize * table_stride;
-                }
-                continue;
-            }
             for (row, found) in found.iter_mut().enumerate() {
-                let index = index(row);
-                let is_inside = (0..size).contains(&index) && *found != SKIPPED;
-                *found = if is_inside { *found + index as usize * table_stride } else { SKIPPED };
+                // SAFETY: each row has a coordinate for each indexed axis.
+                let mut index: i64 = unsafe { indices.add(row * stride).read() }.into();
+                // A branch that is rarely taken costs less than clamping every index.
+                if !(0..size).contains(&index) {
+                    std::hint::cold_path();
+                    index += if index < 0 { wrap } else { 0 };
+                    if op.scatter.is_some() && !(0..size).contains(&index) {
+                        *found = SKIPPED;
+                        continue;
+                    }
+                    index = index.clamp(0, size - 1);
+                }
+                // A row that an earlier coordinate has skipped stays so.
+                *found = found.saturating_add(index as usize * table_stride);
             }
         }
     }
