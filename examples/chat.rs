@@ -161,7 +161,8 @@ impl Chat {
             messages.drain(oldest..oldest + 2);
             ids = self.encode(&messages)?;
         }
-        let (needed, context) = (ids.len(), self.context);
+        let needed = ids.len();
+        let context = self.context;
         ensure!(
             needed < context,
             "the question takes {needed} tokens, and --context is {context}; raise that, or ask less"

@@ -91,7 +91,8 @@ fn pieces_steps_and_a_changed_text_give_the_logits_of_one_pass() -> Result<()> {
 fn quantized_weights_move_the_logits_by_about_their_step() -> Result<()> {
     let exact = logits_after(&TEXT, None)?;
     let moved = |bits| anyhow::Ok(distance(&logits_after(&TEXT, Some(bits))?, &exact));
-    let (eight, four) = (moved(Bits::Eight)?, moved(Bits::Four)?);
+    let eight = moved(Bits::Eight)?;
+    let four = moved(Bits::Four)?;
     assert!(
         eight > 0.0 && eight < 4.0 / 128.0 && eight < four && four < 2.0 / 8.0,
         "{eight} {four}"

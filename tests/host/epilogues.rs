@@ -53,7 +53,8 @@ fn data(program: &Program) -> Tensors {
     let given =
         program.buffers().iter().filter(|it| matches!(it.role, Role::Input | Role::Constant));
     let tensor = |spec: &stream_executor::program::BufferSpec| {
-        let (shape, count) = (&*spec.shape, spec.elements());
+        let shape = &*spec.shape;
+        let count = spec.elements();
         let tensor = match spec.dtype {
             U8 => Tensor::new(shape, &(0..count).map(|_| random.u8(..)).collect::<Vec<_>>()),
             _ => Tensor::new(shape, &(0..count).map(|_| random.f32() - 0.5).collect::<Vec<_>>()),

@@ -126,7 +126,8 @@ impl<T: Real, const FMA: bool> Functions<T, FMA> {
         macro_rules! all {
             ($a:pat, $b:pat => $holds:expr) => {
                 bases.iter().zip(exponents).fold(true, |all, (base, exponent)| {
-                    let ($a, $b) = (base.to_f64(), exponent.to_f64());
+                    let $a = base.to_f64();
+                    let $b = exponent.to_f64();
                     all & $holds
                 })
             };
@@ -134,7 +135,8 @@ impl<T: Real, const FMA: bool> Functions<T, FMA> {
         macro_rules! apply {
             ($a:ident, $b:pat => $result:expr) => {
                 for (base, exponent) in bases.iter_mut().zip(exponents) {
-                    let ($a, $b) = (base.to_f64(), exponent.to_f64());
+                    let $a = base.to_f64();
+                    let $b = exponent.to_f64();
                     *base = T::from_f64($result);
                 }
             };

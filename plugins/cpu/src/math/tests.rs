@@ -30,7 +30,8 @@ fn check<T: Real>(operation: Unary, exact: Exact, arguments: &[f64], share: f64)
         let mut results = given.clone();
         assert!(crate::number::unary(isa, operation, &mut results));
         for (x, found) in given.iter().map(|x| x.to_f64()).zip(results) {
-            let (found, expected) = (found.to_f64(), T::from_f64(exact(x)).to_f64());
+            let found = found.to_f64();
+            let expected = T::from_f64(exact(x)).to_f64();
             let is_right = if expected.is_normal() {
                 (found - expected).abs() <= share * expected.abs()
             } else {

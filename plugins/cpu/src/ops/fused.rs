@@ -44,8 +44,9 @@ fn bounds(steps: &[Step]) -> Option<[f64; 2]> {
             Step::Unary(Unary::Relu) => stack.pop()?.map(|bound| bound.max(0.0)),
             Step::Binary(operator @ (Binary::Min | Binary::Max)) => {
                 let pick = if operator == Binary::Min { f64::min } else { f64::max };
-                let (a, b) = (stack.pop()?, stack.pop()?);
-                [pick(a[0], b[0]), pick(a[1], b[1])]
+                let [right_low, right_high] = stack.pop()?;
+                let [left_low, left_high] = stack.pop()?;
+                [pick(right_low, left_low), pick(right_high, left_high)]
             }
             _ => return None,
         };
@@ -87,16 +88,13 @@ impl Plan for FusedPlan {
             // SAFETY: the product has written this run of the dense result, and is done with it.
             unsafe { self.map.run(&launch, first..first + len, worker) }
         };
+        let map = MapEpilogue { bounds: self.bounds, apply: &apply };
         // SAFETY: the host passes views that fit the descriptor. The product's operands come first,
         // and its regions come first in the workspace.
-        unsafe {
-            if !self.product.execute_with(
-                stream,
-                arguments,
-                MapEpilogue { bounds: self.bounds, apply: &apply },
-            )? {
-                self.map.execute(stream, arguments)?;
-            }
+        let is_applied = unsafe { self.product.execute_with(stream, arguments, Some(map)) }?;
+        if !is_applied {
+            // SAFETY: the map's operands and its regions are in the same launch.
+            unsafe { self.map.execute(stream, arguments) }?;
         }
         Ok(())
     }

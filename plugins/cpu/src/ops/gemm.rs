@@ -118,6 +118,6 @@ fn left<T: Tiled>(workspace: &mut Workspace, a: &Operand, batch_rank: usize) -> 
         given.shape[axis] = 1;
     }
     let copy = Layout::dense(T::DTYPE, given.shape.clone());
-    let left = Left::staged(workspace, a.index, &given, &copy, copy.len());
+    let left = Left::dense_copy(workspace, a.index, &given);
     (left, copy.broadcast(&shape).unwrap_or(copy))
 }

@@ -155,9 +155,9 @@ impl IntegerPlan {
         }
         let zero_point = zero_point[0] as i32 - i32::from(offset);
         let centred_sum = sum.wrapping_sub(zero_point.wrapping_mul(self.op.k as i32));
-        let terms = self.terms.address(launch.workspace, 0).get::<RowTerms>();
-        // SAFETY: the region has an element for each row.
-        unsafe { terms.add(row).write(RowTerms { zero_point, centred_sum }) };
+        // SAFETY: the region has an element for each row, and only this thread has this row.
+        let terms = unsafe { self.terms.row(launch.workspace, row, 1) };
+        terms[0] = RowTerms { zero_point, centred_sum };
     }
 
     /// # Safety
@@ -210,12 +210,10 @@ impl IntegerPlan {
 
         for (row, sums) in (first_row..).zip(sums.chunks(stride).take(rows.len())) {
             let out = self.out_rows.at(launch.out, row).get::<i32>();
-            // SAFETY: the terms and `out` have this row, and only this task has these columns of it.
-            let (terms, out) = unsafe {
-                let terms =
-                    self.terms.address(launch.workspace, 0).get::<RowTerms>().add(row).read();
-                (terms, slice::from_raw_parts_mut(out.add(columns.start), columns.len()))
-            };
+            // SAFETY: the terms have this row, and no thread writes them any more.
+            let terms = unsafe { self.terms.rows_from(launch.workspace, row, 1).data.read() };
+            // SAFETY: `out` has this row, and only this task has these columns of it.
+            let out = unsafe { slice::from_raw_parts_mut(out.add(columns.start), columns.len()) };
             let of_columns = zero_points.iter().zip(&column_sums);
             for ((out, sum), (zero_point, column_sum)) in out.iter_mut().zip(sums).zip(of_columns) {
                 *out = sum

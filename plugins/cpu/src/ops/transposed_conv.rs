@@ -4,7 +4,7 @@
 use std::slice;
 
 use stream_executor_sdk::ops::{Conv, ConvPass, Window};
-use stream_executor_sdk::{NativeStream, Packing, Plan, Result};
+use stream_executor_sdk::{Layout, NativeStream, Packing, Plan, Result};
 
 use super::conv::{epilogue, last_stride};
 use super::window::{in_three_axes, input_under, outputs_inside};
@@ -23,9 +23,14 @@ pub(super) fn is_better(op: &Conv) -> bool {
     applies && term_count(op) / MAX_OVERLAP <= op.x.len()
 }
 
+/// The weights of one filter: one for each channel of its group under each tap.
+fn filter_len(op: &Conv) -> usize {
+    op.w.len() / op.w.shape[0]
+}
+
 /// A term for each channel under each tap of each pixel of `dy`.
 fn term_count(op: &Conv) -> usize {
-    (op.y.len() / op.group_filters()).saturating_mul(op.w.len() / op.w.shape[0])
+    (op.y.len() / op.group_filters()).saturating_mul(filter_len(op))
 }
 
 struct TransposedConv<T: 'static> {
@@ -44,18 +49,17 @@ pub(super) fn plan<T: Tiled>(machine: &'static Machine, op: &Conv) -> Result<Box
     let Conv { x, w, .. } = op;
     w.require(w.is_dense())?;
     let filters = op.group_filters();
-    let columns = w.len() / w.shape[0];
+    let columns = filter_len(op);
     let pixel_axes = x.rank() - 1;
     let mut workspace = Workspace::default();
     let terms = workspace.shared(term_count(op));
     let row = workspace.per_worker(machine, x.shape[pixel_axes - 1] * x.shape[pixel_axes]);
     let (left, dy) = Left::with_dense_rows(&mut workspace, &op.y);
-    let mut rows = Vec::new();
-    let mut in_terms = op.groups * columns;
-    for (size, in_dy) in dy.axes().take(pixel_axes).collect::<Vec<_>>().into_iter().rev() {
-        rows.insert(0, (size, [in_dy, in_terms, 0]));
-        in_terms = in_terms.saturating_mul(size);
-    }
+    let in_terms =
+        Layout::dense(T::DTYPE, [&dy.shape[..pixel_axes], &[op.groups * columns]].concat());
+    let rows = (0..pixel_axes)
+        .map(|axis| (dy.shape[axis], [dy.strides[axis], in_terms.strides[axis], 0]))
+        .collect();
     let problem = Problem {
         batch: vec![(op.groups, [filters * last_stride(&dy), filters * columns, columns, 0, 0])],
         rows,
@@ -109,7 +113,7 @@ impl<T: Tiled> TransposedConv<T> {
         let window = &self.windows[2];
         let groups = self.op.groups;
         let channels = self.op.group_channels();
-        let in_group = self.op.w.len() / self.op.w.shape[0];
+        let in_group = filter_len(&self.op);
         if groups == 1 && window.dilation == 1 {
             // The taps of one pixel then land on one run of the row.
             for output in 0..window.output() {

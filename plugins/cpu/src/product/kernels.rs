@@ -12,7 +12,7 @@ use crate::number::Real;
 
 pub(super) type Kernel<T> = unsafe fn(&Tile<'_, T>);
 
-/// A row-major matrix as a slice or a pointer, with the distance between its rows.
+/// A row-major matrix as a pointer, with the distance between its rows.
 #[derive(Clone, Copy)]
 pub(crate) struct Strided<D> {
     pub data: D,

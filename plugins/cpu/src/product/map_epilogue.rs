@@ -15,7 +15,7 @@ pub(crate) struct MapEpilogue<'a> {
 
 /// The plan of a product.
 pub(crate) trait ProductPlan: Plan {
-    /// Like [`Plan::execute`]. Gives whether it has applied `map` to every result, or else to none.
+    /// Like [`Plan::execute`]. Gives true if it has applied `map` to every result, and false if to none.
     ///
     /// # Safety
     /// As for [`Plan::execute`].
@@ -23,7 +23,7 @@ pub(crate) trait ProductPlan: Plan {
         &self,
         stream: NativeStream,
         arguments: &[*mut u8],
-        _map: MapEpilogue<'_>,
+        _map: Option<MapEpilogue<'_>>,
     ) -> Result<bool> {
         // SAFETY: `arguments` are those of a launch of this plan.
         unsafe { self.execute(stream, arguments) }.map(|()| false)

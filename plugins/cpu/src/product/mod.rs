@@ -343,10 +343,9 @@ impl<T: Tiled> Plan for Product<T> {
         Ok(())
     }
 
-    unsafe fn execute(&self, _: NativeStream, arguments: &[*mut u8]) -> Result<()> {
+    unsafe fn execute(&self, stream: NativeStream, arguments: &[*mut u8]) -> Result<()> {
         // SAFETY: the host passes views that fit the descriptor, and the workspace.
-        unsafe { self.launch(arguments, None) };
-        Ok(())
+        unsafe { self.execute_with(stream, arguments, None) }.map(drop)
     }
 }
 
@@ -355,19 +354,10 @@ impl<T: Tiled> ProductPlan for Product<T> {
         &self,
         _: NativeStream,
         arguments: &[*mut u8],
-        map: MapEpilogue<'_>,
+        map: Option<MapEpilogue<'_>>,
     ) -> Result<bool> {
-        let map = Some(map).filter(|_| self.problem.epilogue.out.step == 1);
-        // SAFETY: the host passes views that fit the descriptor, and the workspace.
-        unsafe { self.launch(arguments, map) };
-        Ok(map.is_some())
-    }
-}
-
-impl<T: Tiled> Product<T> {
-    /// # Safety
-    /// `arguments` are those of a launch.
-    unsafe fn launch(&self, arguments: &[*mut u8], map: Option<MapEpilogue<'_>>) {
+        let map = map.filter(|_| self.problem.epilogue.out.step == 1);
+        let applies_map = map.is_some();
         let launch = Launch {
             // SAFETY: the host passes views that fit the descriptor, and the workspace that was
             // asked for.
@@ -393,5 +383,6 @@ impl<T: Tiled> Product<T> {
                 },
             );
         });
+        Ok(applies_map)
     }
 }

@@ -69,7 +69,8 @@ impl<const VNNI: bool> Integers for Portable<VNNI> {
     unsafe fn add_pairs(self, a: Self, b: Self) -> Self {
         let low = |word: i32| i32::from(word as i16);
         Self(from_fn(|lane| {
-            let (a, b) = (a.0[lane], b.0[lane]);
+            let a = a.0[lane];
+            let b = b.0[lane];
             self.0[lane].wrapping_add(low(a) * low(b)).wrapping_add((a >> 16) * (b >> 16))
         }))
     }

@@ -186,7 +186,9 @@ unsafe fn multiply<I: Integers, const BITS: usize, const M: usize, const N: usiz
                             let row =
                                 I::splat(*rows.data.add(i * rows.stride + word * parts + part));
                             for j in 0..N {
-                                let ($sum, $numbers, $row) = ($sums[i][j], numbers[j], row);
+                                let $sum = $sums[i][j];
+                                let $numbers = numbers[j];
+                                let $row = row;
                                 $sums[i][j] = $add;
                             }
                         }

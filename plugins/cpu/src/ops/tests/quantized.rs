@@ -133,7 +133,9 @@ fn integer_products_are_exact_for_each_pair_of_types() {
             let [a, b, of_a, of_b] =
                 ["a", "b", "a_zero_point", "b_zero_point"].map(|name| case.operand(name));
             let element = |at: usize| {
-                let (row, column, matrix) = (at / n, at % n, at / n / m % matrices);
+                let row = at / n;
+                let column = at % n;
+                let matrix = row / m % matrices;
                 let right = |i| b((matrix * k + i) * n + column) - of_b(matrix * n + column);
                 (0..k).map(|i| (a(row * k + i) - of_a(row)) * right(i)).sum::<f64>()
             };

@@ -97,7 +97,8 @@ fn convolution(
 fn reference(case: &Case, op: &Conv) -> Vec<f64> {
     let [x, w, dy, bias, residual] =
         ["x", "w", "dy", "bias", "residual"].map(|name| case.operand(name));
-    let (channels, filters) = (op.group_channels(), op.w.shape[0]);
+    let channels = op.group_channels();
+    let filters = op.w.shape[0];
     let mut results = vec![0.0; op.out().len()];
     for [output, tap, input] in taps(&op.windows) {
         for (filter, channel) in

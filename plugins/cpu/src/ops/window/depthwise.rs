@@ -292,10 +292,9 @@ impl<T: Real, V: Vector<Real = T>> Plan for Depthwise<V> {
         Ok(())
     }
 
-    unsafe fn execute(&self, _: NativeStream, arguments: &[*mut u8]) -> Result<()> {
+    unsafe fn execute(&self, stream: NativeStream, arguments: &[*mut u8]) -> Result<()> {
         // SAFETY: the host passes views that fit the descriptor, and the workspace.
-        unsafe { self.launch(arguments, None) };
-        Ok(())
+        unsafe { self.execute_with(stream, arguments, None) }.map(drop)
     }
 }
 
@@ -304,19 +303,10 @@ impl<T: Real, V: Vector<Real = T>> ProductPlan for Depthwise<V> {
         &self,
         _: NativeStream,
         arguments: &[*mut u8],
-        map: MapEpilogue<'_>,
+        map: Option<MapEpilogue<'_>>,
     ) -> Result<bool> {
-        let map = Some(map).filter(|_| self.epilogue.out.step == 1);
-        // SAFETY: the host passes views that fit the descriptor, and the workspace.
-        unsafe { self.launch(arguments, map) };
-        Ok(map.is_some())
-    }
-}
-
-impl<T: Real, V: Vector<Real = T>> Depthwise<V> {
-    /// # Safety
-    /// `arguments` are those of a launch.
-    unsafe fn launch(&self, arguments: &[*mut u8], mut map: Option<MapEpilogue<'_>>) {
+        let mut map = map.filter(|_| self.epilogue.out.step == 1);
+        let applies_map = map.is_some();
         // SAFETY: the host passes views that fit the descriptor, and the workspace.
         let [x, filters] =
             [&self.x, &self.filters].map(|it| unsafe { it.prepare(self.machine, arguments) });
@@ -343,5 +333,6 @@ impl<T: Real, V: Vector<Real = T>> Depthwise<V> {
                 );
             }
         });
+        Ok(applies_map)
     }
 }
