@@ -91,6 +91,8 @@ class Architecture:
     inputs: Callable[[int], Inputs]
     # The names of the leading axes of each input, which an export leaves open.
     open_axes: tuple[str, ...] = ("batch",)
+    # The batch that a GPU is timed at, beside 1.
+    large_batch: int = 64
 
     def build(self) -> nn.Module:
         """The model, with the traits of a trained one that bear on speed and on checking it."""
@@ -131,6 +133,6 @@ ARCHITECTURES = {
         sentences,
         ("batch", "tokens"),
     ),
-    "whisper": Architecture(WhisperEncoder, noise(80, 3000)),
+    "whisper": Architecture(WhisperEncoder, noise(80, 3000), large_batch=8),
     "unet": Architecture(UNet, noise(3, 256, 256)),
 }

@@ -3,20 +3,32 @@
 import os
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+# Runs our benchmark binary with these arguments, and gives the lines that it prints.
+Ours = Callable[..., list[dict[str, Any]]]
 
 # Shares of the largest value. f16 keeps 11 bits and bf16 8, and a model rounds to them many times.
 TOLERANCES = {"f32": 2e-4, "f16": 1e-2, "bf16": 3e-2}
 WARMUP = 10
 # The threads of each side on the CPU.
 THREADS = int(os.environ.get("STREAM_EXECUTOR_CPU_THREADS") or len(os.sched_getaffinity(0)))
+
+
+class Rival(Protocol):
+    """What a comparison needs of a peer."""
+
+    name: str
+    first_ms: float
+    answer: Array
+
+    def median_ms(self, runs: int) -> float: ...
 
 
 @dataclass
@@ -50,7 +62,7 @@ class Case:
 
     arguments: list[str]
     inputs: dict[str, Array]
-    peers: list[Peer]
+    peers: Sequence[Rival]
     dtype: str = "f32"
     # The right answer, where it comes from elsewhere than the first peer.
     expected: Array | None = None

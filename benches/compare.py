@@ -7,6 +7,7 @@ completion, and a ratio is ours over the best peer's. The exit status is 1 if an
 
 import argparse
 import functools
+import importlib
 import json
 import os
 import subprocess
@@ -101,7 +102,7 @@ def compare(case: Case, options: argparse.Namespace, folder: Path) -> tuple[bool
 
 def print_own_measures(options: argparse.Namespace, folder: Path) -> None:
     """Those that have no peer but the hardware."""
-    is_gpu = options.mode == "gpu"
+    is_gpu = options.mode != "cpu"
     commands = [["decode", "--dtype=f16" if is_gpu else "--dtype=f32"], ["overhead"], ["scaling"]]
     for command in [["kernels"]] * is_gpu + commands:
         print(command[0])
@@ -121,24 +122,27 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     modes = parser.add_subparsers(dest="mode", required=True)
     cpu = modes.add_parser("cpu", help="exported models, against ONNX Runtime and OpenVINO")
-    gpu = modes.add_parser("gpu", help="models and single ops, against PyTorch and JAX; offline")
+    gpu = modes.add_parser("gpu", help="exported models, against PyTorch; offline")
+    decoding = modes.add_parser("decoding", help="Llama 3.2 1B's shape on a GPU; offline")
+    built = modes.add_parser("built", help="our own programs, against PyTorch and JAX; offline")
     portable = modes.add_parser("portable", help="our GPU kernels alone, against others'; offline")
     logits = modes.add_parser("logits", help="a ResNet's f32 logits, against ONNX Runtime; offline")
     llama = modes.add_parser("llama", help="SmolLM2 in 8 and 4 bits on the CPU, against llama.cpp")
-    for mode in (cpu, gpu, portable, logits, llama):
+    for mode in modes.choices.values():
         mode.add_argument("--binary", type=Path, default=binary, help="stream-executor-bench")
-    for mode in (cpu, gpu, portable, llama):
+    for mode in (cpu, gpu, decoding, built, portable, llama):
         mode.add_argument("--rounds", type=positive, default=5, help="turns for each side")
-    for mode in (cpu, gpu, portable):
+    for mode in (cpu, gpu, built, portable):
         mode.add_argument("--runs", type=positive, default=50, help="timed runs in a turn")
     for mode in (cpu, gpu):
         mode.add_argument("--json", type=Path, help="save the ratios here, for chart.py")
-    for mode in (gpu, portable, logits):
+        mode.add_argument("--exports", type=Path, help="keep the exported models in this folder")
+    for mode in (gpu, decoding, built, portable, logits):
         mode.add_argument("--device", default="auto", help="auto, a platform, or PLATFORM:INDEX")
     for mode in (cpu, llama):
         mode.set_defaults(device="cpu")
     cpu.add_argument("--models", nargs="+", default=[*SUITE, *EXTRAS], choices=[*SUITE, *EXTRAS])
-    cpu.add_argument("--exports", type=Path, help="keep the exported models in this folder")
+    gpu.add_argument("--models", nargs="+", default=SUITE, choices=SUITE)
     logits.add_argument("--weights", type=Path, required=True, help="a safetensors checkpoint")
 
     options = parser.parse_args()
@@ -153,11 +157,15 @@ def parse_options() -> argparse.Namespace:
 def cases(options: argparse.Namespace, folder: Path) -> Iterable[Case]:
     """Only the peers that a mode needs are imported."""
     if options.mode == "gpu":
-        # JAX would otherwise take most of the GPU's memory from the others.
-        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
         import gpu_cases
 
-        return gpu_cases.cases(folder)
+        return gpu_cases.cases(options.models, options.exports or folder)
+    if options.mode == "built":
+        # JAX would otherwise take most of the GPU's memory from the others.
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+        import built_cases
+
+        return built_cases.cases(folder)
     if options.mode == "portable":
         import portable_cases
 
@@ -172,11 +180,10 @@ def cases(options: argparse.Namespace, folder: Path) -> Iterable[Case]:
 def main() -> int:
     options = parse_options()
     with tempfile.TemporaryDirectory() as name:
-        if options.mode == "llama":
-            import llama_cases
-
+        if options.mode in ("llama", "decoding"):
+            module = importlib.import_module(f"{options.mode}_cases")
             ours = functools.partial(run_ours, options, Path(name))
-            return 0 if llama_cases.compare(ours, options.rounds, Path(name)) else 1
+            return 0 if module.compare(ours, options.rounds, Path(name)) else 1
         results = [compare(case, options, Path(name)) for case in cases(options, Path(name))]
         if options.mode in ("cpu", "gpu"):
             rows = [row for _, row in results if row]
@@ -185,6 +192,7 @@ def main() -> int:
                 print(f"the suite runs {geometric_mean(speeds):.2f} times as fast (geometric mean)")
             if options.json:
                 options.json.write_text(json.dumps(rows))
+        if options.mode in ("cpu", "built"):
             print_own_measures(options, Path(name))
     return 0 if all(agreed for agreed, _ in results) else 1
 

@@ -1,109 +1,128 @@
-"""Whole models beside torch.compile and JAX, and single ops beside PyTorch. Weights are random."""
+"""Exported models in f16, beside torch.compile and a PyTorch CUDA graph.
 
-import copy
-from collections.abc import Callable, Iterator
+Each model and batch has a process of its own. They compile side by side, and take turns at the GPU
+for all else, so that none disturbs another's choice of kernels.
+"""
+
+import multiprocessing
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
+from multiprocessing.synchronize import Lock
 from pathlib import Path
-from typing import Any
 
-import jax
-import numpy as np
 import torch
-import torchvision
-import transformers
-from safetensors.numpy import save_file
+from torch import Tensor
 
-import jax_models
+import torch_peers
+from architectures import ARCHITECTURES
 from cases import Array, Case, Peer
 
-BATCHES = (1, 64)
+PROCESSES = multiprocessing.get_context("spawn")
+
+# In a worker process: its turn at the GPU, and its peers by name.
+gpu_turn: Lock
+peers: dict[str, Peer] = {}
 
 
-def to_host(tensor: Any) -> Array:
-    real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-    return np.asarray(real.float().cpu().numpy())
+@dataclass
+class WorkerPeer:
+    """A `Peer` that lives in a worker process."""
+
+    name: str
+    first_ms: float
+    answer: Array
+    worker: ProcessPoolExecutor
+
+    def median_ms(self, runs: int) -> float:
+        return self.worker.submit(time_peer, self.name, runs).result()
 
 
-def torch_peer(name: str, function: Callable[..., Any], *arguments: Any) -> Peer:
-    def run() -> Any:
-        result = function(*arguments)
-        torch.cuda.synchronize()
-        return result
-
-    return Peer(name, run, to_host)
-
-
-def compiled_peer(function: Callable[..., Any], argument: Any) -> Peer:
-    compiled = torch.compile(function, mode="reduce-overhead", dynamic=False)
-    return torch_peer("torch.compile", compiled, argument)
+@dataclass
+class Prepared:
+    inputs: dict[str, Array]
+    # The answer of the model in f32.
+    expected: Array
+    # By the name of each peer.
+    first_ms: dict[str, float]
+    answers: dict[str, Array]
 
 
-def jax_peer(model: jax_models.Model, argument: Array) -> Peer:
-    (function, weights), on_device = model, jax.numpy.asarray(argument)
-    compiled = jax.jit(function)
-    jax.block_until_ready((weights, on_device))
-    return Peer("JAX", lambda: jax.block_until_ready(compiled(weights, on_device)))
+def start_worker(turn: Lock) -> None:
+    global gpu_turn
+    gpu_turn = turn
+    torch.set_num_threads(1)
+    torch._inductor.config.compile_threads = 1
+    torch_peers.configure()
 
 
-def save_weights(model: Any, path: Path) -> dict[str, Array]:
-    tensors = model.state_dict().items()
-    state = {name: it.numpy().copy() for name, it in tensors if it.is_floating_point()}
-    save_file(state, path)
-    return state
+def export(name: str, path: Path) -> None:
+    torch.set_num_threads(1)
+    ARCHITECTURES[name].export(path)
 
 
-def resnets(folder: Path) -> Iterator[Case]:
-    exact, weights = torchvision.models.resnet50().eval(), folder / "resnet50.safetensors"
-    in_jax = jax_models.resnet(save_weights(exact, weights))
-    model = copy.deepcopy(exact.cuda()).to(torch.float16, memory_format=torch.channels_last)
-    for batch in BATCHES:
-        images = torch.randn(batch, 224, 224, 3).half()
-        x = images.cuda().permute(0, 3, 1, 2)
-        peers = [compiled_peer(model, x), jax_peer(in_jax, images.numpy())]
-        arguments = ["resnet", f"--weights={weights}", f"--batch={batch}"]
-        yield Case(arguments, {"images": images.numpy()}, peers, "f16", to_host(exact(x.float())))
+def prepare(name: str, batch: int) -> Prepared:
+    model = ARCHITECTURES[name].build()
+    inputs = ARCHITECTURES[name].inputs(batch)
+
+    def narrowed(x: Tensor) -> Tensor:
+        if x.dim() == 4:
+            return x.to(torch.float16, memory_format=torch.channels_last)
+        return x.half() if x.is_floating_point() else x
+
+    def run(*arguments: Tensor) -> Tensor:
+        """Its inputs and its output are those of the exported file, as ours are."""
+        return model(*map(narrowed, arguments)).float().contiguous()
+
+    with torch.no_grad(), ExitStack() as turn:
+        arguments = [tensor.cuda() for tensor in inputs.values()]
+        with gpu_turn:
+            with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
+                expected = torch_peers.to_host(model.cuda()(*arguments))
+            model.to(torch.float16, memory_format=torch.channels_last)
+            graph = torch_peers.graph_peer(run, *arguments)
+            torch.cuda.empty_cache()
+        compiled = torch_peers.compiled_peer(
+            run, *arguments, on_compiled=lambda: turn.enter_context(gpu_turn)
+        )
+        torch.cuda.empty_cache()
+    peers.update({peer.name: peer for peer in (compiled, graph)})
+    return Prepared(
+        {key: tensor.numpy() for key, tensor in inputs.items()},
+        expected,
+        {name: peer.first_ms for name, peer in peers.items()},
+        {name: peer.answer for name, peer in peers.items()},
+    )
 
 
-def berts(folder: Path) -> Iterator[Case]:
-    config, weights = transformers.BertConfig(), folder / "bert.safetensors"
-    exact = transformers.BertModel(config, add_pooling_layer=False).eval()
-    sizes = config.num_hidden_layers, config.num_attention_heads
-    in_jax = jax_models.bert(save_weights(exact, weights), *sizes)
-    model = copy.deepcopy(exact.cuda()).half()
-    for batch in BATCHES:
-        ids = np.random.default_rng(0).integers(1, config.vocab_size, (batch, 128), np.int32)
-        x = torch.from_numpy(ids).long().cuda()
-        peers = [compiled_peer(lambda x: model(x).last_hidden_state, x), jax_peer(in_jax, ids)]
-        arguments = ["bert-base", f"--weights={weights}", f"--batch={batch}"]
-        yield Case(arguments, {"ids": ids}, peers, "f16", to_host(exact(x).last_hidden_state))
+def time_peer(name: str, runs: int) -> float:
+    with torch.no_grad():
+        return peers[name].median_ms(runs)
 
 
-def primitives() -> Iterator[Case]:
-    a, b = (torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16) for _ in range(2))
-    peer = torch_peer("PyTorch", torch.matmul, a, b)
-    yield Case(["gemm", "--size=8192"], {"a": to_host(a), "b": to_host(b)}, [peer], "bf16")
+def cases(names: Sequence[str], folder: Path) -> Iterator[Case]:
+    folder.mkdir(parents=True, exist_ok=True)
+    paths = {name: folder / f"{name}.onnx" for name in names}
+    jobs = [(name, batch) for name in names for batch in (1, ARCHITECTURES[name].large_batch)]
+    turn = PROCESSES.Lock()
+    with ExitStack() as stack:
+        exporters = stack.enter_context(ProcessPoolExecutor(mp_context=PROCESSES))
+        workers = {
+            job: stack.enter_context(ProcessPoolExecutor(1, PROCESSES, start_worker, (turn,)))
+            for job in jobs
+        }
+        pending = {job: worker.submit(prepare, *job) for job, worker in workers.items()}
+        missing = {name: path for name, path in paths.items() if not path.exists()}
+        list(exporters.map(export, missing, missing.values()))
+        # Nothing is timed until every process is idle.
+        prepared = {job: future.result() for job, future in pending.items()}
 
-    signal = torch.randn(4096, 4096, device="cuda", dtype=torch.complex64)
-    peer = torch_peer("PyTorch", torch.fft.fft, signal)
-    yield Case(["fft", "--size=4096"], {"a": to_host(signal)}, [peer])
-
-    # An orthogonal factor keeps the values in range.
-    x = start = torch.randn(64, 64).half().cuda()
-    factor = torch.linalg.qr(torch.randn(64, 64))[0].half().cuda().contiguous()
-    torch.matmul(x, factor)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for _ in range(200):
-            x = x @ factor
-    peer = torch_peer("a PyTorch CUDA graph", lambda: graph.replay() or x)
-    yield Case(["chain", "--size=64"], {"a": to_host(start), "b": to_host(factor)}, [peer], "f16")
-
-
-def cases(folder: Path) -> Iterator[Case]:
-    torch.manual_seed(0)
-    torch.backends.cudnn.benchmark = True
-    torch.backends.cudnn.allow_tf32 = False
-    torch._inductor.config.freezing = True
-    with torch.inference_mode():
-        yield from resnets(folder)
-        yield from berts(folder)
-        yield from primitives()
+        for (name, batch), ready in prepared.items():
+            worker = workers[name, batch]
+            rivals = [
+                WorkerPeer(peer, first_ms, ready.answers[peer], worker)
+                for peer, first_ms in ready.first_ms.items()
+            ]
+            arguments = ["onnx", f"--weights={paths[name]}", f"--batch={batch}"]
+            yield Case(arguments, ready.inputs, rivals, "f16", ready.expected)

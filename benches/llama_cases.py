@@ -1,10 +1,8 @@
 """SmolLM2 with quantized weights on the CPU, beside llama.cpp. Both are held to the f32 logits."""
 
 import time
-from collections.abc import Callable
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 import llama_cpp
 import numpy as np
@@ -14,7 +12,7 @@ from huggingface_hub import snapshot_download
 from safetensors.numpy import load_file, save_file
 
 import gguf_export
-from cases import THREADS, Array
+from cases import THREADS, Array, Ours
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT_TOKENS = 128
@@ -30,9 +28,6 @@ what it has carried. People have long built their towns on such plains, because 
 boats can bring goods from far away. The price is the flood that comes every few years, when the snow
 melts or the rain will not stop. Walls keep the water out for a time, but they also send it faster to
 the next town, and so engineers now try to give the river room."""
-
-# Runs our benchmark binary with these arguments, and gives the lines that it prints.
-Ours = Callable[..., list[dict[str, Any]]]
 
 
 class LlamaCpp:

@@ -1,15 +1,15 @@
 """Our own GPU kernels alone: attention beside PyTorch's, and ResNet-50 beside our time with cuDNN."""
 
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 
 import torch
 import torchvision
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from built_cases import BATCHES, save_weights
 from cases import Case
-from gpu_cases import BATCHES, save_weights, to_host, torch_peer
+from torch_peers import graph_peer, to_host
 
 HEADS = 16
 TOKENS = 2048
@@ -31,12 +31,8 @@ def attention(dtype: str, features: int) -> Case:
     expected = attend(SDPBackend.MATH, *(operand.double() for operand in operands))
 
     # A graph keeps Python's own time out of the peer's.
-    run = partial(attend, backend, *operands)
-    run()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = run()
-    peer = torch_peer(f"PyTorch's {backend.name}", lambda: graph.replay() or result)
+    peer = graph_peer(attend, backend, *operands)
+    peer.name = f"PyTorch's {backend.name}"
 
     arguments = ["attention", f"--tokens={TOKENS}", f"--size={features}", "--portable"]
     inputs = {name: to_host(operand) for name, operand in zip("qkv", operands, strict=True)}

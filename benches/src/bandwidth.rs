@@ -25,13 +25,13 @@ fn time(stream: &Stream, mut enqueue: impl FnMut() -> stream_executor::Result<()
 }
 
 /// Bytes read and written in a second.
-fn copy_rate(device: &Device) -> Result<f64> {
+pub fn copy_rate(device: &Device) -> Result<f64> {
     let (stream, from, mut to) =
         (device.stream()?, device.zeros(U8, BYTES)?, device.zeros(U8, BYTES)?);
     Ok(2.0 * BYTES as f64 / time(&stream, || stream.copy(&mut to, &from))?)
 }
 
-fn bytes_of(program: &Program, counts: impl Fn(Role) -> bool) -> f64 {
+pub fn bytes_of(program: &Program, counts: impl Fn(Role) -> bool) -> f64 {
     let counted = program.buffers().iter().filter(|spec| counts(spec.role));
     counted.map(|spec| spec.elements() * spec.dtype.size()).sum::<usize>() as f64
 }

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use clap::Args;
 use serde_json::json;
+use stream_executor::program::Role;
 use stream_executor::{DType, Device, Tensor, Tensors};
 use stream_executor_examples::command::float_type;
 use stream_executor_examples::decoder::{CHUNKS, Decoder};
@@ -14,6 +15,7 @@ use stream_executor_examples::llama::{Llama, Settings};
 use stream_executor_examples::quantize::Bits;
 use stream_executor_examples::sampling::Sampling;
 
+use crate::bandwidth::{bytes_of, copy_rate};
 use crate::{print, quantile, seconds};
 
 #[derive(Args)]
@@ -32,6 +34,12 @@ pub struct Checkpoint {
     /// The tokens to decode after the prompt
     #[arg(long, value_name = "N", default_value = "128")]
     steps: NonZeroUsize,
+    /// The tokens that one program reads at once, in place of those of the chat example
+    #[arg(long, value_name = "N")]
+    chunk: Option<NonZeroUsize>,
+    /// How often to read the prompt and decode after it
+    #[arg(long, value_name = "N", default_value = "3")]
+    runs: NonZeroUsize,
     /// Time nothing. Draw the tokens at random, and write their `ids` and `logits` to this file
     #[arg(long, value_name = "FILE")]
     logits: Option<PathBuf>,
@@ -39,7 +47,6 @@ pub struct Checkpoint {
 
 impl Checkpoint {
     pub fn run(&self, device: &Device) -> Result<()> {
-        const RUNS: usize = 3;
         let model = Llama::from_config(&fs::read_to_string(self.folder.join("config.json"))?)?;
         let weights =
             model.weights(&Tensors::open(self.folder.join("model.safetensors"))?, self.bits)?;
@@ -49,7 +56,8 @@ impl Checkpoint {
         let drawing = Sampling { temperature: 1.0, top_k: 40, top_p: 1.0, seed: 0 };
         let sampling = if self.logits.is_some() { drawing } else { Sampling::GREEDY };
         let settings = Settings { dtype: self.dtype, bits: self.bits, capacity, sampling };
-        let mut decoder = Decoder::new(&model, &settings, &CHUNKS, device, &weights)?;
+        let chunks = self.chunk.map_or(CHUNKS.to_vec(), |tokens| vec![tokens.get()]);
+        let mut decoder = Decoder::new(&model, &settings, &chunks, device, &weights)?;
 
         if let Some(path) = &self.logits {
             let mut ids = vec![decoder.read(&prompt)?];
@@ -65,17 +73,23 @@ impl Checkpoint {
 
         let mut prompt_times = Vec::new();
         let mut step_times = Vec::new();
-        for _ in 0..RUNS {
+        for _ in 0..self.runs.get() {
             decoder.forget();
             prompt_times.push(seconds(|| decoder.read(&prompt))?.1);
             for _ in 0..self.steps.get() {
                 step_times.push(seconds(|| decoder.step())?.1);
             }
         }
+        // A step reads every weight, and the cache of the text so far.
+        let typical = Settings { capacity: prompt.len() + self.steps.get() / 2, ..settings };
+        let is_read = |role| matches!(role, Role::Constant | Role::State);
+        let step_bytes = bytes_of(&model.step_program(&typical)?, is_read);
+        let step_time = quantile(&step_times, 0.5);
         print(json!({
             "device": device.to_string(),
             "prompt_ms": 1e3 * quantile(&prompt_times, 0.5),
-            "step_ms": 1e3 * quantile(&step_times, 0.5),
+            "step_ms": 1e3 * step_time,
+            "step_share_of_copy": step_bytes / step_time / copy_rate(device)?,
         }))
     }
 }
