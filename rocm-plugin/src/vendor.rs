@@ -75,6 +75,7 @@ fn describe(api: &HipApi, ordinal: c_int) -> Result<Gpu> {
         compute_units: properties.compute_units as usize,
         shared_bytes: SHARED_BYTES,
         matrix_unit: matrix_unit::of(&info.target),
+        overlaps_launches: false,
         info,
     })
 }

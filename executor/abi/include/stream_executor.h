@@ -190,6 +190,9 @@ typedef struct se_library {
    * the map's expression, in which "result" is an element of the dense "out", and "epilogue_shape"
    * is its shape. Its other inputs are the last operands, named "inputs.NAME". */
   int32_t takes_epilogues;
+  /* Not 0 if list_algorithms may be offered the op "bundle": several ops in a row, of which the
+   * first is this library's. It lists none to decline. docs/plugins.md has the fields. */
+  int32_t takes_bundles;
 } se_library;
 
 typedef struct se_factory {

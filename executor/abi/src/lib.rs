@@ -197,6 +197,7 @@ growable! {
         check_group: Option<unsafe extern "C" fn(Handle, Sink) -> Status>,
         abort_group: Option<unsafe extern "C" fn(Handle, Sink) -> Status>,
         takes_epilogues: i32,
+        takes_bundles: i32,
     }
     Factory as se_factory {
         this: Handle,

@@ -100,6 +100,12 @@ pub trait Library: Send + Sync {
         false
     }
 
+    /// Whether it may be offered a [`Bundle`](crate::ops::Bundle) that starts with one of its ops.
+    /// [`Self::algorithms`] then lists none unless one plan beats the members' own.
+    fn takes_bundles(&self) -> bool {
+        false
+    }
+
     /// Does everything that can compile, load, allocate or search.
     ///
     /// The host never asks for an operation that writes no element.

@@ -38,6 +38,8 @@ pub enum Pass {
     ProductMerging,
     /// Has a product apply the whole `map` after it, if its library takes such epilogues.
     Epilogues,
+    /// Gives a library the neighbouring thunks that it can do in one launch.
+    Bundles,
 }
 
 impl Pass {
@@ -55,6 +57,7 @@ impl Pass {
         Self::Activations,
         Self::ProductMerging,
         Self::Epilogues,
+        Self::Bundles,
     ];
 
     /// How the command spells it, as in `dead-code`.
@@ -72,6 +75,7 @@ impl Pass {
             Self::Activations => "activations",
             Self::ProductMerging => "product-merging",
             Self::Epilogues => "epilogues",
+            Self::Bundles => "bundles",
         }
     }
 }

@@ -46,7 +46,7 @@ pub(crate) struct LoweredThunk<'p> {
     pub helps: Option<usize>,
     /// Whether its `f16` result has to be checked for values that are not finite.
     pub may_overflow: bool,
-    position: usize,
+    pub(super) position: usize,
     pub stage: Stage,
     pub(super) is_rewritten: bool,
 }

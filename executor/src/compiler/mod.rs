@@ -5,6 +5,7 @@
 
 mod arena;
 pub(crate) mod buffer_assignment;
+mod bundles;
 mod expression;
 mod from_program;
 mod graph;
@@ -30,7 +31,7 @@ use crate::base::headroom::Headroom;
 use crate::planning::lowered::LoweredOp;
 use crate::planning::planner::{Failure, Need, Planner, RequestId};
 use crate::program::Node;
-use crate::{Descriptor, Device, Error, Kind, Library, Program, Result};
+use crate::{Descriptor, Device, Error, Kind, Library, Pass, Program, Result};
 use graph::Graph;
 use lower::Module;
 
@@ -68,7 +69,7 @@ pub(crate) fn compile<'p>(
     loop {
         let mut graph = Graph::from_program(program, &pinned)?;
         passes::run_all(&mut graph, device)?;
-        let module = lower::lower(graph, program)?;
+        let mut module = lower::lower(graph, program)?;
         let pinned_count = pinned.len();
         if let Err(missing) = open_libraries(&module, device, &mut libraries) {
             let MissingLibrary { kind, error } = *missing;
@@ -79,6 +80,9 @@ pub(crate) fn compile<'p>(
                 return Err(error);
             }
             continue;
+        }
+        if passes::is_on(Pass::Bundles, device) {
+            bundles::run(&mut module, &libraries, &pinned)?;
         }
         let requests = request_plans(&mut planner, &module, &libraries)?;
         planner.build().map_err(|failure| name_thunk(failure, program, &module, &requests))?;

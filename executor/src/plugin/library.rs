@@ -76,6 +76,7 @@ pub(crate) struct RawLibrary {
     pub device: Arc<RawDevice>,
     pub version: Option<String>,
     pub takes_epilogues: bool,
+    pub takes_bundles: bool,
     /// The library that it was joined from.
     _parent: Option<Arc<Self>>,
 }
@@ -96,6 +97,7 @@ impl RawLibrary {
             // SAFETY: a version that is not null is a C string while the table is being handed over.
             version: (!table.version.is_null()).then(|| unsafe { ffi::string(table.version) }),
             takes_epilogues: table.takes_epilogues != 0,
+            takes_bundles: table.takes_bundles != 0,
             _parent: None,
         }
     }

@@ -172,11 +172,11 @@ pub(super) fn binary(op: Binary, a: Number, b: Number, dtype: DType) -> Result<N
     }
 }
 
-/// The value of `expr` at position `at` of a result with the layout `dense`. Each of `inputs` has
-/// a value for every position.
+/// The value of `expr` at position `at` of a result with the layout `dense`. `input` gives each
+/// input's value there.
 pub(super) fn evaluate(
     expr: &TypedExpr,
-    inputs: &[Vec<Number>],
+    input: impl Fn(usize) -> Number,
     dense: &Layout,
     at: usize,
 ) -> Result<Number> {
@@ -189,7 +189,7 @@ pub(super) fn evaluate(
                 let value = match step {
                     Step::Real(value) => Number::Real(value),
                     Step::Integer(value) => Number::Integer(value.into()),
-                    Step::Input(input) => inputs[input][at],
+                    Step::Input(place) => input(place),
                     Step::Index(axis) => {
                         Number::Integer((at / dense.strides[axis] % dense.shape[axis]) as i128)
                     }

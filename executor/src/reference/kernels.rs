@@ -14,7 +14,8 @@ pub(super) fn map(operands: &mut Operands<'_>, op: &Map) -> Result<()> {
     let inputs: Vec<_> =
         op.inputs.iter().map(|input| operands.load(input, Array::number)).collect();
     let dense = Layout::dense(op.out.dtype, op.out.shape.clone());
-    let out = (0..op.out.len()).map(|at| evaluate(&op.typed, &inputs, &dense, at));
+    let out =
+        (0..op.out.len()).map(|at| evaluate(&op.typed, |place| inputs[place][at], &dense, at));
     operands.store(&op.out, out.collect::<Result<Vec<_>>>()?, Array::set_number);
     Ok(())
 }

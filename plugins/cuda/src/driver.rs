@@ -23,8 +23,29 @@ vendor_api! {
         fn cuMemcpyAsync(to: Handle, from: Handle, bytes: usize, stream: Handle);
         fn cuMemsetD8Async(to: Handle, value: u8, bytes: usize, stream: Handle);
         fn cuFuncSetAttribute(function: Handle, attribute: c_int, value: c_int);
+        fn cuLaunchKernelEx(
+            config: *const LaunchConfig, function: Handle, arguments: *mut Handle, extra: *mut Handle,
+        );
         fn cuGetErrorString(status: c_int, text: *mut *const c_char) -> c_int;
     }
+}
+
+/// A `CUlaunchConfig`.
+#[repr(C)]
+pub(crate) struct LaunchConfig {
+    pub grid: [c_uint; 3],
+    pub block: [c_uint; 3],
+    pub shared_bytes: c_uint,
+    pub stream: Handle,
+    pub attributes: *mut LaunchAttribute,
+    pub attribute_count: c_uint,
+}
+
+/// A `CUlaunchAttribute`. Its value is a union, whose flags lie in the low half of the first word.
+#[repr(C)]
+pub(crate) struct LaunchAttribute {
+    pub id: c_int,
+    pub value: [u64; 8],
 }
 
 pub(crate) const RUNTIME_NAMES: Names = &[
@@ -62,6 +83,7 @@ vendor_constants! {
         CU_DEVICE_ATTRIBUTE_WARP_SIZE = 10, CU_DEVICE_ATTRIBUTE_INTEGRATED = 18,
         CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97,
         CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8,
+        CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 6,
         CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 75, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 76,
     }
 }
@@ -99,11 +121,15 @@ fn explain(status: c_int) -> (Meaning, String) {
     (Meaning::of(status, &[], &[CUDA_ERROR_OUT_OF_MEMORY]), message.unwrap_or_default())
 }
 
-/// The newest CUDA that the driver runs.
-pub(crate) fn major_version() -> Result<c_int> {
+/// The newest CUDA that the driver runs, as in 12030 for 12.3.
+pub(crate) fn version() -> Result<c_int> {
     let mut version = 0;
     // SAFETY: the call only writes the number.
-    unsafe { api()?.cuDriverGetVersion(&mut version) }.map(|()| version / 1000)
+    unsafe { api()?.cuDriverGetVersion(&mut version) }.map(|()| version)
+}
+
+pub(crate) fn major_version() -> Result<c_int> {
+    Ok(version()? / 1000)
 }
 
 /// The compute capability, as in 90.

@@ -29,6 +29,10 @@ fn nvidia_headers_agree() {
         values(&[
             ("sizeof(cublasLtMatmulHeuristicResult_t)", size_of::<Choice>() as i64),
             ("offsetof(cublasLtMatmulHeuristicResult_t, workspaceSize)", offset_of!(Choice, workspace_bytes) as i64),
+            ("offsetof(CUlaunchConfig, hStream)", offset_of!(driver::LaunchConfig, stream) as i64),
+            ("offsetof(CUlaunchConfig, numAttrs)", offset_of!(driver::LaunchConfig, attribute_count) as i64),
+            ("sizeof(CUlaunchAttribute)", size_of::<driver::LaunchAttribute>() as i64),
+            ("offsetof(CUlaunchAttribute, value)", offset_of!(driver::LaunchAttribute, value) as i64),
             ("CU_STREAM_NON_BLOCKING", RuntimeApi::NON_BLOCKING.into()),
             ("CU_EVENT_DISABLE_TIMING", RuntimeApi::UNTIMED.into()),
             ("CU_MEMHOSTALLOC_PORTABLE", RuntimeApi::PORTABLE.into()),

@@ -6,13 +6,13 @@ use std::ptr;
 use parking_lot::Mutex;
 use stream_executor_gpu::ffi::{Handle, text_in};
 use stream_executor_gpu::{
-    Blas, Compiler, Context, Dnn, Fft, Gpu, MatrixUnit, Nccl, Runtime, RuntimeApi, Vendor,
+    Blas, Compiler, Context, Dnn, Fft, Gpu, Launch, MatrixUnit, Nccl, Runtime, RuntimeApi, Vendor,
     load_once,
 };
 use stream_executor_sdk::{DeviceInfo, Direction, Error, Kind, Result};
 
 use crate::doctor::DOCTOR;
-use crate::driver::{self, DriverApi};
+use crate::driver::{self, DriverApi, LaunchAttribute, LaunchConfig};
 use crate::{blas, cublaslt, cudnn, cufft, install, nvrtc};
 
 const DLPACK_CUDA: i32 = 2;
@@ -97,6 +97,8 @@ fn describe(api: &DriverApi, device: c_int) -> Result<Gpu> {
         compute_units: attribute(driver::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
         shared_bytes: attribute(driver::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
         matrix_unit: (major >= 8).then_some(MatrixUnit::Mma),
+        // Before CUDA 12.3, a graph cannot hold such launches.
+        overlaps_launches: major >= 9 && driver::version()? >= 12030,
     })
 }
 
@@ -156,6 +158,17 @@ impl Runtime for Cuda {
     unsafe fn zero(&self, stream: Handle, to: Handle, bytes: usize) -> Result<()> {
         // SAFETY: the stream's GPU is current, and the range stays valid until the fill is done.
         unsafe { self.api.cuMemsetD8Async(to, 0, bytes, stream) }
+    }
+
+    unsafe fn launch_early(&self, launch: Launch) -> Result<()> {
+        let Launch { function, grid, block, shared_bytes, stream, arguments } = launch;
+        let id = driver::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+        let attributes = &mut LaunchAttribute { id, value: [1, 0, 0, 0, 0, 0, 0, 0] };
+        let config =
+            LaunchConfig { grid, block, shared_bytes, stream, attributes, attribute_count: 1 };
+        // SAFETY: the stream's GPU is current, and the arguments fit the kernel. The driver copies
+        // them and the configuration before it returns.
+        unsafe { self.api.cuLaunchKernelEx(&config, function, arguments, ptr::null_mut()) }
     }
 
     fn builds_graphs_one_at_a_time(&self) -> bool {

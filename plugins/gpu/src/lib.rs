@@ -33,7 +33,7 @@ pub use libraries::{
     LtDialect, LtProduct, Matrix, RankedName, Scalars, variant_of, variants,
 };
 pub use pipeline::Call;
-pub use runtime::{Gpu, MatrixUnit, Runtime, RuntimeApi};
+pub use runtime::{Gpu, Launch, MatrixUnit, Runtime, RuntimeApi};
 use stream_executor_sdk::{Kind, Registrar};
 pub use stream_handles::StreamHandles;
 pub use vendor::{Doctor, Start, Vendor};

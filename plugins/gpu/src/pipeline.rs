@@ -48,6 +48,8 @@ enum Base {
 pub(crate) struct Tensor {
     base: Base,
     base_alignment: usize,
+    /// Whether it holds the same values at every launch.
+    pub is_constant: bool,
     pub layout: Layout,
 }
 
@@ -81,6 +83,7 @@ impl From<&Operand> for Tensor {
         Self {
             base: Base::Operand(operand.index),
             base_alignment: operand.alignment,
+            is_constant: operand.constant,
             layout: operand.layout.clone(),
         }
     }
@@ -133,7 +136,7 @@ impl Pipeline {
         let aligned_bytes =
             layout.byte_range().end.saturating_add(ALIGNMENT - 1) & !(ALIGNMENT - 1);
         self.scratch_bytes = start.saturating_add(aligned_bytes);
-        Tensor { base: Base::Scratch(start), base_alignment: ALIGNMENT, layout }
+        Tensor { base: Base::Scratch(start), base_alignment: ALIGNMENT, is_constant: false, layout }
     }
 
     /// Has the host replace `constant` with `form`, which is the only scratch tensor of `packer`.
@@ -141,7 +144,7 @@ impl Pipeline {
     pub fn packed(&mut self, constant: &Operand, packer: Self, form: &Tensor) -> Tensor {
         let packing = Packing::new(constant.index, packer.scratch_bytes, form.layout.to_string());
         self.packers.push(Packer { packing, pipeline: packer });
-        Tensor { base: Base::Operand(constant.index), ..form.clone() }
+        Tensor { base: Base::Operand(constant.index), is_constant: true, ..form.clone() }
     }
 
     pub fn push<'a>(

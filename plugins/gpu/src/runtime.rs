@@ -72,6 +72,20 @@ pub struct Gpu {
     pub shared_bytes: usize,
     /// The GPU's matrix instructions, if it has some that the portable kernels know.
     pub matrix_unit: Option<MatrixUnit>,
+    /// Whether it has [`Runtime::launch_early`].
+    pub overlaps_launches: bool,
+}
+
+/// A kernel, with the threads and the shared memory that it runs with.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs, reason = "the names are those of both runtimes")]
+pub struct Launch {
+    pub function: Handle,
+    pub grid: [c_uint; 3],
+    pub block: [c_uint; 3],
+    pub shared_bytes: c_uint,
+    pub stream: Handle,
+    pub arguments: *mut Handle,
 }
 
 /// A family of matrix instructions.
@@ -135,6 +149,15 @@ pub trait Runtime: Send + Sync {
     /// `function` is a kernel that is loaded on the current GPU.
     unsafe fn reserve_shared_memory(&self, _function: Handle, _bytes: usize) -> Result<usize> {
         Ok(0)
+    }
+
+    /// Enqueues a kernel that may start before the one ahead of it on the stream has ended.
+    ///
+    /// # Safety
+    /// The stream's GPU is current, and [overlaps launches](Gpu::overlaps_launches). The arguments
+    /// fit the kernel, which waits for the earlier one itself before it touches memory.
+    unsafe fn launch_early(&self, _launch: Launch) -> Result<()> {
+        Err(Error::Unsupported("this runtime does not overlap launches".to_owned()))
     }
 
     /// Whether only one thread of the process may capture or instantiate a graph at a time.

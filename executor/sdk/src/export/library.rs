@@ -36,6 +36,7 @@ unsafe fn put_library<L: Deref<Target = dyn Library>>(sink: Sink, library: L) {
     let table = abi::Library {
         version: version.as_ref().map_or(ptr::null(), |version| version.as_ptr()),
         takes_epilogues: library.takes_epilogues().into(),
+        takes_bundles: library.takes_bundles().into(),
         struct_size: abi::Library::SIZE,
         this: into_handle(library),
         release: Some(release::<L>),

@@ -12,6 +12,7 @@
 #![allow(missing_docs)]
 
 mod attention;
+mod bundle;
 mod collective;
 mod fft;
 mod fields;
@@ -27,6 +28,7 @@ mod sort;
 mod window;
 
 pub use attention::Attention;
+pub use bundle::{Bundle, Overlap};
 pub use collective::{Collective, Combine, Pattern};
 pub use fft::{Fft, FftMode};
 use fields::Fields;

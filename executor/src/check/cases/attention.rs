@@ -100,6 +100,8 @@ pub(super) fn add(cases: &mut Drafts) {
 
     let decode = Sizes { queries: 1, keys: 520, heads: 4, groups: 1, ..FUSED };
     cases.add("attention/decode", causal(decode.with_lengths(F16, &[513.0, 1.0])));
+    let grouped = Sizes { keys: 1500, heads: 10, groups: 2, depth: 80, width: 48, ..decode };
+    cases.add("attention/decode-long", grouped.with_lengths(Bf16, &[1500.0, 0.0, 700.0]));
     let deep = Sizes { queries: 3, keys: 33, depth: 160, width: 136, ..FUSED };
     cases.add("attention/deep-heads", deep.of(F32));
     let long = Sizes { queries: 70, keys: 150, groups: 1, ..FUSED };

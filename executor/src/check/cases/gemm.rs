@@ -42,6 +42,10 @@ fn sizes(cases: &mut Drafts) {
     cases.add("gemm/many-tiles-transposed-a", ragged(Bf16).vary("a", Arg::transposed));
     cases.add("gemm/many-tiles-transposed-a", ragged(F32).vary("a", Arg::transposed));
     cases.add("gemm/one-row", gemm(F32, [1, 257, 130]).vary("b", Arg::constant));
+    let row = with_addends(gemm(F16, [1, 203, 1096])).vary("b", |b| b.transposed().constant());
+    cases.add("gemm/one-row-by-column", row.set("activation", "gelu"));
+    let row = with_addends(gemm(Bf16, [1, 200, 523])).set("activation", "silu");
+    cases.add("gemm/one-row-by-row", row.in_place("c", "out"));
     cases.add("gemm/one-column", gemm(F16, [130, 1, 63]));
     // A 16-bit accumulator stops growing long before such a sum ends.
     for dtype in [F16, Bf16, F32] {

@@ -3,6 +3,7 @@
 //! On a GPU each case may cost a compile, so one case varies several things that are independent.
 
 mod attention;
+mod bundles;
 #[cfg(test)]
 mod coverage;
 mod fft;
@@ -58,6 +59,7 @@ fn drafts() -> Drafts {
     attention::add(&mut cases);
     fft::add(&mut cases);
     programs::add(&mut cases);
+    bundles::add(&mut cases);
     cases
 }
 

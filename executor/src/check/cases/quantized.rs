@@ -20,6 +20,9 @@ fn integer(a: Arg, b: Arg, out: &[usize]) -> Draft {
 
 pub(super) fn add(cases: &mut Drafts) {
     cases.add("quantized_gemm/4-bits-one-row", quantized(F16, [1, 40, 512], 4, 32));
+    let few = quantized(Bf16, [3, 21, 1088], 8, 64).per_column("bias");
+    cases.add("quantized_gemm/8-bits-few-rows", few.read("zero_points", arg(U8, &[21, 17])));
+    cases.add("quantized_gemm/4-bits-many-tiles", quantized(F16, [70, 136, 328], 4, 32));
     let ragged = quantized(F32, [11, 19, 71], 4, 16).per_column("bias");
     let ragged = ragged.read("zero_points", arg(U8, &[19, 5]).range(0.0, 16.0));
     cases.add("quantized_gemm/4-bits-ragged", ragged);

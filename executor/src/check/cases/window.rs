@@ -192,6 +192,10 @@ fn forward(cases: &mut Drafts) {
     cases.add("conv/depthwise-residual-in-place", fused.in_place("residual", "out"));
     let views = with_epilogue(per_channel.conv(F32), "relu").vary("x", Arg::channels_first);
     cases.add("conv/depthwise-views", views.vary("w", Arg::spaced).vary("bias", Arg::misaligned));
+    let wide = filters(&[3, 30, 29, 24], &[24, 7, 7, 1]).padding(&[(3, 3)]).conv(F16);
+    cases.add("conv/depthwise-7x7", wide.per_column("bias").vary("w", Arg::constant));
+    let long = filters(&[1, 400, 6], &[6, 301, 1]).padding(&[(100, 0)]);
+    cases.add("conv/depthwise-long", long.conv(F32));
     let frames = filters(&[3, 12, 2], &[4, 5, 2]).conv(F32).vary("x", |x| x.strides(&[8, 2, 1]));
     cases.add("conv/overlapping-frames", frames.vary("w", |w| w.channels_first().constant()));
     cases.add("conv/batch-past-grid", filters(&[PAST_GRID, 2, 1], &[1, 2, 1]).conv(F32));

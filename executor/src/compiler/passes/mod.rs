@@ -31,7 +31,7 @@ pub(super) fn run_all(graph: &mut Graph<'_>, device: &Device) -> Result<()> {
     let options = device.options();
     options.dump(format_args!("before the passes:\n{graph:#}"));
     for &pass in Pass::ALL {
-        if !options.runs(pass) || !prerequisites(pass).iter().all(|&it| options.runs(it)) {
+        if !is_on(pass, device) {
             continue;
         }
         match pass {
@@ -49,6 +49,8 @@ pub(super) fn run_all(graph: &mut Graph<'_>, device: &Device) -> Result<()> {
             Pass::Epilogues => general_epilogue::run(graph, |kind| {
                 device.library(kind).is_ok_and(|library| library.raw.takes_epilogues)
             })?,
+            // It runs on thunks, once the graph has been lowered.
+            Pass::Bundles => continue,
         }
         options.dump(format_args!("after {pass}:\n{graph:#}"));
         if let Some(position) = verify::first_broken(graph) {
@@ -59,11 +61,18 @@ pub(super) fn run_all(graph: &mut Graph<'_>, device: &Device) -> Result<()> {
     Ok(())
 }
 
+/// Whether the device's options leave `pass` on.
+pub(super) fn is_on(pass: Pass, device: &Device) -> bool {
+    prerequisites(pass).iter().chain([&pass]).all(|&it| device.options().runs(it))
+}
+
 /// The passes without which `pass` is skipped too. A host that turns fusion off gets each result
 /// rounded as its program says, and one that turns folding off gets no derived constants.
 fn prerequisites(pass: Pass) -> &'static [Pass] {
     match pass {
-        Pass::Attention | Pass::Norms | Pass::Activations | Pass::Epilogues => &[Pass::Fusion],
+        Pass::Attention | Pass::Norms | Pass::Activations | Pass::Epilogues | Pass::Bundles => {
+            &[Pass::Fusion]
+        }
         Pass::ScaleFolding | Pass::ProductMerging => &[Pass::Fusion, Pass::ConstantFolding],
         Pass::Layout => &[Pass::CopyElimination],
         Pass::DeadCode

@@ -4,13 +4,14 @@
 //! storing the operand.
 
 mod attention;
+mod epilogue;
 mod products;
 
 use std::hash::{Hash, Hasher};
 
 use products::SumOfProducts;
 use stream_executor_sdk::Operand;
-use stream_executor_sdk::ops::Op;
+use stream_executor_sdk::ops::{Fused, Op};
 
 use super::array::Array;
 use super::compare::{Tolerance, difference};
@@ -96,7 +97,8 @@ fn random_index(spot: usize, shape: &[usize]) -> Vec<usize> {
 impl SpotCheck {
     /// The multiplications that an operation takes, if it is one that can be checked.
     pub fn work(descriptor: &Descriptor) -> Option<usize> {
-        let op = Op::parse(descriptor).ok()?;
+        let fused = Fused::parse(descriptor).ok()?;
+        let op = Op::parse(fused.as_ref().map_or(descriptor, |fused| &fused.product)).ok()?;
         if let Op::Attention(op) | Op::MaskedAttention(op) = &op {
             return attention::work(op);
         }
@@ -106,10 +108,15 @@ impl SpotCheck {
 
     /// The spot check of an op for which [`Self::work`] is `Some`.
     pub fn new(descriptor: &Descriptor) -> Option<Self> {
-        let check = match &Op::parse(descriptor).ok()? {
+        let fused = Fused::parse(descriptor).ok()?;
+        let op = Op::parse(fused.as_ref().map_or(descriptor, |fused| &fused.product)).ok()?;
+        let mut check = match &op {
             Op::Attention(op) | Op::MaskedAttention(op) => attention::check(descriptor, op),
             op => SumOfProducts::of(op)?.check(descriptor),
         };
+        if let Some(fused) = &fused {
+            check = check.and_then(|check| check.followed_by(&fused.epilogue));
+        }
         check.inspect_err(|error| tracing::warn!("`{}` is not tuned: {error}", descriptor.op)).ok()
     }
 

@@ -45,8 +45,7 @@ KERNEL {
         if (is_seen) scaled = masked(scaled, load(mask[mask_of(b, head, query(i), key)]));
 #endif
         const float highest = larger(peak[i], across_group<THREADS, THREADS>(scaled, Largest()));
-        // Until some score is finite, there is nothing to measure from.
-        const float shift = highest == -infinity() ? 0 : highest;
+        const float shift = origin_of(highest);
         const float decay = op_exp(peak[i] - shift), weight = op_exp(scaled - shift);
         weights[i][threadIdx.x] = weight;
         peak[i] = highest, total[i] = total[i] * decay + weight, result[i] *= decay;

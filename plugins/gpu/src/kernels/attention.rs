@@ -10,6 +10,11 @@ use crate::pipeline::Tensor;
 
 const UNTILED: &str = concat!(include_str!("scores.cu"), include_str!("attention.cu"));
 
+/// The rows of one group of heads: one for each head of each query.
+pub(super) fn rows_of_group(op: &Attention) -> usize {
+    op.queries * (op.heads / op.groups)
+}
+
 impl Source {
     /// Defines the sizes of `op`, and specializes `scores.cu`. The kernel serves any batch and any
     /// lengths of its sequences.
@@ -55,6 +60,6 @@ impl Planner<'_> {
             .argument("SHORTER_THAN", shorter_than.unwrap_or(op.keys + 1))
             .sizes(&[("COLUMNS", columns)])
             .define("TILE", tile);
-        self.launch(&source)
+        self.launch(source)
     }
 }

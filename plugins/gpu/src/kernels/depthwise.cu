@@ -1,41 +1,85 @@
 // A convolution in which each channel has one filter of its own, with its epilogue. Each thread sums
-// LANES channels of one output pixel. `taps` has the filters with their channels last.
+// LANES channels of TILE_ROWS by TILE_COLUMNS output pixels. `taps` has the filters with their
+// channels last.
 typedef Values<Real, LANES> Piece;
+constexpr i64 SPAN_ROWS = (TILE_ROWS - 1) * H::STRIDE + (H::SIZE - 1) * H::DILATION + 1;
+constexpr i64 SPAN_COLUMNS = (TILE_COLUMNS - 1) * W::STRIDE + (W::SIZE - 1) * W::DILATION + 1;
+constexpr Index ROW_TILES = (H::OUTPUT + TILE_ROWS - 1) / TILE_ROWS;
+constexpr Index COLUMN_TILES = (W::OUTPUT + TILE_COLUMNS - 1) / TILE_COLUMNS;
 
-#define EACH_LANE _Pragma("unroll") for (int lane = 0; lane < LANES; ++lane)
+static SE_DEVICE void add_product(Piece& sums, const Piece& pixel, const Piece& weights) {
+  SE_UNROLLED(lane, LANES) sums.at[lane] += pixel.at[lane] * weights.at[lane];
+}
 
 KERNEL {
-  SE_EACH_THREAD(item, COUNT / LANES) {
-    const Index first = item * LANES;
-    Index image = first;
-    const Index channel = split(image, CHANNELS);
-    const Index out_column = split(image, W::OUTPUT);
-    const Index out_row = split(image, H::OUTPUT);
+  SE_EACH_THREAD(item, TILES) {
+    Index image = item;
+    const Index channel = split(image, CHANNELS / LANES) * LANES;
+    const Index first_column = split(image, COLUMN_TILES) * TILE_COLUMNS;
+    const Index first_row = split(image, ROW_TILES) * TILE_ROWS;
     const Index out_layer = split(image, D::OUTPUT);
-    Piece sums = {};
+    const auto weights_at = [&](Index i, Index j, Index k) {
+      return taps_run::read<Real>(taps + channel + ((i * (Index)H::SIZE + j) * (Index)W::SIZE + k) * CHANNELS);
+    };
+
+    Piece sums[TILE_ROWS][TILE_COLUMNS] = {};
     for (Index i = 0; i < D::SIZE; ++i) {
-      for (Index j = 0; j < H::SIZE; ++j) {
-        for (Index k = 0; k < W::SIZE; ++k) {
-          const i64 layer = D::source(out_layer, i);
-          const i64 row = H::source(out_row, j);
-          const i64 column = W::source(out_column, k);
-          if (layer < 0 || row < 0 || column < 0) continue;
-          const Index tap = (i * (Index)H::SIZE + j) * (Index)W::SIZE + k;
-          const Piece pixel = x_run::read<Real>(x + x_of(image, layer, row, column, channel));
-          const Piece weights = taps_run::read<Real>(taps + tap * CHANNELS + channel);
-          EACH_LANE sums.at[lane] += pixel.at[lane] * weights.at[lane];
+      const i64 layer = D::source(out_layer, i);
+      if (layer < 0) continue;
+#if IS_UNROLLED
+      // Each pixel under the tile's windows is read once, and the compiler drops those that no tap
+      // meets. A position in the padding before the image wraps around, and so lies past its end.
+      const Index top = first_row * (Index)H::STRIDE - (Index)H::BEFORE;
+      const Index left = first_column * (Index)W::STRIDE - (Index)W::BEFORE;
+      const x_t* corner = x + (i64)x_of(image, layer, 0, 0, channel);
+      corner += ((i64)first_row * H::STRIDE - H::BEFORE) * ROW_STEP + ((i64)first_column * W::STRIDE - W::BEFORE) * COLUMN_STEP;
+      SE_UNROLLED(row, SPAN_ROWS) {
+        Piece pixels[SPAN_COLUMNS];
+        SE_UNROLLED(column, SPAN_COLUMNS) {
+          const bool is_inside = top + row < (Index)H::INPUT && left + column < (Index)W::INPUT;
+          pixels[column] = x_run::read_if<Real>(is_inside, corner + row * ROW_STEP + column * COLUMN_STEP);
+        }
+        SE_UNROLLED(m, TILE_ROWS) SE_UNROLLED(j, H::SIZE) {
+          if (m * H::STRIDE + j * H::DILATION != row) continue;
+          SE_UNROLLED(k, W::SIZE) {
+            const Piece weights = weights_at(i, j, k);
+            SE_UNROLLED(n, TILE_COLUMNS) add_product(sums[m][n], pixels[n * W::STRIDE + k * W::DILATION], weights);
+          }
         }
       }
-    }
-#if HAS_residual
-    const Piece added = residual_run::read<Real>(residual + residual_at(first));
-    EACH_LANE sums.at[lane] += added.at[lane];
+#else
+      for (Index j = 0; j < H::SIZE; ++j) {
+        for (Index k = 0; k < W::SIZE; ++k) {
+          const i64 row = H::source(first_row, j), column = W::source(first_column, k);
+          const x_t* pixel = x + x_of(image, layer, row, column, channel);
+          add_product(sums[0][0], x_run::read_if<Real>(row >= 0 && column >= 0, pixel), weights_at(i, j, k));
+        }
+      }
 #endif
+    }
+
 #if HAS_bias
     const Piece biases = bias_run::read<Real>(bias + bias_at(channel));
-    EACH_LANE sums.at[lane] += biases.at[lane];
 #endif
-    EACH_LANE sums.at[lane] = ACTIVATE(sums.at[lane]);
-    out_run::write(out + out_at(first), sums);
+    SE_UNROLLED(m, TILE_ROWS) SE_UNROLLED(n, TILE_COLUMNS) {
+      if (H::OUTPUT % TILE_ROWS != 0 && first_row + m >= H::OUTPUT) continue;
+      if (W::OUTPUT % TILE_COLUMNS != 0 && first_column + n >= W::OUTPUT) continue;
+      const Index row = (image * (Index)D::OUTPUT + out_layer) * (Index)H::OUTPUT + first_row + m;
+      const Index first = (row * (Index)W::OUTPUT + first_column + n) * CHANNELS + channel;
+      Piece results = sums[m][n];
+#if HAS_residual
+      const Piece added = residual_run::read<Real>(residual + residual_at(first));
+      SE_UNROLLED(lane, LANES) results.at[lane] += added.at[lane];
+#endif
+#if HAS_bias
+      SE_UNROLLED(lane, LANES) results.at[lane] += biases.at[lane];
+#endif
+      SE_UNROLLED(lane, LANES) results.at[lane] = ACTIVATE(results.at[lane]);
+#if HAS_epilogue
+      out_run::write(out + out_at(first), epilogue.evaluate(first, &results));
+#else
+      out_run::write(out + out_at(first), results);
+#endif
+    }
   }
 }

@@ -1,12 +1,9 @@
 //! Specializes each fixed kernel to an op, and chooses how threads share its work.
 
-use stream_executor_sdk::ops::{
-    Conv, ConvPass, Fft, Gemm, Norm, NormMode, Pool, PoolMode, Softmax, Window,
-};
+use stream_executor_sdk::ops::{Conv, ConvPass, Fft, Gemm, Pool, PoolMode, Window};
 use stream_executor_sdk::{Operand, Result};
 
 use super::prelude::float_arithmetic;
-use super::source::THREADS;
 use super::{Planner, Source};
 use crate::pipeline::Tensor;
 
@@ -15,60 +12,6 @@ pub(super) fn optional(operand: &Option<Operand>) -> Option<Tensor> {
 }
 
 impl Planner<'_> {
-    pub fn norm(&mut self, op: &Norm) -> Result<()> {
-        let mut source =
-            Source::new("norm", include_str!("rows.cu"), float_arithmetic(op.x.dtype)?);
-        let is_layer = match op.mode {
-            NormMode::Layer => true,
-            NormMode::Rms => false,
-        };
-        source.flag("IS_SOFTMAX", false).flag("IS_LAYER", is_layer).real("EPSILON", op.epsilon);
-        let others = [
-            ("residual", &op.residual),
-            ("sum", &op.sum),
-            ("scale", &op.scale),
-            ("bias", &op.bias),
-        ];
-        self.rows(source, &op.x, &op.out, &others)
-    }
-
-    pub fn softmax(&mut self, op: &Softmax) -> Result<()> {
-        let mut source =
-            Source::new("softmax", include_str!("rows.cu"), float_arithmetic(op.x.dtype)?);
-        source.flag("IS_SOFTMAX", true).flag("IS_LOG", op.log);
-        self.rows(source, &op.x, &op.out, &[])
-    }
-
-    fn rows(
-        &mut self,
-        mut source: Source,
-        x: &Operand,
-        out: &Operand,
-        others: &[(&str, &Option<Operand>)],
-    ) -> Result<()> {
-        let x = Tensor::from(x);
-        let out = Tensor::from(out);
-        let width = x.shape[x.rank() - 1];
-        let mut broadcast = Vec::new();
-        for &(name, operand) in others {
-            broadcast.push((name, optional(operand).map(|tensor| tensor.broadcast(&x.shape))));
-        }
-        let mut tensors: Vec<_> =
-            broadcast.iter().map(|(name, tensor)| (*name, tensor.as_ref())).collect();
-        tensors.extend([("x", Some(&x)), ("out", Some(&out))]);
-        let lanes = source.runs(width, &tensors);
-        // With many rows, each thread takes four pieces of `lanes` elements. With few, each takes
-        // one, so that enough threads are busy.
-        let rows = x.len() / width;
-        let pieces = width / lanes;
-        let wanted = pieces.div_ceil(if rows < 1024 { 1 } else { 4 }).next_power_of_two();
-        source.threads = if width > 32 * THREADS { 2 * THREADS } else { THREADS };
-        let team = wanted.min(source.threads);
-        source.blocks = rows.div_ceil(source.threads / team);
-        source.argument("ROWS", rows).sizes(&[("WIDTH", width), ("TEAM", team)]);
-        self.launch(&source)
-    }
-
     pub fn pool(&mut self, op: &Pool) -> Result<()> {
         let x = Tensor::from(&op.x);
         let out = Tensor::from(&op.out);
@@ -88,40 +31,7 @@ impl Planner<'_> {
             .image_indices("x", &x)
             .flag("IS_MAX", is_max)
             .flag("COUNT_PADDING", op.count_padding);
-        self.launch(&source)
-    }
-
-    /// Launches a forward convolution that has one channel and one filter in each group, with its
-    /// epilogue.
-    pub fn depthwise(&mut self, op: &Conv) -> Result<()> {
-        let taps = self.derived(&op.w, |planner| {
-            let mut channels_last = Tensor::from(&op.w);
-            channels_last.layout.shape.rotate_left(1);
-            channels_last.layout.strides.rotate_left(1);
-            let taps = planner.pipeline.scratch(op.w.dtype, channels_last.shape.clone());
-            planner.copy(&taps, &channels_last).map(|()| taps)
-        })?;
-        let x = Tensor::from(&op.x);
-        let out = Tensor::from(&op.y);
-        let residual = optional(&op.residual);
-        let bias = optional(&op.bias);
-        let tensors = [
-            ("x", Some(&x)),
-            ("taps", Some(&taps)),
-            ("residual", residual.as_ref()),
-            ("bias", bias.as_ref()),
-            ("out", Some(&out)),
-        ];
-        let mut source =
-            Source::new("depthwise", include_str!("depthwise.cu"), float_arithmetic(x.dtype)?);
-        let lanes = source.runs(op.groups, &tensors);
-        source
-            .items(out.len() / lanes)
-            .sizes(&[("COUNT", out.len()), ("CHANNELS", op.groups)])
-            .windows(&op.windows)
-            .image_indices("x", &x)
-            .activation(op.activation)?;
-        self.launch(&source)
+        self.launch(source)
     }
 
     /// Gives a copy of `x`, seen as rows of pixels with `channels`, in which each position of
@@ -144,7 +54,7 @@ impl Planner<'_> {
             .sizes(&[("COUNT", out.len()), ("CHANNELS", channels), ("PADDED", padded)])
             .windows(&[window])
             .tensor("x", &Tensor::from(x));
-        self.launch(&source).map(|()| out)
+        self.launch(source).map(|()| out)
     }
 
     /// Launches `out = alpha·a@b`, without the rest of the epilogue.
@@ -159,7 +69,7 @@ impl Planner<'_> {
             .sizes(&[("B_STEP", b.strides[rows]), ("B_COLUMN_STEP", b.strides[rows + 1])])
             .offsets("a_row_at", &a.shape[..=rows], &a.strides[..=rows])
             .offsets("b_matrix_at", &b.shape[..rows], &b.strides[..rows]);
-        self.launch(&source)
+        self.launch(source)
     }
 
     /// Launches the convolution into `out`, without its epilogue.
@@ -181,7 +91,7 @@ impl Planner<'_> {
             .windows(&op.windows)
             .image_indices("a", a)
             .image_indices("b", b);
-        self.launch(&source)
+        self.launch(source)
     }
 
     /// Copies the input of a real inverse transform into the dense `out`, scaled and made
@@ -201,7 +111,7 @@ impl Planner<'_> {
             .real("FACTOR", 1.0 / op.lengths.iter().product::<usize>() as f64)
             .tensor("x", &Tensor::from(&op.x).as_real())
             .tensor("out", &out.as_real());
-        self.launch(&source)
+        self.launch(source)
     }
 }
 

@@ -8,7 +8,7 @@ use crate::pipeline::Tensor;
 
 impl Planner<'_> {
     pub fn gather(&mut self, op: &Gather) -> Result<()> {
-        self.launch(&rows_by_index(
+        self.launch(rows_by_index(
             RowKernel::Gather,
             [&op.indices, &op.table, &op.out],
             None,
@@ -25,9 +25,9 @@ impl Planner<'_> {
         let may_mix = self.pipeline.has_race && op.updates.len() > op.indices.len();
         let claims = may_mix.then(|| self.pipeline.scratch(DType::I64, [op.out.shape[0]]));
         if may_mix {
-            self.launch(&rows_by_index(RowKernel::Claim, operands, claims.as_ref(), false))?;
+            self.launch(rows_by_index(RowKernel::Claim, operands, claims.as_ref(), false))?;
         }
-        self.launch(&rows_by_index(RowKernel::Scatter, operands, claims.as_ref(), is_ordered))
+        self.launch(rows_by_index(RowKernel::Scatter, operands, claims.as_ref(), is_ordered))
     }
 
     /// Launches any gather or scatter. With `is_ordered`, one thread applies all the updates that
@@ -82,6 +82,7 @@ impl Planner<'_> {
             .items(list.len() / per_thread)
             .tensor("list", &list.view(along_list(&list, list.strides.clone())))
             .pointer("table", Some(table))
+            .reads_little_of("table")
             .pointer("indices", Some(&indices))
             .offsets("table_at", &in_table.shape, &in_table.strides)
             .offsets("indices_at", &in_indices.shape, &in_indices.strides)
@@ -102,7 +103,7 @@ impl Planner<'_> {
                     Some(ScatterMode::Min) => "smaller",
                 },
             );
-        self.launch(&source)
+        self.launch(source)
     }
 }
 
@@ -134,6 +135,7 @@ fn rows_by_index(
     let lanes = source.runs(width, &[("table", Some(&table)), ("list", Some(&list))]);
     source
         .items(if is_claim { indices.len() } else { list.len() / lanes })
+        .reads_little_of("table")
         .tensor("indices", &indices)
         .tensor("claims", claims)
         .argument("COUNT", list.len())

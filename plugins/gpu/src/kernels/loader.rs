@@ -87,6 +87,8 @@ pub(super) struct Loader {
     pub context: Context,
     compiler: Compiler,
     prelude: String,
+    /// What the portable kernels have after the prelude, and what the tiled ones have after that.
+    common_header: String,
     tiled_header: String,
     /// The hash of all that a kernel's code depends on, beside its own text.
     environment: u128,
@@ -112,13 +114,18 @@ impl Loader {
         let gpu = context.gpu();
         let compiler = context.runtime.compiler(gpu)?;
         let prelude = format!("#define SE_WAVE {}\n{}", gpu.wave, include_str!("prelude.cu"));
+        let overlaps = u8::from(gpu.overlaps_launches);
+        let common_header =
+            format!("#define SE_OVERLAPS_LAUNCHES {overlaps}\n{}", include_str!("common.cu"));
         let tiled_header = tiled::header(gpu);
         let version = context.version(&Kind::KERNELS)?;
-        let environment = format!("{version}\n{:?}\n{prelude}{tiled_header}", compiler.options());
+        let environment =
+            format!("{version}\n{:?}\n{prelude}{common_header}{tiled_header}", compiler.options());
         Ok(Self {
             context,
             compiler,
             prelude,
+            common_header,
             tiled_header,
             environment: xxh3_128(environment.as_bytes()),
             requests: Mutex::default(),
@@ -128,13 +135,14 @@ impl Loader {
 
     /// Notes a kernel for the next compile.
     pub fn request(&self, source: &Source) -> Arc<Function> {
-        let entry = source.entry();
+        let prefetches = self.context.gpu().overlaps_launches;
+        let entry = source.entry(prefetches);
         let mut requests = self.requests.lock();
         if let Some(function) = requests.functions.get(&entry) {
             return function;
         }
         let function = Function {
-            text: source.text(&entry),
+            text: source.text(&entry, prefetches),
             entry: entry.clone(),
             is_tiled: source.is_tiled,
             shared_bytes: source.shared_bytes(),
@@ -197,7 +205,7 @@ impl Loader {
     }
 
     fn source_of(&self, functions: &[&Function]) -> String {
-        let mut source = self.prelude.clone();
+        let mut source = self.prelude.clone() + &self.common_header;
         if functions.iter().any(|function| function.is_tiled) {
             source += &self.tiled_header;
         }

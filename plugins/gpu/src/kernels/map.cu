@@ -1,13 +1,24 @@
-// Each thread computes LANES neighbouring elements. READ_INPUTS and EVALUATE are generated.
-KERNEL {
-  SE_EACH_THREAD(item, COUNT / LANES) {
-    const Index first = item * LANES;
+// An expression at LANES neighbouring positions, as a kernel or as a part of one. READ_INPUTS and
+// EVALUATE are generated.
+struct Part : Arguments {
+  // `given` has the values of the inputs that the surrounding kernel has at hand, if there are any.
+  template <class Given = Real>
+  SE_DEVICE Values<Real, LANES> evaluate(Index first, const Values<Given, LANES>* given = nullptr) const {
     READ_INPUTS
     Values<Real, LANES> results;
-#pragma unroll
-    for (int lane = 0; lane < LANES; ++lane) {
-      EVALUATE
-    }
-    out_run::write(out + out_at(first), results);
+    SE_UNROLLED(lane, LANES) { EVALUATE }
+    return results;
   }
-}
+
+#if HAS_out
+  template <class Given> SE_DEVICE void write(Index first, const Values<Given, LANES>& given) const {
+    out_run::write(out + out_at(first), evaluate(first, &given));
+  }
+#endif
+
+#if IS_KERNEL
+  SE_DEVICE void run() const {
+    SE_EACH_THREAD(item, COUNT / LANES) out_run::write(out + out_at(item * LANES), evaluate(item * LANES));
+  }
+#endif
+};

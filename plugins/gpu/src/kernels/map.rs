@@ -4,13 +4,30 @@ use stream_executor_sdk::expr::{Expr, Scope, Step, TypedExpr, TypedStep};
 use stream_executor_sdk::ops::Map;
 use stream_executor_sdk::{DType, Error, Layout, Result};
 
+use super::source::{has_runs_of, is_packed, longest_run};
 use super::{Planner, Source, prelude};
 use crate::pipeline::Tensor;
+
+/// The maps that a kernel applies to what it reads and to what it writes.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Neighbours<'a> {
+    /// Its dense `out` is the kernel's input, and is not stored.
+    pub before: Option<&'a Map>,
+    pub after: Option<Consumer<'a>>,
+}
+
+/// A map that takes a kernel's dense result, which is not stored.
+#[derive(Clone, Copy)]
+pub(crate) struct Consumer<'a> {
+    pub map: &'a Map,
+    /// The place of the result among the map's inputs.
+    pub input: usize,
+}
 
 impl Planner<'_> {
     pub fn map(&mut self, op: &Map) -> Result<()> {
         let inputs: Vec<_> = op.inputs.iter().map(Tensor::from).collect();
-        self.launch(&source(&op.typed, &inputs, &Tensor::from(&op.out))?)
+        self.launch(kernel(&op.typed, &inputs, &Tensor::from(&op.out))?)
     }
 
     /// Computes `out` from an expression that this crate wrote. Inputs broadcast to it, and complex
@@ -26,7 +43,7 @@ impl Planner<'_> {
         let expr = Expr::parse(text, scope)
             .and_then(|expr| TypedExpr::new(&expr, &types, out.dtype))
             .map_err(|reason| Error::Failed(format!("`{text}` {reason}")))?;
-        self.launch(&source(&expr, &inputs, &out)?)
+        self.launch(kernel(&expr, &inputs, &out)?)
     }
 
     pub fn copy(&mut self, to: &Tensor, from: &Tensor) -> Result<()> {
@@ -34,26 +51,107 @@ impl Planner<'_> {
     }
 }
 
-fn source(expr: &TypedExpr, inputs: &[Tensor], out: &Tensor) -> Result<Source> {
-    let names: Vec<_> = (0..inputs.len()).map(|input| format!("in{input}")).collect();
-    let mut tensors = Vec::new();
-    let mut reads = String::new();
-    for (index, (name, input)) in names.iter().zip(inputs).enumerate() {
-        let is_read = |step: &TypedStep| matches!(*step, TypedStep::Compute(Step::Input(it), _) if it == index);
-        if expr.steps().iter().any(is_read) {
-            tensors.push((name.as_str(), Some(input)));
-            let wide = input.dtype.arithmetic();
-            reads += &format!(
-                "const auto {name}_values = {name}_run::read<{wide}>({name} + {name}_at(first)); "
-            );
-        }
-    }
-    tensors.push(("out", Some(out)));
-
-    let mut source = Source::new("map", include_str!("map.cu"), expr.result());
-    let lanes = source.runs(out.len(), &tensors);
+fn kernel(expr: &TypedExpr, inputs: &[Tensor], out: &Tensor) -> Result<Source> {
+    let read = inputs.iter().enumerate().filter(|&(place, _)| reads(expr, place));
+    let lanes = longest_run(out.len(), read.map(|(_, input)| input).chain([out]));
+    let mut source = source(expr, inputs, &[], out, lanes)?;
+    source.flag("IS_KERNEL", true).tensor("out", out).run("out", out, lanes);
     source.argument("COUNT", out.len()).items(out.len() / lanes);
-    source.define("READ_INPUTS", reads).define("EVALUATE", statements(expr, out)?);
+    Ok(source)
+}
+
+impl Source {
+    /// A part with the method `evaluate`. The surrounding kernel has the values of the inputs at the
+    /// places in `given`.
+    pub(super) fn evaluating(map: &Map, given: &[usize], lanes: usize) -> Result<Self> {
+        let mut part = part(map, given, lanes)?;
+        part.tensor("out", None);
+        Ok(part)
+    }
+
+    /// Includes the part `before`, which computes the runs of `lanes` that the kernel would read
+    /// from `x`.
+    pub(super) fn computing(
+        &mut self,
+        map: Option<&Map>,
+        x: &Tensor,
+        lanes: usize,
+    ) -> Result<&mut Self> {
+        if map.is_some() && lanes > 1 && !is_packed(x, lanes) {
+            return Err(Error::Unsupported("the map's result is read out of order".to_owned()));
+        }
+        let part = map.map(|map| Self::evaluating(map, &[], lanes)).transpose()?;
+        Ok(self.include("before", part))
+    }
+
+    /// Includes the part `after`, whose method `write` takes runs of `lanes` results.
+    pub(super) fn storing(
+        &mut self,
+        consumer: Option<Consumer<'_>>,
+        lanes: usize,
+    ) -> Result<&mut Self> {
+        let part = consumer.map(|consumer| Self::writing(consumer, lanes)).transpose()?;
+        Ok(self.include("after", part))
+    }
+
+    /// Includes a product's epilogue as the part `epilogue`, for runs of `lanes` results.
+    pub(super) fn epilogue(&mut self, map: Option<&Map>, lanes: usize) -> Result<&mut Self> {
+        let part = map.map(|map| Self::evaluating(map, &[0], lanes)).transpose()?;
+        Ok(self.include("epilogue", part))
+    }
+
+    fn writing(Consumer { map, input }: Consumer<'_>, lanes: usize) -> Result<Self> {
+        let out = Tensor::from(&map.out);
+        if !has_runs_of(&out, lanes) {
+            return Err(Error::Unsupported("the map's result is too scattered".to_owned()));
+        }
+        let mut part = part(map, &[input], lanes)?;
+        part.tensor("out", &out).run("out", &out, lanes);
+        Ok(part)
+    }
+}
+
+fn part(map: &Map, given: &[usize], lanes: usize) -> Result<Source> {
+    let inputs: Vec<_> = map.inputs.iter().map(Tensor::from).collect();
+    let mut part = source(&map.typed, &inputs, given, &map.out, lanes)?;
+    part.flag("IS_KERNEL", false).allow_index(map.out.len());
+    Ok(part)
+}
+
+fn reads(expr: &TypedExpr, input: usize) -> bool {
+    let is_it =
+        |step: &TypedStep| matches!(*step, TypedStep::Compute(Step::Input(it), _) if it == input);
+    expr.steps().iter().any(is_it)
+}
+
+fn source(
+    expr: &TypedExpr,
+    inputs: &[Tensor],
+    given: &[usize],
+    out: &Layout,
+    lanes: usize,
+) -> Result<Source> {
+    let mut source = Source::new("map", include_str!("map.cu"), expr.result());
+    let mut read_inputs = String::new();
+    for (place, input) in inputs.iter().enumerate().filter(|&(place, _)| reads(expr, place)) {
+        let name = format!("in{place}");
+        let wide = input.dtype.arithmetic();
+        read_inputs += &format!("Values<{wide}, LANES> {name}_values; ");
+        read_inputs += &if let Some(slot) = given.iter().position(|&it| it == place) {
+            let stored = prelude::type_name(input.dtype);
+            format!("{name}_values = as_if_stored<{stored}, {wide}>(given[{slot}]); ")
+        } else if has_runs_of(input, lanes) {
+            source.tensor(&name, input).run(&name, input, lanes);
+            format!("{name}_values = {name}_run::read<{wide}>({name} + {name}_at(first)); ")
+        } else {
+            source.tensor(&name, input);
+            format!(
+                "SE_UNROLLED(i, LANES) {name}_values.at[i] = load({name}[{name}_at(first + i)]); "
+            )
+        };
+    }
+    source.define("LANES", lanes).define("READ_INPUTS", read_inputs);
+    source.define("EVALUATE", statements(expr, out)?);
     Ok(source)
 }
 

@@ -1,34 +1,51 @@
 //! The portable kernels: one source for both vendors, compiled for each problem at initialize.
 
 mod attention;
+mod chain;
+mod depthwise;
 mod generate;
 mod indexing;
 mod loader;
 mod map;
+mod matvec;
 mod prelude;
 mod quantized;
 mod reduce;
+mod rows;
 mod sample;
 mod scan;
 mod sort;
 mod source;
+mod split_attention;
+mod tail;
 mod tiled;
 
 use std::ffi::c_uint;
 use std::ptr;
 use std::sync::Arc;
 
+pub(crate) use depthwise::DepthwiseTiling;
 use loader::{Function, Loaded, Loader};
-use source::Source;
+pub(crate) use map::{Consumer, Neighbours};
+pub(crate) use matvec::Matvec;
+pub(crate) use source::Source;
+pub(crate) use split_attention::KeySplit;
 use stream_executor_sdk::{Attribute, Descriptor, Error, Operand, Result};
-pub(crate) use tiled::{AttentionTiling, Problem, ProductTiling, Unit};
+pub(crate) use tail::{Tail, TailOp};
+pub(crate) use tiled::{AttentionTiling, ProductTiling, Products, Unit};
 
 use crate::ffi::Handle;
 use crate::pipeline::{Call, MAX_POINTERS, Pipeline, Tensor};
-use crate::{Context, Gpu};
+use crate::{Context, Gpu, Launch};
 
 /// HIP counts a grid's threads in 32 bits, and far fewer blocks than that already fill any GPU.
 const MAX_BLOCKS: usize = 1 << 20;
+/// The most pointers and sizes that one kernel takes.
+const MAX_ARGUMENTS: usize = 64;
+
+pub(crate) fn knob(name: &str, default: usize) -> usize {
+    std::env::var(format!("X_{name}")).map_or(default, |it| it.parse().unwrap())
+}
 
 /// The portable kernels of one GPU.
 pub(crate) struct Kernels {
@@ -39,6 +56,8 @@ pub(crate) struct Kernels {
 pub(crate) struct Planner<'a> {
     kernels: &'a Kernels,
     pub pipeline: Pipeline,
+    /// While this is there, it takes each kernel in place of the pipeline.
+    collected: Option<Vec<Source>>,
 }
 
 impl Kernels {
@@ -47,7 +66,7 @@ impl Kernels {
     }
 
     pub fn planner(&self) -> Planner<'_> {
-        Planner { kernels: self, pipeline: Pipeline::default() }
+        Planner { kernels: self, pipeline: Pipeline::default(), collected: None }
     }
 }
 
@@ -56,23 +75,39 @@ impl Planner<'_> {
         self.kernels.loader.context.gpu()
     }
 
-    fn launch(&mut self, source: &Source) -> Result<()> {
+    fn launch(&mut self, source: Source) -> Result<()> {
         if source.blocks == 0 {
             return Ok(());
         }
-        for tensor in &source.tensors {
+        if let Some(collected) = &mut self.collected {
+            collected.push(source);
+            return Ok(());
+        }
+        for tensor in source.tensors() {
             prelude::require_type(tensor.dtype)?;
+        }
+        let sizes = source.size_arguments(self.gpu().overlaps_launches);
+        if source.tensors().count() > MAX_POINTERS || sizes.len() > MAX_ARGUMENTS - MAX_POINTERS {
+            return Err(Error::Unsupported("the kernel would take too many arguments".to_owned()));
         }
         let loader = self.kernels.loader.clone();
         let kernel = Kernel {
-            code: Code::Portable(loader.request(source)),
+            code: Code::Portable(loader.request(&source)),
             loader,
             grid: [source.blocks.min(MAX_BLOCKS) as c_uint, 1, 1],
             block: [source.threads as c_uint, 1, 1],
-            sizes: source.size_arguments.clone(),
+            sizes,
         };
-        self.pipeline.push(Box::new(kernel), &source.tensors);
+        self.pipeline.push(Box::new(kernel), source.tensors());
         Ok(())
+    }
+
+    /// The portable kernels that `plan` would launch. It must add no other call.
+    pub fn collect(&mut self, plan: impl FnOnce(&mut Self) -> Result<()>) -> Result<Vec<Source>> {
+        self.collected = Some(Vec::new());
+        let outcome = plan(self);
+        let sources = self.collected.take();
+        outcome.map(|()| sources.unwrap_or_default())
     }
 
     /// The scratch tensor that `make` computes from `operand`: once, if that is a constant.
@@ -144,22 +179,33 @@ impl Call for Kernel {
             Code::Portable(function) => self.loader.load(function)?,
             Code::Source(loaded) => loaded,
         };
-        let mut arguments: [Handle; MAX_POINTERS] = [ptr::null_mut(); MAX_POINTERS];
+        let mut arguments: [Handle; MAX_ARGUMENTS] = [ptr::null_mut(); MAX_ARGUMENTS];
         let pointers = pointers.iter().map(|pointer| ptr::from_ref(pointer).cast_mut().cast());
         let sizes = self.sizes.iter().map(|size| ptr::from_ref(size).cast_mut().cast());
         for (argument, address) in arguments.iter_mut().zip(pointers.chain(sizes)) {
             *argument = address;
         }
-        let [grid_x, grid_y, grid_z] = self.grid;
-        let [block_x, block_y, block_z] = self.block;
+        let function = loaded.handle();
         let shared_bytes = loaded.launch_shared_bytes as c_uint;
         let arguments = arguments.as_mut_ptr();
-        let api = self.loader.context.api();
+        let context = self.loader.context;
+        if context.gpu().overlaps_launches
+            && matches!(self.code, Code::Portable(_))
+            && knob("PDL", 1) == 1
+        {
+            let Self { grid, block, .. } = *self;
+            let launch = Launch { function, grid, block, shared_bytes, stream, arguments };
+            // SAFETY: as below, and every portable kernel waits for the one before it.
+            return unsafe { context.runtime.launch_early(launch) };
+        }
+        let [grid_x, grid_y, grid_z] = self.grid;
+        let [block_x, block_y, block_z] = self.block;
+        let api = context.api();
         // SAFETY: the GPU is current, and the stream and the pointers are on it and fit the kernel,
         // as the sizes do. The runtime copies the arguments before it returns.
         unsafe {
             api.launch(
-                loaded.handle(),
+                function,
                 grid_x,
                 grid_y,
                 grid_z,

@@ -85,12 +85,29 @@ SE_STORE(i8) SE_STORE(i16) SE_STORE(i32) SE_STORE(i64)
 SE_STORE(u8) SE_STORE(u16) SE_STORE(u32) SE_STORE(u64)
 template <class T> SE_DEVICE void store(boolean& to, T x) { to.byte = x != 0; }
 
+// The same bits as another type of the same size.
+template <class To, class From> SE_DEVICE To reinterpret(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+#if defined(__HIP__) || defined(__HIPCC_RTC__)
+  return __builtin_bit_cast(To, from);
+#else
+  return *(const To*)&from;
+#endif
+}
+
 template <class T, int N> struct Values { T at[N]; };
 template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Packed { T at[N]; };
 
+template <class Real, class T, int N> SE_DEVICE Values<Real, N> widened(const Packed<T, N>& raw) {
+  Values<Real, N> values;
+#pragma unroll
+  for (int i = 0; i < N; ++i) values.at[i] = (Real)load(raw.at[i]);
+  return values;
+}
+
 // N elements that are STEP apart. PACKED says that they can be moved as one aligned vector.
 template <int N, i64 STEP, bool PACKED> struct Run {
-  template <class Real, class T> static SE_DEVICE Values<Real, N> read(const T* from) {
+  template <class T> static SE_DEVICE Packed<T, N> fetch(const T* from) {
     Packed<T, N> raw;
     if constexpr (PACKED) {
       raw = *(const Packed<T, N>*)from;
@@ -98,10 +115,28 @@ template <int N, i64 STEP, bool PACKED> struct Run {
 #pragma unroll
       for (int i = 0; i < N; ++i) raw.at[i] = from[i * STEP];
     }
-    Values<Real, N> values;
-#pragma unroll
-    for (int i = 0; i < N; ++i) values.at[i] = (Real)load(raw.at[i]);
-    return values;
+    return raw;
+  }
+
+  template <class Real, class T> static SE_DEVICE Values<Real, N> read(const T* from) {
+    return widened<Real>(fetch(from));
+  }
+
+  // Gives zeros, and touches no memory, unless `is_read`.
+  template <class T> static SE_DEVICE Packed<T, N> fetch_if(bool is_read, const T* from) {
+    if constexpr (PACKED && sizeof(T) < 4 && sizeof(T) * N >= 4) {
+      // As whole words, the choice takes fewer instructions.
+      typedef Packed<u32, sizeof(T) * N / 4> Words;
+      Words words = {};
+      if (is_read) words = *(const Words*)from;
+      return reinterpret<Packed<T, N>>(words);
+    } else {
+      return is_read ? fetch(from) : Packed<T, N>{};
+    }
+  }
+
+  template <class Real, class T> static SE_DEVICE Values<Real, N> read_if(bool is_read, const T* from) {
+    return widened<Real>(fetch_if(is_read, from));
   }
 
   template <class Real, class T> static SE_DEVICE void write(T* to, const Values<Real, N>& values) {

@@ -1,6 +1,7 @@
 //! The types and the operators that `prelude.cu` has. Any other is refused before it is compiled.
 
 use stream_executor_sdk::expr::{Binary, Unary};
+use stream_executor_sdk::ops::Activation;
 use stream_executor_sdk::{DType, Error, Result};
 
 fn lacks(what: &str) -> Error {
@@ -41,7 +42,7 @@ pub(super) fn f32_arithmetic(dtype: DType) -> Result<DType> {
 }
 
 /// The name of the prelude's function for `operator`, on values of the type `arithmetic`.
-pub(super) fn function(operator: Unary, arithmetic: DType) -> Result<String> {
+fn function(operator: Unary, arithmetic: DType) -> Result<String> {
     use Unary::*;
     let is_defined = match operator {
         Abs | Sign => true,
@@ -58,6 +59,17 @@ pub(super) fn function(operator: Unary, arithmetic: DType) -> Result<String> {
         return Err(lacks_operator(operator.name(), arithmetic));
     }
     Ok(format!("op_{}", operator.name()))
+}
+
+/// The name of the function for `activation`, whose result is stored as `out`.
+pub(super) fn activation(activation: Activation, arithmetic: DType, out: DType) -> Result<String> {
+    use Activation::*;
+    match activation {
+        Gelu | GeluTanh | Silu if out.is_16_bit_float() => {
+            Ok(format!("quick_{}", activation.name()))
+        }
+        _ => function(activation.into(), arithmetic),
+    }
 }
 
 /// The C++ that applies `operator` to the variable `a`, whose type is `arithmetic`.

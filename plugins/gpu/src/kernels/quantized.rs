@@ -1,48 +1,40 @@
-//! `quantized_gemm` and `integer_gemm`.
+//! `integer_gemm`, and what the kernels of `quantized_gemm` share.
 
 use stream_executor_sdk::ops::{IntegerGemm, QuantizedGemm};
-use stream_executor_sdk::{DType, Result};
+use stream_executor_sdk::{DType, Error, Result};
 
 use super::generate::optional;
-use super::prelude::f32_arithmetic;
 use super::{Planner, Source};
 use crate::pipeline::Tensor;
 
 /// The most rows for which a thread shares each of its reads of the right factor.
 const MAX_ROWS: usize = 8;
-/// The threads that share one sum of a `quantized_gemm`. It is the smallest wave.
-const TEAM: usize = 32;
 
-/// The rows of the left factor that one thread takes.
-fn rows_together(m: usize) -> usize {
-    if m == 1 { 1 } else { MAX_ROWS }
+impl Source {
+    /// Specializes `quantized.cu`, which also needs the size `K`.
+    pub(super) fn quantization(&mut self, op: &QuantizedGemm) -> &mut Self {
+        self.tensor("scales", &Tensor::from(&op.scales))
+            .tensor("zero_points", optional(&op.zero_points).as_ref())
+            .sizes(&[("BLOCK", op.block)])
+            .define("BITS", op.bits)
+            .define("DEFAULT_ZERO_POINT", op.default_zero_point())
+    }
 }
 
 impl Planner<'_> {
-    pub fn quantized_gemm(&mut self, op: &QuantizedGemm) -> Result<()> {
-        let [a, b, scales, out] = [&op.a, &op.b, &op.scales, &op.out].map(Tensor::from);
-        let rows = rows_together(op.m);
-        let body = include_str!("quantized_gemm.cu");
-        let mut source = Source::new("quantized_gemm", body, f32_arithmetic(a.dtype)?);
-        // A run of `a` stays within one block, and within whole bytes unless it is one number.
-        // The powers of two that divide `k | 8` are those that divide both.
-        source.runs(op.k | 8, &[("a", Some(&a))]);
-        source
-            .items(op.m.div_ceil(rows) * op.n * TEAM)
-            .tensor("b", &b)
-            .tensor("scales", &scales)
-            .tensor("zero_points", optional(&op.zero_points).as_ref())
-            .tensor("bias", optional(&op.bias).as_ref())
-            .tensor("out", &out)
-            .argument("M", op.m)
-            .sizes(&[("N", op.n), ("K", op.k), ("BITS", op.bits), ("BLOCK", op.block)])
-            .sizes(&[("ROWS", rows), ("TEAM", TEAM)])
-            .define("DEFAULT_ZERO_POINT", op.default_zero_point());
-        self.launch(&source)
+    /// Launches a `quantized_gemm` whose sums have no terms, which no other kernel takes.
+    pub fn empty_quantized_gemm(&mut self, op: &QuantizedGemm) -> Result<()> {
+        if op.k > 0 {
+            return Err(Error::Unsupported("no tiling fits this GPU".to_owned()));
+        }
+        match optional(&op.bias) {
+            Some(bias) => self.copy(&Tensor::from(&op.out), &bias),
+            None => self.assign(&Tensor::from(&op.out), "0", &[]),
+        }
     }
 
     pub fn integer_gemm(&mut self, op: &IntegerGemm) -> Result<()> {
-        let rows = rows_together(op.m);
+        let rows = if op.m == 1 { 1 } else { MAX_ROWS };
         let matrices = op.out.len() / (op.m * op.n);
         let mut source = Source::new("integer_gemm", include_str!("integer_gemm.cu"), DType::I64);
         source
@@ -55,6 +47,6 @@ impl Planner<'_> {
             .argument("MATRICES", matrices)
             .argument("M", op.m)
             .sizes(&[("N", op.n), ("K", op.k), ("ROWS", rows)]);
-        self.launch(&source)
+        self.launch(source)
     }
 }

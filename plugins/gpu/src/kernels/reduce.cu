@@ -5,6 +5,7 @@
 // up its slot. Otherwise a slot is one output.
 //
 // With a `factor` and an epilogue, it is a matrix product for problems too small or thin for tiles.
+// The map `before` computes `x` in place of reading it, and the map `after` takes the results.
 
 constexpr int WIDE = ACROSS_OUTPUTS ? LANES : 1;
 constexpr Index SLOTS = THREADS / TEAM, STEPS = ACROSS_OUTPUTS ? INPUTS : INPUTS / LANES;
@@ -48,9 +49,14 @@ KERNEL {
 #if HAS_bias
       result.value += load(bias[bias_at(of)]);
 #endif
-      store(values[values_at(of)], ACTIVATE(result.value));
+      result.value = ACTIVATE(result.value);
+#else
+      result.value /= (Real)DIVISOR;
+#endif
+#if HAS_after
+      after.write(of, Values<Real, 1>{result.value});
 #elif HAS_values
-      store(values[values_at(of * PARTS + part)], result.value / (Real)DIVISOR);
+      store(values[values_at(of * PARTS + part)], result.value);
 #endif
 #if HAS_positions
       store(positions[positions_at(of * PARTS + part)], result.position);
@@ -64,7 +70,11 @@ KERNEL {
 #pragma unroll 4
       for (Index step = part * TEAM + member; step < STEPS; step += PARTS * TEAM) {
         const Index at = ACROSS_OUTPUTS ? step * OUTPUTS + output : output * INPUTS + step * LANES;
+#if HAS_before
+        auto read = as_if_stored<x_t, Real>(before.evaluate(x_at(at)));
+#else
         auto read = x_run::read<Real>(x + x_at(at));
+#endif
 #if HAS_factor
         const auto factors = factor_run::read<Real>(factor + factor_at(at));
 #pragma unroll

@@ -1,10 +1,10 @@
 //! Shares the work of a reduction among threads, blocks and launches.
 
-use stream_executor_sdk::ops::{Gemm, Reduction, ReductionMode};
+use stream_executor_sdk::ops::{Gemm, Map, Reduction, ReductionMode};
 use stream_executor_sdk::{DType, Layout, Result, coalesce};
 
 use super::source::THREADS;
-use super::{Planner, Source};
+use super::{Consumer, Neighbours, Planner, Source};
 use crate::pipeline::Tensor;
 
 /// A few times as many blocks as a large GPU runs at once.
@@ -22,6 +22,8 @@ struct Launch<'a> {
     reduced: &'a Layout,
     /// What each element is multiplied by before it is reduced.
     factor: Option<Factor<'a>>,
+    /// The map that computes `x`.
+    before: Option<&'a Map>,
 }
 
 /// The second factor of a dot product, with its kept and its reduced axes.
@@ -37,6 +39,8 @@ struct Outputs<'a> {
     values: Option<&'a Tensor>,
     /// For an `argmax` or `argmin`, where each value was found.
     positions: Option<&'a Tensor>,
+    /// The map that takes the values.
+    after: Option<Consumer<'a>>,
 }
 
 /// The innermost loop over a layout.
@@ -57,8 +61,8 @@ impl InnerLoop {
 impl Launch<'_> {
     /// The kernel's source, still without its outputs, and the number of parts to split each
     /// reduction into so that the GPU is busy.
-    fn source(&self) -> (Source, usize) {
-        let Self { mode, x, found, kept, reduced, factor } = *self;
+    fn source(&self) -> Result<(Source, usize)> {
+        let Self { mode, x, found, kept, reduced, factor, before } = *self;
         let outputs = InnerLoop::of(kept);
         let inputs = InnerLoop::of(reduced);
         // Whether neighbours in memory belong to different outputs.
@@ -73,8 +77,9 @@ impl Launch<'_> {
         let own = [kept, reduced];
         let factor = factor.map(|factor| in_order(factor.tensor, [factor.kept, factor.reduced]));
         let period = if is_across { kept.len() } else { reduced.len() };
-        let lanes =
-            source.runs(period, &[("x", Some(&in_order(x, own))), ("factor", factor.as_ref())]);
+        let ordered = in_order(x, own);
+        let lanes = source.runs(period, &[("x", Some(&ordered)), ("factor", factor.as_ref())]);
+        source.computing(before, &ordered, lanes)?;
         // A team of threads reduces each slot, which is one output or `lanes` neighbouring ones.
         let slots = if is_across { kept.len() / lanes } else { kept.len() };
         let steps = if is_across { reduced.len() } else { reduced.len() / lanes };
@@ -104,12 +109,12 @@ impl Launch<'_> {
             .define("IDENTITY", identity);
         source.tensor("found", found.map(|found| in_order(found, own)).as_ref());
         let parts = (ENOUGH_BLOCKS / source.blocks).min(steps / (2 * READS_PER_THREAD * team));
-        (source, parts.max(1))
+        Ok((source, parts.max(1)))
     }
 }
 
 impl Planner<'_> {
-    pub fn reduce(&mut self, op: &Reduction) -> Result<()> {
+    pub fn reduce(&mut self, op: &Reduction, maps: Neighbours<'_>) -> Result<()> {
         let x = Tensor::from(&op.x);
         let out = Tensor::from(&op.out);
         let finds_position = op.mode.is_position();
@@ -120,8 +125,9 @@ impl Planner<'_> {
             kept: &op.kept,
             reduced: &op.reduced,
             factor: None,
+            before: maps.before,
         };
-        let (mut source, parts) = whole.source();
+        let (mut source, parts) = whole.source()?;
         if parts > 1 {
             let partial = self.pipeline.scratch(x.dtype.arithmetic(), [out.len(), parts]);
             let found =
@@ -130,24 +136,25 @@ impl Planner<'_> {
                 source,
                 parts,
                 1,
-                Outputs { values: Some(&partial), positions: found.as_ref() },
+                Outputs { values: Some(&partial), positions: found.as_ref(), after: None },
             )?;
             let kept = &Layout::strided(x.dtype, [out.len()], [parts]);
             let reduced = &Layout::dense(x.dtype, [parts]);
-            let of_parts = Launch { x: &partial, found: found.as_ref(), kept, reduced, ..whole };
-            (source, _) = of_parts.source();
+            let of_parts =
+                Launch { x: &partial, found: found.as_ref(), kept, reduced, before: None, ..whole };
+            (source, _) = of_parts.source()?;
         }
         let divisor = if op.mode == ReductionMode::Mean { op.reduced.len() } else { 1 };
         let results = if finds_position {
-            Outputs { values: None, positions: Some(&out) }
+            Outputs { values: None, positions: Some(&out), after: None }
         } else {
-            Outputs { values: Some(&out), positions: None }
+            Outputs { values: Some(&out), positions: None, after: maps.after }
         };
         self.finish_reduction(source, 1, divisor, results)
     }
 
     /// Launches a real `gemm` with its epilogue, as one dot product for each result.
-    pub fn dots(&mut self, op: &Gemm) -> Result<()> {
+    pub fn dots(&mut self, op: &Gemm, epilogue: Option<&Map>) -> Result<()> {
         let a = Tensor::from(&op.a);
         let b = Tensor::from(&op.b);
         let out = Tensor::from(&op.out);
@@ -165,17 +172,26 @@ impl Planner<'_> {
         let [a_kept, a_reduced] = &axes(&a, rank + 1);
         let [kept, reduced] = &axes(&b, rank);
         let factor = Some(Factor { tensor: &a, kept: a_kept, reduced: a_reduced });
-        let (mut source, _) =
-            Launch { mode: ReductionMode::Sum, x: &b, found: None, kept, reduced, factor }.source();
+        let (mut source, _) = Launch {
+            mode: ReductionMode::Sum,
+            x: &b,
+            found: None,
+            kept,
+            reduced,
+            factor,
+            before: None,
+        }
+        .source()?;
         let spread =
             |operand: &Option<_>| operand.as_ref().map(|it| Tensor::from(it).broadcast(&out.shape));
         source
             .real("ALPHA", op.alpha)
             .real("BETA", op.beta)
-            .activation(op.activation)?
+            .activation(op.activation, out.dtype)?
             .tensor("addend", spread(&op.c).as_ref())
             .tensor("bias", spread(&op.bias).as_ref());
-        self.finish_reduction(source, 1, 1, Outputs { values: Some(&out), positions: None })
+        let after = epilogue.map(|map| Consumer { map, input: 0 });
+        self.finish_reduction(source, 1, 1, Outputs { values: Some(&out), positions: None, after })
     }
 
     fn finish_reduction(
@@ -183,10 +199,11 @@ impl Planner<'_> {
         mut source: Source,
         parts: usize,
         divisor: usize,
-        Outputs { values, positions }: Outputs<'_>,
+        Outputs { values, positions, after }: Outputs<'_>,
     ) -> Result<()> {
         source.blocks *= parts;
         source.sizes(&[("PARTS", parts)]).real("DIVISOR", divisor as f64);
-        self.launch(source.tensor("values", values).tensor("positions", positions))
+        source.tensor("values", values).tensor("positions", positions).storing(after, 1)?;
+        self.launch(source)
     }
 }

@@ -1,5 +1,8 @@
 // `norm` and `softmax`. TEAM threads share a row, each taking LANES elements at a time. As much of
 // a row as fits stays in registers, and the rest is read again for each pass.
+//
+// The map `before` computes `x` in place of reading it, and the map `after` takes the results. As a
+// prologue, each block of the surrounding kernel does all rows.
 
 typedef Values<Real, LANES> Piece;
 constexpr Index ROUNDS = (WIDTH + TEAM * LANES - 1) / (TEAM * LANES);
@@ -9,17 +12,29 @@ constexpr Index ROOM = 100 * 4 / sizeof(Piece), HELD = ROUNDS < ROOM ? ROUNDS : 
 #define EACH_LANE _Pragma("unroll") for (int lane = 0; lane < LANES; ++lane)
 
 KERNEL {
-  SE_EACH_BLOCK(block, (ROWS + THREADS / TEAM - 1) / (THREADS / TEAM)) {
+  const Index blocks = (ROWS + THREADS / TEAM - 1) / (THREADS / TEAM);
+  for (Index block = IS_PROLOGUE ? 0 : blockIdx.x; block < blocks; block += IS_PROLOGUE ? 1 : gridDim.x) {
     const Index row = block * (THREADS / TEAM) + threadIdx.x / TEAM;
     Piece held[HELD];
 
     const auto read = [&](Index at) {
+#if HAS_before
+      Piece piece = as_if_stored<x_t, Real>(before.evaluate(x_at(at)));
+#else
       Piece piece = x_run::read<Real>(x + x_at(at));
+#endif
 #if HAS_residual
       const Piece added = residual_run::read<Real>(residual + residual_at(at));
       EACH_LANE piece.at[lane] += added.at[lane];
 #endif
       return piece;
+    };
+    const auto write = [&](Index at, const Piece& piece) {
+#if HAS_after
+      after.write(at, piece);
+#else
+      out_run::write(out + out_at(at), piece);
+#endif
     };
     // Calls visit(piece, position, is_held) for each of this thread's pieces in the first `rounds`.
     const auto pass = [&](bool is_first, auto visit, Index rounds = ROUNDS) {
@@ -68,7 +83,7 @@ KERNEL {
         const Real shifted = piece.at[lane] - peak;
         piece.at[lane] = IS_LOG ? shifted - factor : (is_held ? piece.at[lane] : op_exp(shifted)) * factor;
       }
-      out_run::write(out + out_at(at), piece);
+      write(at, piece);
     });
 #else
     Real mean = 0, squares = 0;
@@ -82,7 +97,7 @@ KERNEL {
     const Real factor = op_rsqrt(across_group<TEAM, THREADS>(squares, Sum()) / WIDTH + (Real)EPSILON);
     pass(false, [&](Piece piece, Index at, bool) {
 #if HAS_sum
-      sum_run::write(sum + sum_at(at), piece);
+      if (!IS_PROLOGUE || blockIdx.x == 0) sum_run::write(sum + sum_at(at), piece);
 #endif
       EACH_LANE piece.at[lane] = (piece.at[lane] - mean) * factor;
 #if HAS_scale
@@ -93,7 +108,7 @@ KERNEL {
       const Piece shifts = bias_run::read<Real>(bias + bias_at(at));
       EACH_LANE piece.at[lane] += shifts.at[lane];
 #endif
-      out_run::write(out + out_at(at), piece);
+      write(at, piece);
     });
 #endif
   }

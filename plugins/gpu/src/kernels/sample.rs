@@ -50,7 +50,7 @@ impl Planner<'_> {
             .real("RADIUS", op.radius())
             .real("STRETCH", op.stretch)
             .flag("EXCLUDES_OUTSIDE", op.exclude_outside);
-        self.launch(&source)
+        self.launch(source)
     }
 
     pub fn grid_sample(&mut self, op: &GridSample) -> Result<()> {
@@ -77,6 +77,6 @@ impl Planner<'_> {
             .flag("HAS_BORDER", op.outside == Outside::Border)
             .flag("REFLECTS", op.outside == Outside::Reflection)
             .flag("ALIGNS_CORNERS", op.align_corners);
-        self.launch(&source)
+        self.launch(source)
     }
 }

@@ -53,9 +53,8 @@ impl Planner<'_> {
             let totals = self.pipeline.scratch(level.x.dtype.arithmetic(), shape);
             let before = self.pipeline.scratch(totals.dtype, shape);
             let mut source = level.source();
-            self.launch(
-                source.tensor("totals", &totals).tensor("carries", None).tensor("out", None),
-            )?;
+            source.tensor("totals", &totals).tensor("carries", None).tensor("out", None);
+            self.launch(source)?;
             self.scan_level(
                 Level { x: &totals, reverse: false, exclusive: true, ..level },
                 &before,
@@ -63,8 +62,7 @@ impl Planner<'_> {
             carries = Some(before);
         }
         let mut source = level.source();
-        self.launch(
-            source.tensor("totals", None).tensor("carries", carries.as_ref()).tensor("out", out),
-        )
+        source.tensor("totals", None).tensor("carries", carries.as_ref()).tensor("out", out);
+        self.launch(source)
     }
 }

@@ -36,7 +36,7 @@ impl Planner<'_> {
                 .argument("KEPT", op.kept)
                 .argument("RUN", run)
                 .flag("IS_DESCENDING", op.descending);
-            self.launch(&source)?;
+            self.launch(source)?;
             if is_last {
                 break;
             }

@@ -5,7 +5,7 @@
 use std::fmt::Display;
 
 use stream_executor_sdk::ops::{Activation, Window};
-use stream_executor_sdk::{DType, Layout, Result, coalesce};
+use stream_executor_sdk::{Axis, DType, Layout, Result, coalesce};
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::prelude;
@@ -13,20 +13,28 @@ use crate::pipeline::Tensor;
 
 /// The threads of a block, unless a kernel asks for another number. It is whole waves on any GPU.
 pub(super) const THREADS: usize = 256;
+/// How much of a constant is fetched ahead of its launch. It lasts for the gap between two kernels, and
+/// the shares of several kernels fit a GPU's last cache together.
+const MAX_PREFETCHED_BYTES: usize = 8 << 20;
 
 /// A kernel with most of its shapes and strides as constants, so that its index arithmetic folds.
 /// The sizes that vary with a batch or a sequence are [arguments](Self::argument).
+///
+/// Its body defines the struct `Part`, whose base `Arguments` has a field for each parameter. Most
+/// do so with `KERNEL { .. }`, which gives it the method `run` that a launch calls.
 pub(crate) struct Source {
     name: &'static str,
     body: &'static str,
     /// The type of the kernel's arithmetic.
     real: DType,
     definitions: String,
-    parameters: Vec<String>,
-    pub(super) tensors: Vec<Tensor>,
-    /// The parameters that follow the tensors, and the value of each.
-    size_parameters: Vec<String>,
-    pub(super) size_arguments: Vec<u64>,
+    /// The text of each [included](Self::include) source.
+    included: String,
+    /// The declarations of the fields of `Arguments`.
+    fields: String,
+    /// The parameters of a launch: the pointers, and then the sizes.
+    pointers: Vec<Pointer>,
+    sizes: Vec<Size>,
     /// The largest index that the kernel computes.
     max_index: usize,
     pub(super) threads: usize,
@@ -35,6 +43,19 @@ pub(crate) struct Source {
     pub(super) is_tiled: bool,
     /// The size of the kernel's `SE_SHARED_MEMORY`.
     shared_bytes: usize,
+}
+
+struct Pointer {
+    /// The field that takes it, as in `epilogue.in1`.
+    path: String,
+    tensor: Tensor,
+    /// Whether it is a constant that is worth fetching ahead of the launch.
+    is_prefetched: bool,
+}
+
+struct Size {
+    path: String,
+    value: usize,
 }
 
 impl Source {
@@ -46,10 +67,10 @@ impl Source {
             body,
             real,
             definitions,
-            parameters: Vec::new(),
-            tensors: Vec::new(),
-            size_parameters: Vec::new(),
-            size_arguments: Vec::new(),
+            included: String::new(),
+            fields: String::new(),
+            pointers: Vec::new(),
+            sizes: Vec::new(),
             max_index: 0,
             threads: THREADS,
             blocks: 1,
@@ -79,13 +100,34 @@ impl Source {
         self.declare(format_args!("typedef {of} {name};"))
     }
 
-    /// Defines `ACTIVATE(x)`.
-    pub(super) fn activation(&mut self, activation: Option<Activation>) -> Result<&mut Self> {
+    /// Defines `ACTIVATE(x)`, for a result of the type `out`.
+    pub(super) fn activation(
+        &mut self,
+        activation: Option<Activation>,
+        out: DType,
+    ) -> Result<&mut Self> {
         let function = match activation {
-            Some(activation) => prelude::function(activation.into(), self.real)?,
+            Some(activation) => prelude::activation(activation, self.real, out)?,
             None => String::new(),
         };
         Ok(self.define("ACTIVATE", function))
+    }
+
+    /// Makes the `Part` of another source the field `name`. `HAS_{name}` says whether there is one.
+    pub(super) fn include(&mut self, name: &str, part: impl Into<Option<Self>>) -> &mut Self {
+        let part = part.into();
+        self.flag(&format!("HAS_{name}"), part.is_some());
+        let Some(part) = part else { return self };
+        self.included += &part.scope(&format!("of_{name}"), "", "");
+        self.fields += &format!("of_{name}::Part {name}; ");
+        for pointer in part.pointers {
+            self.pointers.push(Pointer { path: format!("{name}.{}", pointer.path), ..pointer });
+        }
+        for size in part.sizes {
+            self.sizes.push(Size { path: format!("{name}.{}", size.path), ..size });
+        }
+        self.is_tiled |= part.is_tiled;
+        self.allow_index(part.max_index)
     }
 
     /// Defines `SHARED_BYTES`, for `SE_SHARED_MEMORY`.
@@ -122,10 +164,10 @@ impl Source {
     }
 
     /// Makes a size a parameter of the kernel, so that problems which differ only in it share one
-    /// compile. Only the kernel's own function sees it.
+    /// compile. Only the methods of its `Part` see it.
     pub(super) fn argument(&mut self, name: &str, size: usize) -> &mut Self {
-        self.size_parameters.push(format!("const Index {name}"));
-        self.size_arguments.push(size as u64);
+        self.fields += &format!("Index {name}; ");
+        self.sizes.push(Size { path: name.to_owned(), value: size });
         self.allow_index(size)
     }
 
@@ -179,8 +221,21 @@ impl Source {
         let Some(tensor) = tensor else { return self };
         self.max_index = self.max_index.max(tensor.len()).max(tensor.span());
         self.definitions += &format!("typedef {} {name}_t;\n", prelude::type_name(tensor.dtype));
-        self.parameters.push(format!("{name}_t* {name}"));
-        self.tensors.push(tensor.clone());
+        self.fields += &format!("{name}_t* {name}; ");
+        let is_prefetched = tensor.is_constant && tensor.span() <= tensor.len();
+        self.pointers.push(Pointer {
+            path: name.to_owned(),
+            tensor: tensor.clone(),
+            is_prefetched,
+        });
+        self
+    }
+
+    /// Notes that the kernel reads only a few elements of the parameter `name`.
+    pub(super) fn reads_little_of(&mut self, name: &str) -> &mut Self {
+        for pointer in self.pointers.iter_mut().filter(|pointer| pointer.path == name) {
+            pointer.is_prefetched = false;
+        }
         self
     }
 
@@ -238,57 +293,125 @@ impl Source {
     /// Defines `LANES`, and for each tensor its parameter and `{name}_run`, which moves that many
     /// neighbouring elements at once. Such runs stay within each `period` elements. Gives `LANES`.
     pub(super) fn runs(&mut self, period: usize, tensors: &[(&str, Option<&Tensor>)]) -> usize {
-        let present = || tensors.iter().filter_map(|&(name, tensor)| Some((name, tensor?)));
-        let loops = |tensor: &Tensor| coalesce(&tensor.shape, &[&tensor.strides]);
-        let narrowest = present().map(|(_, tensor)| tensor.dtype.size()).min().unwrap_or(1);
-        // `lanes` is the largest power of two that divides all of the numbers or-ed together here.
-        let mut multiples = period | (16 / narrowest).min(8);
-        for (_, tensor) in present() {
-            if let Some(inner) = loops(tensor).pop() {
-                multiples |= inner.size;
-            }
-        }
-        let lanes = 1 << multiples.trailing_zeros();
+        let lanes = longest_run(period, tensors.iter().filter_map(|&(_, tensor)| tensor));
         for &(name, tensor) in tensors {
             self.tensor(name, tensor);
-        }
-        for (name, tensor) in present() {
-            let mut outer = loops(tensor);
-            let step = outer.pop().map_or(0, |inner| inner.strides[0]);
-            let vector_bytes = (lanes * tensor.dtype.size()).min(16);
-            let is_packed = step == 1
-                && tensor.alignment() >= vector_bytes
-                && outer.iter().all(|axis| {
-                    (axis.strides[0] * tensor.dtype.size()).is_multiple_of(vector_bytes)
-                });
-            self.definitions += &format!("typedef Run<{lanes}, {step}, {is_packed}> {name}_run;\n");
+            if let Some(tensor) = tensor {
+                self.run(name, tensor, lanes);
+            }
         }
         self.define("LANES", lanes);
         lanes
     }
 
+    /// Defines `{name}_run` for `lanes` neighbours, which are [evenly spaced](has_runs_of).
+    pub(super) fn run(&mut self, name: &str, tensor: &Tensor, lanes: usize) -> &mut Self {
+        let step = inner_loop(tensor).map_or(0, |inner| inner.strides[0]);
+        let is_packed = is_packed(tensor, lanes);
+        self.declare(format_args!("typedef Run<{lanes}, {step}, {is_packed}> {name}_run;"))
+    }
+
+    /// The tensors of a launch's pointers.
+    pub(super) fn tensors(&self) -> impl Iterator<Item = &Tensor> {
+        self.pointers.iter().map(|pointer| &pointer.tensor)
+    }
+
+    /// The arguments that follow the pointers. With `prefetches`, the last of them are the bytes to
+    /// fetch of each constant.
+    pub(super) fn size_arguments(&self, prefetches: bool) -> Vec<u64> {
+        let prefetched = self.pointers.iter().filter(|pointer| prefetches && pointer.is_prefetched);
+        let bytes = prefetched.map(|it| {
+            it.tensor.byte_range().len().min(super::knob("PREFETCH", MAX_PREFETCHED_BYTES))
+        });
+        self.sizes.iter().map(|size| size.value).chain(bytes).map(|size| size as u64).collect()
+    }
+
     /// The kernel's entry name, which holds a hash of its text.
-    pub(super) fn entry(&self) -> String {
-        format!("se_{}_{:032x}", self.name, xxh3_128(self.text(self.name).as_bytes()))
+    pub(super) fn entry(&self, prefetches: bool) -> String {
+        let hash = xxh3_128(self.text(self.name, prefetches).as_bytes());
+        format!("se_{}_{hash:032x}", self.name)
     }
 
     /// The kernel as the function `entry`. It leaves no name or macro behind but that, so any
     /// number of kernels can follow one prelude.
-    pub(super) fn text(&self, entry: &str) -> String {
+    pub(super) fn text(&self, entry: &str, prefetches: bool) -> String {
+        let mut parameters = Vec::new();
+        let mut statements = String::new();
+        let mut prefetch_parameters = Vec::new();
+        for (number, Pointer { path, tensor, is_prefetched }) in self.pointers.iter().enumerate() {
+            parameters.push(format!("{}* pointer{number}", prelude::type_name(tensor.dtype)));
+            statements += &format!("kernel.{path} = pointer{number};\n");
+            if prefetches && *is_prefetched {
+                prefetch_parameters.push(format!("u32 bytes{number}"));
+                statements += &format!("prefetch_range(pointer{number}, bytes{number});\n");
+            }
+        }
+        for (number, Size { path, .. }) in self.sizes.iter().enumerate() {
+            parameters.push(format!("Index size{number}"));
+            statements += &format!("kernel.{path} = size{number};\n");
+        }
+        let parameters = [parameters, prefetch_parameters].concat().join(", ");
+        let threads = self.threads;
+        let function = format!(
+            "extern \"C\" __global__ void __launch_bounds__({threads}) {entry}({parameters}) {{\n\
+             let_next_launch_start();\nPart kernel;\n{statements}\
+             wait_for_earlier_launch();\nkernel.run();\n}}\n"
+        );
         // 32-bit arithmetic is several times faster. Half its range is left for the loops' last
         // step.
         let is_narrow = self.max_index.max(self.blocks) < 1 << 31;
         let index = if is_narrow { "unsigned" } else { "unsigned long long" };
-        let Self { definitions, body, threads, .. } = self;
-        let parameters = [&self.parameters[..], &self.size_parameters].concat().join(", ");
-        let kernel = format!(
-            "using namespace se;\ntypedef {index} Index;\nconstexpr int THREADS = {threads};\n{definitions}\
-             #define KERNEL extern \"C\" __global__ void __launch_bounds__({threads}) {entry}({parameters})\n{body}"
-        );
-        let macros = kernel
-            .lines()
-            .filter_map(|line| line.strip_prefix("#define ")?.split([' ', '(']).next());
-        let undefine: String = macros.map(|name| format!("#undef {name}\n")).collect();
-        format!("namespace of_{entry} {{\n{kernel}}}\n{undefine}")
+        let start = format!("using namespace se;\ntypedef {index} Index;\n");
+        self.scope(&format!("of_{entry}"), &start, &function)
     }
+
+    /// The source in a namespace of its own, between `start` and `end`.
+    fn scope(&self, namespace: &str, start: &str, end: &str) -> String {
+        let Self { included, definitions, fields, body, threads, .. } = self;
+        let own = format!(
+            "constexpr int THREADS = {threads};\n{definitions}struct Arguments {{ {fields}}};\n\
+             #define KERNEL struct Part : Arguments {{ SE_DEVICE void run() const; }}; \
+             SE_DEVICE void Part::run() const\n{body}\n"
+        );
+        let macros =
+            own.lines().filter_map(|line| line.strip_prefix("#define ")?.split([' ', '(']).next());
+        let undefine: String = macros.map(|name| format!("#undef {name}\n")).collect();
+        format!("namespace {namespace} {{\n{start}{included}{own}{end}}}\n{undefine}")
+    }
+}
+
+fn inner_loop(tensor: &Tensor) -> Option<Axis> {
+    coalesce(&tensor.shape, &[&tensor.strides]).pop()
+}
+
+/// Whether each `lanes` neighbours of `tensor`, in row-major order, are evenly spaced.
+pub(super) fn has_runs_of(tensor: &Tensor, lanes: usize) -> bool {
+    inner_loop(tensor).is_none_or(|inner| inner.size.is_multiple_of(lanes))
+}
+
+/// Whether each `lanes` neighbours of `tensor` can be moved as aligned vectors.
+pub(super) fn is_packed(tensor: &Tensor, lanes: usize) -> bool {
+    let mut outer = coalesce(&tensor.shape, &[&tensor.strides]);
+    let vector_bytes = (lanes * tensor.dtype.size()).min(16);
+    let is_aligned =
+        |axis: &Axis| (axis.strides[0] * tensor.dtype.size()).is_multiple_of(vector_bytes);
+    outer.pop().is_some_and(|inner| inner.strides[0] == 1 && inner.size.is_multiple_of(lanes))
+        && tensor.alignment() >= vector_bytes
+        && outer.iter().all(is_aligned)
+}
+
+/// The most neighbours that are worth moving at once, are evenly spaced in each of `tensors`, and
+/// stay within each `period` elements.
+pub(super) fn longest_run<'a>(
+    period: usize,
+    tensors: impl IntoIterator<Item = &'a Tensor>,
+) -> usize {
+    // The result is the largest power of two that divides all of the numbers or-ed together here.
+    let mut multiples = period;
+    let mut narrowest = 16;
+    for tensor in tensors {
+        narrowest = tensor.dtype.size().min(narrowest);
+        multiples |= inner_loop(tensor).map_or(0, |inner| inner.size);
+    }
+    1 << (multiples | (16 / narrowest).min(8)).trailing_zeros()
 }

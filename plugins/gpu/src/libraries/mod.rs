@@ -1,13 +1,14 @@
 //! The libraries of a GPU platform. Each op is shaped here, once, into what both vendors take.
 
 mod attention;
+mod bundle;
 mod conv;
 mod epilogue;
 mod fft;
 mod gemm;
 mod lt;
+mod own;
 mod pointwise;
-mod tiled;
 
 pub use attention::AttentionCall;
 pub use conv::ConvCall;
@@ -15,10 +16,10 @@ pub use epilogue::Epilogue;
 pub use fft::FftCall;
 pub use gemm::{GemmCall, Matrix, Scalars};
 pub use lt::{LtApi, LtChoice, LtDialect, LtProduct};
-use stream_executor_sdk::ops::{FftMode, Indexing, Op, SOURCE_KERNEL, Schema};
+use stream_executor_sdk::ops::{Bundle, FftMode, Fused, Indexing, Map, Op, SOURCE_KERNEL, Schema};
 use stream_executor_sdk::{Algorithm, DType, Descriptor, Error, Kind, Library, Plan, Result};
 
-use crate::kernels::{Kernels, Planner};
+use crate::kernels::{Kernels, Neighbours, Planner};
 use crate::{Call, Context};
 
 /// The algorithm that uses the portable kernels alone.
@@ -28,8 +29,6 @@ const FUSED: &str = "+epilogue";
 /// Ends the name of an algorithm whose vendor call gives `f32`, for a kernel to finish and round.
 const WIDE: &str = "+f32";
 
-/// The `gemm` that is one portable kernel of dot products.
-const DOTS: &str = "portable-dots";
 /// The scatter that applies the updates of equal indices in order.
 const ORDERED: &str = "portable-ordered";
 
@@ -60,7 +59,7 @@ fn strip_suffix<'a>(algorithm: &'a str, suffix: &str) -> (&'a str, bool) {
     algorithm.strip_suffix(suffix).map_or((algorithm, false), |rest| (rest, true))
 }
 
-/// A vendor's algorithms for one op, by their place around the tiled portable kernels. With tuning
+/// Some algorithms for one op, by their place around the tiled portable kernels. With tuning
 /// off, the first that works is taken.
 #[derive(Default)]
 struct Candidates {
@@ -166,14 +165,24 @@ pub(crate) struct GpuLibrary {
     version: String,
 }
 
-/// The typed op, with one variant for all the forms that one kernel serves.
-fn parse(descriptor: &Descriptor) -> Result<Op> {
-    Ok(match Op::parse(descriptor)? {
-        Op::MaskedAttention(op) => Op::Attention(op),
-        Op::ExtendedPool(op) => Op::Pool(op),
-        Op::Reduce(op) => Op::Reduction(op.into()),
-        other => other,
-    })
+/// A typed op, with one variant for all the forms that one kernel serves.
+struct Problem {
+    op: Op,
+    /// The map that follows a product, in place on its result.
+    epilogue: Option<Map>,
+}
+
+impl Problem {
+    fn parse(descriptor: &Descriptor) -> Result<Self> {
+        let fused = Fused::parse(descriptor)?;
+        let op = match Op::parse(fused.as_ref().map_or(descriptor, |fused| &fused.product))? {
+            Op::MaskedAttention(op) => Op::Attention(op),
+            Op::ExtendedPool(op) => Op::Pool(op),
+            Op::Reduce(op) => Op::Reduction(op.into()),
+            other => other,
+        };
+        Ok(Self { op, epilogue: fused.map(|fused| fused.epilogue) })
+    }
 }
 
 impl Library for GpuLibrary {
@@ -181,21 +190,33 @@ impl Library for GpuLibrary {
         Some(self.version.clone())
     }
 
+    fn takes_epilogues(&self) -> bool {
+        true
+    }
+
+    fn takes_bundles(&self) -> bool {
+        true
+    }
+
     fn algorithms(&self, descriptor: &Descriptor) -> Result<Vec<Algorithm>> {
         if descriptor.op == SOURCE_KERNEL {
             return Ok(vec![SOURCE_KERNEL.into()]);
         }
+        if let Some(bundle) = Bundle::parse(descriptor)? {
+            // Nothing is compiled until a plan is launched, so trying one costs little.
+            let builds =
+                |name: &&str| bundle::plan(&mut self.kernels.planner(), &bundle, name).is_ok();
+            return Ok(bundle::ALGORITHMS.into_iter().filter(builds).map(Into::into).collect());
+        }
         Schema::require_in_library(self.kind, &descriptor.op)?;
-        let op = parse(descriptor)?;
-        let mut tiled = tiled::algorithms(self.context.gpu(), &op);
-        let is_thin = matches!(&op, Op::Gemm(op) if gemm::is_thin(op));
-        let from_vendor = match (op, &self.vendor) {
-            (Op::Gemm(op), VendorLibrary::Blas(blas)) => gemm::algorithms(&**blas, &op),
+        let problem = Problem::parse(descriptor)?;
+        let from_vendor = match (&problem.op, &self.vendor) {
+            (Op::Gemm(op), VendorLibrary::Blas(blas)) => gemm::algorithms(&**blas, op),
             (Op::Conv(op), VendorLibrary::Dnn(dnn)) => {
-                self.context.enter(|| conv::algorithms(&**dnn, &op))?
+                self.context.enter(|| conv::algorithms(&**dnn, op))?
             }
             (Op::Attention(op), VendorLibrary::Dnn(dnn)) => {
-                Candidates { ahead: attention::algorithms(&**dnn, &op), behind: Vec::new() }
+                Candidates { ahead: attention::algorithms(&**dnn, op), behind: Vec::new() }
             }
             (Op::Fft(_), VendorLibrary::Fft(fft)) => return Ok(vec![fft.name().into()]),
             (Op::Scatter(_) | Op::Indexing(Indexing { scatter: Some(_), .. }), _) => {
@@ -203,15 +224,17 @@ impl Library for GpuLibrary {
             }
             _ => Candidates::default(),
         };
-        // Each tiled candidate costs a compile. Where the vendor has a good call, only the best one
-        // is worth that.
-        if from_vendor.ahead.iter().any(|algorithm| !algorithm.is_last_resort) {
-            tiled.truncate(1);
+        let mut tiled = own::tiled(self.context.gpu(), &problem.op);
+        let untiled = own::untiled(self.context.gpu(), &problem);
+        // Each tiled candidate costs a compile. Where another call does the whole op well, only the
+        // best one is worth that.
+        let is_good = |algorithm: &Algorithm| !algorithm.is_last_resort;
+        let has_vendor_call = from_vendor.ahead.iter().any(is_good) && problem.epilogue.is_none();
+        if has_vendor_call || !untiled.ahead.is_empty() {
+            tiled.truncate(crate::kernels::knob("TILED", 1));
         }
-        let mut algorithms = [from_vendor.ahead, tiled, from_vendor.behind].concat();
-        if is_thin {
-            algorithms.push(DOTS.into());
-        }
+        let mut algorithms =
+            [untiled.ahead, from_vendor.ahead, tiled, from_vendor.behind, untiled.behind].concat();
         algorithms.sort_by_key(|algorithm| algorithm.is_last_resort);
         if algorithms.iter().all(|algorithm| algorithm.name != PORTABLE) {
             algorithms.push(Algorithm::last_resort(PORTABLE));
@@ -235,7 +258,7 @@ impl GpuLibrary {
         vendor: VendorLibrary,
         loaded_kind: &Kind,
     ) -> Result<Self> {
-        let version = format!("{}, {}", context.version(loaded_kind)?, tiled::REVISION);
+        let version = format!("{}, {}", context.version(loaded_kind)?, own::REVISION);
         Ok(Self { kind, context, kernels, vendor, version })
     }
 
@@ -248,39 +271,53 @@ impl GpuLibrary {
         if descriptor.op == SOURCE_KERNEL {
             return planner.source_kernel(descriptor);
         }
-        let is_portable = algorithm == PORTABLE;
-        match (parse(descriptor)?, &self.vendor) {
-            (op, _) if tiled::builds(planner.gpu(), &op, algorithm) => {
-                tiled::plan(planner, &op, algorithm)
-            }
-            (Op::Gemm(op), _) if algorithm == DOTS => planner.dots(&op),
-            (Op::Gemm(op), _) if is_portable => gemm::portable(planner, &op),
+        if let Some(bundle) = Bundle::parse(descriptor)? {
+            return bundle::plan(planner, &bundle, algorithm);
+        }
+        let problem = Problem::parse(descriptor)?;
+        if own::builds(algorithm) {
+            return own::plan(planner, &problem, algorithm);
+        }
+        match (&problem.op, &self.vendor) {
+            (op, _) if algorithm == PORTABLE => plan_untuned(planner, op),
             (Op::Gemm(op), VendorLibrary::Blas(blas)) => {
-                gemm::plan(planner, &**blas, &op, algorithm)
+                gemm::plan(planner, &**blas, op, algorithm)
             }
-            (Op::Conv(op), _) if is_portable => conv::portable(planner, &op),
-            (Op::Conv(op), VendorLibrary::Dnn(dnn)) => conv::plan(planner, &**dnn, &op, algorithm),
-            (Op::Attention(op), _) if is_portable => planner.attention(&op, None),
-            (Op::Attention(op), VendorLibrary::Dnn(dnn)) => attention::plan(planner, &**dnn, &op),
-            (Op::Fft(op), VendorLibrary::Fft(library)) => fft::plan(planner, &**library, &op),
-            (Op::Pool(op), _) => planner.pool(&op),
-            (Op::Norm(op), _) => planner.norm(&op),
-            (Op::Softmax(op), _) => planner.softmax(&op),
-            (Op::Map(op), _) => planner.map(&op),
-            (Op::Reduction(op), _) => planner.reduce(&op),
-            (Op::Scan(op), _) => planner.scan(&op),
-            (Op::Sort(op), _) => planner.sort(&op),
-            (Op::Resize(op), _) => planner.resize(&op),
-            (Op::GridSample(op), _) => planner.grid_sample(&op),
-            (Op::QuantizedGemm(op), _) => planner.quantized_gemm(&op),
-            (Op::IntegerGemm(op), _) => planner.integer_gemm(&op),
-            (Op::Indexing(op), _) => planner.indexing(&op, algorithm == ORDERED),
-            (Op::Gather(op), _) => planner.gather(&op),
-            (Op::Scatter(op), _) => planner.scatter(&op, algorithm == ORDERED),
+            (Op::Conv(op), VendorLibrary::Dnn(dnn)) => conv::plan(planner, &**dnn, op, algorithm),
+            (Op::Attention(op), VendorLibrary::Dnn(dnn)) => attention::plan(planner, &**dnn, op),
+            (Op::Fft(op), VendorLibrary::Fft(library)) => fft::plan(planner, &**library, op),
+            (Op::Indexing(op), _) if algorithm == ORDERED => planner.indexing(op, true),
+            (Op::Scatter(op), _) if algorithm == ORDERED => planner.scatter(op, true),
             _ => Err(Error::Unsupported(format!(
                 "this library has no {algorithm} `{}`",
                 descriptor.op
             ))),
-        }
+        }?;
+        problem.epilogue.map_or(Ok(()), |map| planner.map(&map))
+    }
+}
+
+/// Plans the algorithm [`PORTABLE`], which has nothing to tune.
+fn plan_untuned(planner: &mut Planner<'_>, op: &Op) -> Result<()> {
+    let alone = Neighbours::default();
+    match op {
+        Op::Gemm(op) => gemm::portable(planner, op),
+        Op::QuantizedGemm(op) => planner.empty_quantized_gemm(op),
+        Op::IntegerGemm(op) => planner.integer_gemm(op),
+        Op::Conv(op) => conv::portable(planner, op),
+        Op::Attention(op) => planner.attention(op, None),
+        Op::Pool(op) => planner.pool(op),
+        Op::Norm(op) => planner.norm(op, alone),
+        Op::Softmax(op) => planner.softmax(op, alone),
+        Op::Map(op) => planner.map(op),
+        Op::Reduction(op) => planner.reduce(op, alone),
+        Op::Scan(op) => planner.scan(op),
+        Op::Sort(op) => planner.sort(op),
+        Op::Resize(op) => planner.resize(op),
+        Op::GridSample(op) => planner.grid_sample(op),
+        Op::Indexing(op) => planner.indexing(op, false),
+        Op::Gather(op) => planner.gather(op),
+        Op::Scatter(op) => planner.scatter(op, false),
+        _ => Err(Error::Unsupported("the portable kernels lack this op".to_owned())),
     }
 }

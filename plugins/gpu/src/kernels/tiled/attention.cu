@@ -20,21 +20,6 @@ static_assert(QueryPanel::BYTES + KeyPanel::BYTES + ValuePanel::BYTES <= SHARED_
 // are all larger by this power of two, which cancels when the result is divided by their total.
 constexpr float WEIGHT_EXPONENT = is_same<v_t, f16> ? 15 : 0;
 
-// e to the power of `x`, times 2 to the power of `exponent`. A subnormal result may be 0.
-static SE_DEVICE float falloff(float x, float exponent = 0) {
-  float power = x * 1.44269504088896340736f + exponent;
-#if __CUDA_ARCH__
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(power));
-  return power;
-#else
-#if __has_builtin(__builtin_amdgcn_exp2f)
-  return __builtin_amdgcn_exp2f(power);
-#else
-  return exp2f(power);
-#endif
-#endif
-}
-
 // The softmax of one row so far, over the keys that one lane holds.
 struct RunningSoftmax {
   // The largest score in the whole row.
@@ -51,8 +36,7 @@ struct RunningSoftmax {
     SE_UNROLLED(n, KEY_TILES) SE_UNROLLED(j, Unit::COLUMNS) highest = largest(highest, scores[n].at[first + j]);
     highest = across_row<Unit>(highest, largest);
 
-    // Until some score is finite, there is nothing to measure from.
-    const float shift = highest == -infinity() ? 0 : highest;
+    const float shift = origin_of(highest);
     const float decay = falloff(peak - shift);
     peak = highest;
     total *= decay;

@@ -7,6 +7,7 @@ use super::estimate::{self, Launch, MEMORY_LATENCY};
 use super::unit::{MAX_COPY_REGISTERS, SIDE};
 use super::view::Axes;
 use super::{MAX_THREADS, Unit};
+use crate::kernels::attention::rows_of_group;
 use crate::kernels::prelude::f32_arithmetic;
 use crate::kernels::{Planner, Source};
 use crate::pipeline::Tensor;
@@ -32,11 +33,6 @@ pub(crate) struct AttentionTiling {
     wave_rows: usize,
     block_keys: usize,
     block_columns: usize,
-}
-
-/// The rows of one group of heads: one for each head of each query.
-fn rows(op: &Attention) -> usize {
-    op.queries * (op.heads / op.groups)
 }
 
 fn padded_depth(op: &Attention) -> usize {
@@ -107,7 +103,8 @@ impl AttentionTiling {
     }
 
     fn blocks(&self, op: &Attention) -> usize {
-        let tiles = rows(op).div_ceil(self.block_rows()) * op.width.div_ceil(self.block_columns);
+        let tiles =
+            rows_of_group(op).div_ceil(self.block_rows()) * op.width.div_ceil(self.block_columns);
         op.batch * op.groups * tiles
     }
 
@@ -180,6 +177,6 @@ impl Planner<'_> {
             .define("BLOCK_ROWS", tiling.block_rows())
             .define("BLOCK_KEYS", tiling.block_keys)
             .define("BLOCK_COLUMNS", tiling.block_columns);
-        self.launch(&source)
+        self.launch(source)
     }
 }

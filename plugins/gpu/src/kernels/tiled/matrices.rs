@@ -1,6 +1,6 @@
 //! Describes a `gemm`, or a pass of a convolution, as a batch of matrix products.
 
-use stream_executor_sdk::ops::{Activation, Conv, ConvPass, Gemm, Window};
+use stream_executor_sdk::ops::{Activation, Conv, ConvPass, Gemm, Map, QuantizedGemm, Window};
 use stream_executor_sdk::{DType, Operand};
 
 use super::view::{Axes, Matrices};
@@ -9,7 +9,7 @@ use crate::pipeline::Tensor;
 
 /// `out = activation(alpha · left·right + beta · addend + bias)`, with `left` of `m × k`. No size
 /// is 0.
-pub(crate) struct Problem {
+pub(crate) struct Products {
     pub(super) batch: usize,
     pub(super) m: usize,
     pub(super) n: usize,
@@ -20,6 +20,8 @@ pub(crate) struct Problem {
     pub(super) epilogue: Epilogue,
     /// For a convolution, what `conv.cu` needs to locate its matrices.
     pub(super) geometry: Option<Geometry>,
+    /// The op, if `right` has the bytes of quantized weights.
+    pub(super) quantized: Option<QuantizedGemm>,
 }
 
 pub(super) struct Epilogue {
@@ -28,10 +30,13 @@ pub(super) struct Epilogue {
     pub addend: Option<Matrices>,
     pub bias: Option<Matrices>,
     pub activation: Option<Activation>,
+    /// What comes after the activation.
+    pub map: Option<Map>,
 }
 
 impl Epilogue {
-    const NONE: Self = Self { alpha: 1.0, beta: 1.0, addend: None, bias: None, activation: None };
+    const NONE: Self =
+        Self { alpha: 1.0, beta: 1.0, addend: None, bias: None, activation: None, map: None };
 }
 
 pub(super) struct Geometry {
@@ -98,7 +103,7 @@ impl Geometry {
     }
 }
 
-impl Problem {
+impl Products {
     pub fn of_gemm(op: &Gemm) -> Self {
         let row = op.batch().len();
         // Matrices that share their right factor are one taller matrix.
@@ -126,9 +131,41 @@ impl Problem {
                 addend: op.c.as_ref().map(like_out),
                 bias: op.bias.as_ref().map(like_out),
                 activation: op.activation,
+                map: None,
             },
             geometry: None,
+            quantized: None,
         }
+    }
+
+    pub fn of_quantized(op: &QuantizedGemm) -> Self {
+        let matrix = |tensor: Tensor| {
+            Matrices::strided(
+                &tensor,
+                Axes::default(),
+                Axes::of(&tensor, [0]),
+                Axes::of(&tensor, [1]),
+            )
+        };
+        let spread = |bias| matrix(Tensor::from(bias).broadcast(&op.out.shape));
+        Self {
+            batch: 1,
+            m: op.m,
+            n: op.n,
+            k: op.k,
+            left: matrix(Tensor::from(&op.a)),
+            right: matrix(Tensor::from(&op.b)).transposed(),
+            out: matrix(Tensor::from(&op.out)),
+            epilogue: Epilogue { bias: op.bias.as_ref().map(spread), ..Epilogue::NONE },
+            geometry: None,
+            quantized: Some(op.clone()),
+        }
+    }
+
+    /// The same products, with `map` in place on their dense result.
+    pub fn followed_by(mut self, map: Option<&Map>) -> Self {
+        self.epilogue.map = map.cloned();
+        self
     }
 
     /// `x` and `w` take the places of the op's own, and may have more channels.
@@ -164,6 +201,7 @@ impl Problem {
                 ..Epilogue::NONE
             },
             geometry: None,
+            quantized: None,
         }
     }
 
@@ -180,6 +218,7 @@ impl Problem {
             out: Matrices::gathered(&geometry.x, geometry.group_channels()),
             epilogue: Epilogue::NONE,
             geometry: None,
+            quantized: None,
         }
     }
 
@@ -196,12 +235,19 @@ impl Problem {
             out,
             epilogue: Epilogue::NONE,
             geometry: None,
+            quantized: None,
         }
     }
 
     /// The type of both factors.
     pub fn dtype(&self) -> DType {
         self.left.tensor.dtype
+    }
+
+    /// Whether the right factor's neighbours in memory belong to different columns. Quantized weights
+    /// are unpacked along their columns, however they lie.
+    pub(super) fn is_right_across(&self) -> bool {
+        self.quantized.is_none() && self.right.is_row_major()
     }
 
     /// How many neighbouring results the epilogue takes at once.

@@ -23,9 +23,6 @@ namespace se {
 // The rows, and the columns, of a tile.
 constexpr int SIDE = 16;
 
-template <class A, class B> constexpr bool is_same = false;
-template <class A> constexpr bool is_same<A, A> = true;
-
 SE_DEVICE int lane() { return threadIdx.x % SE_WAVE; }
 
 // Keeps AMD's compiler from moving instructions past this point. In a long unrolled product it would

@@ -12,7 +12,7 @@ mod unit;
 mod view;
 
 pub(crate) use attention::AttentionTiling;
-pub(crate) use matrices::Problem;
+pub(crate) use matrices::Products;
 pub(crate) use tiling::ProductTiling;
 pub(crate) use unit::Unit;
 

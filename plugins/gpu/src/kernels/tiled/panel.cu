@@ -4,8 +4,6 @@
 // which the product sums over. It lies "along" if neighbours in memory are neighbours in depth, and
 // "across" if they are neighbouring lines.
 
-#define SE_UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
-
 // A kernel can declare only 48 KiB on NVIDIA's GPUs, so there the launch asks for the memory.
 #if defined(__HIP__) || defined(__HIPCC_RTC__)
 #define SE_SHARED_MEMORY(name, bytes) __shared__ __attribute__((aligned(16))) unsigned char name[bytes]
@@ -20,16 +18,6 @@
 
 namespace se {
 
-// The same bits as another type of the same size.
-template <class To, class From> SE_DEVICE To reinterpret(const From& from) {
-  static_assert(sizeof(To) == sizeof(From));
-#if defined(__HIP__) || defined(__HIPCC_RTC__)
-  return __builtin_bit_cast(To, from);
-#else
-  return *(const To*)&from;
-#endif
-}
-
 // Bytes that are moved as one, without being looked at.
 template <int BYTES, int ALIGNMENT = BYTES>
 struct alignas(ALIGNMENT < BYTES ? ALIGNMENT : BYTES) Bytes {
@@ -41,12 +29,6 @@ template <int ALIGNMENT> struct Bytes<2, ALIGNMENT> {
   unsigned short bits;
 
   SE_DEVICE unsigned half_word(int) const { return bits; }
-};
-
-// Where an element of a matrix is in its tensor. One that is not inside counts as 0.
-template <class Index> struct Location {
-  Index offset;
-  bool is_inside;
 };
 
 // PADDING bytes follow each row in memory, so that the rows start in different banks.

@@ -19,20 +19,18 @@ static SE_DEVICE Index partial_offset(Index rows, Index part, Index batch, Index
 #endif
 
 #if HAS_out
-struct Epilogue {
-  out_t* out;
-  const out_t* addend;
-  const out_t* bias;
+struct Finisher {
+  const Arguments& arguments;
 
   // All that comes before the activation. The run is one whose `out_location` is inside.
   SE_DEVICE Results add_to(Results sums, Index batch, Index row, Index column) const {
     SE_UNROLLED(e, OUT_VECTOR) sums.at[e] *= (Real)ALPHA;
 #if HAS_addend
-    const Results addends = ResultRun::read<Real>(addend + addend_location(batch, row, column).offset);
+    const Results addends = ResultRun::read<Real>(arguments.addend + addend_location(batch, row, column).offset);
     SE_UNROLLED(e, OUT_VECTOR) sums.at[e] += (Real)BETA * addends.at[e];
 #endif
 #if HAS_bias
-    const Results biases = ResultRun::read<Real>(bias + bias_location(batch, row, column).offset);
+    const Results biases = ResultRun::read<Real>(arguments.bias + bias_location(batch, row, column).offset);
     SE_UNROLLED(e, OUT_VECTOR) sums.at[e] += biases.at[e];
 #endif
     return sums;
@@ -40,23 +38,19 @@ struct Epilogue {
 
   SE_DEVICE void write(Results results, Index offset) const {
     SE_UNROLLED(e, OUT_VECTOR) results.at[e] = ACTIVATE(results.at[e]);
-    ResultRun::write(out + offset, results);
+#if HAS_epilogue
+    ResultRun::write(arguments.out + offset, arguments.epilogue.evaluate(offset, &results));
+#else
+    ResultRun::write(arguments.out + offset, results);
+#endif
   }
 };
-
-// The kernel's parameters hide these where it has them.
-#if !HAS_addend
-constexpr out_t* addend = nullptr;
-#endif
-#if !HAS_bias
-constexpr out_t* bias = nullptr;
-#endif
 #endif
 
 #if IS_COMBINING
 
 KERNEL {
-  const Epilogue epilogue = {out, addend, bias};
+  const Finisher finisher = {*this};
   SE_EACH_THREAD(item, BATCH * M * (N / OUT_VECTOR)) {
     Index batch = item;
     const Index column = split(batch, N / OUT_VECTOR) * OUT_VECTOR, row = split(batch, M);
@@ -68,7 +62,7 @@ KERNEL {
       const Results partial = ResultRun::read<Real>(partials + partial_offset(M, part, batch, row, column));
       SE_UNROLLED(e, OUT_VECTOR) sums.at[e] += partial.at[e];
     }
-    epilogue.write(epilogue.add_to(sums, batch, row, column), location.offset);
+    finisher.write(finisher.add_to(sums, batch, row, column), location.offset);
   }
 }
 
@@ -79,7 +73,7 @@ constexpr int WAVES_DOWN = BLOCK_ROWS / WAVE_ROWS, WAVES_ACROSS = BLOCK_COLUMNS 
 constexpr int ROW_TILES = WAVE_ROWS / SIDE, COLUMN_TILES = WAVE_COLUMNS / SIDE;
 
 typedef FactorPanel<Unit, left_t, BLOCK_ROWS, BLOCK_DEPTH, LEFT_IS_ACROSS, PADDING> LeftPanel;
-typedef FactorPanel<Unit, right_t, BLOCK_COLUMNS, BLOCK_DEPTH, RIGHT_IS_ACROSS, PADDING> RightPanel;
+typedef FactorPanel<Unit, left_t, BLOCK_COLUMNS, BLOCK_DEPTH, RIGHT_IS_ACROSS, PADDING> RightPanel;
 // The panels of STAGES steps are in shared memory at once, and the reads run AHEAD of the sums.
 constexpr int STAGE_BYTES = LeftPanel::BYTES + RightPanel::BYTES;
 constexpr int AHEAD = STAGES > 1 ? STAGES - 1 : 1;
@@ -92,7 +86,7 @@ static SE_DEVICE Index row_blocks_of(Index rows) { return (rows + BLOCK_ROWS - 1
 // The share of the work that one block has.
 struct Share {
   Index batch, part, first_row, first_column;
-  // M, which only the kernel's own function can name.
+  // M, which is an argument of the kernel.
   Index rows;
 
   // Blocks that run at the same time lie in one band of rows, and so find both factors in the cache.
@@ -123,8 +117,7 @@ typedef Unit::Tile WaveTiles[ROW_TILES][COLUMN_TILES];
 static SE_DEVICE int wave_down() { return threadIdx.x / SE_WAVE / WAVES_ACROSS; }
 static SE_DEVICE int wave_across() { return threadIdx.x / SE_WAVE % WAVES_ACROSS; }
 
-static SE_DEVICE void sum_products(WaveTiles& tiles, Share share, const left_t* left, const right_t* right,
-                                   unsigned char* shared) {
+static SE_DEVICE void sum_products(WaveTiles& tiles, Share share, const Arguments& arguments, unsigned char* shared) {
   const auto left_panel = [&](Index step) { return LeftPanel{shared + step % STAGES * STAGE_BYTES}; };
   const auto right_panel = [&](Index step) { return RightPanel{left_panel(step).memory + LeftPanel::BYTES}; };
   const auto locate_left = [&](Index step) {
@@ -143,7 +136,14 @@ static SE_DEVICE void sum_products(WaveTiles& tiles, Share share, const left_t* 
   };
 
   PanelCopy<LeftPanel, LEFT_IS_ACROSS, LEFT_VECTOR, THREADS, (STAGES > 1)> left_copy;
+  const left_t* left = arguments.left;
+#if IS_QUANTIZED
+  DequantizingCopy<RightPanel> right_copy;
+  const Arguments& right = arguments;
+#else
   PanelCopy<RightPanel, RIGHT_IS_ACROSS, RIGHT_VECTOR, THREADS, (STAGES > 1)> right_copy;
+  const right_t* right = arguments.right;
+#endif
   const auto start_copies = [&](Index step) {
     if (step < STEPS) {
       left_copy.start(left_panel(step), left, locate_left(step));
@@ -212,7 +212,7 @@ KERNEL {
   SE_EACH_TILE(block, BATCH * SPLITS * row_blocks_of(M) * COLUMN_BLOCKS) {
     const Share share = Share::of(block, M);
     WaveTiles tiles = {};
-    sum_products(tiles, share, left, right, shared);
+    sum_products(tiles, share, *this, shared);
 
     // Through shared memory, neighbouring threads get neighbouring results, whatever the unit's layout.
     const ResultPanel panel = {shared};
@@ -235,7 +235,7 @@ KERNEL {
           ResultRun::write(partials + offset, ResultRun::read<Real>(piece.sums));
         }
 #else
-        const Epilogue epilogue = {out, addend, bias};
+        const Finisher finisher = {*this};
         Results results[TOGETHER];
         Location<Index> locations[TOGETHER];
         SE_UNROLLED(i, TOGETHER) {
@@ -244,10 +244,10 @@ KERNEL {
           locations[i].is_inside &= piece.is_inside;
           if (!locations[i].is_inside) continue;
           const Results sums = ResultRun::read<Real>(piece.sums);
-          results[i] = epilogue.add_to(sums, share.batch, piece.row, piece.column);
+          results[i] = finisher.add_to(sums, share.batch, piece.row, piece.column);
         }
         SE_UNROLLED(i, TOGETHER) {
-          if (locations[i].is_inside) epilogue.write(results[i], locations[i].offset);
+          if (locations[i].is_inside) finisher.write(results[i], locations[i].offset);
         }
 #endif
       }

@@ -4,7 +4,8 @@ use stream_executor_sdk::ops::{Conv, ConvPass, Window};
 use stream_executor_sdk::{Layout, Operand, Result};
 
 use super::tiling::RESULT_PADDING_BYTES;
-use super::{Problem, ProductTiling, Unit};
+use super::{ProductTiling, Products, Unit};
+use crate::kernels::source::is_packed;
 use crate::kernels::{Planner, Source};
 use crate::pipeline::{Pipeline, Tensor};
 
@@ -13,6 +14,11 @@ const COMBINING_THREADS: usize = 64;
 
 const GEMM: &str = include_str!("product.cu");
 const CONV: &str = concat!(include_str!("conv.cu"), include_str!("product.cu"));
+const QUANTIZED: &str = concat!(
+    include_str!("../quantized.cu"),
+    include_str!("dequantize.cu"),
+    include_str!("product.cu")
+);
 
 /// The channels that a forward pass pads its image and its filters to, if it does. An odd number
 /// of 16-bit channels, such as a photograph's three, could only be read one at a time.
@@ -30,8 +36,8 @@ fn with_channels(tensor: &Tensor, like: &Layout, channels: usize) -> Tensor {
     tensor.view(Layout::dense(like.dtype, shape))
 }
 
-impl Problem {
-    /// A problem with the sizes that [`Planner::conv_problem`] gives, for ranking tilings. It adds
+impl Products {
+    /// A problem with the sizes that [`Planner::conv_products`] gives, for ranking tilings. It adds
     /// no launch.
     pub fn like_conv(op: &Conv) -> Self {
         let widened = |operand: &Operand| match padded_channels(op) {
@@ -46,21 +52,25 @@ impl Problem {
 
 impl Planner<'_> {
     /// The products of a convolution. This may add the launches that pad its channels.
-    pub fn conv_problem(&mut self, op: &Conv) -> Result<Problem> {
+    pub fn conv_products(&mut self, op: &Conv) -> Result<Products> {
         let Some(padded) = padded_channels(op) else {
-            return Ok(Problem::of_conv(op, Tensor::from(&op.x), Tensor::from(&op.w)));
+            return Ok(Products::of_conv(op, Tensor::from(&op.x), Tensor::from(&op.w)));
         };
         let channels = op.group_channels();
         let x = self.unfold(&op.x, Window::UNIT, channels, padded)?;
         let w =
             self.derived(&op.w, |planner| planner.unfold(&op.w, Window::UNIT, channels, padded))?;
-        Ok(Problem::of_conv(op, with_channels(&x, &op.x, padded), with_channels(&w, &op.w, padded)))
+        Ok(Products::of_conv(
+            op,
+            with_channels(&x, &op.x, padded),
+            with_channels(&w, &op.w, padded),
+        ))
     }
 
     pub fn tiled_product(
         &mut self,
         unit: &Unit<'_>,
-        problem: &Problem,
+        problem: &Products,
         tiling: &ProductTiling,
     ) -> Result<()> {
         let partials = (tiling.splits > 1).then(|| {
@@ -68,12 +78,23 @@ impl Planner<'_> {
             self.pipeline.scratch(problem.dtype().accumulator(), shape)
         });
 
-        let mut products = common_source(unit, problem, tiling, "products", partials.as_ref());
+        let body = if problem.geometry.is_some() { CONV } else { GEMM };
+        let own_body = if problem.quantized.is_some() { QUANTIZED } else { body };
+        let common = |name, body| {
+            common_source(
+                unit,
+                problem,
+                tiling,
+                Source::new(name, body, problem.dtype().accumulator()),
+                partials.as_ref(),
+            )
+        };
+        let mut products = common("products", own_body);
         products.threads = tiling.waves() * unit.gpu.wave;
         products.blocks = tiling.blocks(problem);
         products.share_memory(tiling.shared_bytes(unit, problem));
         problem.left.define_in(&mut products, "left");
-        problem.right.define_in(&mut products, "right");
+        define_right(&mut products, problem);
         products
             .flag("IS_COMBINING", false)
             .flag("BLOCKS_COVER_ROWS", problem.m.is_multiple_of(tiling.block_rows))
@@ -85,22 +106,23 @@ impl Planner<'_> {
             .define("STAGES", tiling.stages)
             .define("RESULT_PADDING", RESULT_PADDING_BYTES)
             .flag("LEFT_IS_ACROSS", !problem.left.is_row_major())
-            .flag("RIGHT_IS_ACROSS", problem.right.is_row_major())
+            .flag("RIGHT_IS_ACROSS", problem.is_right_across())
             .define("LEFT_VECTOR", problem.left.vector())
             .define("RIGHT_VECTOR", problem.right.vector())
             .sizes(&[("K", problem.k), ("STEPS", tiling.steps)]);
         if partials.is_none() {
             define_epilogue(&mut products, problem)?;
-            return self.launch(&products);
+            return self.launch(products);
         }
-        self.launch(products.tensor("out", None))?;
+        products.tensor("out", None);
+        self.launch(products)?;
 
-        let mut combining = common_source(unit, problem, tiling, "combine", partials.as_ref());
+        let mut combining = common("combine", body);
         combining.threads = COMBINING_THREADS;
         combining.items(problem.batch * problem.m * problem.n / problem.out_vector());
         combining.flag("IS_COMBINING", true);
         define_epilogue(&mut combining, problem)?;
-        self.launch(&combining)
+        self.launch(combining)
     }
 }
 
@@ -108,13 +130,11 @@ impl Planner<'_> {
 /// share.
 fn common_source(
     unit: &Unit<'_>,
-    problem: &Problem,
+    problem: &Products,
     tiling: &ProductTiling,
-    name: &'static str,
+    mut source: Source,
     partials: Option<&Tensor>,
 ) -> Source {
-    let body = if problem.geometry.is_some() { CONV } else { GEMM };
-    let mut source = Source::new(name, body, problem.dtype().accumulator());
     unit.define_in(&mut source);
     if let Some(geometry) = &problem.geometry {
         geometry.define_in(&mut source);
@@ -130,7 +150,17 @@ fn common_source(
     source
 }
 
-fn define_epilogue(source: &mut Source, problem: &Problem) -> Result<()> {
+fn define_right(source: &mut Source, problem: &Products) {
+    source.flag("IS_QUANTIZED", problem.quantized.is_some());
+    let Some(op) = &problem.quantized else { return problem.right.define_in(source, "right") };
+    let bytes = &problem.right.tensor;
+    // Eight weights take as many bytes as one has bits.
+    let is_packed = op.k.is_multiple_of(8) && is_packed(bytes, op.bits);
+    source.pointer("right", Some(bytes)).indices("right", &bytes.strides).quantization(op);
+    source.flag("RIGHT_IS_PACKED", is_packed).allow_index(op.n.saturating_mul(op.k));
+}
+
+fn define_epilogue(source: &mut Source, problem: &Products) -> Result<()> {
     let epilogue = &problem.epilogue;
     problem.out.define_in(source, "out");
     for (name, matrices) in [("addend", &epilogue.addend), ("bias", &epilogue.bias)] {
@@ -142,6 +172,7 @@ fn define_epilogue(source: &mut Source, problem: &Problem) -> Result<()> {
     source
         .real("ALPHA", epilogue.alpha)
         .real("BETA", epilogue.beta)
-        .activation(epilogue.activation)?;
+        .activation(epilogue.activation, problem.out.tensor.dtype)?
+        .epilogue(epilogue.map.as_ref(), problem.out_vector())?;
     Ok(())
 }

@@ -2,7 +2,7 @@
 
 use super::estimate::{self, Launch, MEMORY_LATENCY};
 use super::unit::{MAX_COPY_REGISTERS, SIDE};
-use super::{MAX_THREADS, Problem, Unit};
+use super::{MAX_THREADS, Products, Unit};
 
 /// The rows and the columns of results that a block can take.
 const BLOCK_SHAPES: [[usize; 2]; 12] = [
@@ -46,7 +46,7 @@ pub(crate) struct ProductTiling {
 
 impl ProductTiling {
     /// The most promising tilings, the best first.
-    pub fn ranked(unit: &Unit<'_>, problem: &Problem) -> Vec<Self> {
+    pub fn ranked(unit: &Unit<'_>, problem: &Products) -> Vec<Self> {
         let fits = |tiling: &Self| {
             let threads = tiling.waves() * unit.gpu.wave;
             let copied = (tiling.block_rows + tiling.block_columns) * tiling.block_depth;
@@ -72,7 +72,7 @@ impl ProductTiling {
 
     fn new(
         unit: &Unit<'_>,
-        problem: &Problem,
+        problem: &Products,
         [block_rows, block_columns]: [usize; 2],
         block_depth: usize,
         splits: usize,
@@ -111,23 +111,23 @@ impl ProductTiling {
         unit.registers_for(self.wave_rows * self.wave_columns)
     }
 
-    pub(super) fn blocks(&self, problem: &Problem) -> usize {
+    pub(super) fn blocks(&self, problem: &Products) -> usize {
         let tiles = problem.m.div_ceil(self.block_rows) * problem.n.div_ceil(self.block_columns);
         problem.batch * self.splits * tiles
     }
 
-    pub(super) fn shared_bytes(&self, unit: &Unit<'_>, problem: &Problem) -> usize {
+    pub(super) fn shared_bytes(&self, unit: &Unit<'_>, problem: &Products) -> usize {
         let left =
             unit.panel_bytes(self.block_rows, self.block_depth, !problem.left.is_row_major());
         let right =
-            unit.panel_bytes(self.block_columns, self.block_depth, problem.right.is_row_major());
+            unit.panel_bytes(self.block_columns, self.block_depth, problem.is_right_across());
         let result_row =
             self.block_columns * unit.dtype.accumulator().size() + RESULT_PADDING_BYTES;
         let results = self.block_rows / self.wave_rows * SIDE * result_row;
         results.max(self.stages.min(self.steps) * (left + right))
     }
 
-    fn cycles(&self, unit: &Unit<'_>, problem: &Problem) -> f64 {
+    fn cycles(&self, unit: &Unit<'_>, problem: &Products) -> f64 {
         let size = unit.dtype.size();
         // A factor that is read in narrow pieces takes as many instructions as a wide one.
         let read = |lines: usize, vector: usize| {
@@ -135,7 +135,7 @@ impl ProductTiling {
             estimate::transfer_cycles(bytes) * (16.0 / (vector * size) as f64).sqrt()
         };
         let reading = read(self.block_rows, problem.left.vector())
-            + read(self.block_columns, problem.right.vector());
+            + read(self.block_columns, problem.right.vector().min(16 / size));
         let multiplying = self.waves() as f64
             * estimate::multiply_cycles(unit, self.wave_rows, self.wave_columns, self.block_depth);
         let step = multiplying.hypot(reading);

@@ -1,0 +1,117 @@
+// What our own kernels have after the prelude, and a host's kernels do not.
+
+#define SE_UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
+
+namespace se {
+
+template <class A, class B> constexpr bool is_same = false;
+template <class A> constexpr bool is_same<A, A> = true;
+
+// Where an element of a matrix is in its tensor. One that is not inside counts as 0.
+template <class Index> struct Location {
+  Index offset;
+  bool is_inside;
+};
+
+// Values as they would be read back, as `To`, once they had been stored as `Stored`.
+template <class Stored, class To, class From, int N> SE_DEVICE Values<To, N> as_if_stored(const Values<From, N>& from) {
+  Values<To, N> to;
+  SE_UNROLLED(i, N) {
+    Stored stored;
+    store(stored, from.at[i]);
+    to.at[i] = (To)load(stored);
+  }
+  return to;
+}
+
+// N neighbouring elements, which are aligned to their size and are not going to be read again.
+template <int N, class T> SE_DEVICE Packed<T, N> read_once(const T* from) {
+#if __CUDA_ARCH__
+  if constexpr (sizeof(Packed<T, N>) == 16) {
+    Packed<u32, 4> words;
+    asm volatile("ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words.at[0]), "=r"(words.at[1]), "=r"(words.at[2]), "=r"(words.at[3])
+                 : "l"(from));
+    return reinterpret<Packed<T, N>>(words);
+  }
+#endif
+  return *(const Packed<T, N>*)from;
+}
+
+template <int N, class T> SE_DEVICE Packed<T, N> read_plain(const T* from) { return *(const Packed<T, N>*)from; }
+
+// Asks for the line of the last cache that holds `address`, without waiting for it.
+SE_DEVICE void prefetch(const void* address) {
+#if __CUDA_ARCH__
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
+}
+
+#if SE_OVERLAPS_LAUNCHES
+// A kernel starts while the one before it still runs. It lets the next one start in turn, asks for its
+// constants, and waits for the earlier one to end before it touches any memory.
+
+SE_DEVICE void let_next_launch_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+SE_DEVICE void wait_for_earlier_launch() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+// The blocks that start first share the work. Pieces are aligned to 16 bytes, and lie within the range.
+SE_DEVICE void prefetch_range(const void* start, u32 bytes) {
+  constexpr u32 PIECE = 4096, MAX_BLOCKS = 64;
+  if (blockIdx.x >= MAX_BLOCKS) return;
+  const u32 blocks = smaller(gridDim.x, MAX_BLOCKS);
+  const u64 first = ((u64)start + 15) / 16 * 16, end = ((u64)start + bytes) / 16 * 16;
+#pragma unroll 1
+  for (u64 at = first + (threadIdx.x * blocks + blockIdx.x) * PIECE; at < end; at += blockDim.x * blocks * PIECE) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(at), "r"((u32)smaller(end - at, (u64)PIECE)));
+  }
+}
+#else
+SE_DEVICE void let_next_launch_start() {}
+SE_DEVICE void wait_for_earlier_launch() {}
+#endif
+
+// The hardware's own functions, which are off by a few of f32's last bits. A subnormal result may be 0.
+#if __CUDA_ARCH__
+SE_DEVICE f32 quick_exp2(f32 x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+SE_DEVICE f32 quick_reciprocal(f32 x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+#else
+#if __has_builtin(__builtin_amdgcn_exp2f)
+SE_DEVICE f32 quick_exp2(f32 x) { return __builtin_amdgcn_exp2f(x); }
+#else
+SE_DEVICE f32 quick_exp2(f32 x) { return exp2f(x); }
+#endif
+#if __has_builtin(__builtin_amdgcn_rcpf)
+SE_DEVICE f32 quick_reciprocal(f32 x) { return __builtin_amdgcn_rcpf(x); }
+#else
+SE_DEVICE f32 quick_reciprocal(f32 x) { return 1 / x; }
+#endif
+#endif
+
+constexpr f32 LOG2_E = 1.44269504088896340736f;
+
+// e to the power of `x`, times 2 to the power of `exponent`.
+SE_DEVICE f32 falloff(f32 x, f32 exponent = 0) { return quick_exp2(x * LOG2_E + exponent); }
+// What a softmax measures its weights from. Until some score is finite, the peak will not do.
+SE_DEVICE f32 origin_of(f32 peak) { return peak == -infinity() ? 0 : peak; }
+
+// The activations for a result of 16 bits. With the exact ones, arithmetic would take longer than
+// writing the result does. Each is off by less than half of such a result's last bit.
+
+SE_DEVICE f32 quick_sigmoid(f32 x) { return quick_reciprocal(1 + quick_exp2(-LOG2_E * x)); }
+SE_DEVICE f32 quick_silu(f32 x) { return x * quick_sigmoid(x); }
+SE_DEVICE f32 quick_gelu_tanh(f32 x) { return x * quick_sigmoid(x * (1.59576912f + 0.0713548163f * x * x)); }
+// The polynomial is a fit to the binary logarithm of the normal distribution's tail, and falls for ever.
+SE_DEVICE f32 quick_gelu(f32 x) {
+  const f32 a = op_abs(x);
+  const f32 high_terms = -0.0482376335f + a * (0.00582734317f + a * -0.000320513152f);
+  const f32 tail = quick_exp2(-1.00012052f + a * (-1.14917684f + a * (-0.464119916f + a * high_terms)));
+  return x * (x > 0 ? 1 - tail : tail);
+}
+
+}  // namespace se

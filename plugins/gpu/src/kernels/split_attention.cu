@@ -1,0 +1,139 @@
+// Attention for a few queries, at the speed of memory. A block takes BLOCK_ROWS rows of one group of
+// heads, and one of PARTS parts of its keys. A row is one head of one query, so the rows share each
+// read of the cache.
+//
+// A TEAM of threads has one key and its value at a time, with LANES features in each thread, and keeps
+// its own running softmax. With several parts, `merge_attention.cu` finishes the work.
+
+constexpr Index GROUP_HEADS = HEADS / GROUPS;
+constexpr int TEAMS = THREADS / TEAM, WAVES = THREADS / SE_WAVE;
+typedef Values<float, LANES> Piece;
+
+// Combines a value over the teams of a wave.
+template <class Combine> static SE_DEVICE float across_teams(float value, Combine combine) {
+#pragma unroll
+  for (int mask = TEAM; mask < SE_WAVE; mask *= 2) value = combine(value, exchange(value, mask));
+  return value;
+}
+
+// The softmax of one row over some keys, with each weight measured from the peak.
+struct Running {
+  float peak = -infinity(), total = 0;
+  Piece sums = {};
+
+  // Raises the peak, and gives what weights are now measured from.
+  SE_DEVICE float raise_to(float highest) {
+    const float shift = origin_of(highest), decay = falloff(peak - shift);
+    peak = highest;
+    total *= decay;
+    SE_UNROLLED(lane, LANES) sums.at[lane] *= decay;
+    return shift;
+  }
+};
+
+KERNEL {
+  __shared__ float wave_peaks[WAVES][BLOCK_ROWS], wave_totals[WAVES][BLOCK_ROWS];
+  __shared__ float wave_sums[WAVES][BLOCK_ROWS][TEAM * LANES];
+  const Index ROWS = QUERIES * GROUP_HEADS, ROW_BLOCKS = (ROWS + BLOCK_ROWS - 1) / BLOCK_ROWS;
+  const Index team = threadIdx.x / TEAM, feature = threadIdx.x % TEAM * LANES;
+
+  SE_EACH_BLOCK(block, BATCH * PARTS * GROUPS * ROW_BLOCKS) {
+    Index batch = block;
+    const Index first_row = split(batch, ROW_BLOCKS) * BLOCK_ROWS;
+    const Index group = split(batch, GROUPS), part = split(batch, PARTS);
+    // Rows past the end repeat the last one, and are not written.
+    const auto query_of = [&](Index i) { return smaller(first_row + i, ROWS - 1) / GROUP_HEADS; };
+    const auto head_of = [&](Index i) { return group * GROUP_HEADS + smaller(first_row + i, ROWS - 1) % GROUP_HEADS; };
+
+    Piece queries[BLOCK_ROWS];
+    SE_UNROLLED(i, BLOCK_ROWS) {
+      queries[i] = q_run::read_if<float>(feature < DEPTH, q + q_of(batch, query_of(i), head_of(i), feature));
+    }
+    // The parts share the keys that there are now, and not the cache's whole capacity.
+    const Sequence sequence = SEQUENCE(batch);
+    const Index all_start = sequence.first_key(query_of(0));
+    const Index all_end = sequence.end_of_keys(query_of(BLOCK_ROWS - 1));
+    const Index share = (all_end - all_start + PARTS * TEAMS - 1) / (PARTS * TEAMS) * TEAMS;
+    const Index start = all_start + part * share, end = smaller(start + share, all_end);
+
+    Running rows[BLOCK_ROWS];
+    for (Index round_start = start; round_start < end; round_start += TEAMS * KEYS_AT_ONCE) {
+      const auto key_of = [&](Index j) { return round_start + j * TEAMS + team; };
+      Packed<k_t, LANES> keys[KEYS_AT_ONCE], values[KEYS_AT_ONCE];
+      SE_UNROLLED(j, KEYS_AT_ONCE) {
+        keys[j] = k_run::fetch_if(key_of(j) < end && feature < DEPTH, k + k_of(batch, key_of(j), group, feature));
+      }
+      SE_UNROLLED(j, KEYS_AT_ONCE) {
+        values[j] = v_run::fetch_if(key_of(j) < end && feature < WIDTH, v + v_of(batch, key_of(j), group, feature));
+      }
+      SE_UNROLLED(j, KEYS_AT_ONCE) {
+        const Index next = key_of(KEYS_AT_ONCE + j);
+        if (next < end && feature < DEPTH) prefetch(k + k_of(batch, next, group, feature));
+        if (next < end && feature < WIDTH) prefetch(v + v_of(batch, next, group, feature));
+      }
+
+      float weights[BLOCK_ROWS][KEYS_AT_ONCE];
+      SE_UNROLLED(j, KEYS_AT_ONCE) {
+        const Piece key = widened<float>(keys[j]);
+        SE_UNROLLED(i, BLOCK_ROWS) {
+          float product = 0;
+          SE_UNROLLED(lane, LANES) product += queries[i].at[lane] * key.at[lane];
+          float score = score_of(across_group<TEAM, THREADS>(product, Sum()));
+          bool is_seen = key_of(j) < end;
+          if (!IS_ONE_QUERY) {
+            is_seen &= key_of(j) >= sequence.first_key(query_of(i)) && key_of(j) < sequence.end_of_keys(query_of(i));
+          }
+#if HAS_mask
+          if (is_seen) score = masked(score, load(mask[mask_of(batch, head_of(i), query_of(i), key_of(j))]));
+#endif
+          weights[i][j] = is_seen ? score : -infinity();
+        }
+      }
+      SE_UNROLLED(i, BLOCK_ROWS) {
+        float highest = rows[i].peak;
+        SE_UNROLLED(j, KEYS_AT_ONCE) highest = larger(highest, weights[i][j]);
+        const float shift = rows[i].raise_to(highest);
+        SE_UNROLLED(j, KEYS_AT_ONCE) {
+          weights[i][j] = falloff(weights[i][j] - shift);
+          rows[i].total += weights[i][j];
+        }
+      }
+      SE_UNROLLED(j, KEYS_AT_ONCE) {
+        const Piece value = widened<float>(values[j]);
+        SE_UNROLLED(i, BLOCK_ROWS) SE_UNROLLED(lane, LANES) rows[i].sums.at[lane] += weights[i][j] * value.at[lane];
+      }
+    }
+
+    __syncthreads();  // The last block's results have been read.
+    const int wave = threadIdx.x / SE_WAVE;
+    SE_UNROLLED(i, BLOCK_ROWS) {
+      rows[i].raise_to(across_teams(rows[i].peak, Largest()));
+      const float total = across_teams(rows[i].total, Sum());
+      SE_UNROLLED(lane, LANES) {
+        const float sum = across_teams(rows[i].sums.at[lane], Sum());
+        if (threadIdx.x % SE_WAVE < TEAM) wave_sums[wave][i][feature + lane] = sum;
+      }
+      if (threadIdx.x % SE_WAVE == 0) wave_peaks[wave][i] = rows[i].peak, wave_totals[wave][i] = total;
+    }
+    __syncthreads();
+
+    for (Index item = threadIdx.x; item < BLOCK_ROWS * WIDTH; item += THREADS) {
+      const Index i = item / WIDTH, column = item % WIDTH;
+      if (first_row + i >= ROWS) break;
+      float peak = -infinity(), total = 0, sum = 0;
+      SE_UNROLLED(other, WAVES) peak = larger(peak, wave_peaks[other][i]);
+      SE_UNROLLED(other, WAVES) {
+        const float decay = falloff(wave_peaks[other][i] - origin_of(peak));
+        total += wave_totals[other][i] * decay;
+        sum += wave_sums[other][i][column] * decay;
+      }
+#if HAS_partials
+      float* partial = partials + (((batch * QUERIES + query_of(i)) * HEADS + head_of(i)) * PARTS + part) * PARTIAL_SIZE;
+      partial[column] = sum;
+      if (column == 0) partial[WIDTH] = peak, partial[WIDTH + 1] = total;
+#else
+      store(out[out_of(batch, query_of(i), head_of(i), column)], total == 0 ? 0.0f : sum / total);
+#endif
+    }
+  }
+}
