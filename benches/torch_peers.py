@@ -33,7 +33,7 @@ def torch_peer(name: str, function: Callable[..., Any], *arguments: Any) -> Peer
 def compiled_peer(
     function: Callable[..., Any], *arguments: Any, on_compiled: Callable[[], Any] = lambda: None
 ) -> Peer:
-    """In the mode `reduce-overhead`, which replays a CUDA graph. The arguments are not copied.
+    """In the mode `reduce-overhead`, which replays a CUDA graph.
 
     `on_compiled` is called before the first run, in which PyTorch times its kernels.
     """
@@ -45,8 +45,7 @@ def compiled_peer(
         on_compiled()
         return compiled
 
-    for argument in arguments:
-        torch._dynamo.mark_static_address(argument)
+    # It copies the arguments at each run. Marked as static, they would be folded in as constants.
     compiled = torch.compile(function, backend=backend, dynamic=False, fullgraph=True)
     return torch_peer("torch.compile", compiled, *arguments)
 

@@ -36,6 +36,8 @@ pub enum Pass {
     Activations,
     /// Makes one `gemm` of those that multiply the same matrix by constant weights.
     ProductMerging,
+    /// Has a thunk write its result where a copy would put it, as in a concatenation.
+    Placement,
     /// Has a product apply the whole `map` after it, if its library takes such epilogues.
     Epilogues,
     /// Gives a library the neighbouring thunks that it can do in one launch.
@@ -56,6 +58,7 @@ impl Pass {
         Self::Fusion,
         Self::Activations,
         Self::ProductMerging,
+        Self::Placement,
         Self::Epilogues,
         Self::Bundles,
     ];
@@ -74,6 +77,7 @@ impl Pass {
             Self::Fusion => "fusion",
             Self::Activations => "activations",
             Self::ProductMerging => "product-merging",
+            Self::Placement => "placement",
             Self::Epilogues => "epilogues",
             Self::Bundles => "bundles",
         }

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use crate::compiler::expression::Term;
-use crate::compiler::graph::{Graph, Instruction, ValueId};
+use crate::compiler::graph::{Graph, Instruction, Tensor, ValueId};
 use crate::compiler::lower::to_node;
 use crate::compiler::uses::Uses;
 use crate::compiler::views::{VECTOR_BYTES, compose};
@@ -46,20 +46,28 @@ pub(super) fn remove_copies(graph: &mut Graph<'_>, pass: Pass) {
     graph.remove(&is_removed, pass);
 }
 
+/// What an instruction copies, in the shape of its result, if it does nothing else.
+pub(super) fn copied(instruction: &Instruction<'_>) -> Option<Tensor> {
+    let input = instruction.reads().next()?;
+    let out = instruction.edge("out")?;
+    if out.view.is_empty() || input.view.dtype != out.view.dtype {
+        return None;
+    }
+    let expression = instruction.expression()?;
+    if instruction.reads().count() > 1 || expression.term(expression.root) != Term::Input(0) {
+        return None;
+    }
+    Some(Tensor { value: input.value, view: input.view.broadcast(&out.view.shape)? })
+}
+
 impl CopyOp {
     fn of(instruction: &Instruction<'_>, uses: &Uses) -> Option<Self> {
-        let input = instruction.reads().next()?;
+        let Tensor { value, view } = copied(instruction)?;
         let out = instruction.edge("out")?;
-        let fills_temp = out.replaces_buffer() && uses[out.value].is_final_temp();
-        if !fills_temp || out.view.is_empty() || input.view.dtype != out.view.dtype {
+        if !out.replaces_buffer() || !uses[out.value].is_final_temp() {
             return None;
         }
-        let expression = instruction.expression()?;
-        if instruction.reads().count() > 1 || expression.term(expression.root) != Term::Input(0) {
-            return None;
-        }
-        let view = input.view.broadcast(&out.view.shape)?;
-        Some(Self { source: input.value, view, result: out.value })
+        Some(Self { source: value, view, result: out.value })
     }
 
     /// Whether reading the source costs no more than making and reading the copy at `index`.

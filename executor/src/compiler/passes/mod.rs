@@ -16,6 +16,7 @@ mod layout;
 mod merge_maps;
 mod norm_residual;
 mod norms;
+mod placement;
 mod product_merging;
 mod replace;
 mod scale_folding;
@@ -46,6 +47,7 @@ pub(super) fn run_all(graph: &mut Graph<'_>, device: &Device) -> Result<()> {
             Pass::Fusion => fusion::run(graph)?,
             Pass::Activations => activations::run(graph)?,
             Pass::ProductMerging => product_merging::run(graph),
+            Pass::Placement => placement::run(graph),
             Pass::Epilogues => general_epilogue::run(graph, |kind| {
                 device.library(kind).is_ok_and(|library| library.raw.takes_epilogues)
             })?,
@@ -74,7 +76,7 @@ fn prerequisites(pass: Pass) -> &'static [Pass] {
             &[Pass::Fusion]
         }
         Pass::ScaleFolding | Pass::ProductMerging => &[Pass::Fusion, Pass::ConstantFolding],
-        Pass::Layout => &[Pass::CopyElimination],
+        Pass::Layout | Pass::Placement => &[Pass::CopyElimination],
         Pass::DeadCode
         | Pass::CopyElimination
         | Pass::CommonSubexpressions

@@ -6,10 +6,11 @@ use stream_executor_sdk::expr::Binary;
 
 use crate::Pass;
 use crate::compiler::expression::Term;
-use crate::compiler::graph::{Edge, Graph, Instruction};
+use crate::compiler::graph::{Edge, Graph, Instruction, Tensor};
 use crate::compiler::lower::to_node;
 use crate::compiler::trace::Trace;
 use crate::compiler::uses::Uses;
+use crate::compiler::views::{has_dense_rows, is_broadcast};
 
 /// The summands have to live until the norm, so that may be only this many instructions later.
 const MAX_DISTANCE: usize = 16;
@@ -56,10 +57,11 @@ fn merge<'p>(
     let input = trace.input(x.value, x.view.as_ref().clone())?;
     let definition = trace.definition(input)?;
     let Term::Binary(Binary::Add, summands) = trace.terms.get(definition) else { return None };
+    let has_own_rows = |it: &&Tensor| has_dense_rows(&it.view) && !is_broadcast(&it.view);
     let mut merged = norm.clone();
     merged.edges.retain(|edge| edge.name != "x");
     for (place, name) in ["x", "residual"].into_iter().enumerate() {
-        let summand = trace.tensor(summands[place]).filter(|it| it.view.is_dense())?;
+        let summand = trace.tensor(summands[place]).filter(has_own_rows)?;
         merged.edges.insert(place, summand.clone().read_as(name));
     }
     if sum.escapes || sum.readers.len() > 1 {

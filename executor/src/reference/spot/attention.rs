@@ -26,7 +26,10 @@ pub(super) fn check(descriptor: &Descriptor, op: &Attention) -> Result<SpotCheck
     let spread = (6.0 / (op.scale.abs() * (op.depth as f64).sqrt())).clamp(1e-3, 1e3);
     patterns.replace(&op.q, |random| spread * random);
     if let Some(lengths) = &op.lengths {
-        patterns.replace(lengths, |random| (op.keys as f64 * (0.75 + random / 4.0)).ceil());
+        // A causal sequence with fewer keys than queries is rare, and may take a slow path.
+        let fewest = (op.keys / 2).max(if op.causal { op.queries } else { 0 }).min(op.keys);
+        let spare = (op.keys - fewest) as f64;
+        patterns.replace(lengths, |random| (fewest as f64 + spare * (1.0 + random) / 2.0).ceil());
     }
 
     if let Some(mask) = op.mask.as_ref().filter(|mask| mask.dtype == DType::Bool) {

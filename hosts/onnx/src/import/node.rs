@@ -39,7 +39,7 @@ impl<'a, 'p> Node<'a, 'p> {
         let mut outputs = self.stored.outputs.iter().flatten();
         let gives_angle = outputs.any(|&id| self.draft.model.analysis.leads_to_angle(id));
         let floats = if gives_angle { Floats::Wide } else { op.floats };
-        self.float_type = self.draft.float_type(floats, self.inputs)?;
+        self.float_type = self.draft.float_type(floats, self.stored, self.inputs)?;
         let outputs = (op.lower)(&self);
         // A mistake in a call of the builder comes before whatever it has led to.
         self.draft.builder.check()?;

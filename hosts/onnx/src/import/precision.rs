@@ -11,9 +11,23 @@ use stream_executor::{DType, Error, f16};
 use super::program::Draft;
 use super::{Known, Slot};
 use crate::error::{Checked, quoted};
-use crate::graph::ValueInfo;
+use crate::graph::{Node, ValueInfo};
 use crate::model::Contents;
 use crate::ops::Floats;
+
+/// The ops whose results have only elements of their first input.
+const REARRANGING: &[&str] = &[
+    "Identity",
+    "Reshape",
+    "Flatten",
+    "Squeeze",
+    "Unsqueeze",
+    "Transpose",
+    "Expand",
+    "Tile",
+    "Slice",
+    "Split",
+];
 
 /// The type that a model's `f32` values are computed in.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -80,12 +94,14 @@ impl Draft<'_, '_> {
     pub(super) fn float_type(
         &self,
         floats: Floats,
+        node: &Node,
         inputs: &[Option<Slot<'_>>],
     ) -> Checked<Option<DType>> {
         /// A larger table is taken for weights, since reading it would take long at each shape.
         const MAX_CHECKED_TABLE: usize = 1 << 22;
         let Some(narrow) = self.options.precision.narrow_type() else { return Ok(None) };
-        let inputs = || inputs.iter().flatten();
+        let origins = self.origins(node, inputs);
+        let inputs = || origins.iter();
         let is_narrow = match floats {
             Floats::Narrow => true,
             Floats::Wide => false,
@@ -105,6 +121,32 @@ impl Draft<'_, '_> {
             }
         };
         Ok(Some(if is_narrow { narrow } else { DType::F32 }))
+    }
+
+    /// The inputs that a node has, each as the known tensor that it was rearranged from, if any. Notes
+    /// the same for the node's results.
+    fn origins<'p>(&self, node: &Node, inputs: &[Option<Slot<'p>>]) -> Vec<Slot<'p>> {
+        let mut rearranged = self.rearranged.borrow_mut();
+        let origin = |(place, slot): (usize, &Option<Slot<'p>>)| {
+            let known = node.input(place).and_then(|id| rearranged.get(&id));
+            match slot.as_ref()? {
+                Slot::Computed(value) if value.dtype() == DType::F32 && known.is_some() => {
+                    known.cloned().map(Slot::Known)
+                }
+                own => Some(own.clone()),
+            }
+        };
+        let origins: Vec<_> = inputs.iter().enumerate().filter_map(origin).collect();
+        for &id in node.outputs.iter().flatten() {
+            // In a loop, a value may have been known in an earlier iteration.
+            rearranged.remove(&id);
+            if let Some(Slot::Known(known)) = origins.first()
+                && REARRANGING.contains(&node.op_name.as_str())
+            {
+                rearranged.insert(id, known.clone());
+            }
+        }
+        origins
     }
 
     /// Whether `slot` is known, and none of its finite `f32` elements would be infinite in `narrow`.

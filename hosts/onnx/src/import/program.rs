@@ -37,6 +37,9 @@ pub(super) struct Draft<'m, 'p> {
     searched_bytes: Cell<usize>,
     /// Whether each stored tensor that has been looked at fits the narrow type.
     pub fitting: RefCell<HashMap<ValueId, bool>>,
+    /// In 16 bits, the known tensor whose elements each of these values has. One that is too large to
+    /// fold, such as a token that is repeated for a whole batch, is then narrowed as a small one is.
+    pub rearranged: RefCell<HashMap<ValueId, Known>>,
     /// The integers that each result of a `DequantizeLinear` comes from.
     pub dequantized: RefCell<HashMap<ValueId, Quantized<'p>>>,
 }
@@ -59,6 +62,7 @@ impl<'m, 'p> Draft<'m, 'p> {
             derived_bytes: Cell::default(),
             searched_bytes: Cell::default(),
             fitting: RefCell::default(),
+            rearranged: RefCell::default(),
             dequantized: RefCell::default(),
         }
     }

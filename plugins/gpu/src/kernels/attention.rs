@@ -52,6 +52,10 @@ impl Planner<'_> {
         let columns = op.width.next_power_of_two().min(source.threads);
         source.blocks =
             op.batch * op.heads * op.queries.div_ceil(tile) * op.width.div_ceil(columns);
+        if shorter_than.is_some() {
+            // Most often there is no such sequence, and each block only finds that out.
+            source.blocks = source.blocks.min(8 * self.gpu().compute_units);
+        }
         source.runs(op.depth, &[("q", Some(&q)), ("k", Some(&k))]);
         source
             .pointer("v", Some(&v))

@@ -115,3 +115,13 @@ SE_DEVICE f32 quick_gelu(f32 x) {
 }
 
 }  // namespace se
+// TRACE
+#if __CUDA_ARCH__
+SE_DEVICE se::u64* stamps() { __shared__ se::u64 s[8]; return s; }
+SE_DEVICE se::u64 now() { se::u64 t; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t) :: "memory"); return t; }
+#define STAMP(i) if (TRACING && threadIdx.x == 0) stamps()[i] = now()
+SE_DEVICE se::u64 trace_slot(se::u64* at) { if (threadIdx.x == 0) for (int i = 1; i < 6; ++i) stamps()[i] = 0; return threadIdx.x == 0 && (blockIdx.x == 0 || blockIdx.x == gridDim.x - 1) ? atomicAdd(at, 1ull) + 1 : 0; }
+SE_DEVICE void trace_end(se::u64* at, se::u64 slot, int name) { if (slot && slot < 1000) { at += slot * 8; for (int i = 0; i < 5; ++i) at[i] = stamps()[i]; at[5] = now(); at[6] = blockIdx.x; at[7] = name; } }
+#else
+#define STAMP(i)
+#endif

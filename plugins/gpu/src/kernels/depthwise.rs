@@ -130,6 +130,7 @@ impl Planner<'_> {
         let mut source =
             Source::new("depthwise", include_str!("depthwise.cu"), float_arithmetic(x.dtype)?);
         source.threads = THREADS;
+        source.resident_blocks = Some(super::knob("MINB", 0)).filter(|&it| it > 0);
         // The tiling's lanes divide the channels, so runs that stay within them are no longer.
         source.runs(tiling.lanes, &tensors.each_ref().map(|(name, it)| (*name, it.as_ref())));
         let step = |from_end| {

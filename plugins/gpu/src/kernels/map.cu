@@ -18,7 +18,12 @@ struct Part : Arguments {
 
 #if IS_KERNEL
   SE_DEVICE void run() const {
-    SE_EACH_THREAD(item, COUNT / LANES) out_run::write(out + out_at(item * LANES), evaluate(item * LANES));
+    SE_EACH_THREAD(item, COUNT / LANES) {
+      const Index first = REVERSE ? COUNT - LANES - item * LANES : item * LANES;
+      auto results = evaluate(first);
+      SE_UNROLLED(lane, LANES) results.at[lane] = ACTIVATE(results.at[lane]);
+      out_run::write(out + out_at(first), results);
+    }
   }
 #endif
 };

@@ -1,7 +1,7 @@
 //! Generates the kernel of an expression. Copies, fills and epilogues are expressions too.
 
 use stream_executor_sdk::expr::{Expr, Scope, Step, TypedExpr, TypedStep};
-use stream_executor_sdk::ops::Map;
+use stream_executor_sdk::ops::{Activation, Map};
 use stream_executor_sdk::{DType, Error, Layout, Result};
 
 use super::source::{has_runs_of, is_packed, longest_run};
@@ -27,12 +27,23 @@ pub(crate) struct Consumer<'a> {
 impl Planner<'_> {
     pub fn map(&mut self, op: &Map) -> Result<()> {
         let inputs: Vec<_> = op.inputs.iter().map(Tensor::from).collect();
-        self.launch(kernel(&op.typed, &inputs, &Tensor::from(&op.out))?)
+        self.launch(kernel(&op.typed, &inputs, &Tensor::from(&op.out), None)?)
     }
 
     /// Computes `out` from an expression that this crate wrote. Inputs broadcast to it, and complex
     /// tensors are taken part by part.
     pub fn assign(&mut self, out: &Tensor, text: &str, inputs: &[(&str, &Tensor)]) -> Result<()> {
+        self.assign_activated(out, text, inputs, None)
+    }
+
+    /// As [`Self::assign`], with a product's activation after the expression.
+    pub fn assign_activated(
+        &mut self,
+        out: &Tensor,
+        text: &str,
+        inputs: &[(&str, &Tensor)],
+        activation: Option<Activation>,
+    ) -> Result<()> {
         let names: Vec<_> = inputs.iter().map(|&(name, _)| name).collect();
         let inputs: Vec<_> =
             inputs.iter().map(|(_, input)| input.broadcast(&out.shape).as_real()).collect();
@@ -43,7 +54,7 @@ impl Planner<'_> {
         let expr = Expr::parse(text, scope)
             .and_then(|expr| TypedExpr::new(&expr, &types, out.dtype))
             .map_err(|reason| Error::Failed(format!("`{text}` {reason}")))?;
-        self.launch(kernel(&expr, &inputs, &out)?)
+        self.launch(kernel(&expr, &inputs, &out, activation)?)
     }
 
     pub fn copy(&mut self, to: &Tensor, from: &Tensor) -> Result<()> {
@@ -51,11 +62,19 @@ impl Planner<'_> {
     }
 }
 
-fn kernel(expr: &TypedExpr, inputs: &[Tensor], out: &Tensor) -> Result<Source> {
+fn kernel(
+    expr: &TypedExpr,
+    inputs: &[Tensor],
+    out: &Tensor,
+    activation: Option<Activation>,
+) -> Result<Source> {
     let read = inputs.iter().enumerate().filter(|&(place, _)| reads(expr, place));
     let lanes = longest_run(out.len(), read.map(|(_, input)| input).chain([out]));
     let mut source = source(expr, inputs, &[], out, lanes)?;
     source.flag("IS_KERNEL", true).tensor("out", out).run("out", out, lanes);
+    source
+        .activation(activation, out.dtype)?
+        .flag("REVERSE", activation.is_some() && super::knob("REVERSE", 0) == 1);
     source.argument("COUNT", out.len()).items(out.len() / lanes);
     Ok(source)
 }

@@ -162,6 +162,7 @@ impl Matvec {
             if shares.blocks(self) < wanted_blocks {
                 shares.team = THREADS / 2;
             }
+            shares.team = knob("MV_TEAM", shares.team);
             let max_lanes = (self.k / shares.team).clamp(1, VECTORS_IN_FLIGHT / halves / 2);
             shares.lanes = 1 << (self.k | (1 << max_lanes.ilog2())).trailing_zeros();
             return shares;
@@ -229,6 +230,8 @@ impl Planner<'_> {
         let vectors = shares.halves * if shares.is_across { shares.lanes } else { shares.columns };
         let rounds = (k / shares.lanes).div_ceil(shares.team);
         source.blocks = shares.blocks(product);
+        source.waits_itself = true;
+        let is_constant = source.tensors().chain([w]).all(|tensor| tensor.is_constant);
         if knob("NO_CS", 0) == 1 {
             source.define("read_once", "read_plain");
         }
@@ -241,6 +244,7 @@ impl Planner<'_> {
             .tensor("bias", product.bias.as_ref())
             .tensor("out", out)
             .sizes(&[("M", rows), ("N", n), ("K", k), ("DISTANCE", distance.unwrap_or(1))])
+            .flag("HAS_CONSTANT_WEIGHTS", is_constant)
             .flag("IS_ACROSS", shares.is_across)
             .define("LANES", shares.lanes)
             .define("COLUMNS", shares.columns)

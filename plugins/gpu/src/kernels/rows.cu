@@ -86,6 +86,15 @@ KERNEL {
       write(at, piece);
     });
 #else
+    // A short row's time is that of its waits for memory, so these reads start along with the row's.
+    constexpr bool IS_EARLY = ROUNDS == 1;
+    const Index own = smaller<Index>(threadIdx.x % TEAM * LANES, WIDTH - LANES);
+#if HAS_scale
+    const auto own_scales = scale_run::fetch_if(IS_EARLY, scale + scale_at(own));
+#endif
+#if HAS_bias
+    const auto own_shifts = bias_run::fetch_if(IS_EARLY, bias + bias_at(own));
+#endif
     Real mean = 0, squares = 0;
     if (IS_LAYER) {
       pass(true, [&](Piece piece, Index, bool) { EACH_LANE mean += piece.at[lane]; });
@@ -101,11 +110,11 @@ KERNEL {
 #endif
       EACH_LANE piece.at[lane] = (piece.at[lane] - mean) * factor;
 #if HAS_scale
-      const Piece scales = scale_run::read<Real>(scale + scale_at(at));
+      const Piece scales = IS_EARLY ? widened<Real>(own_scales) : scale_run::read<Real>(scale + scale_at(at));
       EACH_LANE piece.at[lane] *= scales.at[lane];
 #endif
 #if HAS_bias
-      const Piece shifts = bias_run::read<Real>(bias + bias_at(at));
+      const Piece shifts = IS_EARLY ? widened<Real>(own_shifts) : bias_run::read<Real>(bias + bias_at(at));
       EACH_LANE piece.at[lane] += shifts.at[lane];
 #endif
       write(at, piece);

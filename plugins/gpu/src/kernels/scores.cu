@@ -15,12 +15,13 @@ struct Sequence {
   SE_DEVICE Index end_of_keys(Index query) const { return IS_CAUSAL ? keys_so_far(query) : length; }
 };
 
-// The sequence with this number in the batch.
+// The sequence with this number in the batch, with its length read through the pointer `from`.
 #if HAS_lengths
-#define SEQUENCE(batch) Sequence{(Index)smaller(larger(load(lengths[lengths_at(batch)]), (i64)0), (i64)KEYS), QUERIES}
+#define SEQUENCE_FROM(from, batch) Sequence{(Index)smaller(larger(load((from)[lengths_at(batch)]), (i64)0), (i64)KEYS), QUERIES}
 #else
-#define SEQUENCE(batch) Sequence{KEYS, QUERIES}
+#define SEQUENCE_FROM(from, batch) Sequence{KEYS, QUERIES}
 #endif
+#define SEQUENCE(batch) SEQUENCE_FROM(lengths, batch)
 
 // The score of a key ahead of the mask, from its product with the query.
 static SE_DEVICE float score_of(float product) {

@@ -39,6 +39,11 @@ pub(crate) struct Source {
     max_index: usize,
     pub(super) threads: usize,
     pub(super) blocks: usize,
+    /// The blocks that should fit on a compute unit together, which tells the compiler how many
+    /// registers to use.
+    pub(super) resident_blocks: Option<usize>,
+    /// Whether its body waits for the earlier launch itself, so that it can first read its constants.
+    pub(super) waits_itself: bool,
     /// Whether the kernel needs the header of the tiled kernels.
     pub(super) is_tiled: bool,
     /// The size of the kernel's `SE_SHARED_MEMORY`.
@@ -74,6 +79,8 @@ impl Source {
             max_index: 0,
             threads: THREADS,
             blocks: 1,
+            resident_blocks: None,
+            waits_itself: false,
             is_tiled: false,
             shared_bytes: 0,
         }
@@ -351,17 +358,35 @@ impl Source {
             statements += &format!("kernel.{path} = size{number};\n");
         }
         let parameters = [parameters, prefetch_parameters].concat().join(", ");
+        if !self.waits_itself {
+            statements += "wait_for_earlier_launch(); STAMP(1);\n";
+        }
         let threads = self.threads;
+        let resident = self.resident_blocks.map(|blocks| format!(", {blocks}")).unwrap_or_default();
+        let trace = super::knob("TRACE", 0);
+        let pre = if trace > 0 {
+            "STAMP(0); unsigned long long slot = trace_slot((u64*)TRACE_AT);"
+                .replace("TRACE_AT", &format!("{trace}ull"))
+        } else {
+            String::new()
+        };
+        let post = if trace > 0 {
+            format!("trace_end((u64*){trace}ull, slot, {});", self.name.len())
+        } else {
+            String::new()
+        };
         let function = format!(
-            "extern \"C\" __global__ void __launch_bounds__({threads}) {entry}({parameters}) {{\n\
-             let_next_launch_start();\nPart kernel;\n{statements}\
-             wait_for_earlier_launch();\nkernel.run();\n}}\n"
+            "extern \"C\" __global__ void __launch_bounds__({threads}{resident}) {entry}({parameters}) {{\n\
+             {pre}let_next_launch_start();\nPart kernel;\n{statements}kernel.run();{post}\n}}\n"
         );
         // 32-bit arithmetic is several times faster. Half its range is left for the loops' last
         // step.
         let is_narrow = self.max_index.max(self.blocks) < 1 << 31;
         let index = if is_narrow { "unsigned" } else { "unsigned long long" };
-        let start = format!("using namespace se;\ntypedef {index} Index;\n");
+        let start = format!(
+            "using namespace se;\ntypedef {index} Index;\nconstexpr bool TRACING = {};\n",
+            trace > 0
+        );
         self.scope(&format!("of_{entry}"), &start, &function)
     }
 

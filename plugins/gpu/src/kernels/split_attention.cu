@@ -7,7 +7,15 @@
 
 constexpr Index GROUP_HEADS = HEADS / GROUPS;
 constexpr int TEAMS = THREADS / TEAM, WAVES = THREADS / SE_WAVE;
+constexpr Index ROUND_KEYS = TEAMS * KEYS_AT_ONCE;
 typedef Values<float, LANES> Piece;
+
+// The keys of one block.
+struct Share { Index start, end; };
+
+// A thread's features of the keys and the values that its team has in one round. It reads them one
+// round before it needs them, and asks the last cache for them ROUNDS_AHEAD before.
+struct Round { Packed<k_t, LANES> keys[KEYS_AT_ONCE], values[KEYS_AT_ONCE]; };
 
 // Combines a value over the teams of a wave.
 template <class Combine> static SE_DEVICE float across_teams(float value, Combine combine) {
@@ -45,36 +53,57 @@ KERNEL {
     const auto query_of = [&](Index i) { return smaller(first_row + i, ROWS - 1) / GROUP_HEADS; };
     const auto head_of = [&](Index i) { return group * GROUP_HEADS + smaller(first_row + i, ROWS - 1) % GROUP_HEADS; };
 
+    // The parts share the keys that there are now, and not the cache's whole capacity.
+    const auto share_of = [&](Sequence sequence) -> Share {
+      const Index start = sequence.first_key(query_of(0)), end = sequence.end_of_keys(query_of(BLOCK_ROWS - 1));
+      const Index count = (end - start + PARTS * TEAMS - 1) / (PARTS * TEAMS) * TEAMS;
+      return {start + part * count, smaller(start + (part + 1) * count, end)};
+    };
+    const auto prefetch_round = [&](Index round_start, Index end) {
+      SE_UNROLLED(j, KEYS_AT_ONCE) {
+        const Index key = round_start + j * TEAMS + team;
+        if (key < end && feature < DEPTH) prefetch(k + k_of(batch, key, group, feature));
+        if (key < end && feature < WIDTH) prefetch(v + v_of(batch, key, group, feature));
+      }
+    };
+    // The length may still change, so until the earlier launch has ended it is only good for a guess.
+    if (SE_OVERLAPS_LAUNCHES && X_EARLY) {
+      const Share guess = share_of(SEQUENCE_FROM((const volatile i32*)lengths, batch));
+      SE_UNROLLED(round, ROUNDS_AHEAD) prefetch_round(guess.start + round * ROUND_KEYS, guess.end);
+    }
+    wait_for_earlier_launch();
+    STAMP(1);
+
+    const Sequence sequence = SEQUENCE(batch);
     Piece queries[BLOCK_ROWS];
     SE_UNROLLED(i, BLOCK_ROWS) {
       queries[i] = q_run::read_if<float>(feature < DEPTH, q + q_of(batch, query_of(i), head_of(i), feature));
     }
-    // The parts share the keys that there are now, and not the cache's whole capacity.
-    const Sequence sequence = SEQUENCE(batch);
-    const Index all_start = sequence.first_key(query_of(0));
-    const Index all_end = sequence.end_of_keys(query_of(BLOCK_ROWS - 1));
-    const Index share = (all_end - all_start + PARTS * TEAMS - 1) / (PARTS * TEAMS) * TEAMS;
-    const Index start = all_start + part * share, end = smaller(start + share, all_end);
+    const Share share = share_of(sequence);
+    const Index end = share.end;
+    const auto read_round = [&](Index round_start) {
+      Round round;
+      SE_UNROLLED(j, KEYS_AT_ONCE) {
+        const Index key = round_start + j * TEAMS + team;
+        round.keys[j] = k_run::fetch_if(key < end && feature < DEPTH, k + k_of(batch, key, group, feature));
+        round.values[j] = v_run::fetch_if(key < end && feature < WIDTH, v + v_of(batch, key, group, feature));
+      }
+      return round;
+    };
 
     Running rows[BLOCK_ROWS];
-    for (Index round_start = start; round_start < end; round_start += TEAMS * KEYS_AT_ONCE) {
+    Round next = read_round(share.start);
+    STAMP(2);
+#pragma unroll 1
+    for (Index round_start = share.start; round_start < end; round_start += ROUND_KEYS) {
       const auto key_of = [&](Index j) { return round_start + j * TEAMS + team; };
-      Packed<k_t, LANES> keys[KEYS_AT_ONCE], values[KEYS_AT_ONCE];
-      SE_UNROLLED(j, KEYS_AT_ONCE) {
-        keys[j] = k_run::fetch_if(key_of(j) < end && feature < DEPTH, k + k_of(batch, key_of(j), group, feature));
-      }
-      SE_UNROLLED(j, KEYS_AT_ONCE) {
-        values[j] = v_run::fetch_if(key_of(j) < end && feature < WIDTH, v + v_of(batch, key_of(j), group, feature));
-      }
-      SE_UNROLLED(j, KEYS_AT_ONCE) {
-        const Index next = key_of(KEYS_AT_ONCE + j);
-        if (next < end && feature < DEPTH) prefetch(k + k_of(batch, next, group, feature));
-        if (next < end && feature < WIDTH) prefetch(v + v_of(batch, next, group, feature));
-      }
+      const Round round = next;
+      next = read_round(round_start + ROUND_KEYS);
+      prefetch_round(round_start + ROUNDS_AHEAD * ROUND_KEYS, end);
 
       float weights[BLOCK_ROWS][KEYS_AT_ONCE];
       SE_UNROLLED(j, KEYS_AT_ONCE) {
-        const Piece key = widened<float>(keys[j]);
+        const Piece key = widened<float>(round.keys[j]);
         SE_UNROLLED(i, BLOCK_ROWS) {
           float product = 0;
           SE_UNROLLED(lane, LANES) product += queries[i].at[lane] * key.at[lane];
@@ -99,11 +128,12 @@ KERNEL {
         }
       }
       SE_UNROLLED(j, KEYS_AT_ONCE) {
-        const Piece value = widened<float>(values[j]);
+        const Piece value = widened<float>(round.values[j]);
         SE_UNROLLED(i, BLOCK_ROWS) SE_UNROLLED(lane, LANES) rows[i].sums.at[lane] += weights[i][j] * value.at[lane];
       }
     }
 
+    STAMP(3);
     __syncthreads();  // The last block's results have been read.
     const int wave = threadIdx.x / SE_WAVE;
     SE_UNROLLED(i, BLOCK_ROWS) {
@@ -117,6 +147,7 @@ KERNEL {
     }
     __syncthreads();
 
+    STAMP(4);
     for (Index item = threadIdx.x; item < BLOCK_ROWS * WIDTH; item += THREADS) {
       const Index i = item / WIDTH, column = item % WIDTH;
       if (first_row + i >= ROWS) break;

@@ -19,11 +19,12 @@ const MAX_BLOCK_ROWS: usize = 8;
 const MAX_BLOCK_RESULTS: usize = 1024;
 /// The smallest wave. A team has to fit in one.
 const MAX_TEAM: usize = 32;
-const KEYS_AT_ONCE: usize = 4;
+const KEYS_AT_ONCE: usize = 2;
+const ROUNDS_AHEAD: usize = 3;
 /// The blocks that run on one compute unit at a time.
 const BLOCKS_OF_UNIT: usize = 2;
 /// One block gets through this many rounds of keys in the time that merging parts takes.
-const ROUNDS_PER_MERGE: usize = 3;
+const ROUNDS_PER_MERGE: usize = 4;
 
 /// One way to run `split_attention.cu`. The fields have the names of its macros.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,11 +51,14 @@ impl KeySplit {
         let max_block_rows = MAX_BLOCK_ROWS.min(MAX_BLOCK_RESULTS / (team * lanes));
         let block_rows = rows.div_ceil(rows.div_ceil(max_block_rows));
         let whole = Self { lanes, team, block_rows, parts: 1 };
-        let rounds = op.keys.div_ceil(THREADS / team * KEYS_AT_ONCE);
+        let rounds = op.keys.div_ceil(THREADS / team * super::knob("ATT_KEYS", KEYS_AT_ONCE));
         let room = (super::knob("ATT_BLOCKS", BLOCKS_OF_UNIT) * gpu.compute_units
             / whole.blocks(op))
         .max(1);
         let parts = room.min(rounds);
+        if super::knob("ATT_PARTS", 0) > 0 {
+            return vec![Self { parts: super::knob("ATT_PARTS", 0), ..whole }; 2];
+        }
         let mut choices = if rounds <= ROUNDS_PER_MERGE {
             vec![1, parts]
         } else {
@@ -86,6 +90,8 @@ impl Planner<'_> {
 
         let mut source = Source::new("split_attention", BODY, f32_arithmetic(q.dtype)?);
         source.blocks = split.blocks(op);
+        source.resident_blocks = (split.block_rows <= MAX_BLOCK_ROWS / 2).then_some(BLOCKS_OF_UNIT);
+        source.waits_itself = true;
         for (name, tensor) in [("q", &q), ("k", &k), ("v", &v)] {
             source.pointer(name, Some(tensor)).run(name, tensor, split.lanes);
         }
@@ -94,13 +100,15 @@ impl Planner<'_> {
             .pointer("partials", partials.as_ref())
             .attention(op)
             .argument("PARTS", split.parts)
-            .allow_index(op.keys + (split.parts + 2 * KEYS_AT_ONCE) * THREADS)
+            .allow_index(op.keys + (split.parts + (ROUNDS_AHEAD + 1) * KEYS_AT_ONCE) * THREADS)
             .sizes(&[("PARTIAL_SIZE", partial_size)])
             .flag("IS_ONE_QUERY", op.queries == 1)
             .define("LANES", split.lanes)
             .define("TEAM", split.team)
             .define("BLOCK_ROWS", split.block_rows)
-            .define("KEYS_AT_ONCE", KEYS_AT_ONCE);
+            .define("KEYS_AT_ONCE", super::knob("ATT_KEYS", KEYS_AT_ONCE))
+            .define("ROUNDS_AHEAD", super::knob("ATT_AHEAD", ROUNDS_AHEAD))
+            .define("X_EARLY", super::knob("ATT_EARLY", 1));
         self.launch(source)?;
         let Some(partials) = partials else { return Ok(()) };
 

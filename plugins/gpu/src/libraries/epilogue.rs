@@ -1,6 +1,5 @@
 //! What follows a product: an addend, a bias and an activation.
 
-use stream_executor_sdk::expr::Unary;
 use stream_executor_sdk::ops::Activation;
 use stream_executor_sdk::{DType, Operand, Result};
 
@@ -91,7 +90,6 @@ impl UnfusedEpilogue<'_> {
             text += " + bias";
             inputs.push(("bias", bias));
         }
-        let function = self.activation.map_or("", |activation| Unary::from(activation).name());
-        planner.assign(&self.out.into(), &format!("{function}({text})"), &inputs)
+        planner.assign_activated(&self.out.into(), &text, &inputs, self.activation)
     }
 }

@@ -32,6 +32,9 @@ const WIDE: &str = "+f32";
 /// The scatter that applies the updates of equal indices in order.
 const ORDERED: &str = "portable-ordered";
 
+/// How many algorithms are timed of a kind that seldom wins.
+const MAX_UNLIKELY_CANDIDATES: usize = 2;
+
 /// Names for the first `count` choices of a library that ranks its kernels: `name`, `name#2`, ..
 pub fn variants(name: &str, count: usize) -> Vec<String> {
     let later = (2..=count).map(|place| format!("{name}#{place}"));
@@ -72,6 +75,14 @@ struct Candidates {
 impl Candidates {
     fn add(&mut self, is_ahead: bool, algorithms: impl IntoIterator<Item = Algorithm>) {
         if is_ahead { self.ahead.extend(algorithms) } else { self.behind.extend(algorithms) }
+    }
+
+    /// Makes last resorts of all but the first `count`.
+    fn time_only(&mut self, count: usize) {
+        let all = self.ahead.iter_mut().chain(&mut self.behind);
+        for algorithm in all.filter(|it| !it.is_last_resort).skip(count) {
+            algorithm.is_last_resort = true;
+        }
     }
 }
 
@@ -210,7 +221,7 @@ impl Library for GpuLibrary {
         }
         Schema::require_in_library(self.kind, &descriptor.op)?;
         let problem = Problem::parse(descriptor)?;
-        let from_vendor = match (&problem.op, &self.vendor) {
+        let mut from_vendor = match (&problem.op, &self.vendor) {
             (Op::Gemm(op), VendorLibrary::Blas(blas)) => gemm::algorithms(&**blas, op),
             (Op::Conv(op), VendorLibrary::Dnn(dnn)) => {
                 self.context.enter(|| conv::algorithms(&**dnn, op))?
@@ -232,6 +243,9 @@ impl Library for GpuLibrary {
         let has_vendor_call = from_vendor.ahead.iter().any(is_good) && problem.epilogue.is_none();
         if has_vendor_call || !untiled.ahead.is_empty() {
             tiled.truncate(crate::kernels::knob("TILED", 1));
+        }
+        if !untiled.ahead.is_empty() {
+            from_vendor.time_only(MAX_UNLIKELY_CANDIDATES);
         }
         let mut algorithms =
             [untiled.ahead, from_vendor.ahead, tiled, from_vendor.behind, untiled.behind].concat();

@@ -5,10 +5,7 @@ use stream_executor_sdk::{Algorithm, Error, Result};
 
 use super::variant::{Variant, Widening};
 use super::{POINTWISE, is_residual_in_place, needs_explicit_padding, unfused_epilogue};
-use crate::libraries::{Candidates, Dnn, gemm, pointwise, with_suffix};
-
-/// How many two-pass algorithms are timed where two passes seldom win.
-const MAX_UNLIKELY_CANDIDATES: usize = 2;
+use crate::libraries::{Candidates, Dnn, MAX_UNLIKELY_CANDIDATES, gemm, pointwise, with_suffix};
 
 pub(in crate::libraries) fn algorithms(dnn: &dyn Dnn, op: &Conv) -> Result<Candidates> {
     let mut candidates = Candidates::default();
@@ -40,10 +37,7 @@ pub(in crate::libraries) fn algorithms(dnn: &dyn Dnn, op: &Conv) -> Result<Candi
         // leave their tiles narrow.
         let max_timed =
             if can_fuse && is_wide && op.groups == 1 { 0 } else { MAX_UNLIKELY_CANDIDATES };
-        let timed = two_pass.ahead.iter_mut().chain(&mut two_pass.behind);
-        for algorithm in timed.filter(|it| !it.is_last_resort).skip(max_timed) {
-            algorithm.is_last_resort = true;
-        }
+        two_pass.time_only(max_timed);
     }
     let is_ahead = unfused.is_empty() || (!is_wide && dnn.leads_with_a_second_pass());
     candidates.add(is_ahead, two_pass.ahead);
