@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use object::{Object, ObjectSection, ObjectSymbol};
-use stream_executor::DType::{Bf16, F16, F32, F64, I32};
+use stream_executor::DType::{Bf16, F16, F32, F64, I32, U8};
 use stream_executor::{Activation, Program, Tensors};
 
 use crate::programs::Sketch;
@@ -103,6 +103,27 @@ fn wider() -> Program {
     })
 }
 
+/// A decoder's kernels with the most sums, and depthwise convolutions with the most taps.
+fn untiled() -> Program {
+    Sketch::program(|s| {
+        for rows in [1, 8] {
+            let x = s.input(F16, &[rows, 2048]);
+            _ = x.linear(s.input(F16, &[8192, 2048])).emit();
+            _ = x
+                .quantized_matmul(s.input(U8, &[8192, 1024]), s.input(F16, &[8192, 64]), 4, 32)
+                .emit();
+        }
+        let cache = s.input(F16, &[1, 4096, 4, 128]);
+        _ = s.input(F16, &[1, 1, 32, 128]).attention(cache, cache).emit();
+        _ = s
+            .input(F16, &[64, 28, 28, 192])
+            .conv(s.input(F16, &[192, 7, 7, 1]))
+            .groups(192)
+            .pad(3)
+            .emit();
+    })
+}
+
 /// Compiles for `target` every tiling that the tuner is offered.
 fn assert_compiles_well(target: &str, unit: &str) {
     let cache = tempfile::tempdir().unwrap();
@@ -125,6 +146,7 @@ fn assert_compiles_well(target: &str, unit: &str) {
             assert_eq!(kernel.has_matrix_instructions(target), unit != "fma", "{}", kernel.name);
             assert!(kernel.shared_bytes > 0, "{}", kernel.name);
         }
+        compile(untiled());
         let faults: Vec<_> = (compile(wider()).into_iter())
             .filter(|kernel| kernel.scratch_bytes > 0 || kernel.shared_bytes > SHARED_LIMIT)
             .map(|kernel| (kernel.name, kernel.scratch_bytes, kernel.shared_bytes))

@@ -6,6 +6,7 @@
 mod amd_libraries;
 mod code_objects;
 mod custom_calls;
+mod decoding;
 mod discovery;
 mod double;
 mod embedding;
@@ -28,5 +29,6 @@ mod streams;
 mod support;
 mod tiled;
 mod tuning;
+mod untiled;
 #[path = "../walk.rs"]
 mod walk;

@@ -45,7 +45,9 @@ impl Dumps {
 fn random_programs_compute_the_same_with_and_without_each_pass() {
     const PROGRAMS: u64 = 150;
     let device = cpu();
-    let mut rewrites = vec![0; Pass::ALL.len()];
+    // The CPU takes no bundles. `gpu/passes.rs` runs these programs with them.
+    let passes: Vec<_> = Pass::ALL.iter().copied().filter(|&pass| pass != Pass::Bundles).collect();
+    let mut rewrites = vec![0; passes.len()];
     for seed in 0..PROGRAMS {
         let program = random_programs::program(seed);
         let plain = run(&program, &device, &[]);
@@ -58,7 +60,7 @@ fn random_programs_compute_the_same_with_and_without_each_pass() {
         assert_agrees(Pass::ALL);
         let dumps = dumps(&program, &device, Options::default());
         let graphs: Vec<_> = dumps.iter().map(|dump| dump.split_once('\n').unwrap().1).collect();
-        for (index, &pass) in Pass::ALL.iter().enumerate() {
+        for (index, &pass) in passes.iter().enumerate() {
             rewrites[index] += u64::from(graphs[index] != graphs[index + 1]);
             assert_agrees(&[pass]);
             let others: Vec<_> = Pass::ALL.iter().copied().filter(|&it| it != pass).collect();

@@ -232,7 +232,7 @@ mod tests {
         };
         let scope = Scope { inputs: &["a"], rank: 0, integer: dtype.is_integer() };
         let expr = TypedExpr::new(&Expr::parse(&text, scope).ok()?, &[dtype], dtype).ok()?;
-        Some(evaluate(&expr, &[vec![Number::Integer(3)]], &Layout::dense(dtype, []), 0))
+        Some(evaluate(&expr, |_| Number::Integer(3), &Layout::dense(dtype, []), 0))
     }
 
     #[test]

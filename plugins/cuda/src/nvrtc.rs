@@ -82,8 +82,13 @@ pub(crate) fn compiler(capability: c_int) -> Result<Compiler> {
     let nvrtc = api()?;
     match nvrtc.capabilities.iter().filter(|&&known| known <= capability).max() {
         Some(&known) if known == capability => {
-            Ok(Compiler::new(&nvrtc.native, &[&format!("-arch=sm_{known}"), DEFAULT_TO_DEVICE])
-                .concurrent())
+            // The suffix gives the instructions that later GPUs lack, such as `wgmma`.
+            let suffix = if known == 90 { "a" } else { "" };
+            Ok(Compiler::new(
+                &nvrtc.native,
+                &[&format!("-arch=sm_{known}{suffix}"), DEFAULT_TO_DEVICE],
+            )
+            .concurrent())
         }
         // A GPU that is newer than the compiler gets PTX, which its driver finishes.
         Some(older) => {

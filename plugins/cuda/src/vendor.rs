@@ -96,7 +96,11 @@ fn describe(api: &DriverApi, device: c_int) -> Result<Gpu> {
         wave: attribute(driver::CU_DEVICE_ATTRIBUTE_WARP_SIZE)?,
         compute_units: attribute(driver::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
         shared_bytes: attribute(driver::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
-        matrix_unit: (major >= 8).then_some(MatrixUnit::Mma),
+        matrix_unit: match (major, minor) {
+            (9, 0) => Some(MatrixUnit::Wgmma),
+            (8.., _) => Some(MatrixUnit::Mma),
+            _ => None,
+        },
         // Before CUDA 12.3, a graph cannot hold such launches.
         overlaps_launches: major >= 9 && driver::version()? >= 12030,
     })

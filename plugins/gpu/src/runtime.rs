@@ -93,6 +93,8 @@ pub struct Launch {
 pub enum MatrixUnit {
     /// NVIDIA's `mma.sync`, from compute capability 8.0.
     Mma,
+    /// The same, and the `wgmma` that only compute capability 9.0 has.
+    Wgmma,
     /// The MFMA of gfx908, whose `bf16` instruction is half as deep as its successors'.
     MfmaCdna1,
     /// The MFMA of gfx90a to gfx950.

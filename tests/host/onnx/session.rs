@@ -1,5 +1,6 @@
 //! One model at many shapes.
 
+use stream_executor::program::{BufferSpec, Role};
 use stream_executor::{DType, Device, Tensor, Tensors};
 use stream_executor_mock::{CallKind, Fault};
 use stream_executor_onnx::{ImportOptions, Model, Precision, Session, SessionOptions, Signature};
@@ -126,6 +127,29 @@ fn in_16_bits_the_weights_are_narrow_and_the_ports_are_not() {
             let is_port = matches!(&*buffer.name, "x" | "y");
             assert_eq!(buffer.dtype, if is_port { DType::F32 } else { narrow }, "{buffer:?}");
         }
+    }
+}
+
+#[test]
+fn in_16_bits_a_constant_that_is_repeated_for_a_large_batch_widens_nothing() {
+    let nodes = [
+        node("h = MatMul x w"),
+        node("shape = Shape h"),
+        node("tokens = Expand token shape"),
+        node("joined = Concat tokens h").with_int("axis", 0),
+        node("y = Softmax joined"),
+    ];
+    let graph = graph([port("x", FLOAT, "rows 2")], nodes, "y")
+        .holding(floats("w", &[2, 2], &[0.5; 4]))
+        .holding(floats("token", &[1, 2], &[1.0, 2.0]));
+    let model = parse(graph);
+    for rows in [1, 1 << 21] {
+        let options = ImportOptions::default().precision(Precision::F16);
+        let program =
+            model.import(&Signature::new().shape("x", [rows, 2]), &options).unwrap().program;
+        let is_wide =
+            |buffer: &&BufferSpec| buffer.dtype == DType::F32 && buffer.role == Role::Temp;
+        assert_eq!(program.buffers().iter().find(is_wide).map(|it| &it.name), None, "{rows} rows");
     }
 }
 

@@ -123,7 +123,16 @@ mod tests {
         let first = x.softmax();
         let second = first.softmax().matmul(x).emit();
         p.output("y", p.concat(1, &[first, second]).softmax());
-        assert_leaves(p, run, &[]);
+        assert_leaves(
+            p,
+            run,
+            &[
+                "%9 over %4 = softmax(x: %0 `x`) from thunk 0",
+                "%7 = softmax(x: %9) from thunk 1",
+                "%10 over %9 = gemm(a: %7, b: %0 `x`) from thunk 2",
+                "%11 `y` = softmax(x: %10) from thunk 5",
+            ],
+        );
     }
 
     #[test]

@@ -38,8 +38,6 @@ template <int N, class T> SE_DEVICE Packed<T, N> read_once(const T* from) {
   return *(const Packed<T, N>*)from;
 }
 
-template <int N, class T> SE_DEVICE Packed<T, N> read_plain(const T* from) { return *(const Packed<T, N>*)from; }
-
 // Asks for the line of the last cache that holds `address`, without waiting for it.
 SE_DEVICE void prefetch(const void* address) {
 #if __CUDA_ARCH__
@@ -95,8 +93,8 @@ SE_DEVICE f32 quick_reciprocal(f32 x) { return 1 / x; }
 
 constexpr f32 LOG2_E = 1.44269504088896340736f;
 
-// e to the power of `x`, times 2 to the power of `exponent`.
-SE_DEVICE f32 falloff(f32 x, f32 exponent = 0) { return quick_exp2(x * LOG2_E + exponent); }
+// e to the power of `x`.
+SE_DEVICE f32 falloff(f32 x) { return quick_exp2(x * LOG2_E); }
 // What a softmax measures its weights from. Until some score is finite, the peak will not do.
 SE_DEVICE f32 origin_of(f32 peak) { return peak == -infinity() ? 0 : peak; }
 

@@ -51,7 +51,7 @@ impl DepthwiseTiling {
         let tensors: Vec<_> = tensors.into_iter().flatten().map(Tensor::from).collect();
         let max_lanes = longest_run(op.groups, &tensors);
         let mut tilings = Vec::new();
-        for lanes in [8, 4, 2, 1].into_iter().filter(|&it| it <= max_lanes && 4 * it >= max_lanes) {
+        for lanes in [8, 4, 2, 1].into_iter().filter(|&it| it <= max_lanes && 2 * it >= max_lanes) {
             let mut of_lanes = Vec::new();
             for rows in [1, 2, 4, 7] {
                 of_lanes.extend([1, 2, 4, 7, 8].map(|columns| Self { rows, columns, lanes }));
@@ -59,14 +59,12 @@ impl DepthwiseTiling {
             of_lanes.retain(|tiling| tiling.is_unrolled(op));
             of_lanes.sort_by_key(|tiling| tiling.cost(gpu, op));
             // Tilings with the same lanes take similar times.
-            tilings.extend(of_lanes.into_iter().take(super::knob("DW_EACH", 2)));
+            tilings.extend(of_lanes.into_iter().take(MAX_CANDIDATES / 2));
         }
         tilings.sort_by_key(|tiling| tiling.cost(gpu, op));
-        tilings.truncate(super::knob("DW", MAX_CANDIDATES));
         if tilings.is_empty() {
             tilings.push(Self { rows: 1, columns: 1, lanes: max_lanes });
         }
-        tracing::debug!("DW {:?} {:?} {tilings:?}", op.x.shape, op.w.shape);
         tilings
     }
 
@@ -130,7 +128,8 @@ impl Planner<'_> {
         let mut source =
             Source::new("depthwise", include_str!("depthwise.cu"), float_arithmetic(x.dtype)?);
         source.threads = THREADS;
-        source.resident_blocks = Some(super::knob("MINB", 0)).filter(|&it| it > 0);
+        // With few registers, the compiler would wait for a few reads before it starts the next.
+        source.resident_blocks = Some(1);
         // The tiling's lanes divide the channels, so runs that stay within them are no longer.
         source.runs(tiling.lanes, &tensors.each_ref().map(|(name, it)| (*name, it.as_ref())));
         let step = |from_end| {

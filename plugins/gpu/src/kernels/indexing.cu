@@ -1,5 +1,6 @@
 // Any gather or scatter. A thread takes PER_THREAD elements of the list in a row, and LOOK_UPS has a
-// call of `look_up` for each coordinate of an element.
+// call of `look_up` for each coordinate of an element. A gather moves LANES neighbours that share their
+// indices at once.
 
 #if !IS_GATHER && !IS_REPLACING
 template <int BYTES> struct Word { typedef u32 Type; };
@@ -34,7 +35,7 @@ template <class T> static SE_DEVICE void combine_atomically(T* element, Real upd
 
 KERNEL {
   SE_EACH_THREAD(item, COUNT / PER_THREAD) {
-    for (Index position = item * PER_THREAD; position < (item + 1) * PER_THREAD; ++position) {
+    for (Index position = item * PER_THREAD; position < (item + 1) * PER_THREAD; position += LANES) {
       table_t* element = table + table_at(position);
       bool is_in_range = true;
       const auto look_up = [&](Index step, i64 size, i64 stride) {
@@ -46,7 +47,8 @@ KERNEL {
       LOOK_UPS
       list_t& in_list = list[list_at(position)];
 #if IS_GATHER
-      in_list = *element;
+      typedef Packed<table_t, LANES> Run;
+      *(Run*)&in_list = *(const Run*)element;
 #elif IS_REPLACING
       if (is_in_range) *element = in_list;
 #elif IS_ATOMIC

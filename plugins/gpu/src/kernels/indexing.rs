@@ -3,6 +3,7 @@
 use stream_executor_sdk::ops::{Gather, Indexing, Scatter, ScatterMode};
 use stream_executor_sdk::{DType, Layout, Operand, Result};
 
+use super::source::{is_packed, longest_run};
 use super::{Planner, Source};
 use crate::pipeline::Tensor;
 
@@ -68,7 +69,9 @@ impl Planner<'_> {
         let indices = Tensor::from(&op.indices);
         let in_table = along_list(table, op.table_strides(table));
         let in_indices = along_list(&indices, op.index_strides.clone());
-        let per_thread = if is_ordered { meeting_len.max(1) } else { 1 };
+        let list = list.view(along_list(&list, list.strides.clone()));
+        let lanes = gathered_lanes(op, &list, &table.view(in_table.clone()), &in_indices);
+        let per_thread = if is_ordered { meeting_len.max(1) } else { lanes };
         let mut look_ups = String::new();
         for (coordinate, axis) in op.indexed.clone().enumerate() {
             let step = coordinate * op.coordinate_stride;
@@ -80,7 +83,8 @@ impl Planner<'_> {
             Source::new("indexing", include_str!("indexing.cu"), table.dtype.arithmetic());
         source
             .items(list.len() / per_thread)
-            .tensor("list", &list.view(along_list(&list, list.strides.clone())))
+            .tensor("list", &list)
+            .define("LANES", lanes)
             .pointer("table", Some(table))
             .reads_little_of("table")
             .pointer("indices", Some(&indices))
@@ -105,6 +109,17 @@ impl Planner<'_> {
             );
         self.launch(source)
     }
+}
+
+/// The neighbours that a gather can move as one vector. `table` and `indices` are seen along the list.
+fn gathered_lanes(op: &Indexing, list: &Tensor, table: &Tensor, indices: &Layout) -> usize {
+    let (Some(&width), Some(0), None) = (list.shape.last(), indices.strides.last(), op.scatter)
+    else {
+        return 1;
+    };
+    let steps = op.indexed.clone().fold(width, |bits, axis| bits | op.table.strides[axis]);
+    let lanes = longest_run(steps, [list, table]);
+    if is_packed(list, lanes) && is_packed(table, lanes) { lanes } else { 1 }
 }
 
 /// The kernels of `rows_by_index.cu`.

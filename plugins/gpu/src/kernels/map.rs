@@ -68,13 +68,14 @@ fn kernel(
     out: &Tensor,
     activation: Option<Activation>,
 ) -> Result<Source> {
+    // An input that has no such runs is read one element at a time. Only a narrow one makes the runs
+    // longer than a vector of the result.
     let read = inputs.iter().enumerate().filter(|&(place, _)| reads(expr, place));
-    let lanes = longest_run(out.len(), read.map(|(_, input)| input).chain([out]));
+    let common = longest_run(out.len(), read.map(|(_, input)| input).chain([out]));
+    let lanes = common.max(longest_run(out.len(), [out]));
     let mut source = source(expr, inputs, &[], out, lanes)?;
     source.flag("IS_KERNEL", true).tensor("out", out).run("out", out, lanes);
-    source
-        .activation(activation, out.dtype)?
-        .flag("REVERSE", activation.is_some() && super::knob("REVERSE", 0) == 1);
+    source.activation(activation, out.dtype)?.flag("FOLLOWS_PRODUCT", activation.is_some());
     source.argument("COUNT", out.len()).items(out.len() / lanes);
     Ok(source)
 }

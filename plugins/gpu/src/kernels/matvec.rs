@@ -162,19 +162,13 @@ impl Matvec {
             if shares.blocks(self) < wanted_blocks {
                 shares.team = THREADS / 2;
             }
-            shares.team = knob("MV_TEAM", shares.team);
             let max_lanes = (self.k / shares.team).clamp(1, VECTORS_IN_FLIGHT / halves / 2);
             shares.lanes = 1 << (self.k | (1 << max_lanes.ilog2())).trailing_zeros();
             return shares;
         }
 
-        // More columns share the work on each input, which matters with many rows or small weights.
-        let is_few = self.rows <= 2;
-        let slots = if self.quantized.is_some() == is_few {
-            knob("MV_WIDE", 8)
-        } else {
-            knob("MV_NARROW", 4)
-        };
+        // The columns share the work on each input. Quantized weights need twice the sums.
+        let slots = if self.quantized.is_some() && self.rows > 2 { 4 } else { knob("MV_WIDE", 8) };
         let pieces = self.k / lanes;
         let mut shares = Shares {
             is_across: false,
@@ -230,11 +224,15 @@ impl Planner<'_> {
         let vectors = shares.halves * if shares.is_across { shares.lanes } else { shares.columns };
         let rounds = (k / shares.lanes).div_ceil(shares.team);
         source.blocks = shares.blocks(product);
+        // A few blocks cannot make up for waits with their number, and have the registers to spare.
+        let is_alone = rows <= 2 && source.blocks <= 2 * self.gpu().compute_units;
+        let in_flight = match product.quantized {
+            None if is_alone => knob("MV_ALONE", 3) * VECTORS_IN_FLIGHT,
+            Some(_) if rows == 1 => 2 * VECTORS_IN_FLIGHT,
+            _ => knob("MV_VECTORS", VECTORS_IN_FLIGHT),
+        };
         source.waits_itself = true;
         let is_constant = source.tensors().chain([w]).all(|tensor| tensor.is_constant);
-        if knob("NO_CS", 0) == 1 {
-            source.define("read_once", "read_plain");
-        }
         source
             .include("norm", product.norm.as_ref().map(Source::norm_prologue).transpose()?)
             .tensor("a", a)
@@ -250,7 +248,7 @@ impl Planner<'_> {
             .define("COLUMNS", shares.columns)
             .define("HALVES", shares.halves)
             .define("TEAM", shares.team)
-            .define("AHEAD", (knob("MV_VECTORS", VECTORS_IN_FLIGHT) / vectors).clamp(1, rounds))
+            .define("AHEAD", (in_flight / vectors).clamp(1, rounds))
             .real("ALPHA", product.alpha)
             .real("BETA", product.beta)
             .activation(product.activation, out.dtype)?

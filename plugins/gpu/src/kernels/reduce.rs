@@ -9,6 +9,8 @@ use crate::pipeline::Tensor;
 
 /// A few times as many blocks as a large GPU runs at once.
 const ENOUGH_BLOCKS: usize = 4096;
+/// About as many blocks as a large GPU has compute units.
+const FEW_BLOCKS: usize = 128;
 /// The reads that a thread should have, to keep several in flight.
 const READS_PER_THREAD: usize = 8;
 
@@ -109,7 +111,9 @@ impl Launch<'_> {
             .define("IDENTITY", identity);
         source.tensor("found", found.map(|found| in_order(found, own)).as_ref());
         let parts = (ENOUGH_BLOCKS / source.blocks).min(steps / (2 * READS_PER_THREAD * team));
-        Ok((source, parts.max(1)))
+        // Once there is a second launch, a few blocks would only wait for one read after another.
+        let quick_parts = (FEW_BLOCKS / source.blocks).min(steps / (2 * team));
+        Ok((source, if parts > 1 { parts.max(quick_parts) } else { 1 }))
     }
 }
 

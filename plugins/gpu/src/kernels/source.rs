@@ -15,7 +15,7 @@ use crate::pipeline::Tensor;
 pub(super) const THREADS: usize = 256;
 /// How much of a constant is fetched ahead of its launch. It lasts for the gap between two kernels, and
 /// the shares of several kernels fit a GPU's last cache together.
-const MAX_PREFETCHED_BYTES: usize = 8 << 20;
+const MAX_PREFETCHED_BYTES: usize = 3 << 20;
 
 /// A kernel with most of its shapes and strides as constants, so that its index arithmetic folds.
 /// The sizes that vary with a batch or a sequence are [arguments](Self::argument).
@@ -358,8 +358,13 @@ impl Source {
             statements += &format!("kernel.{path} = size{number};\n");
         }
         let parameters = [parameters, prefetch_parameters].concat().join(", ");
+        let late = super::knob("LATE", 0) == 1 && !self.waits_itself;
+        let early = if late { "" } else { "let_next_launch_start();" };
         if !self.waits_itself {
             statements += "wait_for_earlier_launch(); STAMP(1);\n";
+            if late {
+                statements += "let_next_launch_start();";
+            }
         }
         let threads = self.threads;
         let resident = self.resident_blocks.map(|blocks| format!(", {blocks}")).unwrap_or_default();
@@ -377,7 +382,7 @@ impl Source {
         };
         let function = format!(
             "extern \"C\" __global__ void __launch_bounds__({threads}{resident}) {entry}({parameters}) {{\n\
-             {pre}let_next_launch_start();\nPart kernel;\n{statements}kernel.run();{post}\n}}\n"
+             {pre}{early}\nPart kernel;\n{statements}kernel.run();{post}\n}}\n"
         );
         // 32-bit arithmetic is several times faster. Half its range is left for the loops' last
         // step.

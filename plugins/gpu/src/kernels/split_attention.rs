@@ -56,13 +56,10 @@ impl KeySplit {
             / whole.blocks(op))
         .max(1);
         let parts = room.min(rounds);
-        if super::knob("ATT_PARTS", 0) > 0 {
-            return vec![Self { parts: super::knob("ATT_PARTS", 0), ..whole }; 2];
-        }
-        let mut choices = if rounds <= ROUNDS_PER_MERGE {
-            vec![1, parts]
-        } else {
-            vec![parts, if 2 * parts <= room { 2 * parts } else { parts.div_ceil(2) }]
+        let mut choices = match rounds {
+            ..=ROUNDS_PER_MERGE => vec![1, parts],
+            _ if rounds <= 2 * ROUNDS_PER_MERGE => vec![parts, 1],
+            _ => vec![parts],
         };
         choices.dedup();
         choices.into_iter().map(|parts| Self { parts, ..whole }).collect()

@@ -236,19 +236,19 @@ impl Library for GpuLibrary {
             _ => Candidates::default(),
         };
         let mut tiled = own::tiled(self.context.gpu(), &problem.op);
-        let untiled = own::untiled(self.context.gpu(), &problem);
+        let special = own::special(self.context.gpu(), &problem);
         // Each tiled candidate costs a compile. Where another call does the whole op well, only the
         // best one is worth that.
         let is_good = |algorithm: &Algorithm| !algorithm.is_last_resort;
         let has_vendor_call = from_vendor.ahead.iter().any(is_good) && problem.epilogue.is_none();
-        if has_vendor_call || !untiled.ahead.is_empty() {
+        if has_vendor_call || !special.ahead.is_empty() {
             tiled.truncate(crate::kernels::knob("TILED", 1));
         }
-        if !untiled.ahead.is_empty() {
+        if !special.ahead.is_empty() {
             from_vendor.time_only(MAX_UNLIKELY_CANDIDATES);
         }
         let mut algorithms =
-            [untiled.ahead, from_vendor.ahead, tiled, from_vendor.behind, untiled.behind].concat();
+            [special.ahead, from_vendor.ahead, tiled, from_vendor.behind, special.behind].concat();
         algorithms.sort_by_key(|algorithm| algorithm.is_last_resort);
         if algorithms.iter().all(|algorithm| algorithm.name != PORTABLE) {
             algorithms.push(Algorithm::last_resort(PORTABLE));

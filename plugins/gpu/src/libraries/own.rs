@@ -116,8 +116,8 @@ fn numbered(name: &str, count: usize) -> Vec<Algorithm> {
     variants(name, count).into_iter().take(count).map(Algorithm::from).collect()
 }
 
-/// The kernels for problems that suit no tiles, by their place around all other algorithms.
-pub(super) fn untiled(gpu: &Gpu, problem: &Problem) -> Candidates {
+/// The kernels for special problems, by their place around all other algorithms.
+pub(super) fn special(gpu: &Gpu, problem: &Problem) -> Candidates {
     let mut candidates = Candidates::default();
     if let Some(product) = matvec_of(problem) {
         // Its code depends on the rows, so a first choice for several would be compiled for each count.
@@ -135,6 +135,10 @@ pub(super) fn untiled(gpu: &Gpu, problem: &Problem) -> Candidates {
             let is_ahead =
                 splits.first().is_some_and(|it| op.queries == 1 && it.reads_cache_once(op));
             candidates.add(is_ahead, numbered(SPLIT, splits.len()));
+            if let Some(unit) = unit_for(gpu, &problem.op).and_then(Unit::in_warpgroups) {
+                let tilings = AttentionTiling::ranked(&unit, op).len();
+                candidates.add(false, numbered(&name_of(&unit), tilings));
+            }
         }
         _ => {}
     }
@@ -165,8 +169,11 @@ pub(super) fn plan(planner: &mut Planner<'_>, problem: &Problem, algorithm: &str
         _ => {}
     }
 
+    let plain = unit_for(gpu, &problem.op);
+    let is_attention = matches!(problem.op, Op::Attention(_));
+    let grouped = plain.and_then(Unit::in_warpgroups).filter(|_| is_attention);
     let unit =
-        unit_for(gpu, &problem.op).filter(|unit| name_of(unit) == name).ok_or_else(absent)?;
+        plain.into_iter().chain(grouped).find(|unit| name_of(unit) == name).ok_or_else(absent)?;
     let products = match &problem.op {
         Op::Attention(op) => {
             let tiling = *AttentionTiling::ranked(&unit, op).get(index).ok_or_else(absent)?;

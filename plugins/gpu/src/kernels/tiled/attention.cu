@@ -4,6 +4,9 @@
 //
 // A row is one head of one query. The heads of a group are neighbouring rows, so they share the reads
 // of its keys and values.
+//
+// With several STAGES, the keys and values of that many steps are in shared memory at once. With one, the
+// values are read while the keys are in use, and the next keys while the values are.
 
 constexpr Index GROUP_HEADS = HEADS / GROUPS;
 constexpr Index COLUMN_BLOCKS = (WIDTH + BLOCK_COLUMNS - 1) / BLOCK_COLUMNS;
@@ -12,9 +15,19 @@ constexpr int WAVE_ROWS = BLOCK_ROWS / (THREADS / SE_WAVE);
 constexpr int ROW_TILES = WAVE_ROWS / SIDE, KEY_TILES = BLOCK_KEYS / SIDE, COLUMN_TILES = BLOCK_COLUMNS / SIDE;
 
 typedef FactorPanel<Unit, q_t, BLOCK_ROWS, PADDED_DEPTH, false, PADDING> QueryPanel;
+#if HAS_WARPGROUPS
+typedef SwizzledPanel<k_t, BLOCK_KEYS, PADDED_DEPTH, false> KeyPanel;
+typedef SwizzledPanel<v_t, BLOCK_COLUMNS, BLOCK_KEYS, true> ValuePanel;
+#else
 typedef FactorPanel<Unit, k_t, BLOCK_KEYS, PADDED_DEPTH, false, PADDING> KeyPanel;
 typedef FactorPanel<Unit, v_t, BLOCK_COLUMNS, BLOCK_KEYS, true, PADDING> ValuePanel;
-static_assert(QueryPanel::BYTES + KeyPanel::BYTES + ValuePanel::BYTES <= SHARED_BYTES);
+#endif
+constexpr int STAGE_BYTES = KeyPanel::BYTES + ValuePanel::BYTES;
+static_assert(STAGES * STAGE_BYTES + QueryPanel::BYTES <= SHARED_BYTES);
+
+// A positive scale that nothing follows can wait for the exponential, which multiplies anyway.
+constexpr bool IS_SCALED_LATE = !HAS_mask && SOFTCAP == 0 && (float)SCALE > 0x1p-20f && (float)SCALE <= 1;
+constexpr float EXPONENT_FACTOR = (IS_SCALED_LATE ? (float)SCALE : 1) * LOG2_E;
 
 // Weights are rounded to the type of the values, and gfx90a takes a subnormal f16 for 0. So in f16 they
 // are all larger by this power of two, which cancels when the result is divided by their total.
@@ -37,17 +50,38 @@ struct RunningSoftmax {
     highest = across_row<Unit>(highest, largest);
 
     const float shift = origin_of(highest);
-    const float decay = falloff(peak - shift);
+    const float decay = quick_exp2((peak - shift) * EXPONENT_FACTOR);
     peak = highest;
     total *= decay;
     SE_UNROLLED(n, KEY_TILES) SE_UNROLLED(j, Unit::COLUMNS) {
-      const float weight = falloff(scores[n].at[first + j] - shift, WEIGHT_EXPONENT);
+      const float weight = quick_exp2((scores[n].at[first + j] - shift) * EXPONENT_FACTOR + WEIGHT_EXPONENT);
       scores[n].at[first + j] = weight;
       total += weight;
     }
     SE_UNROLLED(n, COLUMN_TILES) SE_UNROLLED(j, Unit::COLUMNS) results[n].at[first + j] *= decay;
   }
 };
+
+#if HAS_WARPGROUPS
+static SE_DEVICE void multiply_keys(Unit::Tile (&scores)[ROW_TILES][KEY_TILES], QueryPanel queries, int wave_row,
+                                    KeyPanel keys) {
+  Unit::Left rows[ROW_TILES][PADDED_DEPTH / SIDE];
+  SE_UNROLLED(m, ROW_TILES) SE_UNROLLED(k, PADDED_DEPTH / SIDE) rows[m][k] = Unit::left(queries, wave_row + m * SIDE, k * SIDE);
+  Unit::multiply_panel<false>(scores, rows, keys);
+}
+
+static SE_DEVICE void add_weighted_values(Unit::Tile (&results)[ROW_TILES][COLUMN_TILES],
+                                          const Unit::Tile (&weights)[ROW_TILES][KEY_TILES], ValuePanel values) {
+  Unit::Left rows[ROW_TILES][KEY_TILES];
+  SE_UNROLLED(m, ROW_TILES) SE_UNROLLED(tile, KEY_TILES) rows[m][tile] = Unit::left_of(weights[m][tile], 0);
+  Unit::multiply_panel<true>(results, rows, values);
+}
+#else
+static SE_DEVICE void multiply_keys(Unit::Tile (&scores)[ROW_TILES][KEY_TILES], QueryPanel queries, int wave_row,
+                                    KeyPanel keys) {
+  SE_UNROLLED(m, ROW_TILES) SE_UNROLLED(n, KEY_TILES) scores[m][n] = Unit::Tile{};
+  multiply_panels<Unit>(scores, queries, wave_row, keys, 0);
+}
 
 static SE_DEVICE void add_weighted_values(Unit::Tile (&results)[ROW_TILES][COLUMN_TILES],
                                           const Unit::Tile (&weights)[ROW_TILES][KEY_TILES], ValuePanel values) {
@@ -61,13 +95,14 @@ static SE_DEVICE void add_weighted_values(Unit::Tile (&results)[ROW_TILES][COLUM
     if (Unit::DEPTH < SIDE) keep_order();
   }
 }
+#endif
 
 KERNEL {
   const Index ROWS = QUERIES * GROUP_HEADS, ROW_BLOCKS = (ROWS + BLOCK_ROWS - 1) / BLOCK_ROWS;
   SE_SHARED_MEMORY(shared, SHARED_BYTES);
-  const QueryPanel queries = {shared};
-  const KeyPanel keys = {shared + QueryPanel::BYTES};
-  const ValuePanel values = {shared + QueryPanel::BYTES + KeyPanel::BYTES};
+  const QueryPanel queries = {shared + STAGES * STAGE_BYTES};
+  const auto keys_of = [&](unsigned step) { return KeyPanel{shared + step % STAGES * STAGE_BYTES}; };
+  const auto values_of = [&](unsigned step) { return ValuePanel{keys_of(step).memory + KeyPanel::BYTES}; };
   const int wave_row = threadIdx.x / SE_WAVE * WAVE_ROWS;
 
   SE_EACH_TILE(block, BATCH * ROW_BLOCKS * GROUPS * COLUMN_BLOCKS) {
@@ -103,21 +138,42 @@ KERNEL {
     PanelCopy<QueryPanel, false, Q_VECTOR, THREADS, true> query_copy;
     PanelCopy<KeyPanel, false, K_VECTOR, THREADS, true> key_copy;
     PanelCopy<ValuePanel, true, V_VECTOR, THREADS, true> value_copy;
+    const auto copy_stage = [&](unsigned step) {
+      const Index first_key = start + step * BLOCK_KEYS;
+      if (first_key < end) {
+        key_copy.start(keys_of(step), k, locate_keys(first_key));
+        value_copy.start(values_of(step), v, locate_values(first_key));
+        key_copy.finish(keys_of(step), k, locate_keys(first_key));
+        value_copy.finish(values_of(step), v, locate_values(first_key));
+      }
+      commit_copies();
+    };
     query_copy.start(queries, q, locate_query);
-    key_copy.start(keys, k, locate_keys(start));
-    commit_copies();
+    if (STAGES == 1) {
+      key_copy.start(keys_of(0), k, locate_keys(start));
+      commit_copies();
+    }
+    SE_UNROLLED(step, STAGES - 1) copy_stage(step);
     query_copy.finish(queries, q, locate_query);
 
     RunningSoftmax softmaxes[ROW_TILES][Unit::ROWS];
     Unit::Tile results[ROW_TILES][COLUMN_TILES] = {};
-    // The values are read while the keys are in use, and the next keys while the values are.
 #pragma unroll 1
-    for (Index first_key = start; first_key < end; first_key += BLOCK_KEYS) {
-      key_copy.finish(keys, k, locate_keys(first_key));
-      wait_for_copies<0>();
+    for (Index step = 0, first_key = start; first_key < end; ++step, first_key += BLOCK_KEYS) {
+      const KeyPanel keys = keys_of(step);
+      const ValuePanel values = values_of(step);
+      if (STAGES == 1) key_copy.finish(keys, k, locate_keys(first_key));
+      wait_for_copies<(STAGES > 1 ? STAGES - 2 : 0)>();
+#if HAS_WARPGROUPS
+      Unit::publish();
+#endif
       __syncthreads();  // The keys are whole, and the last values have been used.
-      value_copy.start(values, v, locate_values(first_key));
-      commit_copies();
+      if (STAGES == 1) {
+        value_copy.start(values, v, locate_values(first_key));
+        commit_copies();
+      } else {
+        copy_stage(step + STAGES - 1);
+      }
 
 #if HAS_mask
       const auto mask_at = [&](int m, int i, int n, int j) {
@@ -132,17 +188,19 @@ KERNEL {
       }
 #endif
 
-      Unit::Tile scores[ROW_TILES][KEY_TILES] = {};
-      multiply_panels<Unit>(scores, queries, wave_row, keys, 0);
+      Unit::Tile scores[ROW_TILES][KEY_TILES];
+      multiply_keys(scores, queries, wave_row, keys);
 
-      value_copy.finish(values, v, locate_values(first_key));
-      wait_for_copies<0>();
-      __syncthreads();  // The values are whole, and the keys have been used.
-      key_copy.start(keys, k, locate_keys(first_key + BLOCK_KEYS));
-      commit_copies();
+      if (STAGES == 1) {
+        value_copy.finish(values, v, locate_values(first_key));
+        wait_for_copies<0>();
+        __syncthreads();  // The values are whole, and the keys have been used.
+        key_copy.start(keys, k, locate_keys(first_key + BLOCK_KEYS));
+        commit_copies();
+      }
 
       SE_UNROLLED(m, ROW_TILES) SE_UNROLLED(n, KEY_TILES) SE_UNROLLED(e, Unit::ROWS * Unit::COLUMNS) {
-        scores[m][n].at[e] = score_of(scores[m][n].at[e]);
+        if (!IS_SCALED_LATE) scores[m][n].at[e] = score_of(scores[m][n].at[e]);
       }
 #if HAS_mask
       SE_UNROLLED(m, ROW_TILES) SE_UNROLLED(i, Unit::ROWS) SE_UNROLLED(n, KEY_TILES) SE_UNROLLED(j, Unit::COLUMNS) {

@@ -19,6 +19,11 @@ const MAX_COLUMNS: usize = 256;
 /// The most registers for sums and held copies together, beside the larger fragments of
 /// multiply-adds.
 const MAX_FMA_REGISTERS: usize = 112;
+/// The lines of a right factor that one instruction of a warpgroup takes, and the elements in a row of
+/// its panel.
+const WARPGROUP_SIDE: usize = 64;
+/// The most features of a head for warpgroups, which keep their queries in registers too.
+const MAX_WARPGROUP_DEPTH: usize = 128;
 /// The scores that a compute unit turns into weights in a cycle.
 const SOFTMAX_RATE: f64 = 12.0;
 /// The results that can be rescaled in the time that one weight takes.
@@ -33,10 +38,11 @@ pub(crate) struct AttentionTiling {
     wave_rows: usize,
     block_keys: usize,
     block_columns: usize,
+    stages: usize,
 }
 
-fn padded_depth(op: &Attention) -> usize {
-    op.depth.next_multiple_of(SIDE)
+fn padded_depth(unit: &Unit<'_>, op: &Attention) -> usize {
+    op.depth.next_multiple_of(if unit.has_warpgroups() { WARPGROUP_SIDE } else { SIDE })
 }
 
 /// Whether it has a mask that is the same for every head and query of a sequence.
@@ -64,10 +70,13 @@ impl AttentionTiling {
         if op.depth > MAX_DEPTH {
             return Vec::new();
         }
+        if unit.has_warpgroups() {
+            return Self::of_warpgroups(unit, op);
+        }
         let fits = |tiling: &Self| {
             let threads = tiling.waves * unit.gpu.wave;
             // The keys and the values are never held at the same time.
-            let copied = tiling.block_keys * padded_depth(op).max(tiling.block_columns);
+            let copied = tiling.block_keys * padded_depth(unit, op).max(tiling.block_columns);
             let copy_registers = unit.copy_registers(copied, threads);
             threads <= MAX_THREADS
                 && (copy_registers <= MAX_COPY_REGISTERS || tiling.block_keys == SIDE)
@@ -87,7 +96,13 @@ impl AttentionTiling {
                     for parts in [1, 2, 4] {
                         let columns = op.width.min(MAX_COLUMNS).div_ceil(parts);
                         let block_columns = columns.next_multiple_of(SIDE);
-                        of_shape.push(Self { waves, wave_rows, block_keys, block_columns });
+                        of_shape.push(Self {
+                            waves,
+                            wave_rows,
+                            block_keys,
+                            block_columns,
+                            stages: 1,
+                        });
                     }
                 }
                 of_shape.retain(fits);
@@ -96,6 +111,31 @@ impl AttentionTiling {
         }
         let typical = with_typical_length(unit, op);
         estimate::rank(shapes, |tiling| tiling.cycles(unit, &typical))
+    }
+
+    fn of_warpgroups(unit: &Unit<'_>, op: &Attention) -> Vec<Self> {
+        if op.depth.max(op.width) > MAX_WARPGROUP_DEPTH || rows_of_group(op) < WARPGROUP_SIDE {
+            return Vec::new();
+        }
+        let block_columns = op.width.next_multiple_of(WARPGROUP_SIDE);
+        let tiling = |waves, wave_rows, block_keys, stages| Self {
+            waves,
+            wave_rows,
+            block_keys,
+            block_columns,
+            stages,
+        };
+        let mut tilings = vec![
+            tiling(8, SIDE, 64, 3),
+            tiling(4, SIDE, 64, 2),
+            tiling(4, 2 * SIDE, 64, 3),
+            tiling(8, SIDE, 128, 2),
+            tiling(4, SIDE, 128, 2),
+            tiling(8, 2 * SIDE, 64, 3),
+            tiling(8, SIDE, 64, 2),
+        ];
+        tilings.retain(|tiling| tiling.sum_registers(unit) <= 128);
+        tilings
     }
 
     fn block_rows(&self) -> usize {
@@ -113,20 +153,29 @@ impl AttentionTiling {
     }
 
     fn shared_bytes(&self, unit: &Unit<'_>, op: &Attention) -> usize {
+        if unit.has_warpgroups() {
+            let stage = self.block_keys * (padded_depth(unit, op) + self.block_columns);
+            let queries = unit.panel_bytes(self.block_rows(), padded_depth(unit, op), false);
+            return self.stages * stage * unit.dtype.size() + queries;
+        }
         let queries_and_keys = self.block_rows() + self.block_keys;
-        unit.panel_bytes(queries_and_keys, padded_depth(op), false)
+        unit.panel_bytes(queries_and_keys, padded_depth(unit, op), false)
             + unit.panel_bytes(self.block_columns, self.block_keys, true)
     }
 
     fn cycles(&self, unit: &Unit<'_>, op: &Attention) -> f64 {
-        let scores =
-            estimate::multiply_cycles(unit, self.wave_rows, self.block_keys, padded_depth(op));
+        let scores = estimate::multiply_cycles(
+            unit,
+            self.wave_rows,
+            self.block_keys,
+            padded_depth(unit, op),
+        );
         let sums =
             estimate::multiply_cycles(unit, self.wave_rows, self.block_columns, self.block_keys);
         let weights = self.wave_rows * (self.block_keys + self.block_columns / RESCALES_PER_WEIGHT);
         let computing = self.waves as f64 * (scores + sums + weights as f64 / SOFTMAX_RATE);
         let read_bytes =
-            self.block_keys * (padded_depth(op) + self.block_columns) * unit.dtype.size();
+            self.block_keys * (padded_depth(unit, op) + self.block_columns) * unit.dtype.size();
         let step = computing.hypot(estimate::transfer_cycles(read_bytes));
         // A step waits for memory twice, each time behind half of its work.
         let stall = (2.0 * MEMORY_LATENCY - step).max(0.0) + STEP_LATENCY;
@@ -162,6 +211,10 @@ impl Planner<'_> {
         unit.define_in(&mut source);
         source.threads = tiling.waves * unit.gpu.wave;
         source.blocks = tiling.blocks(op);
+        if unit.has_warpgroups() && tiling.sum_registers(unit) <= 64 {
+            // While one warpgroup waits for its products, three others have weights to compute.
+            source.resident_blocks = Some(16 / tiling.waves);
+        }
         source.share_memory(tiling.shared_bytes(unit, op));
         for (name, operand) in [("q", &op.q), ("k", &op.k), ("v", &op.v), ("out", &op.out)] {
             let tensor = Tensor::from(operand);
@@ -173,7 +226,9 @@ impl Planner<'_> {
         source
             .attention(op)
             .flag("MASK_IS_OF_KEYS", has_mask_of_keys(op))
-            .define("PADDED_DEPTH", padded_depth(op))
+            .flag("HAS_WARPGROUPS", unit.has_warpgroups())
+            .define("STAGES", tiling.stages)
+            .define("PADDED_DEPTH", padded_depth(unit, op))
             .define("BLOCK_ROWS", tiling.block_rows())
             .define("BLOCK_KEYS", tiling.block_keys)
             .define("BLOCK_COLUMNS", tiling.block_columns);

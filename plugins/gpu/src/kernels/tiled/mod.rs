@@ -25,12 +25,14 @@ const MAX_THREADS: usize = 256;
 pub(super) fn header(gpu: &Gpu) -> String {
     let family = match gpu.matrix_unit {
         None => "",
-        Some(MatrixUnit::Mma) => "#define SE_MMA\n",
+        Some(MatrixUnit::Mma | MatrixUnit::Wgmma) => "#define SE_MMA\n",
         Some(MatrixUnit::MfmaCdna1) => "#define SE_MFMA 1\n",
         Some(MatrixUnit::Mfma) => "#define SE_MFMA 2\n",
         Some(MatrixUnit::WmmaGfx11) => "#define SE_WMMA_GFX11\n",
         Some(MatrixUnit::WmmaGfx12) => "#define SE_WMMA_GFX12\n",
     };
     let grid = format!("#define SE_MAX_BLOCKS {}\n", super::MAX_BLOCKS);
-    [family, &grid, include_str!("panel.cu"), include_str!("matrix.cu")].concat()
+    let has_groups = gpu.matrix_unit == Some(MatrixUnit::Wgmma);
+    let warpgroups = if has_groups { include_str!("warpgroup.cu") } else { "" };
+    [family, &grid, include_str!("panel.cu"), include_str!("matrix.cu"), warpgroups].concat()
 }

@@ -4,11 +4,12 @@
 // which the product sums over. It lies "along" if neighbours in memory are neighbours in depth, and
 // "across" if they are neighbouring lines.
 
-// A kernel can declare only 48 KiB on NVIDIA's GPUs, so there the launch asks for the memory.
+// A kernel can declare only 48 KiB on NVIDIA's GPUs, so there the launch asks for the memory. It is
+// aligned for the panels of `warpgroup.cu`.
 #if defined(__HIP__) || defined(__HIPCC_RTC__)
 #define SE_SHARED_MEMORY(name, bytes) __shared__ __attribute__((aligned(16))) unsigned char name[bytes]
 #else
-#define SE_SHARED_MEMORY(name, bytes) extern __shared__ __align__(16) unsigned char name[]
+#define SE_SHARED_MEMORY(name, bytes) extern __shared__ __align__(1024) unsigned char name[]
 #endif
 
 // As SE_EACH_BLOCK, for a constant count. Where the grid covers it, the compiler sees no loop, and so

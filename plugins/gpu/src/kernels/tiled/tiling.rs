@@ -5,10 +5,12 @@ use super::unit::{MAX_COPY_REGISTERS, SIDE};
 use super::{MAX_THREADS, Products, Unit};
 
 /// The rows and the columns of results that a block can take.
-const BLOCK_SHAPES: [[usize; 2]; 12] = [
+const BLOCK_SHAPES: [[usize; 2]; 14] = [
     [256, 128],
     [128, 128],
+    [128, 96],
     [256, 64],
+    [256, 32],
     [128, 64],
     [64, 128],
     [64, 64],
@@ -51,6 +53,7 @@ impl ProductTiling {
             let threads = tiling.waves() * unit.gpu.wave;
             let copied = (tiling.block_rows + tiling.block_columns) * tiling.block_depth;
             threads <= MAX_THREADS
+                && tiling.wave_columns.is_multiple_of(SIDE)
                 && unit.copy_registers(copied, threads) <= MAX_COPY_REGISTERS
                 && tiling.shared_bytes(unit, problem) <= unit.gpu.shared_bytes
         };
@@ -84,7 +87,7 @@ impl ProductTiling {
             block_columns,
             block_depth,
             wave_rows: block_rows.min(MAX_WAVE_SIDE),
-            wave_columns: block_columns.min(MAX_WAVE_SIDE),
+            wave_columns: block_columns / block_columns.div_ceil(MAX_WAVE_SIDE),
             stages: 1,
             splits: all_steps.div_ceil(steps),
             steps,

@@ -13,6 +13,7 @@ pub(super) const SIDE: usize = 16;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Family {
     Mma,
+    Wgmma,
     Mfma,
     Wmma,
     Fma,
@@ -31,21 +32,32 @@ impl<'a> Unit<'a> {
     pub fn new(gpu: &'a Gpu, dtype: DType) -> Option<Self> {
         let family = match dtype {
             DType::F16 | DType::Bf16 => match gpu.matrix_unit {
-                Some(MatrixUnit::Mma) => Family::Mma,
+                Some(MatrixUnit::Mma | MatrixUnit::Wgmma) => Family::Mma,
                 Some(MatrixUnit::MfmaCdna1 | MatrixUnit::Mfma) => Family::Mfma,
                 Some(MatrixUnit::WmmaGfx11 | MatrixUnit::WmmaGfx12) => Family::Wmma,
                 None => Family::Fma,
             },
             DType::F32 => match gpu.matrix_unit {
                 Some(MatrixUnit::MfmaCdna1 | MatrixUnit::Mfma) => Family::Mfma,
-                Some(MatrixUnit::Mma | MatrixUnit::WmmaGfx11 | MatrixUnit::WmmaGfx12) | None => {
-                    Family::Fma
-                }
+                Some(MatrixUnit::Mma | MatrixUnit::Wgmma) => Family::Fma,
+                Some(MatrixUnit::WmmaGfx11 | MatrixUnit::WmmaGfx12) | None => Family::Fma,
             },
             DType::F64 => Family::Fma,
             _ => return None,
         };
         Some(Self { family, gpu, dtype })
+    }
+
+    /// The same unit with its waves in groups of four, if it has such instructions. Only attention uses
+    /// them, since the vendor's products already do.
+    pub fn in_warpgroups(self) -> Option<Self> {
+        let has_them =
+            self.family == Family::Mma && self.gpu.matrix_unit == Some(MatrixUnit::Wgmma);
+        has_them.then_some(Self { family: Family::Wgmma, ..self })
+    }
+
+    pub(super) fn has_warpgroups(&self) -> bool {
+        self.family == Family::Wgmma
     }
 
     /// The unit's part of an algorithm's name.
@@ -57,6 +69,7 @@ impl<'a> Unit<'a> {
     fn template(&self) -> &'static str {
         match self.family {
             Family::Mma => "Mma",
+            Family::Wgmma => "Wgmma",
             Family::Mfma => "Mfma",
             Family::Wmma => "Wmma",
             Family::Fma => "Fma",
@@ -85,7 +98,8 @@ impl<'a> Unit<'a> {
     /// memory belong to different lines.
     pub(super) fn panel_bytes(&self, lines: usize, depth: usize, is_across: bool) -> usize {
         let size = self.dtype.size();
-        let reads_across = matches!(self.family, Family::Mma | Family::Fma) || size == 4;
+        let reads_across =
+            matches!(self.family, Family::Mma | Family::Wgmma | Family::Fma) || size == 4;
         if is_across && reads_across {
             depth * (lines * size + self.padding_bytes())
         } else {
@@ -100,7 +114,7 @@ impl<'a> Unit<'a> {
 
     /// Whether the GPU copies to shared memory without passing through registers.
     pub(super) fn has_async_copies(&self) -> bool {
-        self.gpu.matrix_unit == Some(MatrixUnit::Mma)
+        matches!(self.gpu.matrix_unit, Some(MatrixUnit::Mma | MatrixUnit::Wgmma))
     }
 
     /// The registers in which each lane of a wave holds its share of `sums` sums.
@@ -112,7 +126,7 @@ impl<'a> Unit<'a> {
     /// addresses, and the copies that it holds.
     pub(super) fn max_sum_registers(&self) -> usize {
         match self.family {
-            Family::Mma => 192,
+            Family::Mma | Family::Wgmma => 192,
             Family::Mfma | Family::Wmma | Family::Fma => 96,
         }
     }
@@ -121,6 +135,7 @@ impl<'a> Unit<'a> {
     pub(super) fn rate(&self) -> f64 {
         match self.family {
             Family::Mma => 1200.0,
+            Family::Wgmma => 2000.0,
             Family::Mfma if self.dtype == DType::F32 => 128.0,
             Family::Mfma => 768.0,
             Family::Wmma => 512.0,

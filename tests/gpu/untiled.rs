@@ -1,0 +1,101 @@
+//! The kernels for thin products, depthwise convolutions and a few queries, and the launches that do
+//! several thunks.
+
+use stream_executor::DType::{Bf16, F16, F32, I32};
+use stream_executor::{Device, Options, Program, Tensors};
+
+use crate::programs::Sketch;
+use crate::support::{data, double, warnings};
+use crate::tiled::portable;
+
+fn optimizing(name: &str) -> Device {
+    portable(name).with_options(Options::default())
+}
+
+/// Ops that are large enough to be tuned, most of them with an epilogue.
+pub fn tunable() -> Program {
+    Sketch::program(|s| {
+        let mut results = Vec::new();
+        for (dtype, rows) in [(F16, 1), (Bf16, 3), (F32, 8)] {
+            let x = s.input(dtype, &[rows, 520]);
+            results.push(x.linear(s.constant(dtype, &[516, 520])).emit().map("min(x, 6)"));
+            results.push(x.matmul(s.constant(dtype, &[520, 520])).emit() * x);
+        }
+        for (taps, stride) in [(3, 1), (5, 2)] {
+            let filters = s.constant(F16, &[24, taps, taps, 1]);
+            let conv = s.input(F16, &[4, 30, 27, 24]).conv(filters).groups(24).stride([stride; 2]);
+            results.push(conv.pad(taps / 2).emit().map("x * sigmoid(2 * x)"));
+        }
+        for queries in [1, 5] {
+            let keys = s.input(F16, &[2, 700, 2, 64]);
+            let attention = s.input(F16, &[2, queries, 6, 64]).attention(keys, keys);
+            results.push(attention.lengths(s.input(I32, &[2])).causal().emit());
+        }
+        for (number, result) in results.into_iter().enumerate() {
+            s.0.output(&format!("y{number}"), result);
+        }
+    })
+}
+
+/// The tuner holds each candidate against the host's results, and warns of one that differs.
+fn tuning_warnings(device: &Device) -> String {
+    let program = tunable();
+    let options = Options::default().skip_pass(stream_executor::Pass::Bundles);
+    warnings(|| drop(program.initialize(&device.with_options(options), &data(&program)).unwrap()))
+}
+
+#[test]
+fn every_candidate_agrees_with_the_spot_check_in_waves_of_32_and_64() {
+    double("gfx942,gfx1100").run(|| {
+        for name in ["rocm:0", "rocm:1"] {
+            assert_eq!(tuning_warnings(&optimizing(name)), "");
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn every_candidate_agrees_with_the_spot_check_on_this_machines_gpu() {
+    assert_eq!(tuning_warnings(&optimizing("auto")), "");
+}
+
+#[test]
+fn the_tuner_rejects_a_kernel_that_leaves_its_epilogue_out() {
+    let edit = "epilogue.evaluate(result.position(half), &values[half])=>values[half]";
+    double("gfx942").env("ROCM_STANDIN_EDIT", edit).run(|| {
+        let program = Sketch::program(|s| {
+            let product = s.input(F16, &[1, 520]).linear(s.constant(F16, &[516, 520])).emit();
+            s.0.output("y", product.map("min(x, 6)"));
+        });
+        let log = warnings(|| {
+            let executable = program.initialize(&optimizing("rocm"), &data(&program)).unwrap();
+            assert_ne!(executable.thunks()[0].algorithm, "portable-matvec");
+        });
+        assert!(log.contains("rejected portable-matvec"), "{log}");
+    });
+}
+
+#[test]
+fn each_kind_of_bundle_is_one_launch_and_large_neighbours_stay_apart() {
+    double("gfx942").run(|| {
+        let algorithms = |write: fn(&Sketch)| {
+            let program = Sketch::program(write);
+            let executable = program.initialize(&optimizing("rocm"), &Tensors::new()).unwrap();
+            let launched = executable.thunks().iter().filter(|thunk| thunk.is_launched());
+            launched.map(|thunk| thunk.algorithm.clone()).collect::<Vec<_>>()
+        };
+        let streamed = algorithms(|s| {
+            s.0.output("y", s.input(F32, &[300, 400]).map("x * x").sum([1]).map("sqrt(x)"));
+        });
+        assert_eq!(streamed, ["portable-streamed"]);
+        let independent = algorithms(|s| {
+            s.0.output("y", s.input(F32, &[9000]).map("exp(x)"));
+            s.0.output("z", s.input(F16, &[20, 300]).softmax());
+        });
+        assert_eq!(independent, ["portable-chain"]);
+        let tiny = algorithms(|s| s.0.output("y", s.input(F32, &[2, 8]).softmax().sum([0])));
+        assert_eq!(tiny, ["portable-chain"]);
+        let large = algorithms(|s| s.0.output("y", s.input(F32, &[300, 400]).softmax().sum([0])));
+        assert_eq!(large, ["portable", "portable"]);
+    });
+}
