@@ -46,8 +46,11 @@ SE_DEVICE void prefetch(const void* address) {
 }
 
 #if SE_OVERLAPS_LAUNCHES
-// A kernel starts while the one before it still runs. It lets the next one start in turn, asks for its
-// constants, and waits for the earlier one to end before it touches any memory.
+// A kernel may start while the one before it still runs. It can ask for its constants then, and has to
+// wait for that one to end before it touches any other memory.
+//
+// Most kernels let the next one start only after that wait. Otherwise a whole row of them starts at once,
+// and their idle blocks crowd those that have work onto a few compute units.
 
 SE_DEVICE void let_next_launch_start() { asm volatile("griddepcontrol.launch_dependents;"); }
 SE_DEVICE void wait_for_earlier_launch() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
@@ -113,13 +116,3 @@ SE_DEVICE f32 quick_gelu(f32 x) {
 }
 
 }  // namespace se
-// TRACE
-#if __CUDA_ARCH__
-SE_DEVICE se::u64* stamps() { __shared__ se::u64 s[8]; return s; }
-SE_DEVICE se::u64 now() { se::u64 t; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t) :: "memory"); return t; }
-#define STAMP(i) if (TRACING && threadIdx.x == 0) stamps()[i] = now()
-SE_DEVICE se::u64 trace_slot(se::u64* at) { if (threadIdx.x == 0) for (int i = 1; i < 6; ++i) stamps()[i] = 0; return threadIdx.x == 0 && (blockIdx.x == 0 || blockIdx.x == gridDim.x - 1) ? atomicAdd(at, 1ull) + 1 : 0; }
-SE_DEVICE void trace_end(se::u64* at, se::u64 slot, int name) { if (slot && slot < 1000) { at += slot * 8; for (int i = 0; i < 5; ++i) at[i] = stamps()[i]; at[5] = now(); at[6] = blockIdx.x; at[7] = name; } }
-#else
-#define STAMP(i)
-#endif

@@ -86,7 +86,7 @@ impl Planner<'_> {
             .tensor("list", &list)
             .define("LANES", lanes)
             .pointer("table", Some(table))
-            .reads_little_of("table")
+            .without_prefetch("table")
             .pointer("indices", Some(&indices))
             .offsets("table_at", &in_table.shape, &in_table.strides)
             .offsets("indices_at", &in_indices.shape, &in_indices.strides)
@@ -150,7 +150,7 @@ fn rows_by_index(
     let lanes = source.runs(width, &[("table", Some(&table)), ("list", Some(&list))]);
     source
         .items(if is_claim { indices.len() } else { list.len() / lanes })
-        .reads_little_of("table")
+        .without_prefetch("table")
         .tensor("indices", &indices)
         .tensor("claims", claims)
         .argument("COUNT", list.len())

@@ -17,7 +17,6 @@ mod scan;
 mod sort;
 mod source;
 mod split_attention;
-mod tail;
 mod tiled;
 
 use std::ffi::c_uint;
@@ -27,11 +26,10 @@ use std::sync::Arc;
 pub(crate) use depthwise::DepthwiseTiling;
 use loader::{Function, Loaded, Loader};
 pub(crate) use map::{Consumer, Neighbours};
-pub(crate) use matvec::Matvec;
+pub(crate) use matvec::{Matvec, Tail, TailOp};
 pub(crate) use source::Source;
 pub(crate) use split_attention::KeySplit;
 use stream_executor_sdk::{Attribute, Descriptor, Error, Operand, Result};
-pub(crate) use tail::{Tail, TailOp};
 pub(crate) use tiled::{AttentionTiling, ProductTiling, Products, Unit};
 
 use crate::ffi::Handle;
@@ -42,10 +40,6 @@ use crate::{Context, Gpu, Launch};
 const MAX_BLOCKS: usize = 1 << 20;
 /// The most pointers and sizes that one kernel takes.
 const MAX_ARGUMENTS: usize = 64;
-
-pub(crate) fn knob(name: &str, default: usize) -> usize {
-    std::env::var(format!("X_{name}")).map_or(default, |it| it.parse().unwrap())
-}
 
 /// The portable kernels of one GPU.
 pub(crate) struct Kernels {
@@ -189,10 +183,7 @@ impl Call for Kernel {
         let shared_bytes = loaded.launch_shared_bytes as c_uint;
         let arguments = arguments.as_mut_ptr();
         let context = self.loader.context;
-        if context.gpu().overlaps_launches
-            && matches!(self.code, Code::Portable(_))
-            && knob("PDL", 1) == 1
-        {
+        if context.gpu().overlaps_launches && matches!(self.code, Code::Portable(_)) {
             let Self { grid, block, .. } = *self;
             let launch = Launch { function, grid, block, shared_bytes, stream, arguments };
             // SAFETY: as below, and every portable kernel waits for the one before it.

@@ -45,6 +45,7 @@ KERNEL {
   const Index ROWS = QUERIES * GROUP_HEADS, ROW_BLOCKS = (ROWS + BLOCK_ROWS - 1) / BLOCK_ROWS;
   const Index team = threadIdx.x / TEAM, feature = threadIdx.x % TEAM * LANES;
 
+  let_next_launch_start();
   SE_EACH_BLOCK(block, BATCH * PARTS * GROUPS * ROW_BLOCKS) {
     Index batch = block;
     const Index first_row = split(batch, ROW_BLOCKS) * BLOCK_ROWS;
@@ -67,12 +68,11 @@ KERNEL {
       }
     };
     // The length may still change, so until the earlier launch has ended it is only good for a guess.
-    if (SE_OVERLAPS_LAUNCHES && X_EARLY) {
+    if (SE_OVERLAPS_LAUNCHES) {
       const Share guess = share_of(SEQUENCE_FROM((const volatile i32*)lengths, batch));
       SE_UNROLLED(round, ROUNDS_AHEAD) prefetch_round(guess.start + round * ROUND_KEYS, guess.end);
     }
     wait_for_earlier_launch();
-    STAMP(1);
 
     const Sequence sequence = SEQUENCE(batch);
     Piece queries[BLOCK_ROWS];
@@ -93,7 +93,6 @@ KERNEL {
 
     Running rows[BLOCK_ROWS];
     Round next = read_round(share.start);
-    STAMP(2);
 #pragma unroll 1
     for (Index round_start = share.start; round_start < end; round_start += ROUND_KEYS) {
       const auto key_of = [&](Index j) { return round_start + j * TEAMS + team; };
@@ -133,7 +132,6 @@ KERNEL {
       }
     }
 
-    STAMP(3);
     __syncthreads();  // The last block's results have been read.
     const int wave = threadIdx.x / SE_WAVE;
     SE_UNROLLED(i, BLOCK_ROWS) {
@@ -147,7 +145,6 @@ KERNEL {
     }
     __syncthreads();
 
-    STAMP(4);
     for (Index item = threadIdx.x; item < BLOCK_ROWS * WIDTH; item += THREADS) {
       const Index i = item / WIDTH, column = item % WIDTH;
       if (first_row + i >= ROWS) break;

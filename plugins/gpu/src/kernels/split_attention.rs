@@ -51,10 +51,8 @@ impl KeySplit {
         let max_block_rows = MAX_BLOCK_ROWS.min(MAX_BLOCK_RESULTS / (team * lanes));
         let block_rows = rows.div_ceil(rows.div_ceil(max_block_rows));
         let whole = Self { lanes, team, block_rows, parts: 1 };
-        let rounds = op.keys.div_ceil(THREADS / team * super::knob("ATT_KEYS", KEYS_AT_ONCE));
-        let room = (super::knob("ATT_BLOCKS", BLOCKS_OF_UNIT) * gpu.compute_units
-            / whole.blocks(op))
-        .max(1);
+        let rounds = op.keys.div_ceil(THREADS / team * KEYS_AT_ONCE);
+        let room = (BLOCKS_OF_UNIT * gpu.compute_units / whole.blocks(op)).max(1);
         let parts = room.min(rounds);
         let mut choices = match rounds {
             ..=ROUNDS_PER_MERGE => vec![1, parts],
@@ -103,9 +101,8 @@ impl Planner<'_> {
             .define("LANES", split.lanes)
             .define("TEAM", split.team)
             .define("BLOCK_ROWS", split.block_rows)
-            .define("KEYS_AT_ONCE", super::knob("ATT_KEYS", KEYS_AT_ONCE))
-            .define("ROUNDS_AHEAD", super::knob("ATT_AHEAD", ROUNDS_AHEAD))
-            .define("X_EARLY", super::knob("ATT_EARLY", 1));
+            .define("KEYS_AT_ONCE", KEYS_AT_ONCE)
+            .define("ROUNDS_AHEAD", ROUNDS_AHEAD);
         self.launch(source)?;
         let Some(partials) = partials else { return Ok(()) };
 

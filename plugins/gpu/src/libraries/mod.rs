@@ -242,7 +242,7 @@ impl Library for GpuLibrary {
         let is_good = |algorithm: &Algorithm| !algorithm.is_last_resort;
         let has_vendor_call = from_vendor.ahead.iter().any(is_good) && problem.epilogue.is_none();
         if has_vendor_call || !special.ahead.is_empty() {
-            tiled.truncate(crate::kernels::knob("TILED", 1));
+            tiled.truncate(1);
         }
         if !special.ahead.is_empty() {
             from_vendor.time_only(MAX_UNLIKELY_CANDIDATES);

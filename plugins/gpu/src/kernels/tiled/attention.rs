@@ -71,7 +71,7 @@ impl AttentionTiling {
             return Vec::new();
         }
         if unit.has_warpgroups() {
-            return Self::of_warpgroups(unit, op);
+            return Self::of_warpgroups(op);
         }
         let fits = |tiling: &Self| {
             let threads = tiling.waves * unit.gpu.wave;
@@ -113,29 +113,20 @@ impl AttentionTiling {
         estimate::rank(shapes, |tiling| tiling.cycles(unit, &typical))
     }
 
-    fn of_warpgroups(unit: &Unit<'_>, op: &Attention) -> Vec<Self> {
+    fn of_warpgroups(op: &Attention) -> Vec<Self> {
         if op.depth.max(op.width) > MAX_WARPGROUP_DEPTH || rows_of_group(op) < WARPGROUP_SIDE {
             return Vec::new();
         }
         let block_columns = op.width.next_multiple_of(WARPGROUP_SIDE);
-        let tiling = |waves, wave_rows, block_keys, stages| Self {
+        // Large blocks read the keys least often, and the others suit few blocks or short sequences.
+        let tiling = |waves, block_keys, stages| Self {
             waves,
-            wave_rows,
+            wave_rows: SIDE,
             block_keys,
             block_columns,
             stages,
         };
-        let mut tilings = vec![
-            tiling(8, SIDE, 64, 3),
-            tiling(4, SIDE, 64, 2),
-            tiling(4, 2 * SIDE, 64, 3),
-            tiling(8, SIDE, 128, 2),
-            tiling(4, SIDE, 128, 2),
-            tiling(8, 2 * SIDE, 64, 3),
-            tiling(8, SIDE, 64, 2),
-        ];
-        tilings.retain(|tiling| tiling.sum_registers(unit) <= 128);
-        tilings
+        vec![tiling(8, 64, 3), tiling(4, 64, 2), tiling(4, 128, 2)]
     }
 
     fn block_rows(&self) -> usize {

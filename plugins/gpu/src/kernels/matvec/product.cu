@@ -47,13 +47,14 @@ KERNEL {
   };
   const auto first_k = [&](Index round) { return (round * TEAM + member) * LANES; };
 
+  // The next products of a decoder can then read their weights while short kernels leave memory idle.
+  let_next_launch_start();
   if (!HAS_CONSTANT_WEIGHTS) wait_for_earlier_launch();
   Weights weights[AHEAD];
   SE_UNROLLED(round, AHEAD) {
     if (has_piece(round)) weights[round].read(*this, column_of, first_k(round));
   }
   if (HAS_CONSTANT_WEIGHTS) wait_for_earlier_launch();
-  STAMP(1);
 
   float added[RESULTS_OF_THREAD][HALVES] = {};
   SE_UNROLLED(turn, RESULTS_OF_THREAD) SE_UNROLLED(half, HALVES) {
@@ -77,7 +78,6 @@ KERNEL {
   const a_t* rows = a;
 #endif
 
-  STAMP(2);
   float sums[M][HALVES][COLUMNS] = {};
 #pragma unroll 1
   for (Index first_round = 0; first_round < ROUNDS; first_round += AHEAD) {
@@ -88,7 +88,6 @@ KERNEL {
     }
   }
 
-  STAMP(3);
   __shared__ float wave_sums[TEAM / MEMBERS_IN_WAVE][HALVES][M][TEAMS][COLUMNS];
   SE_UNROLLED(row, M) SE_UNROLLED(half, HALVES) SE_UNROLLED(j, COLUMNS) {
     float sum = sums[row][half][j];
@@ -97,7 +96,6 @@ KERNEL {
     if (member % MEMBERS_IN_WAVE == 0) wave_sums[member / MEMBERS_IN_WAVE][half][row][team][j] = sum;
   }
   __syncthreads();
-  STAMP(4);
 
   SE_UNROLLED(turn, RESULTS_OF_THREAD) {
     const Result result = Result::of(turn);

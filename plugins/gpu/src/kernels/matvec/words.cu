@@ -1,4 +1,4 @@
-// The weights of `matvec.cu`, quantized. A piece lies within one block, so its products are summed as
+// The weights of `product.cu`, quantized. A piece lies within one block, so its products are summed as
 // the stored numbers are, and the zero point and the scale come after that.
 struct Weights {
   static constexpr int IN_WORD = 32 / BITS, WORDS = LANES / IN_WORD;

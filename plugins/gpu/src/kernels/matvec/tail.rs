@@ -3,7 +3,7 @@
 use stream_executor_sdk::ops::{Map, Scatter};
 use stream_executor_sdk::{DType, Error, Layout, Result};
 
-use super::Source;
+use crate::kernels::Source;
 use crate::pipeline::Tensor;
 
 /// The most results of a map that one element serves.

@@ -1,4 +1,4 @@
-// The weights of `matvec.cu`, as floats. Neighbours in memory lie along k, or ACROSS the columns.
+// The weights of `product.cu`, as floats. Neighbours in memory lie along k, or ACROSS the columns.
 struct Weights {
   static constexpr int VECTOR = IS_ACROSS ? COLUMNS : LANES, VECTORS = IS_ACROSS ? LANES : COLUMNS;
   Packed<w_t, VECTOR> vectors[HALVES][VECTORS];

@@ -2,20 +2,20 @@
 //!
 //! Only numbers, and names from this crate, go into the text.
 
+mod entry;
+mod runs;
+
 use std::fmt::Display;
 
+pub(super) use runs::{has_runs_of, is_packed, longest_run};
 use stream_executor_sdk::ops::{Activation, Window};
-use stream_executor_sdk::{Axis, DType, Layout, Result, coalesce};
-use xxhash_rust::xxh3::xxh3_128;
+use stream_executor_sdk::{DType, Layout, Result, coalesce};
 
 use super::prelude;
 use crate::pipeline::Tensor;
 
 /// The threads of a block, unless a kernel asks for another number. It is whole waves on any GPU.
 pub(super) const THREADS: usize = 256;
-/// How much of a constant is fetched ahead of its launch. It lasts for the gap between two kernels, and
-/// the shares of several kernels fit a GPU's last cache together.
-const MAX_PREFETCHED_BYTES: usize = 3 << 20;
 
 /// A kernel with most of its shapes and strides as constants, so that its index arithmetic folds.
 /// The sizes that vary with a batch or a sequence are [arguments](Self::argument).
@@ -238,8 +238,9 @@ impl Source {
         self
     }
 
-    /// Notes that the kernel reads only a few elements of the parameter `name`.
-    pub(super) fn reads_little_of(&mut self, name: &str) -> &mut Self {
+    /// Keeps the parameter `name` from being fetched ahead of the launch, as a table is that the kernel
+    /// reads little of.
+    pub(super) fn without_prefetch(&mut self, name: &str) -> &mut Self {
         for pointer in self.pointers.iter_mut().filter(|pointer| pointer.path == name) {
             pointer.is_prefetched = false;
         }
@@ -296,152 +297,4 @@ impl Source {
         }
         self.indices(name, &strides)
     }
-
-    /// Defines `LANES`, and for each tensor its parameter and `{name}_run`, which moves that many
-    /// neighbouring elements at once. Such runs stay within each `period` elements. Gives `LANES`.
-    pub(super) fn runs(&mut self, period: usize, tensors: &[(&str, Option<&Tensor>)]) -> usize {
-        let lanes = longest_run(period, tensors.iter().filter_map(|&(_, tensor)| tensor));
-        for &(name, tensor) in tensors {
-            self.tensor(name, tensor);
-            if let Some(tensor) = tensor {
-                self.run(name, tensor, lanes);
-            }
-        }
-        self.define("LANES", lanes);
-        lanes
-    }
-
-    /// Defines `{name}_run` for `lanes` neighbours, which are [evenly spaced](has_runs_of).
-    pub(super) fn run(&mut self, name: &str, tensor: &Tensor, lanes: usize) -> &mut Self {
-        let step = inner_loop(tensor).map_or(0, |inner| inner.strides[0]);
-        let is_packed = is_packed(tensor, lanes);
-        self.declare(format_args!("typedef Run<{lanes}, {step}, {is_packed}> {name}_run;"))
-    }
-
-    /// The tensors of a launch's pointers.
-    pub(super) fn tensors(&self) -> impl Iterator<Item = &Tensor> {
-        self.pointers.iter().map(|pointer| &pointer.tensor)
-    }
-
-    /// The arguments that follow the pointers. With `prefetches`, the last of them are the bytes to
-    /// fetch of each constant.
-    pub(super) fn size_arguments(&self, prefetches: bool) -> Vec<u64> {
-        let prefetched = self.pointers.iter().filter(|pointer| prefetches && pointer.is_prefetched);
-        let bytes = prefetched.map(|it| {
-            it.tensor.byte_range().len().min(super::knob("PREFETCH", MAX_PREFETCHED_BYTES))
-        });
-        self.sizes.iter().map(|size| size.value).chain(bytes).map(|size| size as u64).collect()
-    }
-
-    /// The kernel's entry name, which holds a hash of its text.
-    pub(super) fn entry(&self, prefetches: bool) -> String {
-        let hash = xxh3_128(self.text(self.name, prefetches).as_bytes());
-        format!("se_{}_{hash:032x}", self.name)
-    }
-
-    /// The kernel as the function `entry`. It leaves no name or macro behind but that, so any
-    /// number of kernels can follow one prelude.
-    pub(super) fn text(&self, entry: &str, prefetches: bool) -> String {
-        let mut parameters = Vec::new();
-        let mut statements = String::new();
-        let mut prefetch_parameters = Vec::new();
-        for (number, Pointer { path, tensor, is_prefetched }) in self.pointers.iter().enumerate() {
-            parameters.push(format!("{}* pointer{number}", prelude::type_name(tensor.dtype)));
-            statements += &format!("kernel.{path} = pointer{number};\n");
-            if prefetches && *is_prefetched {
-                prefetch_parameters.push(format!("u32 bytes{number}"));
-                statements += &format!("prefetch_range(pointer{number}, bytes{number});\n");
-            }
-        }
-        for (number, Size { path, .. }) in self.sizes.iter().enumerate() {
-            parameters.push(format!("Index size{number}"));
-            statements += &format!("kernel.{path} = size{number};\n");
-        }
-        let parameters = [parameters, prefetch_parameters].concat().join(", ");
-        let late = super::knob("LATE", 0) == 1 && !self.waits_itself;
-        let early = if late { "" } else { "let_next_launch_start();" };
-        if !self.waits_itself {
-            statements += "wait_for_earlier_launch(); STAMP(1);\n";
-            if late {
-                statements += "let_next_launch_start();";
-            }
-        }
-        let threads = self.threads;
-        let resident = self.resident_blocks.map(|blocks| format!(", {blocks}")).unwrap_or_default();
-        let trace = super::knob("TRACE", 0);
-        let pre = if trace > 0 {
-            "STAMP(0); unsigned long long slot = trace_slot((u64*)TRACE_AT);"
-                .replace("TRACE_AT", &format!("{trace}ull"))
-        } else {
-            String::new()
-        };
-        let post = if trace > 0 {
-            format!("trace_end((u64*){trace}ull, slot, {});", self.name.len())
-        } else {
-            String::new()
-        };
-        let function = format!(
-            "extern \"C\" __global__ void __launch_bounds__({threads}{resident}) {entry}({parameters}) {{\n\
-             {pre}{early}\nPart kernel;\n{statements}kernel.run();{post}\n}}\n"
-        );
-        // 32-bit arithmetic is several times faster. Half its range is left for the loops' last
-        // step.
-        let is_narrow = self.max_index.max(self.blocks) < 1 << 31;
-        let index = if is_narrow { "unsigned" } else { "unsigned long long" };
-        let start = format!(
-            "using namespace se;\ntypedef {index} Index;\nconstexpr bool TRACING = {};\n",
-            trace > 0
-        );
-        self.scope(&format!("of_{entry}"), &start, &function)
-    }
-
-    /// The source in a namespace of its own, between `start` and `end`.
-    fn scope(&self, namespace: &str, start: &str, end: &str) -> String {
-        let Self { included, definitions, fields, body, threads, .. } = self;
-        let own = format!(
-            "constexpr int THREADS = {threads};\n{definitions}struct Arguments {{ {fields}}};\n\
-             #define KERNEL struct Part : Arguments {{ SE_DEVICE void run() const; }}; \
-             SE_DEVICE void Part::run() const\n{body}\n"
-        );
-        let macros =
-            own.lines().filter_map(|line| line.strip_prefix("#define ")?.split([' ', '(']).next());
-        let undefine: String = macros.map(|name| format!("#undef {name}\n")).collect();
-        format!("namespace {namespace} {{\n{start}{included}{own}{end}}}\n{undefine}")
-    }
-}
-
-fn inner_loop(tensor: &Tensor) -> Option<Axis> {
-    coalesce(&tensor.shape, &[&tensor.strides]).pop()
-}
-
-/// Whether each `lanes` neighbours of `tensor`, in row-major order, are evenly spaced.
-pub(super) fn has_runs_of(tensor: &Tensor, lanes: usize) -> bool {
-    inner_loop(tensor).is_none_or(|inner| inner.size.is_multiple_of(lanes))
-}
-
-/// Whether each `lanes` neighbours of `tensor` can be moved as aligned vectors.
-pub(super) fn is_packed(tensor: &Tensor, lanes: usize) -> bool {
-    let mut outer = coalesce(&tensor.shape, &[&tensor.strides]);
-    let vector_bytes = (lanes * tensor.dtype.size()).min(16);
-    let is_aligned =
-        |axis: &Axis| (axis.strides[0] * tensor.dtype.size()).is_multiple_of(vector_bytes);
-    outer.pop().is_some_and(|inner| inner.strides[0] == 1 && inner.size.is_multiple_of(lanes))
-        && tensor.alignment() >= vector_bytes
-        && outer.iter().all(is_aligned)
-}
-
-/// The most neighbours that are worth moving at once, are evenly spaced in each of `tensors`, and
-/// stay within each `period` elements.
-pub(super) fn longest_run<'a>(
-    period: usize,
-    tensors: impl IntoIterator<Item = &'a Tensor>,
-) -> usize {
-    // The result is the largest power of two that divides all of the numbers or-ed together here.
-    let mut multiples = period;
-    let mut narrowest = 16;
-    for tensor in tensors {
-        narrowest = tensor.dtype.size().min(narrowest);
-        multiples |= inner_loop(tensor).map_or(0, |inner| inner.size);
-    }
-    1 << (multiples | (16 / narrowest).min(8)).trailing_zeros()
 }
