@@ -107,6 +107,8 @@ class Architecture:
         for norm in model.modules():
             if isinstance(norm, nn.BatchNorm2d):
                 norm.train().momentum = 1.0
+                # If each ReLU cut off half of its values, rounding errors would grow at every layer.
+                norm.bias += 0.5
         model(**self.inputs(2))
         return model.eval()
 
