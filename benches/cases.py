@@ -25,7 +25,6 @@ class Rival(Protocol):
     """What a comparison needs of a peer."""
 
     name: str
-    first_ms: float
     answer: Array
 
     def median_ms(self, runs: int) -> float: ...

@@ -22,7 +22,7 @@ import ml_dtypes  # noqa: F401 - importing it lets NumPy hold bf16
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
-from cases import THREADS, TOLERANCES, WARMUP, Array, Case
+from cases import THREADS, TOLERANCES, WARMUP, Array, Case, Peer
 
 Row = dict[str, Any]
 SUITE = ["resnet", "mobilenet", "efficientnet", "convnext", "vit", "bert-base", "whisper", "unet"]
@@ -93,7 +93,8 @@ def compare(case: Case, options: argparse.Namespace, folder: Path) -> tuple[bool
         f" {cold['initialize_ms']:.0f} ms, and {own['initialize_ms']:.0f} ms with a warm cache"
     )
     for peer in case.peers:
-        print(f"  {peer.name} {median(theirs[peer.name]):.3f} ms; first {peer.first_ms:.0f} ms")
+        first = f"; first {peer.first_ms:.0f} ms" if isinstance(peer, Peer) else ""
+        print(f"  {peer.name} {median(theirs[peer.name]):.3f} ms{first}")
     if case.baseline:
         print(f"  {BASELINE} {median(theirs[BASELINE]):.3f} ms")
     print(f"  ratio {median(ratios):.3f} ({min(ratios):.3f} to {max(ratios):.3f})", flush=True)

@@ -1,7 +1,7 @@
 """Exported models in f16, beside torch.compile and a PyTorch CUDA graph.
 
 Each model and batch has a process of its own. They compile side by side, and take turns at the GPU
-for all else, so that none disturbs another's choice of kernels.
+for their first runs, in which PyTorch times its kernels.
 """
 
 import multiprocessing
@@ -31,7 +31,6 @@ class WorkerPeer:
     """A `Peer` that lives in a worker process."""
 
     name: str
-    first_ms: float
     answer: Array
     worker: ProcessPoolExecutor
 
@@ -45,7 +44,6 @@ class Prepared:
     # The answer of the model in f32.
     expected: Array
     # By the name of each peer.
-    first_ms: dict[str, float]
     answers: dict[str, Array]
 
 
@@ -91,7 +89,6 @@ def prepare(name: str, batch: int) -> Prepared:
     return Prepared(
         {key: tensor.numpy() for key, tensor in inputs.items()},
         expected,
-        {name: peer.first_ms for name, peer in peers.items()},
         {name: peer.answer for name, peer in peers.items()},
     )
 
@@ -120,9 +117,6 @@ def cases(names: Sequence[str], folder: Path) -> Iterator[Case]:
 
         for (name, batch), ready in prepared.items():
             worker = workers[name, batch]
-            rivals = [
-                WorkerPeer(peer, first_ms, ready.answers[peer], worker)
-                for peer, first_ms in ready.first_ms.items()
-            ]
+            rivals = [WorkerPeer(peer, answer, worker) for peer, answer in ready.answers.items()]
             arguments = ["onnx", f"--weights={paths[name]}", f"--batch={batch}"]
             yield Case(arguments, ready.inputs, rivals, "f16", ready.expected)

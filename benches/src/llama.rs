@@ -80,7 +80,8 @@ impl Checkpoint {
                 step_times.push(seconds(|| decoder.step())?.1);
             }
         }
-        // A step reads every weight, and the cache of the text so far.
+        // A step reads the cache of the text so far, and every weight but embeddings that are not tied.
+        let model = Llama { tie_word_embeddings: true, ..model };
         let typical = Settings { capacity: prompt.len() + self.steps.get() / 2, ..settings };
         let is_read = |role| matches!(role, Role::Constant | Role::State);
         let step_bytes = bytes_of(&model.step_program(&typical)?, is_read);

@@ -59,7 +59,7 @@ fn assert_one_executable_serves_two_caches(device: &Device) {
 fn optimized_random_programs_match_the_cpu() {
     double("gfx90a").run(|| {
         let device = open("rocm").unwrap();
-        assert_eq!(warnings(|| assert_optimized_programs_match_the_cpu(&device, 4)), "");
+        assert_eq!(warnings(|| assert_optimized_programs_match_the_cpu(&device, 8)), "");
     });
 }
 

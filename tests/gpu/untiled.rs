@@ -2,7 +2,7 @@
 //! several thunks.
 
 use stream_executor::DType::{Bf16, F16, F32, I32};
-use stream_executor::{Device, Options, Program, Tensors};
+use stream_executor::{Descriptor, Device, Kind, Options, Pass, Program, ScatterMode, Tensors};
 
 use crate::programs::Sketch;
 use crate::support::{data, double, warnings};
@@ -40,7 +40,7 @@ pub fn tunable() -> Program {
 /// The tuner holds each candidate against the host's results, and warns of one that differs.
 fn tuning_warnings(device: &Device) -> String {
     let program = tunable();
-    let options = Options::default().skip_pass(stream_executor::Pass::Bundles);
+    let options = Options::default().skip_pass(Pass::Bundles);
     warnings(|| drop(program.initialize(&device.with_options(options), &data(&program)).unwrap()))
 }
 
@@ -95,7 +95,39 @@ fn each_kind_of_bundle_is_one_launch_and_large_neighbours_stay_apart() {
         assert_eq!(independent, ["portable-chain"]);
         let tiny = algorithms(|s| s.0.output("y", s.input(F32, &[2, 8]).softmax().sum([0])));
         assert_eq!(tiny, ["portable-chain"]);
+        // Each of these takes 24 KiB of shared memory.
+        let crowded = algorithms(|s| {
+            for name in ["y", "z"] {
+                s.0.output(name, s.input(F16, &[4, 64]).argmax(0));
+            }
+        });
+        assert_eq!(crowded, ["portable", "portable"]);
         let large = algorithms(|s| s.0.output("y", s.input(F32, &[300, 400]).softmax().sum([0])));
         assert_eq!(large, ["portable", "portable"]);
+    });
+}
+
+#[test]
+fn a_scatter_that_races_joins_no_chain() {
+    double("gfx942").run(|| {
+        let program = Sketch::program(|s| {
+            let sums = s.0.state("sums", F32, [8]);
+            sums.scatter_along(0, s.input(I32, &[64]), s.input(F32, &[64]))
+                .mode(ScatterMode::Add)
+                .emit_into(sums);
+            s.0.state("cache", F32, [8]).scatter(s.input(I32, &[1]), s.input(F32, &[1]));
+        });
+        let device = optimizing("rocm").with_options(Options::default().deterministic(true));
+        let executable = program.initialize(&device, &Tensors::new()).unwrap();
+        assert_eq!(executable.thunks()[0].algorithm, "portable-ordered");
+    });
+}
+
+#[test]
+fn a_host_cannot_write_a_bundle() {
+    double("gfx942").run(|| {
+        let library = optimizing("rocm").library(&Kind::KERNELS).unwrap();
+        let error = library.plan(&Descriptor::new("bundle")).unwrap_err();
+        assert!(error.to_string().contains("only the compiler writes"), "{error}");
     });
 }

@@ -148,6 +148,7 @@ fn a_plugin_of_another_kind_keeps_the_names_that_the_format_took_later() {
 fn a_program_cannot_hold_a_kernels_source() {
     let built = call(&Kind::KERNELS, "source_kernel", |call, _| call.set("source", ""));
     assert_invalid(built, "`target` is `source_kernel`");
+    assert_invalid(call(&Kind::KERNELS, "bundle", |call, _| call), "`target` is `bundle`");
     let typed = file(r#""kind": "kernels", "target": "source_kernel", "writes": {"out": "y"}"#);
     assert_invalid(typed, "`target` is `source_kernel`");
 }

@@ -34,26 +34,39 @@ pub(super) fn run(
         verdicts: HashMap::new(),
     };
     let mut done = Vec::with_capacity(module.thunks.len());
-    let mut members = Vec::new();
-    // The members as one thunk, once there are two.
-    let mut joined = None;
+    let mut growing = Growing::default();
     for (index, thunk) in std::mem::take(&mut module.thunks).into_iter().enumerate() {
         headroom.check(index)?;
         if thunk.stage == Stage::Initialize {
             done.push(thunk);
             continue;
         }
-        members.push(thunk);
-        if let Some(longer) = bundler.offer(&members) {
-            joined = Some(longer);
-        } else if members.len() > 1 {
-            let mut earlier = members.drain(..members.len() - 1);
-            done.extend(joined.take().or_else(|| earlier.next()));
+        growing.members.push(thunk);
+        if let Some(joined) = bundler.offer(&growing.members) {
+            growing.joined = Some(joined);
+        } else {
+            let next = Growing { members: Vec::from_iter(growing.members.pop()), joined: None };
+            done.extend(std::mem::replace(&mut growing, next).finish());
         }
     }
-    done.extend(joined.or_else(|| members.pop()));
+    done.extend(growing.finish());
     module.thunks = done;
     Ok(())
+}
+
+/// The thunks that the next one may join.
+#[derive(Default)]
+struct Growing<'p> {
+    members: Vec<LoweredThunk<'p>>,
+    /// The members as one thunk, once there are two.
+    joined: Option<LoweredThunk<'p>>,
+}
+
+impl<'p> Growing<'p> {
+    /// The thunk that does their work, if there are any.
+    fn finish(mut self) -> Option<LoweredThunk<'p>> {
+        self.joined.or_else(|| self.members.pop())
+    }
 }
 
 /// For each buffer, the number of operands that name it.

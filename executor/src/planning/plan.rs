@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 use stream_executor_abi::MAX_ARGUMENTS;
+use stream_executor_sdk::ops::{Bundle, Invalid};
 use stream_executor_sdk::{Direction, Operand, Space, quoted};
 
 use super::candidates::Candidates;
-use super::descriptor::{checked, reduce_offsets};
+use super::descriptor::{checked, invalid_descriptor, reduce_offsets};
 use super::library::Library;
 use super::lowered::LoweredOp;
 use super::planner::{Need, Planner};
@@ -51,6 +52,12 @@ impl Library {
         descriptor: &Descriptor,
         constants: &[(&str, &Buffer)],
     ) -> Result<Plan> {
+        // To any other library, it is an op of its own.
+        if descriptor.op == Bundle::OP && self.raw.takes_bundles {
+            let invalid =
+                Invalid::new("op", "is `bundle`, which only the compiler writes; use a program");
+            return Err(invalid_descriptor(descriptor, invalid));
+        }
         let mut descriptor = checked(self.kind(), descriptor)?;
         for (name, _) in constants {
             let mut operands = descriptor.operands.iter_mut();

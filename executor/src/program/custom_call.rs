@@ -3,7 +3,7 @@
 //! Its descriptor is what the plugin sees, with the target as the op. The plugin checks what the
 //! operands and attributes mean. Here they are only held to limits that keep a program storable.
 
-use stream_executor_sdk::ops::{Invalid, SOURCE_KERNEL};
+use stream_executor_sdk::ops::{Bundle, Invalid, SOURCE_KERNEL};
 use stream_executor_sdk::quoted;
 
 use super::Node;
@@ -38,6 +38,12 @@ pub(super) fn check(kind: &Kind, descriptor: &Descriptor) -> Result<(), Invalid>
              `Device::compile_kernel`, or put it in a plugin"
         );
         return Err(Invalid::new("target", reason));
+    }
+    if descriptor.op == Bundle::OP {
+        return Err(Invalid::new(
+            "target",
+            "is `bundle`, which only the compiler writes; rename it",
+        ));
     }
 
     for operand in &descriptor.operands {

@@ -15,6 +15,8 @@ pub(super) fn add(cases: &mut Drafts) {
     cases.add("bundle/norm-quantized-gate", gated(F16, 2, Weights::Quantized));
     cases.add("bundle/rotation-and-cache", rotated(F16, [16, 1], Weights::Quantized));
     cases.add("bundle/rotation-and-cache-interleaved", rotated(F32, [1, 2], Weights::ByColumn));
+    cases.add("bundle/pair-of-a-map", pair_of_a_map());
+    cases.add("bundle/empty-scatter-and-long-sum", empty_scatter_and_long_sum());
     cases.add("bundle/norm-in-place", normalized_in_place());
     cases.add("bundle/maps-around-a-reduction", around_reduction(&[3, 40], 1));
     cases.add("bundle/maps-around-a-long-reduction", around_reduction(&[9000, 8], 0));
@@ -97,6 +99,31 @@ fn rotated(dtype: DType, [distance, step]: [usize; 2], weights: Weights) -> Draf
         .set("out", "turned")
         .then(json!({"op": "scatter", "updates": head("turned", 3), "indices": "positions", "out": "keys"}))
         .then(json!({"op": "scatter", "updates": head("product", 4), "indices": "positions", "out": "values"}))
+}
+
+/// The last map pairs the columns of a map's result, which no one thread has both of.
+fn pair_of_a_map() -> Draft {
+    let half = |buffer, offset| view(buffer, offset, &[1, 256], &[512, 1]);
+    let inputs = json!({"a": half("sines", 0), "b": half("sines", 256), "c": "cosines"});
+    projected(F32, [1, 512], Weights::ByColumn)
+        .declare("sines", arg(F32, &[1, 512]).role(Output))
+        .declare("cosines", arg(F32, &[1, 256]).role(Output))
+        .declare("y", arg(F32, &[1, 256]).role(Output))
+        .then(json!({"op": "map", "expr": "sin(p)", "inputs": {"p": "product"}, "out": "sines"}))
+        .then(json!({"op": "map", "expr": "cos(p)", "inputs": {"p": half("product", 0)}, "out": "cosines"}))
+        .then(json!({"op": "map", "expr": "a * b + c", "inputs": inputs, "out": "y"}))
+}
+
+/// Two thunks and two kernels, of which the second needs the first.
+fn empty_scatter_and_long_sum() -> Draft {
+    Draft::new()
+        .declare("x", arg(F32, &[40_000]).range(0.0, 1.0))
+        .declare("updates", arg(F32, &[0]))
+        .declare("indices", arg(I32, &[0]))
+        .declare("table", arg(F32, &[4]).role(State))
+        .declare("y", arg(F32, &[]).role(Output))
+        .then(json!({"op": "scatter", "updates": "updates", "indices": "indices", "out": "table"}))
+        .then(json!({"op": "reduce", "mode": "sum", "axes": [0], "x": "x", "out": "y"}))
 }
 
 /// The product overwrites what the norm reads, so their blocks cannot simply run side by side.

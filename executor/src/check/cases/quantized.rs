@@ -20,6 +20,10 @@ fn integer(a: Arg, b: Arg, out: &[usize]) -> Draft {
 
 pub(super) fn add(cases: &mut Drafts) {
     cases.add("quantized_gemm/4-bits-one-row", quantized(F16, [1, 40, 512], 4, 32));
+    // A huge input meets only weights of 0, so it must leave no trace.
+    let outlier = quantized(F32, [1, 8, 64], 8, 32).vary("a", |a| a.except(&[(5, 1e7)]));
+    let outlier = outlier.vary("b", |b| b.fill(|at, _| if at % 64 == 5 { 128.0 } else { 131.0 }));
+    cases.add("quantized_gemm/8-bits-outlier", outlier);
     let few = quantized(Bf16, [3, 21, 1088], 8, 64).per_column("bias");
     cases.add("quantized_gemm/8-bits-few-rows", few.read("zero_points", arg(U8, &[21, 17])));
     cases.add("quantized_gemm/4-bits-many-tiles", quantized(F16, [70, 136, 328], 4, 32));

@@ -10,8 +10,7 @@ use crate::compiler::views::{compose, has_dense_rows};
 use crate::program::Role;
 use crate::{Layout, Pass};
 
-/// The ops that read and write rows at any distance as quickly as dense ones. A vendor's convolution
-/// is given a dense copy, which costs a writer what the removed copy did, and a reader more.
+/// The ops that read and write rows with gaps between them as quickly as dense ones.
 const TAKES_ANY_ROWS: &[&str] =
     &["map", "gemm", "norm", "softmax", "attention", "pool", "gather", "resize"];
 
@@ -78,10 +77,12 @@ fn place<'p>(
     let users = [first].into_iter().chain(source_uses.readers.iter().copied());
     let rewrite = |user: usize| {
         let instruction = &graph.instructions[user];
-        let is_able =
-            instruction.stage == copy.stage && !instruction.is_pinned && instruction.is_pure();
-        let rewritten =
-            redirected(instruction, source.value, &moved, destination).filter(|_| is_able)?;
+        // Initialize looks for an overflow in the whole buffer that such an instruction writes.
+        let is_fixed = instruction.is_pinned || instruction.may_overflow || !instruction.is_pure();
+        if is_fixed || instruction.stage != copy.stage {
+            return None;
+        }
+        let rewritten = redirected(instruction, source.value, &moved, destination)?;
         to_node(graph, &rewritten).is_ok().then_some((user, rewritten))
     };
     users.filter(|&user| user != index).map(rewrite).collect()
@@ -97,6 +98,7 @@ fn redirected<'p>(
     let mut rewritten = instruction.clone();
     for edge in rewritten.edges.iter_mut().filter(|edge| edge.value == source) {
         let view = compose(moved, &edge.view)?;
+        // A vendor's convolution needs a dense copy. For its result, that only replaces the removed one.
         let is_convolved = edge.is_write() && instruction.op.starts_with("conv");
         let takes_rows = TAKES_ANY_ROWS.contains(&instruction.op) || is_convolved;
         if !(view.is_dense() || (takes_rows && has_dense_rows(&view))) {
@@ -133,6 +135,18 @@ mod tests {
                 "%11 `y` = softmax(x: %10) from thunk 5",
             ],
         );
+    }
+
+    #[test]
+    fn a_result_that_is_checked_for_overflow_keeps_its_own_buffer() {
+        let p = ProgramBuilder::new();
+        let x = p.input("x", F32, [4, 4]);
+        p.output("y", p.concat(1, &[x * 2.0, x]).softmax());
+        assert_keeps(p, |graph| {
+            graph.instructions[0].may_overflow = true;
+            run(graph);
+            graph.instructions[0].may_overflow = false;
+        });
     }
 
     #[test]

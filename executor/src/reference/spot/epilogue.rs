@@ -2,10 +2,10 @@
 
 use stream_executor_sdk::ops::Map;
 
-use super::{PERIOD, SpotCheck, offset};
-use crate::Result;
+use super::{MIN_SPOTS, PERIOD, SpotCheck, offset};
 use crate::reference::array::{Array, Number};
 use crate::reference::expr::evaluate;
+use crate::{Error, Result};
 
 /// A right product is off by less than this share of the largest one, in any type.
 const MAX_ERROR: f64 = 1.0 / 64.0;
@@ -31,6 +31,9 @@ impl SpotCheck {
                 results.push(result);
                 magnitude = magnitude.max(change / MAX_ERROR);
             }
+        }
+        if results.len() < MIN_SPOTS / 4 {
+            return Err(Error::argument("its epilogue", "is not finite on made-up inputs"));
         }
         let mut expected = Array::zeros(map.out.dtype, results.len() + 1)?;
         for (spot, &result) in results.iter().chain([&magnitude]).enumerate() {

@@ -11,7 +11,7 @@ use std::hash::{Hash, Hasher};
 
 use products::SumOfProducts;
 use stream_executor_sdk::Operand;
-use stream_executor_sdk::ops::{Fused, Op};
+use stream_executor_sdk::ops::{Fused, Map, Op};
 
 use super::array::Array;
 use super::compare::{Tolerance, difference};
@@ -94,11 +94,18 @@ fn random_index(spot: usize, shape: &[usize]) -> Vec<usize> {
     shape.iter().enumerate().map(index).collect()
 }
 
+/// An op of the format, and its general epilogue if it has one.
+fn parse(descriptor: &Descriptor) -> Option<(Op, Option<Map>)> {
+    match Fused::parse(descriptor).ok()? {
+        Some(fused) => Some((Op::parse(&fused.product).ok()?, Some(fused.epilogue))),
+        None => Some((Op::parse(descriptor).ok()?, None)),
+    }
+}
+
 impl SpotCheck {
     /// The multiplications that an operation takes, if it is one that can be checked.
     pub fn work(descriptor: &Descriptor) -> Option<usize> {
-        let fused = Fused::parse(descriptor).ok()?;
-        let op = Op::parse(fused.as_ref().map_or(descriptor, |fused| &fused.product)).ok()?;
+        let (op, _) = parse(descriptor)?;
         if let Op::Attention(op) | Op::MaskedAttention(op) = &op {
             return attention::work(op);
         }
@@ -108,14 +115,13 @@ impl SpotCheck {
 
     /// The spot check of an op for which [`Self::work`] is `Some`.
     pub fn new(descriptor: &Descriptor) -> Option<Self> {
-        let fused = Fused::parse(descriptor).ok()?;
-        let op = Op::parse(fused.as_ref().map_or(descriptor, |fused| &fused.product)).ok()?;
+        let (op, epilogue) = parse(descriptor)?;
         let mut check = match &op {
             Op::Attention(op) | Op::MaskedAttention(op) => attention::check(descriptor, op),
             op => SumOfProducts::of(op)?.check(descriptor),
         };
-        if let Some(fused) = &fused {
-            check = check.and_then(|check| check.followed_by(&fused.epilogue));
+        if let Some(map) = &epilogue {
+            check = check.and_then(|check| check.followed_by(map));
         }
         check.inspect_err(|error| tracing::warn!("`{}` is not tuned: {error}", descriptor.op)).ok()
     }

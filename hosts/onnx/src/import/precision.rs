@@ -101,6 +101,7 @@ impl Draft<'_, '_> {
         const MAX_CHECKED_TABLE: usize = 1 << 22;
         let Some(narrow) = self.options.precision.narrow_type() else { return Ok(None) };
         let origins = self.origins(node, inputs);
+        self.note_results(node, origins.first());
         let inputs = || origins.iter();
         let is_narrow = match floats {
             Floats::Narrow => true,
@@ -123,30 +124,33 @@ impl Draft<'_, '_> {
         Ok(Some(if is_narrow { narrow } else { DType::F32 }))
     }
 
-    /// The inputs that a node has, each as the known tensor that it was rearranged from, if any. Notes
-    /// the same for the node's results.
+    /// The inputs that a node has, each as the known tensor that it was rearranged from, if any.
     fn origins<'p>(&self, node: &Node, inputs: &[Option<Slot<'p>>]) -> Vec<Slot<'p>> {
-        let mut rearranged = self.rearranged.borrow_mut();
+        let rearranged = self.rearranged.borrow();
         let origin = |(place, slot): (usize, &Option<Slot<'p>>)| {
             let known = node.input(place).and_then(|id| rearranged.get(&id));
-            match slot.as_ref()? {
-                Slot::Computed(value) if value.dtype() == DType::F32 && known.is_some() => {
-                    known.cloned().map(Slot::Known)
+            Some(match (slot.as_ref()?, known) {
+                (Slot::Computed(value), Some(known)) if value.dtype() == DType::F32 => {
+                    Slot::Known(known.clone())
                 }
-                own => Some(own.clone()),
-            }
+                (own, _) => own.clone(),
+            })
         };
-        let origins: Vec<_> = inputs.iter().enumerate().filter_map(origin).collect();
+        inputs.iter().enumerate().filter_map(origin).collect()
+    }
+
+    /// Notes whether a node's results are rearranged from a known tensor, given its first origin.
+    fn note_results(&self, node: &Node, origin: Option<&Slot<'_>>) {
+        let mut rearranged = self.rearranged.borrow_mut();
         for &id in node.outputs.iter().flatten() {
             // In a loop, a value may have been known in an earlier iteration.
             rearranged.remove(&id);
-            if let Some(Slot::Known(known)) = origins.first()
+            if let Some(Slot::Known(known)) = origin
                 && REARRANGING.contains(&node.op_name.as_str())
             {
                 rearranged.insert(id, known.clone());
             }
         }
-        origins
     }
 
     /// Whether `slot` is known, and none of its finite `f32` elements would be infinite in `narrow`.

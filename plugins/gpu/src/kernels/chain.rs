@@ -9,6 +9,8 @@ use super::{Planner, Source};
 const MAX_BLOCKS_IN_ORDER: usize = 2;
 /// With more blocks than this for each compute unit, a kernel's launch is a small part of its time.
 const MAX_BLOCKS_OF_UNIT: usize = 2;
+/// NVIDIA lets a kernel declare 48 KiB. The rest is left for small arrays, which are not counted.
+const MAX_SHARED_BYTES: usize = 32 << 10;
 
 impl Planner<'_> {
     /// Launches `kernels` as one. Each block does its share of each in turn. If they have to run
@@ -30,6 +32,9 @@ impl Planner<'_> {
             }
             steps.push(format!("step{place}.run();"));
             chain.include(&format!("step{place}"), kernel);
+        }
+        if chain.declared_shared_bytes > MAX_SHARED_BYTES {
+            return Err(Error::Unsupported("a chain would take too much shared memory".to_owned()));
         }
         chain.define("STEPS", steps.join(if in_order { " __syncthreads(); " } else { " " }));
         self.launch(chain)

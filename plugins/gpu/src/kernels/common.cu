@@ -97,12 +97,12 @@ SE_DEVICE f32 quick_reciprocal(f32 x) { return 1 / x; }
 constexpr f32 LOG2_E = 1.44269504088896340736f;
 
 // e to the power of `x`.
-SE_DEVICE f32 falloff(f32 x) { return quick_exp2(x * LOG2_E); }
+SE_DEVICE f32 quick_exp(f32 x) { return quick_exp2(x * LOG2_E); }
 // What a softmax measures its weights from. Until some score is finite, the peak will not do.
 SE_DEVICE f32 origin_of(f32 peak) { return peak == -infinity() ? 0 : peak; }
 
 // The activations for a result of 16 bits. With the exact ones, arithmetic would take longer than
-// writing the result does. Each is off by less than half of such a result's last bit.
+// writing the result does. Each is off by less than 1e-4 of the result, or of the least normal f16.
 
 SE_DEVICE f32 quick_sigmoid(f32 x) { return quick_reciprocal(1 + quick_exp2(-LOG2_E * x)); }
 SE_DEVICE f32 quick_silu(f32 x) { return x * quick_sigmoid(x); }

@@ -3,7 +3,7 @@
 use stream_executor_sdk::ops::{Gather, Indexing, Scatter, ScatterMode};
 use stream_executor_sdk::{DType, Layout, Operand, Result};
 
-use super::source::{is_packed, longest_run};
+use super::source::{common_power_of_two, is_packed, longest_run};
 use super::{Planner, Source};
 use crate::pipeline::Tensor;
 
@@ -117,8 +117,11 @@ fn gathered_lanes(op: &Indexing, list: &Tensor, table: &Tensor, indices: &Layout
     else {
         return 1;
     };
-    let steps = op.indexed.clone().fold(width, |bits, axis| bits | op.table.strides[axis]);
-    let lanes = longest_run(steps, [list, table]);
+    if list.is_empty() {
+        return 1;
+    }
+    let steps = op.indexed.clone().map(|axis| op.table.strides[axis]);
+    let lanes = longest_run(common_power_of_two(steps.chain([width])), [list, table]);
     if is_packed(list, lanes) && is_packed(table, lanes) { lanes } else { 1 }
 }
 

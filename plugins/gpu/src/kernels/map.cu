@@ -19,8 +19,8 @@ struct Part : Arguments {
 #if IS_KERNEL
   SE_DEVICE void run() const {
     SE_EACH_THREAD(item, COUNT / LANES) {
-      // What a product has written last is still in the cache, so that comes first.
-      const Index first = FOLLOWS_PRODUCT ? COUNT - LANES - item * LANES : item * LANES;
+      // An activation follows a product. What that has written last is still in the cache, so that comes first.
+      const Index first = HAS_ACTIVATION ? COUNT - LANES - item * LANES : item * LANES;
       auto results = evaluate(first);
       SE_UNROLLED(lane, LANES) results.at[lane] = ACTIVATE(results.at[lane]);
       out_run::write(out + out_at(first), results);

@@ -75,7 +75,7 @@ fn kernel(
     let lanes = common.max(longest_run(out.len(), [out]));
     let mut source = source(expr, inputs, &[], out, lanes)?;
     source.flag("IS_KERNEL", true).tensor("out", out).run("out", out, lanes);
-    source.activation(activation, out.dtype)?.flag("FOLLOWS_PRODUCT", activation.is_some());
+    source.activation(activation, out.dtype)?.flag("HAS_ACTIVATION", activation.is_some());
     source.argument("COUNT", out.len()).items(out.len() / lanes);
     Ok(source)
 }
@@ -83,7 +83,7 @@ fn kernel(
 impl Source {
     /// A part with the method `evaluate`. The surrounding kernel has the values of the inputs at the
     /// places in `given`.
-    pub(super) fn evaluating(map: &Map, given: &[usize], lanes: usize) -> Result<Self> {
+    pub(super) fn map_part(map: &Map, given: &[usize], lanes: usize) -> Result<Self> {
         let mut part = part(map, given, lanes)?;
         part.tensor("out", None);
         Ok(part)
@@ -91,7 +91,7 @@ impl Source {
 
     /// Includes the part `before`, which computes the runs of `lanes` that the kernel would read
     /// from `x`.
-    pub(super) fn computing(
+    pub(super) fn include_before(
         &mut self,
         map: Option<&Map>,
         x: &Tensor,
@@ -100,27 +100,27 @@ impl Source {
         if map.is_some() && lanes > 1 && !is_packed(x, lanes) {
             return Err(Error::Unsupported("the map's result is read out of order".to_owned()));
         }
-        let part = map.map(|map| Self::evaluating(map, &[], lanes)).transpose()?;
+        let part = map.map(|map| Self::map_part(map, &[], lanes)).transpose()?;
         Ok(self.include("before", part))
     }
 
     /// Includes the part `after`, whose method `write` takes runs of `lanes` results.
-    pub(super) fn storing(
+    pub(super) fn include_after(
         &mut self,
         consumer: Option<Consumer<'_>>,
         lanes: usize,
     ) -> Result<&mut Self> {
-        let part = consumer.map(|consumer| Self::writing(consumer, lanes)).transpose()?;
+        let part = consumer.map(|consumer| Self::writing_map_part(consumer, lanes)).transpose()?;
         Ok(self.include("after", part))
     }
 
     /// Includes a product's epilogue as the part `epilogue`, for runs of `lanes` results.
     pub(super) fn epilogue(&mut self, map: Option<&Map>, lanes: usize) -> Result<&mut Self> {
-        let part = map.map(|map| Self::evaluating(map, &[0], lanes)).transpose()?;
+        let part = map.map(|map| Self::map_part(map, &[0], lanes)).transpose()?;
         Ok(self.include("epilogue", part))
     }
 
-    fn writing(Consumer { map, input }: Consumer<'_>, lanes: usize) -> Result<Self> {
+    fn writing_map_part(Consumer { map, input }: Consumer<'_>, lanes: usize) -> Result<Self> {
         let out = Tensor::from(&map.out);
         if !has_runs_of(&out, lanes) {
             return Err(Error::Unsupported("the map's result is too scattered".to_owned()));

@@ -24,7 +24,7 @@ KERNEL {
     float total = 0;
     Values<float, LANES> sums = {};
     SE_UNROLLED(i, PARTS_OF_THREAD) {
-      const float decay = falloff(peaks[i] - origin_of(peak));
+      const float decay = quick_exp(peaks[i] - origin_of(peak));
       total += totals[i] * decay;
       SE_UNROLLED(lane, LANES) sums.at[lane] += partial_sums[i].at[lane] * decay;
     }

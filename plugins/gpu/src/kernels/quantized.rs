@@ -22,10 +22,12 @@ impl Source {
 }
 
 impl Planner<'_> {
-    /// Launches a `quantized_gemm` whose sums have no terms, which no other kernel takes.
+    /// Launches a `quantized_gemm` whose sums have no terms. The tiled kernel takes any other.
     pub fn empty_quantized_gemm(&mut self, op: &QuantizedGemm) -> Result<()> {
         if op.k > 0 {
-            return Err(Error::Unsupported("no tiling fits this GPU".to_owned()));
+            return Err(Error::Unsupported(
+                "only an empty quantized product is untiled".to_owned(),
+            ));
         }
         match optional(&op.bias) {
             Some(bias) => self.copy(&Tensor::from(&op.out), &bias),

@@ -81,7 +81,7 @@ impl Launch<'_> {
         let period = if is_across { kept.len() } else { reduced.len() };
         let ordered = in_order(x, own);
         let lanes = source.runs(period, &[("x", Some(&ordered)), ("factor", factor.as_ref())]);
-        source.computing(before, &ordered, lanes)?;
+        source.include_before(before, &ordered, lanes)?;
         // A team of threads reduces each slot, which is one output or `lanes` neighbouring ones.
         let slots = if is_across { kept.len() / lanes } else { kept.len() };
         let steps = if is_across { reduced.len() } else { reduced.len() / lanes };
@@ -97,6 +97,11 @@ impl Launch<'_> {
         let reads = if slots < ENOUGH_BLOCKS { 1 } else { READS_PER_THREAD };
         let team = steps.div_ceil(reads).next_power_of_two().min(max_team);
         source.blocks = slots.div_ceil(THREADS / team);
+        if is_across {
+            let position_bytes = if mode.is_position() { DType::I64.size() } else { 0 };
+            source.declared_shared_bytes =
+                THREADS * lanes * (x.dtype.arithmetic().size() + position_bytes);
+        }
         let (combine, identity) = match mode {
             ReductionMode::Sum | ReductionMode::Mean => ("plus", "0"),
             ReductionMode::Product => ("times", "1"),
@@ -207,7 +212,7 @@ impl Planner<'_> {
     ) -> Result<()> {
         source.blocks *= parts;
         source.sizes(&[("PARTS", parts)]).real("DIVISOR", divisor as f64);
-        source.tensor("values", values).tensor("positions", positions).storing(after, 1)?;
+        source.tensor("values", values).tensor("positions", positions).include_after(after, 1)?;
         self.launch(source)
     }
 }

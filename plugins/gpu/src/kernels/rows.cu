@@ -9,8 +9,6 @@ constexpr Index ROUNDS = (WIDTH + TEAM * LANES - 1) / (TEAM * LANES);
 // The widest block has 128 registers for each thread.
 constexpr Index ROOM = 100 * 4 / sizeof(Piece), HELD = ROUNDS < ROOM ? ROUNDS : ROOM;
 
-#define EACH_LANE _Pragma("unroll") for (int lane = 0; lane < LANES; ++lane)
-
 KERNEL {
   const Index blocks = (ROWS + THREADS / TEAM - 1) / (THREADS / TEAM);
   for (Index block = IS_PROLOGUE ? 0 : blockIdx.x; block < blocks; block += IS_PROLOGUE ? 1 : gridDim.x) {
@@ -25,7 +23,7 @@ KERNEL {
 #endif
 #if HAS_residual
       const Piece added = residual_run::read<Real>(residual + residual_at(at));
-      EACH_LANE piece.at[lane] += added.at[lane];
+      SE_UNROLLED(lane, LANES) piece.at[lane] += added.at[lane];
 #endif
       return piece;
     };
@@ -57,18 +55,18 @@ KERNEL {
     // What is not held is summed as it is first read, against the largest value so far.
     Real peak = -infinity(), far_peak = -infinity(), total = 0;
     pass(true, [&](Piece piece, Index, bool is_held) {
-      EACH_LANE peak = larger(peak, piece.at[lane]);
+      SE_UNROLLED(lane, LANES) peak = larger(peak, piece.at[lane]);
       if (is_held || peak == -infinity()) return;
       total *= op_exp(far_peak - peak);
       far_peak = peak;
-      EACH_LANE total += op_exp(piece.at[lane] - peak);
+      SE_UNROLLED(lane, LANES) total += op_exp(piece.at[lane] - peak);
     });
     peak = across_group<TEAM, THREADS>(peak, Largest());
     if (HELD < ROUNDS) total *= op_exp(far_peak - peak);
     // For the logarithm, the weights of 1 are counted apart, so that they do not round tiny ones away.
     Real ones = 0;
     pass(false, [&](Piece& piece, Index, bool) {
-      EACH_LANE {
+      SE_UNROLLED(lane, LANES) {
         const Real weight = op_exp(piece.at[lane] - peak);
         if (IS_LOG && weight == 1) ++ones;
         else total += weight;
@@ -79,7 +77,7 @@ KERNEL {
     if (IS_LOG) ones = across_group<TEAM, THREADS>(ones, Sum());
     const Real factor = IS_LOG ? op_log1p(total + (ones - 1)) : 1 / total;
     pass(false, [&](Piece piece, Index at, bool is_held) {
-      EACH_LANE {
+      SE_UNROLLED(lane, LANES) {
         const Real shifted = piece.at[lane] - peak;
         piece.at[lane] = IS_LOG ? shifted - factor : (is_held ? piece.at[lane] : op_exp(shifted)) * factor;
       }
@@ -97,25 +95,25 @@ KERNEL {
 #endif
     Real mean = 0, squares = 0;
     if (IS_LAYER) {
-      pass(true, [&](Piece piece, Index, bool) { EACH_LANE mean += piece.at[lane]; });
+      pass(true, [&](Piece piece, Index, bool) { SE_UNROLLED(lane, LANES) mean += piece.at[lane]; });
       mean = across_group<TEAM, THREADS>(mean, Sum()) / WIDTH;
     }
     pass(!IS_LAYER, [&](Piece piece, Index, bool) {
-      EACH_LANE squares += (piece.at[lane] - mean) * (piece.at[lane] - mean);
+      SE_UNROLLED(lane, LANES) squares += (piece.at[lane] - mean) * (piece.at[lane] - mean);
     });
     const Real factor = op_rsqrt(across_group<TEAM, THREADS>(squares, Sum()) / WIDTH + (Real)EPSILON);
     pass(false, [&](Piece piece, Index at, bool) {
 #if HAS_sum
       if (!IS_PROLOGUE || blockIdx.x == 0) sum_run::write(sum + sum_at(at), piece);
 #endif
-      EACH_LANE piece.at[lane] = (piece.at[lane] - mean) * factor;
+      SE_UNROLLED(lane, LANES) piece.at[lane] = (piece.at[lane] - mean) * factor;
 #if HAS_scale
       const Piece scales = IS_EARLY ? widened<Real>(own_scales) : scale_run::read<Real>(scale + scale_at(at));
-      EACH_LANE piece.at[lane] *= scales.at[lane];
+      SE_UNROLLED(lane, LANES) piece.at[lane] *= scales.at[lane];
 #endif
 #if HAS_bias
       const Piece shifts = IS_EARLY ? widened<Real>(own_shifts) : bias_run::read<Real>(bias + bias_at(at));
-      EACH_LANE piece.at[lane] += shifts.at[lane];
+      SE_UNROLLED(lane, LANES) piece.at[lane] += shifts.at[lane];
 #endif
       write(at, piece);
     });

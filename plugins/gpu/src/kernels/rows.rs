@@ -53,7 +53,7 @@ impl Rows {
             broadcast.iter().map(|(name, tensor)| (*name, tensor.as_ref())).collect();
         tensors.extend([("x", Some(&x)), ("out", Some(&out))]);
         let lanes = source.runs(width, &tensors);
-        source.computing(maps.before, &x, lanes)?.storing(maps.after, lanes)?;
+        source.include_before(maps.before, &x, lanes)?.include_after(maps.after, lanes)?;
         Ok(Self { source, rows: x.len() / width, width, lanes })
     }
 

@@ -31,7 +31,7 @@ struct Running {
 
   // Raises the peak, and gives what weights are now measured from.
   SE_DEVICE float raise_to(float highest) {
-    const float shift = origin_of(highest), decay = falloff(peak - shift);
+    const float shift = origin_of(highest), decay = quick_exp(peak - shift);
     peak = highest;
     total *= decay;
     SE_UNROLLED(lane, LANES) sums.at[lane] *= decay;
@@ -122,7 +122,7 @@ KERNEL {
         SE_UNROLLED(j, KEYS_AT_ONCE) highest = larger(highest, weights[i][j]);
         const float shift = rows[i].raise_to(highest);
         SE_UNROLLED(j, KEYS_AT_ONCE) {
-          weights[i][j] = falloff(weights[i][j] - shift);
+          weights[i][j] = quick_exp(weights[i][j] - shift);
           rows[i].total += weights[i][j];
         }
       }
@@ -132,7 +132,7 @@ KERNEL {
       }
     }
 
-    __syncthreads();  // The last block's results have been read.
+    __syncthreads();  // The waves' results of the last iteration have been read.
     const int wave = threadIdx.x / SE_WAVE;
     SE_UNROLLED(i, BLOCK_ROWS) {
       rows[i].raise_to(across_teams(rows[i].peak, Largest()));
@@ -151,7 +151,7 @@ KERNEL {
       float peak = -infinity(), total = 0, sum = 0;
       SE_UNROLLED(other, WAVES) peak = larger(peak, wave_peaks[other][i]);
       SE_UNROLLED(other, WAVES) {
-        const float decay = falloff(wave_peaks[other][i] - origin_of(peak));
+        const float decay = quick_exp(wave_peaks[other][i] - origin_of(peak));
         total += wave_totals[other][i] * decay;
         sum += wave_sums[other][i][column] * decay;
       }

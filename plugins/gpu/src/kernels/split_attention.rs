@@ -5,7 +5,7 @@ use stream_executor_sdk::{DType, Result};
 
 use super::attention::rows_of_group;
 use super::prelude::f32_arithmetic;
-use super::source::{THREADS, longest_run};
+use super::source::{THREADS, common_power_of_two, longest_run};
 use super::{Planner, Source};
 use crate::Gpu;
 use crate::pipeline::Tensor;
@@ -42,7 +42,7 @@ fn inputs(op: &Attention) -> [Tensor; 3] {
 impl KeySplit {
     /// The most promising splits, the best first. There are none for many rows or deep heads.
     pub fn ranked(gpu: &Gpu, op: &Attention) -> Vec<Self> {
-        let lanes = longest_run(op.depth | op.width, &inputs(op));
+        let lanes = longest_run(common_power_of_two([op.depth, op.width]), &inputs(op));
         let team = (op.depth.max(op.width) / lanes).next_power_of_two();
         let rows = rows_of_group(op);
         if rows > MAX_ROWS || team > MAX_TEAM || op.keys == 0 {
@@ -108,7 +108,7 @@ impl Planner<'_> {
 
         let mut merge =
             Source::new("merge_attention", include_str!("merge_attention.cu"), DType::F32);
-        let lanes = merge.runs(op.width | 4, &[("out", Some(&out))]);
+        let lanes = merge.runs(common_power_of_two([op.width, 4]), &[("out", Some(&out))]);
         let team = split.parts.next_power_of_two().min(MAX_TEAM);
         merge
             .items(out.len() / lanes * team)

@@ -3,12 +3,12 @@
 use stream_executor_sdk::ops::{Bundle, Map, Op, Overlap};
 use stream_executor_sdk::{Error, Layout, Operand, Result};
 
-use super::own::matvec_of;
+use super::own::{MATVEC, matvec_of};
 use super::{Problem, plan_untuned};
 use crate::kernels::{Consumer, Matvec, Neighbours, Planner, Tail, TailOp};
 
 /// The names of the algorithms, in the order in which they are preferred.
-pub(super) const ALGORITHMS: [&str; 3] = [super::own::MATVEC, STREAMED, CHAIN];
+pub(super) const ALGORITHMS: [&str; 3] = [MATVEC, STREAMED, CHAIN];
 /// A reduction, a norm or a softmax, with a map before it or after it.
 const STREAMED: &str = "portable-streamed";
 /// Small kernels, one after another.
@@ -23,18 +23,23 @@ fn declined() -> Error {
 
 pub(super) fn plan(planner: &mut Planner<'_>, bundle: &Bundle, algorithm: &str) -> Result<()> {
     let members = bundle.members.iter().map(Problem::parse).collect::<Result<Vec<_>>>()?;
-    let mut links = Links { bundle, unexplained: bundle.overlaps.clone() };
+    let links = Links { bundle, unexplained: bundle.overlaps.clone() };
     match algorithm {
-        CHAIN => chain(planner, bundle, &members),
-        STREAMED => streamed(planner, &mut links, &members).ok_or_else(declined)?,
-        _ => {
-            let product = matvec(&mut links, &members).ok_or_else(declined)?;
-            if product.is_vectorized(planner.gpu())? {
-                planner.matvec(&product)
-            } else {
-                Err(declined())
+        MATVEC => {
+            let product = matvec(links, &members).ok_or_else(declined)?;
+            if !product.is_vectorized(planner.gpu())? {
+                return Err(declined());
             }
+            planner.matvec(&product)
         }
+        STREAMED => match streamed(links, &members).ok_or_else(declined)? {
+            (Op::Norm(op), maps) => planner.norm(op, maps),
+            (Op::Softmax(op), maps) => planner.softmax(op, maps),
+            (Op::Reduction(op), maps) => planner.reduce(op, maps),
+            _ => Err(declined()),
+        },
+        CHAIN => chain(planner, bundle, &members),
+        _ => Err(Error::Unsupported(format!("there is no {algorithm} for a bundle"))),
     }
 }
 
@@ -46,26 +51,32 @@ struct Links<'a> {
 }
 
 impl Links<'_> {
-    /// The view that `reader` has of what `writer` writes, counted from its first element. That
-    /// explains their overlap. The written tensor has to be dense, and to hold the whole view.
-    fn take(&mut self, writer: &Operand, reader: &Operand) -> Option<Layout> {
-        let is_theirs = |it: &Overlap| it.earlier == writer.index && it.later == reader.index;
-        let place = self.unexplained.iter().position(is_theirs)?;
-        let offset = usize::try_from(self.unexplained[place].distance).ok()? / reader.dtype.size();
+    /// The view that `reader` has of what `writer` writes, counted from its first element. The
+    /// written tensor has to be dense, and to hold the whole view.
+    fn view(&self, writer: &Operand, reader: &Operand) -> Option<Layout> {
+        let overlap = self.unexplained.iter().find(|overlap| joins(overlap, writer, reader))?;
+        let offset = usize::try_from(overlap.distance).ok()? / reader.dtype.size();
         let is_within = offset.saturating_add(reader.span()) <= writer.len();
-        if !is_within || !writer.is_dense() || reader.dtype != writer.dtype {
-            return None;
-        }
-        self.unexplained.swap_remove(place);
-        Some(reader.layout.clone().at(offset))
+        let is_view = is_within && writer.is_dense() && reader.dtype == writer.dtype;
+        is_view.then(|| reader.layout.clone().at(offset))
     }
 
-    /// As [`Self::take`], for a reader that has all the elements, which need not be stored.
-    fn take_whole(&mut self, writer: &Operand, reader: &Operand) -> Option<Layout> {
-        let is_private = self.bundle.private.contains(&writer.index);
-        let is_whole = reader.is_writable() && reader.len() == writer.len();
-        (is_private && is_whole).then(|| self.take(writer, reader))?
+    /// Whether `reader` has each element that `writer` writes once, and nothing else needs them.
+    fn is_whole(&self, writer: &Operand, reader: &Operand) -> bool {
+        self.view(writer, reader).is_some()
+            && self.bundle.private.contains(&writer.index)
+            && reader.is_writable()
+            && reader.len() == writer.len()
     }
+
+    /// Notes that the kernel hands `reader` its elements.
+    fn explain(&mut self, writer: &Operand, reader: &Operand) {
+        self.unexplained.retain(|overlap| !joins(overlap, writer, reader));
+    }
+}
+
+fn joins(overlap: &Overlap, writer: &Operand, reader: &Operand) -> bool {
+    overlap.earlier == writer.index && overlap.later == reader.index
 }
 
 /// Whether the op overwrites one of its inputs.
@@ -74,7 +85,7 @@ fn is_in_place<'a>(inputs: impl IntoIterator<Item = &'a Operand>) -> bool {
 }
 
 /// The members as a thin product, perhaps with a norm before it, and with tails.
-fn matvec(links: &mut Links<'_>, members: &[Problem]) -> Option<Matvec> {
+fn matvec(mut links: Links<'_>, members: &[Problem]) -> Option<Matvec> {
     let (norm, members) = match members {
         [Problem { op: Op::Norm(norm), .. }, rest @ ..] => (Some(norm), rest),
         all => (None, all),
@@ -87,52 +98,67 @@ fn matvec(links: &mut Links<'_>, members: &[Problem]) -> Option<Matvec> {
     };
     let mut product = matvec_of(first)?;
     if let Some(norm) = norm {
-        let is_same_rows = links.take_whole(&norm.out, a)?.is_dense();
+        let is_same_rows = links.is_whole(&norm.out, a) && a.is_dense();
         if !is_same_rows || is_in_place([&norm.x].into_iter().chain(&norm.residual)) {
             return None;
         }
+        links.explain(&norm.out, a);
         product.norm = Some(norm.clone());
     }
     for follower in followers {
-        attach(links, &mut product.tails, out, &follower.op, true)?;
+        if !attach(&mut links, &mut product.tails, out, &follower.op, true) {
+            return None;
+        }
     }
     links.unexplained.is_empty().then_some(product)
 }
 
 /// Adds `op` to `tails` if it reads `result`, and otherwise to the followers of a tail whose result it
-/// reads. Only the product's own results come in pairs.
+/// reads. Says whether it has found a place. Only the product's own results come in pairs.
 fn attach(
     links: &mut Links<'_>,
     tails: &mut Vec<Tail>,
     result: &Operand,
     op: &Op,
     has_pairs: bool,
-) -> Option<()> {
-    let tail = match op {
-        Op::Map(map) => map_tail(links, result, map),
-        Op::Scatter(scatter) => links.take(result, &scatter.updates).map(|view| Tail {
-            op: TailOp::Scatter(scatter.clone()),
-            view,
-            distance: None,
-            followers: Vec::new(),
-        }),
-        _ => return None,
-    };
-    if let Some(tail) = tail {
-        return (has_pairs || tail.distance.is_none()).then(|| tails.push(tail));
+) -> bool {
+    if let Some(tail) = tail_of(links, result, op)
+        && (has_pairs || tail.distance.is_none())
+    {
+        match &tail.op {
+            TailOp::Map { op, given } => {
+                given.iter().for_each(|&place| links.explain(result, &op.inputs[place]))
+            }
+            TailOp::Scatter(op) => links.explain(result, &op.updates),
+        }
+        tails.push(tail);
+        return true;
     }
-    tails.iter_mut().find_map(|tail| match &tail.op {
+    tails.iter_mut().any(|tail| match &tail.op {
         TailOp::Map { op: map, .. } => attach(links, &mut tail.followers, &map.out, op, false),
-        TailOp::Scatter(_) => None,
+        TailOp::Scatter(_) => false,
     })
 }
 
+/// `op` as a tail of `result`, if it is a scatter of that or a suitable map.
+fn tail_of(links: &Links<'_>, result: &Operand, op: &Op) -> Option<Tail> {
+    match op {
+        Op::Map(map) => map_tail(links, result, map),
+        Op::Scatter(scatter) => Some(Tail {
+            op: TailOp::Scatter(scatter.clone()),
+            view: links.view(result, &scatter.updates)?,
+            distance: None,
+            followers: Vec::new(),
+        }),
+        _ => None,
+    }
+}
+
 /// The map as a tail, if it has one view of `result`, or two that differ only in where they start.
-fn map_tail(links: &mut Links<'_>, result: &Operand, map: &Map) -> Option<Tail> {
-    let before = links.unexplained.clone();
+fn map_tail(links: &Links<'_>, result: &Operand, map: &Map) -> Option<Tail> {
     let inputs = map.inputs.iter().enumerate();
     let mut views: Vec<_> =
-        inputs.filter_map(|(place, input)| Some((place, links.take(result, input)?))).collect();
+        inputs.filter_map(|(place, input)| Some((place, links.view(result, input)?))).collect();
     views.sort_by_key(|(_, view)| view.offset);
     let distance = match &views[..] {
         [_] => None,
@@ -141,22 +167,15 @@ fn map_tail(links: &mut Links<'_>, result: &Operand, map: &Map) -> Option<Tail> 
         {
             Some(second.offset - first.offset)
         }
-        _ => {
-            links.unexplained = before;
-            return None;
-        }
+        _ => return None,
     };
     let op =
         TailOp::Map { op: map.clone(), given: views.iter().map(|&(place, _)| place).collect() };
     Some(Tail { op, view: views.swap_remove(0).1, distance, followers: Vec::new() })
 }
 
-/// Plans the members as one pass over memory, if they are a reduction, a norm or a softmax and maps.
-fn streamed(
-    planner: &mut Planner<'_>,
-    links: &mut Links<'_>,
-    members: &[Problem],
-) -> Option<Result<()>> {
+/// The members as a reduction, a norm or a softmax, and the maps around it.
+fn streamed<'a>(mut links: Links<'_>, members: &'a [Problem]) -> Option<(&'a Op, Neighbours<'a>)> {
     let ops: Vec<_> = members.iter().map(|member| &member.op).collect();
     let (before, op, after) = match ops[..] {
         [Op::Map(before), op] => (Some(before), op, None),
@@ -172,39 +191,43 @@ fn streamed(
     };
     let mut maps = Neighbours { before, after: None };
     if let Some(before) = before {
-        links.take_whole(&before.out, x)?;
+        if !links.is_whole(&before.out, x) {
+            return None;
+        }
+        links.explain(&before.out, x);
     }
     if let Some(map) = after {
-        let is_result =
-            |input: &Operand| input.is_dense() && links.take_whole(out, input).is_some();
-        maps.after = Some(Consumer { map, input: map.inputs.iter().position(is_result)? });
+        let input =
+            map.inputs.iter().position(|input| input.is_dense() && links.is_whole(out, input))?;
+        links.explain(out, &map.inputs[input]);
+        maps.after = Some(Consumer { map, input });
     }
-    links.unexplained.is_empty().then(|| match op {
-        Op::Norm(op) => planner.norm(op, maps),
-        Op::Softmax(op) => planner.softmax(op, maps),
-        Op::Reduction(op) => planner.reduce(op, maps),
-        _ => Err(declined()),
-    })
+    links.unexplained.is_empty().then_some((op, maps))
 }
 
 fn chain(planner: &mut Planner<'_>, bundle: &Bundle, members: &[Problem]) -> Result<()> {
-    let kernels = planner.collect(|planner| {
-        members.iter().try_for_each(|member| match &member.op {
+    let mut kernels = Vec::new();
+    let mut in_order = !bundle.overlaps.is_empty();
+    for Problem { op, .. } in members {
+        let own = planner.collect(|planner| match op {
             Op::Scatter(op) if op.indices.len() <= MAX_CHAINED_INDICES => planner.scatter(op, true),
-            op @ (Op::Map(_) | Op::Gather(_) | Op::Indexing(_) | Op::Reduction(_)) => {
-                plan_untuned(planner, op)
-            }
-            op @ (Op::Norm(_) | Op::Softmax(_) | Op::Pool(_) | Op::Scan(_)) => {
-                plan_untuned(planner, op)
-            }
+            Op::Map(_)
+            | Op::Gather(_)
+            | Op::Indexing(_)
+            | Op::Reduction(_)
+            | Op::Norm(_)
+            | Op::Softmax(_)
+            | Op::Pool(_)
+            | Op::Scan(_) => plan_untuned(planner, op),
             _ => Err(declined()),
-        })
-    })?;
-    // A scatter that races may have an ordered rival, which the host can only choose for it alone.
-    if planner.pipeline.has_race {
-        return Err(declined());
+        })?;
+        // The deterministic mode needs the ordered algorithm of such a scatter, which a chain lacks.
+        if planner.pipeline.has_race {
+            return Err(declined());
+        }
+        // A member with several kernels passes values between them.
+        in_order |= own.len() > 1;
+        kernels.extend(own);
     }
-    // A member with several kernels passes values between them.
-    let in_order = !bundle.overlaps.is_empty() || kernels.len() > members.len();
     planner.chain(kernels, in_order)
 }

@@ -120,11 +120,12 @@ impl Planner<'_> {
         let Matvec { rows, n, k, ref a, ref w, ref out, .. } = *product;
         let distance = product.distance()?;
         let shares = Shares::new(self.gpu(), product, distance);
-        let is_too_long = product.norm.is_some() && a.len() * a.dtype.size() > MAX_NORMALIZED_BYTES;
-        if is_too_long || shares.blocks(product) > MAX_BLOCKS {
-            return Err(Error::Unsupported(
-                "the product has too many columns, or too long rows".to_owned(),
-            ));
+        if product.norm.is_some() && a.len() * a.dtype.size() > MAX_NORMALIZED_BYTES {
+            let reason = format!("the normalized rows take over {MAX_NORMALIZED_BYTES} bytes");
+            return Err(Error::Unsupported(reason));
+        }
+        if shares.blocks(product) > MAX_BLOCKS {
+            return Err(Error::Unsupported(format!("{n} columns need over {MAX_BLOCKS} blocks")));
         }
 
         let mut source = match &product.quantized {

@@ -4,7 +4,7 @@ use stream_executor_sdk::ops::QuantizedGemm;
 
 use super::Matvec;
 use crate::Gpu;
-use crate::kernels::source::{THREADS, is_packed};
+use crate::kernels::source::{THREADS, common_power_of_two, is_packed};
 use crate::pipeline::Tensor;
 
 const VECTOR_BYTES: usize = 16;
@@ -29,7 +29,7 @@ pub(super) struct Shares {
 
 /// The most elements of the last axis that divide `period`, and can be read as one aligned vector.
 fn vector_along_rows(matrix: &Tensor, period: usize) -> usize {
-    let widest = 1 << (period | (VECTOR_BYTES / matrix.dtype.size())).trailing_zeros();
+    let widest = common_power_of_two([period, VECTOR_BYTES / matrix.dtype.size()]);
     let mut widths = std::iter::successors(Some(widest), |&width| (width > 2).then_some(width / 2));
     widths.find(|&width| is_packed(matrix, width)).unwrap_or(1)
 }
@@ -44,7 +44,7 @@ impl Matvec {
         if !self.k.is_multiple_of(in_byte) {
             return 1;
         }
-        in_byte * vector_along_rows(&self.w, (self.k | block) / in_byte)
+        in_byte * vector_along_rows(&self.w, common_power_of_two([self.k, block]) / in_byte)
     }
 }
 
@@ -53,10 +53,11 @@ impl Shares {
     pub fn new(gpu: &Gpu, product: &Matvec, distance: Option<usize>) -> Self {
         let halves = if distance.is_some() { 2 } else { 1 };
         // A team's columns of one half divide this: they are neighbours, and their sums fit.
-        let period = distance.unwrap_or(0) | (MAX_SUMS / product.rows.next_power_of_two() / halves);
+        let room = MAX_SUMS / product.rows.next_power_of_two() / halves;
+        let period = common_power_of_two([distance.unwrap_or(room), room]);
         let wanted_blocks = gpu.compute_units * 3 / 2;
         let transposed = product.w.view(product.w.with_axes([1, 0]));
-        let columns = vector_along_rows(&transposed, product.n | period);
+        let columns = vector_along_rows(&transposed, common_power_of_two([product.n, period]));
         let lanes = product.lanes_along();
 
         if columns > lanes && product.quantized.is_none() {
@@ -66,14 +67,14 @@ impl Shares {
                 shares.team = THREADS / 2;
             }
             let max_lanes = (product.k / shares.team).clamp(1, MAX_LANES_ACROSS / halves);
-            shares.lanes = 1 << (product.k | (1 << max_lanes.ilog2())).trailing_zeros();
+            shares.lanes = common_power_of_two([product.k, 1 << max_lanes.ilog2()]);
             return shares;
         }
 
         // Quantized weights need a second sum for each result.
         let is_crowded = product.quantized.is_some() && product.rows > FEW_ROWS;
         let max_columns = if is_crowded { MAX_COLUMNS / 2 } else { MAX_COLUMNS };
-        let columns = 1 << (period | (max_columns / halves)).trailing_zeros();
+        let columns = period.min(max_columns / halves);
         let pieces = product.k / lanes;
         let team = pieces.next_power_of_two().clamp(MIN_TEAM, gpu.wave);
         let mut shares = Self { is_across: false, lanes, columns, halves, team };

@@ -57,7 +57,7 @@ impl Tail {
         source.declare(position_of(&distinct, &positions));
         match &self.op {
             TailOp::Map { op, given } if copies.len() <= MAX_COPIES => source
-                .include("map", Source::evaluating(op, given, 1)?)
+                .include("map", Source::map_part(op, given, 1)?)
                 .tensor("out", &Tensor::from(&op.out))
                 .offsets("copy_at", &copies.shape, &copies.strides)
                 .define("COPIES", copies.len())

@@ -1,11 +1,11 @@
-// The weights of `product.cu`, quantized. A piece lies within one block, so its products are summed as
-// the stored numbers are, and the zero point and the scale come after that.
+// The weights of `product.cu`, quantized. A piece lies within one block, so the scale comes after its sum.
 struct Weights {
   static constexpr int IN_WORD = 32 / BITS, WORDS = LANES / IN_WORD;
-  // A number's bits, with nothing above them, are a subnormal float: the number times 2^-149. That
-  // saves converting it. The inputs have to be scaled up for it, which only the range of f16 allows.
+  // A number's bits, with nothing above them, are a subnormal float: the number times 2^-149. That saves
+  // converting it, and the zero point then comes after the sum too. Only inputs of f16 have few enough
+  // digits for that, and a range that can be scaled up.
   static constexpr bool IS_SUBNORMAL = is_same<a_t, f16>;
-  static constexpr float INPUT_FACTOR = IS_SUBNORMAL ? 0x1p100f : 1, SUM_FACTOR = IS_SUBNORMAL ? 0x1p49f : 1;
+  static constexpr float INPUT_FACTOR = IS_SUBNORMAL ? 0x1p100f : 1;
 
   Packed<u32, WORDS> words[HALVES][COLUMNS];
   Scaling scalings[HALVES][COLUMNS];
@@ -27,15 +27,18 @@ struct Weights {
         const int shift = i * BITS % 16;
         const float input = inputs.at[i] * (INPUT_FACTOR / (1 << shift));
         SE_UNROLLED(half, HALVES) SE_UNROLLED(j, COLUMNS) {
-          const u32 number = words[half][j].at[word] >> (i * BITS - shift) & ((1 << BITS) - 1) << shift;
-          products[row][half][j] += input * (IS_SUBNORMAL ? __uint_as_float(number) : as_float(number));
+          const u32 half_word = words[half][j].at[word] >> (i * BITS - shift);
+          const u32 number = half_word & (((1 << BITS) - 1) << shift);
+          const float centred = as_float(number) - scalings[half][j].zero_point() * (1 << shift);
+          products[row][half][j] += input * (IS_SUBNORMAL ? __uint_as_float(number) : centred);
         }
       }
     }
     SE_UNROLLED(row, M) SE_UNROLLED(half, HALVES) SE_UNROLLED(j, COLUMNS) {
       const Scaling scaling = scalings[half][j];
-      const float centred = products[row][half][j] * SUM_FACTOR - scaling.zero_point() * input_totals[row];
-      sums[row][half][j] += scaling.scale() * centred;
+      float sum = products[row][half][j];
+      if (IS_SUBNORMAL) sum = sum * 0x1p49f - scaling.zero_point() * input_totals[row];
+      sums[row][half][j] += scaling.scale() * sum;
     }
   }
 };

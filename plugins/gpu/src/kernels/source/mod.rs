@@ -7,7 +7,7 @@ mod runs;
 
 use std::fmt::Display;
 
-pub(super) use runs::{has_runs_of, is_packed, longest_run};
+pub(super) use runs::{common_power_of_two, has_runs_of, is_packed, longest_run};
 use stream_executor_sdk::ops::{Activation, Window};
 use stream_executor_sdk::{DType, Layout, Result, coalesce};
 
@@ -46,6 +46,8 @@ pub(crate) struct Source {
     pub(super) waits_itself: bool,
     /// Whether the kernel needs the header of the tiled kernels.
     pub(super) is_tiled: bool,
+    /// The size of the arrays that its body declares `__shared__`, if that may pass a few KiB.
+    pub(super) declared_shared_bytes: usize,
     /// The size of the kernel's `SE_SHARED_MEMORY`.
     shared_bytes: usize,
 }
@@ -82,6 +84,7 @@ impl Source {
             resident_blocks: None,
             waits_itself: false,
             is_tiled: false,
+            declared_shared_bytes: 0,
             shared_bytes: 0,
         }
     }
@@ -133,6 +136,7 @@ impl Source {
         for size in part.sizes {
             self.sizes.push(Size { path: format!("{name}.{}", size.path), ..size });
         }
+        self.declared_shared_bytes += part.declared_shared_bytes;
         self.is_tiled |= part.is_tiled;
         self.allow_index(part.max_index)
     }

@@ -63,12 +63,17 @@ pub(in crate::kernels) fn longest_run<'a>(
     period: usize,
     tensors: impl IntoIterator<Item = &'a Tensor>,
 ) -> usize {
-    // The result is the largest power of two that divides all of the numbers or-ed together here.
-    let mut multiples = period;
+    let mut sizes = vec![period];
     let mut narrowest = 16;
     for tensor in tensors {
         narrowest = tensor.dtype.size().min(narrowest);
-        multiples |= inner_loop(tensor).map_or(0, |inner| inner.size);
+        sizes.extend(inner_loop(tensor).map(|inner| inner.size));
     }
-    1 << (multiples | (16 / narrowest).min(8)).trailing_zeros()
+    sizes.push((16 / narrowest).min(8));
+    common_power_of_two(sizes)
+}
+
+/// The largest power of two that divides all of `numbers`, of which some is not 0.
+pub(in crate::kernels) fn common_power_of_two(numbers: impl IntoIterator<Item = usize>) -> usize {
+    1 << numbers.into_iter().fold(0, |bits, number| bits | number).trailing_zeros()
 }

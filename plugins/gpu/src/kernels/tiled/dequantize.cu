@@ -4,7 +4,7 @@ template <class Panel> struct DequantizingCopy {
   static constexpr int VECTOR = 8, WORDS = VECTOR * BITS / 32;
   static constexpr unsigned PER_LINE = Panel::DEPTH / VECTOR, COUNT = Panel::LINES * PER_LINE;
   static constexpr int PER_THREAD = (COUNT + THREADS - 1) / THREADS;
-  static constexpr Index ROW_BYTES = (K * BITS + 7) / 8;
+  static constexpr Index IN_BYTE = 8 / BITS, ROW_BYTES = (K + IN_BYTE - 1) / IN_BYTE;
 
   Packed<u32, WORDS> words[PER_THREAD];
   Scaling scalings[PER_THREAD];
@@ -14,7 +14,7 @@ template <class Panel> struct DequantizingCopy {
       // What lies outside the matrix is read from its start, and then not used.
       const Location<Index> location = locate(line, depth);
       Index column = location.is_inside ? location.offset : 0;
-      const Index k = split(column, K), first_byte = k * BITS / 8;
+      const Index k = split(column, K), first_byte = k / IN_BYTE;
       scalings[piece] = Scaling::of(arguments, column, k);
       if constexpr (RIGHT_IS_PACKED) {
         words[piece] = *(const Packed<u32, WORDS>*)(arguments.right + right_of(column, first_byte));
@@ -22,7 +22,7 @@ template <class Panel> struct DequantizingCopy {
         words[piece] = {};
         SE_UNROLLED(i, 4 * WORDS) {
           const u32 byte = arguments.right[right_of(column, smaller(first_byte + i, ROW_BYTES - 1))];
-          words[piece].at[i / 4] |= byte << i % 4 * 8;
+          words[piece].at[i / 4] |= byte << (i % 4 * 8);
         }
       }
     });
@@ -36,7 +36,7 @@ template <class Panel> struct DequantizingCopy {
         Values<float, RUN> weights;
         SE_UNROLLED(e, RUN) {
           const int i = run * RUN + e;
-          const u32 number = words[piece].at[i * BITS / 32] >> i * BITS % 32 & (1 << BITS) - 1;
+          const u32 number = (words[piece].at[i * BITS / 32] >> (i * BITS % 32)) & ((1 << BITS) - 1);
           const float weight = (as_float(number) - scalings[piece].zero_point()) * scalings[piece].scale();
           weights.at[e] = locate(line, K % VECTOR == 0 ? depth : depth + i).is_inside ? weight : 0;
         }

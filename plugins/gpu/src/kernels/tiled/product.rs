@@ -1,4 +1,4 @@
-//! Specializes `product.cu` to a problem and a tiling.
+//! Specializes `product.cu` to some products and a tiling.
 
 use stream_executor_sdk::ops::{Conv, ConvPass, Window};
 use stream_executor_sdk::{Layout, Operand, Result};
@@ -37,7 +37,7 @@ fn with_channels(tensor: &Tensor, like: &Layout, channels: usize) -> Tensor {
 }
 
 impl Products {
-    /// A problem with the sizes that [`Planner::conv_products`] gives, for ranking tilings. It adds
+    /// Products with the sizes that [`Planner::conv_products`] gives, for ranking tilings. It adds
     /// no launch.
     pub fn like_conv(op: &Conv) -> Self {
         let widened = |operand: &Operand| match padded_channels(op) {
@@ -70,34 +70,34 @@ impl Planner<'_> {
     pub fn tiled_product(
         &mut self,
         unit: &Unit<'_>,
-        problem: &Products,
+        products: &Products,
         tiling: &ProductTiling,
     ) -> Result<()> {
         let partials = (tiling.splits > 1).then(|| {
-            let shape = [tiling.splits, problem.batch, problem.m, problem.n];
-            self.pipeline.scratch(problem.dtype().accumulator(), shape)
+            let shape = [tiling.splits, products.batch, products.m, products.n];
+            self.pipeline.scratch(products.dtype().accumulator(), shape)
         });
 
-        let body = if problem.geometry.is_some() { CONV } else { GEMM };
-        let own_body = if problem.quantized.is_some() { QUANTIZED } else { body };
+        let body = if products.geometry.is_some() { CONV } else { GEMM };
+        let own_body = if products.quantized.is_some() { QUANTIZED } else { body };
         let common = |name, body| {
             common_source(
                 unit,
-                problem,
+                products,
                 tiling,
-                Source::new(name, body, problem.dtype().accumulator()),
+                Source::new(name, body, products.dtype().accumulator()),
                 partials.as_ref(),
             )
         };
-        let mut products = common("products", own_body);
-        products.threads = tiling.waves() * unit.gpu.wave;
-        products.blocks = tiling.blocks(problem);
-        products.share_memory(tiling.shared_bytes(unit, problem));
-        problem.left.define_in(&mut products, "left");
-        define_right(&mut products, problem);
-        products
+        let mut kernel = common("products", own_body);
+        kernel.threads = tiling.waves() * unit.gpu.wave;
+        kernel.blocks = tiling.blocks(products);
+        kernel.share_memory(tiling.shared_bytes(unit, products));
+        products.left.define_in(&mut kernel, "left");
+        define_right(&mut kernel, products);
+        kernel
             .flag("IS_COMBINING", false)
-            .flag("BLOCKS_COVER_ROWS", problem.m.is_multiple_of(tiling.block_rows))
+            .flag("BLOCKS_COVER_ROWS", products.m.is_multiple_of(tiling.block_rows))
             .define("BLOCK_ROWS", tiling.block_rows)
             .define("BLOCK_COLUMNS", tiling.block_columns)
             .define("BLOCK_DEPTH", tiling.block_depth)
@@ -105,23 +105,23 @@ impl Planner<'_> {
             .define("WAVE_COLUMNS", tiling.wave_columns)
             .define("STAGES", tiling.stages)
             .define("RESULT_PADDING", RESULT_PADDING_BYTES)
-            .flag("LEFT_IS_ACROSS", !problem.left.is_row_major())
-            .flag("RIGHT_IS_ACROSS", problem.is_right_across())
-            .define("LEFT_VECTOR", problem.left.vector())
-            .define("RIGHT_VECTOR", problem.right.vector())
-            .sizes(&[("K", problem.k), ("STEPS", tiling.steps)]);
+            .flag("LEFT_IS_ACROSS", !products.left.is_row_major())
+            .flag("RIGHT_IS_ACROSS", products.is_right_across())
+            .define("LEFT_VECTOR", products.left.vector())
+            .define("RIGHT_VECTOR", products.right.vector())
+            .sizes(&[("K", products.k), ("STEPS", tiling.steps)]);
         if partials.is_none() {
-            define_epilogue(&mut products, problem)?;
-            return self.launch(products);
+            define_epilogue(&mut kernel, products)?;
+            return self.launch(kernel);
         }
-        products.tensor("out", None);
-        self.launch(products)?;
+        kernel.tensor("out", None);
+        self.launch(kernel)?;
 
         let mut combining = common("combine", body);
         combining.threads = COMBINING_THREADS;
-        combining.items(problem.batch * problem.m * problem.n / problem.out_vector());
+        combining.items(products.batch * products.m * products.n / products.out_vector());
         combining.flag("IS_COMBINING", true);
-        define_epilogue(&mut combining, problem)?;
+        define_epilogue(&mut combining, products)?;
         self.launch(combining)
     }
 }
@@ -130,39 +130,39 @@ impl Planner<'_> {
 /// share.
 fn common_source(
     unit: &Unit<'_>,
-    problem: &Products,
+    products: &Products,
     tiling: &ProductTiling,
     mut source: Source,
     partials: Option<&Tensor>,
 ) -> Source {
     unit.define_in(&mut source);
-    if let Some(geometry) = &problem.geometry {
+    if let Some(geometry) = &products.geometry {
         geometry.define_in(&mut source);
-        source.sizes(&[("M", problem.m)]);
+        source.sizes(&[("M", products.m)]);
     } else {
-        source.argument("M", problem.m);
+        source.argument("M", products.m);
     }
     source
-        .sizes(&[("BATCH", problem.batch), ("N", problem.n)])
+        .sizes(&[("BATCH", products.batch), ("N", products.n)])
         .sizes(&[("SPLITS", tiling.splits)])
-        .define("OUT_VECTOR", problem.out_vector())
+        .define("OUT_VECTOR", products.out_vector())
         .tensor("partials", partials);
     source
 }
 
-fn define_right(source: &mut Source, problem: &Products) {
-    source.flag("IS_QUANTIZED", problem.quantized.is_some());
-    let Some(op) = &problem.quantized else { return problem.right.define_in(source, "right") };
-    let bytes = &problem.right.tensor;
+fn define_right(source: &mut Source, products: &Products) {
+    source.flag("IS_QUANTIZED", products.quantized.is_some());
+    let Some(op) = &products.quantized else { return products.right.define_in(source, "right") };
+    let bytes = &products.right.tensor;
     // Eight weights take as many bytes as one has bits.
     let is_packed = op.k.is_multiple_of(8) && is_packed(bytes, op.bits);
     source.pointer("right", Some(bytes)).indices("right", &bytes.strides).quantization(op);
     source.flag("RIGHT_IS_PACKED", is_packed).allow_index(op.n.saturating_mul(op.k));
 }
 
-fn define_epilogue(source: &mut Source, problem: &Products) -> Result<()> {
-    let epilogue = &problem.epilogue;
-    problem.out.define_in(source, "out");
+fn define_epilogue(source: &mut Source, products: &Products) -> Result<()> {
+    let epilogue = &products.epilogue;
+    products.out.define_in(source, "out");
     for (name, matrices) in [("addend", &epilogue.addend), ("bias", &epilogue.bias)] {
         match matrices {
             Some(matrices) => matrices.define_in(source, name),
@@ -172,7 +172,7 @@ fn define_epilogue(source: &mut Source, problem: &Products) -> Result<()> {
     source
         .real("ALPHA", epilogue.alpha)
         .real("BETA", epilogue.beta)
-        .activation(epilogue.activation, problem.out.tensor.dtype)?
-        .epilogue(epilogue.map.as_ref(), problem.out_vector())?;
+        .activation(epilogue.activation, products.out.tensor.dtype)?
+        .epilogue(epilogue.map.as_ref(), products.out_vector())?;
     Ok(())
 }

@@ -48,39 +48,39 @@ pub(crate) struct ProductTiling {
 
 impl ProductTiling {
     /// The most promising tilings, the best first.
-    pub fn ranked(unit: &Unit<'_>, problem: &Products) -> Vec<Self> {
+    pub fn ranked(unit: &Unit<'_>, products: &Products) -> Vec<Self> {
         let fits = |tiling: &Self| {
             let threads = tiling.waves() * unit.gpu.wave;
             let copied = (tiling.block_rows + tiling.block_columns) * tiling.block_depth;
             threads <= MAX_THREADS
                 && tiling.wave_columns.is_multiple_of(SIDE)
                 && unit.copy_registers(copied, threads) <= MAX_COPY_REGISTERS
-                && tiling.shared_bytes(unit, problem) <= unit.gpu.shared_bytes
+                && tiling.shared_bytes(unit, products) <= unit.gpu.shared_bytes
         };
         let mut shapes = Vec::new();
         for shape in BLOCK_SHAPES {
             let mut of_shape = Vec::new();
             for bytes in STEP_BYTES {
                 let depth = bytes / unit.dtype.size();
-                let max_splits = problem.k.div_ceil(depth).min(MAX_SPLITS);
+                let max_splits = products.k.div_ceil(depth).min(MAX_SPLITS);
                 let splits = (0..=max_splits.ilog2()).map(|power| 1 << power);
                 of_shape
-                    .extend(splits.map(|splits| Self::new(unit, problem, shape, depth, splits)));
+                    .extend(splits.map(|splits| Self::new(unit, products, shape, depth, splits)));
             }
             of_shape.retain(fits);
             shapes.push(of_shape);
         }
-        estimate::rank(shapes, |tiling| tiling.cycles(unit, problem))
+        estimate::rank(shapes, |tiling| tiling.cycles(unit, products))
     }
 
     fn new(
         unit: &Unit<'_>,
-        problem: &Products,
+        products: &Products,
         [block_rows, block_columns]: [usize; 2],
         block_depth: usize,
         splits: usize,
     ) -> Self {
-        let all_steps = problem.k.div_ceil(block_depth);
+        let all_steps = products.k.div_ceil(block_depth);
         let steps = all_steps.div_ceil(splits);
         let mut tiling = Self {
             block_rows,
@@ -114,54 +114,54 @@ impl ProductTiling {
         unit.registers_for(self.wave_rows * self.wave_columns)
     }
 
-    pub(super) fn blocks(&self, problem: &Products) -> usize {
-        let tiles = problem.m.div_ceil(self.block_rows) * problem.n.div_ceil(self.block_columns);
-        problem.batch * self.splits * tiles
+    pub(super) fn blocks(&self, products: &Products) -> usize {
+        let tiles = products.m.div_ceil(self.block_rows) * products.n.div_ceil(self.block_columns);
+        products.batch * self.splits * tiles
     }
 
-    pub(super) fn shared_bytes(&self, unit: &Unit<'_>, problem: &Products) -> usize {
+    pub(super) fn shared_bytes(&self, unit: &Unit<'_>, products: &Products) -> usize {
         let left =
-            unit.panel_bytes(self.block_rows, self.block_depth, !problem.left.is_row_major());
+            unit.panel_bytes(self.block_rows, self.block_depth, !products.left.is_row_major());
         let right =
-            unit.panel_bytes(self.block_columns, self.block_depth, problem.is_right_across());
+            unit.panel_bytes(self.block_columns, self.block_depth, products.is_right_across());
         let result_row =
             self.block_columns * unit.dtype.accumulator().size() + RESULT_PADDING_BYTES;
         let results = self.block_rows / self.wave_rows * SIDE * result_row;
         results.max(self.stages.min(self.steps) * (left + right))
     }
 
-    fn cycles(&self, unit: &Unit<'_>, problem: &Products) -> f64 {
+    fn cycles(&self, unit: &Unit<'_>, products: &Products) -> f64 {
         let size = unit.dtype.size();
         // A factor that is read in narrow pieces takes as many instructions as a wide one.
         let read = |lines: usize, vector: usize| {
             let bytes = lines * self.block_depth * size;
             estimate::transfer_cycles(bytes) * (16.0 / (vector * size) as f64).sqrt()
         };
-        let reading = read(self.block_rows, problem.left.vector())
-            + read(self.block_columns, problem.right.vector().min(16 / size));
+        let reading = read(self.block_rows, products.left.vector())
+            + read(self.block_columns, products.right.vector().min(16 / size));
         let multiplying = self.waves() as f64
             * estimate::multiply_cycles(unit, self.wave_rows, self.wave_columns, self.block_depth);
         let step = multiplying.hypot(reading);
 
         let result_size = if self.splits > 1 { unit.dtype.accumulator().size() } else { size };
-        let results = self.block_rows.min(problem.m) * self.block_columns.min(problem.n);
+        let results = self.block_rows.min(products.m) * self.block_columns.min(products.n);
         let ahead = self.stages.saturating_sub(1).max(1);
         let stall = (MEMORY_LATENCY / ahead as f64 - step).max(0.0) + BARRIER_CYCLES;
         let rounds = self.wave_rows / SIDE;
-        let products = Launch {
-            blocks: self.blocks(problem),
+        let launch = Launch {
+            blocks: self.blocks(products),
             waves: self.waves(),
             sum_registers: self.sum_registers(unit),
-            shared_bytes: self.shared_bytes(unit, problem),
+            shared_bytes: self.shared_bytes(unit, products),
             busy: self.steps as f64 * step + 2.0 * estimate::transfer_cycles(results * result_size),
             waiting: self.steps as f64 * stall + (1 + rounds) as f64 * MEMORY_LATENCY,
         };
         if self.splits == 1 {
-            return products.cycles(unit);
+            return launch.cycles(unit);
         }
-        let partial_bytes = self.splits * problem.batch * problem.m * problem.n * result_size;
+        let partial_bytes = self.splits * products.batch * products.m * products.n * result_size;
         let combining =
             2.0 * estimate::transfer_cycles(partial_bytes / unit.gpu.compute_units.max(1));
-        products.cycles(unit) + LAUNCH_CYCLES + combining
+        launch.cycles(unit) + LAUNCH_CYCLES + combining
     }
 }
