@@ -71,7 +71,7 @@ fn compute<'p>(rng: &mut Rng, values: &[Value<'p>]) -> Value<'p> {
     let b = values[rng.usize(..values.len())];
     let a = view(rng, a);
     let b = view(rng, b);
-    match rng.usize(..22) {
+    match rng.usize(..23) {
         0 | 1 => a.copy(),
         2 => a.slice(0, 1..3).copy().reshape([2 * SIDE]).slice(0, 3..3 + SIDE) * b,
         3 => a.matmul(b).alpha(0.25).emit(),
@@ -86,8 +86,8 @@ fn compute<'p>(rng: &mut Rng, values: &[Value<'p>]) -> Value<'p> {
         12..=14 => spelled_norm(a + b) * b.at(0, 2),
         15 => a * a.map("sigmoid(x)"),
         16 | 17 => a.matmul(weights(rng, values)).emit() * values[2].at(0, 1) + values[1].at(1, 2),
-        18 => a.matmul(weights(rng, values)).emit() * a.matmul(weights(rng, values)).emit(),
-        19 | 20 => p.concat(1, &[a.softmax(), b.softmax()]).slice(1, 1..1 + SIDE).softmax(),
+        18 | 19 => a.matmul(weights(rng, values)).emit() * a.matmul(weights(rng, values)).emit(),
+        20 | 21 => p.concat(1, &[a.softmax(), b.softmax()]).slice(1, 1..1 + SIDE).softmax(),
         _ => spelled_attention(a, b),
     }
 }
