@@ -145,10 +145,8 @@ fn assert_whole_models_get_no_naive_kernel(tiled: &str) {
         for thunk in untuned.thunks().iter().chain(tuned.thunks()) {
             let is_served_by = |name| thunk.algorithm.starts_with(name);
             let is_sum = ["conv", "gemm", "attention"].contains(&thunk.op.as_str());
-            assert!(
-                !is_sum || ["hipblaslt", "rocblas", tiled].into_iter().any(is_served_by),
-                "{thunk:?}"
-            );
+            let fast_kernels = ["hipblaslt", "rocblas", "portable-matvec", tiled];
+            assert!(!is_sum || fast_kernels.into_iter().any(is_served_by), "{thunk:?}");
         }
     }
 }

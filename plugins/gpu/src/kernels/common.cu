@@ -38,6 +38,14 @@ template <int N, class T> SE_DEVICE Packed<T, N> read_once(const T* from) {
   return *(const Packed<T, N>*)from;
 }
 
+// Has `sum` computed by this point, before any later read starts. In long unrolled code, AMD's compiler
+// would otherwise put off the arithmetic, and spill the operands that wait for it.
+template <class T> SE_DEVICE void compute_now(T& sum) {
+#if __AMDGCN__
+  asm volatile("" : "+v"(sum)::"memory");
+#endif
+}
+
 // Asks for the line of the last cache that holds `address`, without waiting for it.
 SE_DEVICE void prefetch(const void* address) {
 #if __CUDA_ARCH__

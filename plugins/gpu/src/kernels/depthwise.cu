@@ -45,6 +45,7 @@ KERNEL {
             const Piece weights = weights_at(i, j, k);
             SE_UNROLLED(n, TILE_COLUMNS) add_product(sums[m][n], pixels[n * W::STRIDE + k * W::DILATION], weights);
           }
+          SE_UNROLLED(n, TILE_COLUMNS) SE_UNROLLED(lane, LANES) compute_now(sums[m][n].at[lane]);
         }
       }
 #else

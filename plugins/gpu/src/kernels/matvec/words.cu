@@ -33,6 +33,8 @@ struct Weights {
           products[row][half][j] += input * (IS_SUBNORMAL ? __uint_as_float(number) : centred);
         }
       }
+      compute_now(input_totals[row]);
+      SE_UNROLLED(half, HALVES) SE_UNROLLED(j, COLUMNS) compute_now(products[row][half][j]);
     }
     SE_UNROLLED(row, M) SE_UNROLLED(half, HALVES) SE_UNROLLED(j, COLUMNS) {
       const Scaling scaling = scalings[half][j];

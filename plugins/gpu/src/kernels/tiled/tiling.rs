@@ -52,7 +52,10 @@ impl ProductTiling {
         let fits = |tiling: &Self| {
             let threads = tiling.waves() * unit.gpu.wave;
             let copied = (tiling.block_rows + tiling.block_columns) * tiling.block_depth;
+            // Without a matrix unit, a wave that is three tiles wide spills its registers on RDNA 2.
+            let is_regular = tiling.wave_columns.is_power_of_two();
             threads <= MAX_THREADS
+                && (is_regular || unit.is_matrix_unit())
                 && tiling.wave_columns.is_multiple_of(SIDE)
                 && unit.copy_registers(copied, threads) <= MAX_COPY_REGISTERS
                 && tiling.shared_bytes(unit, products) <= unit.gpu.shared_bytes
