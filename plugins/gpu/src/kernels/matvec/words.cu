@@ -20,6 +20,8 @@ struct Weights {
   SE_DEVICE void add_products(float (&sums)[M][HALVES][COLUMNS], const a_t* a, Index k) const {
     float products[M][HALVES][COLUMNS] = {}, input_totals[M] = {};
     SE_UNROLLED(word, WORDS) SE_UNROLLED(row, M) {
+      // This keeps the compiler from holding the address of every read in registers.
+      compute_now(k);
       const auto inputs = a_run::read<float>(a + a_at(row * K + k + word * IN_WORD));
       SE_UNROLLED(i, IN_WORD) {
         input_totals[row] += inputs.at[i];
