@@ -38,11 +38,11 @@ template <int N, class T> SE_DEVICE Packed<T, N> read_once(const T* from) {
   return *(const Packed<T, N>*)from;
 }
 
-// Has `sum` computed by this point, before any later read starts. In long unrolled code, AMD's compiler
+// Has `value` computed by this point, before any later read starts. In long unrolled code, AMD's compiler
 // would otherwise put off the arithmetic, and spill the operands that wait for it.
-template <class T> SE_DEVICE void compute_now(T& sum) {
+template <class T> SE_DEVICE void compute_now(T& value) {
 #if __AMDGCN__
-  asm volatile("" : "+v"(sum)::"memory");
+  asm volatile("" : "+v"(value)::"memory");
 #endif
 }
 

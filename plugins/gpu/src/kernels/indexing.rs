@@ -113,13 +113,11 @@ impl Planner<'_> {
 
 /// The neighbours that a gather can move as one vector. `table` and `indices` are seen along the list.
 fn gathered_lanes(op: &Indexing, list: &Tensor, table: &Tensor, indices: &Layout) -> usize {
-    let (Some(&width), Some(0), None) = (list.shape.last(), indices.strides.last(), op.scatter)
-    else {
-        return 1;
-    };
-    if list.is_empty() {
+    let neighbours_share_indices = indices.strides.last() == Some(&0);
+    if op.scatter.is_some() || list.is_empty() || !neighbours_share_indices {
         return 1;
     }
+    let Some(&width) = list.shape.last() else { return 1 };
     let steps = op.indexed.clone().map(|axis| op.table.strides[axis]);
     let lanes = longest_run(common_power_of_two(steps.chain([width])), [list, table]);
     if is_packed(list, lanes) && is_packed(table, lanes) { lanes } else { 1 }
