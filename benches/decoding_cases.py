@@ -85,12 +85,15 @@ def compare(ours: Ours, rounds: int, folder: Path) -> bool:
     ids = torch.randint(CONFIG.vocab_size, (max(CONTEXTS),))
     verdicts = []
 
+    step_ms = {}
     for context, bits in [*((context, 16) for context in CONTEXTS), (CONTEXTS[0], 4)]:
         print(f"one token at a context of {context}, with {bits}-bit weights")
         command = checkpoint.command(ids[:context], *([f"--bits={bits}"] if bits < 16 else []))
         verdicts.append(checkpoint.agrees(ids[:context], command))
         (row,) = ours(*command, f"--runs={rounds}")
         print(f"  {row['step_ms']:.3f} ms; {row['step_share_of_copy']:.1%} of a copy's rate")
+        step_ms[context, bits] = row["step_ms"]
+    print(f"  {step_ms[CONTEXTS[0], 16] / step_ms[CONTEXTS[0], 4]:.2f} times the rate in f16")
 
     print(f"a prompt of {PROMPT_TOKENS}", flush=True)
     prompt = ids[:PROMPT_TOKENS]

@@ -109,9 +109,10 @@ fn untiled() -> Program {
         for rows in [1, 8] {
             let x = s.input(F16, &[rows, 2048]);
             _ = x.linear(s.input(F16, &[8192, 2048])).emit();
-            _ = x
-                .quantized_matmul(s.input(U8, &[8192, 1024]), s.input(F16, &[8192, 64]), 4, 32)
-                .emit();
+            let packed = s.input(U8, &[8192, 1024]);
+            let scales = s.input(F16, &[8192, 64]);
+            _ = x.quantized_matmul(packed, scales, 4, 32).emit();
+            _ = x.quantized_matmul(packed, scales, 4, 32).fast().emit();
         }
         let cache = s.input(F16, &[1, 4096, 4, 128]);
         _ = s.input(F16, &[1, 1, 32, 128]).attention(cache, cache).emit();

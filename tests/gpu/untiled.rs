@@ -1,11 +1,11 @@
 //! The kernels for thin products, depthwise convolutions and a few queries, and the launches that do
 //! several thunks.
 
-use stream_executor::DType::{Bf16, F16, F32, I32};
+use stream_executor::DType::{Bf16, F16, F32, I32, U8};
 use stream_executor::{Descriptor, Device, Kind, Options, Pass, Program, ScatterMode, Tensors};
 
 use crate::programs::Sketch;
-use crate::support::{data, double, warnings};
+use crate::support::{compute, data, double, warnings};
 use crate::tiled::portable;
 
 fn optimizing(name: &str) -> Device {
@@ -57,6 +57,53 @@ fn every_candidate_agrees_with_the_spot_check_in_waves_of_32_and_64() {
 #[ignore = "needs a GPU"]
 fn every_candidate_agrees_with_the_spot_check_on_this_machines_gpu() {
     assert_eq!(tuning_warnings(&optimizing("auto")), "");
+}
+
+/// Holds a `fast` quantized product of a few rows to the exact one, far closer than bytes would come.
+/// The rows are ordinary, huge, tiny, zeros, and spoiled by a NaN.
+fn assert_rounded_rows_keep_16_bits(device: &Device) {
+    const COLUMNS: usize = 24;
+    let factors = "select(index(0) == 1, 1e30, select(index(0) == 2, 1e-30, index(0) != 3))";
+    let rows = format!("select(and(index(0) == 4, index(1) == 77), sqrt(-1), x * {factors})");
+    for (bits, block) in [(4, 32), (4, 8), (8, 64)] {
+        let program = Sketch::program(|s| {
+            let x = s.input(F32, &[5, 1088]).map(&rows);
+            let packed =
+                s.input(F32, &[COLUMNS, 1088 * bits / 8]).map("mod(x * 1e5, 256)").cast(U8);
+            let scales = s.input(F32, &[COLUMNS, 1088 / block]);
+            let product = || x.quantized_matmul(packed, scales, bits, block);
+            s.0.output("y", s.0.concat(0, &[product().fast().emit(), product().emit()]));
+        });
+        let results = compute(&program, device).unwrap();
+        let rows = results.as_chunks::<COLUMNS>().0;
+        let (rounded, exact) = rows.split_at(5);
+        assert_ne!(rounded[0], exact[0], "the inputs were not rounded");
+        assert!(rounded[4].iter().all(|it| it.is_nan()), "{:?}", rounded[4]);
+        for (rounded, exact) in rounded.iter().zip(exact).take(4) {
+            let largest = exact.iter().fold(0.0_f32, |largest, it| largest.max(it.abs()));
+            for (found, expected) in rounded.iter().zip(exact) {
+                assert!(
+                    (found - expected).abs() <= 1e-4 * largest,
+                    "{bits} bits: {found}, {expected}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn a_thin_fast_product_keeps_16_bits_of_its_inputs_in_waves_of_32_and_64() {
+    double("gfx942,gfx1100").run(|| {
+        for name in ["rocm:0", "rocm:1"] {
+            assert_rounded_rows_keep_16_bits(&optimizing(name));
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_thin_fast_product_keeps_16_bits_of_its_inputs_on_this_machines_gpu() {
+    assert_rounded_rows_keep_16_bits(&optimizing("auto"));
 }
 
 #[test]

@@ -37,6 +37,10 @@ pub(super) fn add(cases: &mut Drafts) {
     );
     cases.add("quantized_gemm/4-bits-fast", quantized(F32, [7, 40, 200], 4, 32).in_bytes());
     cases.add("quantized_gemm/8-bits-fast", quantized(F16, [1, 70, 100], 8, 16).in_bytes());
+    let long = quantized(F16, [1, 40, 2336], 4, 32).per_column("bias");
+    cases.add("quantized_gemm/4-bits-fast-one-row", long.in_bytes());
+    let few = quantized(Bf16, [3, 21, 320], 8, 64).read("zero_points", arg(U8, &[21, 5]));
+    cases.add("quantized_gemm/8-bits-fast-few-rows", few.in_bytes());
     let views = quantized(F32, [3, 5, 32], 8, 8).vary_all(|it| it.transposed().misaligned());
     cases.add("quantized_gemm/views", views);
     cases.add("quantized_gemm/empty-sum", quantized(F32, [2, 3, 0], 4, 8).per_column("bias"));

@@ -38,6 +38,27 @@ template <int N, class T> SE_DEVICE Packed<T, N> read_once(const T* from) {
   return *(const Packed<T, N>*)from;
 }
 
+// Sums each of N values over the COUNT threads of a wave that are STEP apart, and calls `take(i, sum)` for
+// each in one of those threads. Two threads trade halves of their values, so that each has half the rest to do.
+template <int COUNT, int STEP, int N, class Take>
+SE_DEVICE void sum_across(const Values<f32, N>& values, Take take, int first = 0, bool takes = true) {
+  if constexpr (COUNT == 1) {
+    SE_UNROLLED(i, N) if (takes) take(first + i, values.at[i]);
+  } else if constexpr (N % 2 == 0) {
+    const bool is_upper = threadIdx.x & STEP;
+    Values<f32, N / 2> sums;
+    SE_UNROLLED(i, N / 2) {
+      const f32 lower = values.at[i], upper = values.at[N / 2 + i];
+      sums.at[i] = (is_upper ? upper : lower) + exchange(is_upper ? lower : upper, STEP);
+    }
+    sum_across<COUNT / 2, 2 * STEP>(sums, take, is_upper ? first + N / 2 : first, takes);
+  } else {
+    Values<f32, N> sums;
+    SE_UNROLLED(i, N) sums.at[i] = values.at[i] + exchange(values.at[i], STEP);
+    sum_across<COUNT / 2, 2 * STEP>(sums, take, first, takes && !(threadIdx.x & STEP));
+  }
+}
+
 // Has `value` computed by this point, before any later read starts. In long unrolled code, AMD's compiler
 // would otherwise put off the arithmetic, and spill the operands that wait for it.
 template <class T> SE_DEVICE void compute_now(T& value) {

@@ -135,14 +135,13 @@ impl Loader {
 
     /// Notes a kernel for the next compile.
     pub fn request(&self, source: &Source) -> Arc<Function> {
-        let prefetches = self.context.gpu().overlaps_launches;
-        let entry = source.entry(prefetches);
+        let entry = source.entry();
         let mut requests = self.requests.lock();
         if let Some(function) = requests.functions.get(&entry) {
             return function;
         }
         let function = Function {
-            text: source.text(&entry, prefetches),
+            text: source.text(&entry),
             entry: entry.clone(),
             is_tiled: source.is_tiled,
             shared_bytes: source.shared_bytes(),

@@ -69,7 +69,7 @@ impl Planner<'_> {
         self.kernels.loader.context.gpu()
     }
 
-    fn launch(&mut self, source: Source) -> Result<()> {
+    fn launch(&mut self, mut source: Source) -> Result<()> {
         if source.blocks == 0 {
             return Ok(());
         }
@@ -80,7 +80,10 @@ impl Planner<'_> {
         for tensor in source.tensors() {
             prelude::require_type(tensor.dtype)?;
         }
-        let sizes = source.size_arguments(self.gpu().overlaps_launches);
+        if !self.gpu().overlaps_launches {
+            source.clear_prefetches();
+        }
+        let sizes = source.size_arguments();
         if source.tensors().count() > MAX_POINTERS || sizes.len() > MAX_ARGUMENTS - MAX_POINTERS {
             return Err(Error::Unsupported("the kernel would take too many arguments".to_owned()));
         }

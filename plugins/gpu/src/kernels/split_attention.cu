@@ -137,10 +137,7 @@ KERNEL {
     SE_UNROLLED(i, BLOCK_ROWS) {
       rows[i].raise_to(across_teams(rows[i].peak, Largest()));
       const float total = across_teams(rows[i].total, Sum());
-      SE_UNROLLED(lane, LANES) {
-        const float sum = across_teams(rows[i].sums.at[lane], Sum());
-        if (threadIdx.x % SE_WAVE < TEAM) wave_sums[wave][i][feature + lane] = sum;
-      }
+      sum_across<SE_WAVE / TEAM, TEAM>(rows[i].sums, [&](int lane, float sum) { wave_sums[wave][i][feature + lane] = sum; });
       if (threadIdx.x % SE_WAVE == 0) wave_peaks[wave][i] = rows[i].peak, wave_totals[wave][i] = total;
     }
     __syncthreads();

@@ -3,6 +3,8 @@ struct Weights {
   static constexpr int VECTOR = IS_ACROSS ? COLUMNS : LANES, VECTORS = IS_ACROSS ? LANES : COLUMNS;
   Packed<w_t, VECTOR> vectors[HALVES][VECTORS];
 
+  static SE_DEVICE const a_t* inputs_from(const a_t* a) { return a; }
+
   template <class ColumnOf> SE_DEVICE void read(const Arguments& arguments, ColumnOf column_of, Index k) {
     SE_UNROLLED(half, HALVES) SE_UNROLLED(v, VECTORS) {
       const Index offset = IS_ACROSS ? w_of(column_of(half, 0), k + v) : w_of(column_of(half, v), k);

@@ -4,7 +4,7 @@ mod shares;
 mod tail;
 
 use shares::Shares;
-use stream_executor_sdk::ops::{Activation, Gemm, Map, Norm, QuantizedGemm};
+use stream_executor_sdk::ops::{Activation, Gemm, Map, Norm, Precision, QuantizedGemm};
 use stream_executor_sdk::{DType, Error, Result};
 pub(crate) use tail::{Tail, TailOp};
 
@@ -15,13 +15,27 @@ use crate::Gpu;
 use crate::pipeline::Tensor;
 
 const FLOATS: &str = concat!(include_str!("floats.cu"), include_str!("product.cu"));
-const QUANTIZED: &str =
-    concat!(include_str!("../quantized.cu"), include_str!("words.cu"), include_str!("product.cu"));
+const QUANTIZED: &str = concat!(
+    include_str!("../quantized.cu"),
+    include_str!("pieces.cu"),
+    include_str!("words.cu"),
+    include_str!("product.cu")
+);
+const INTEGERS: &str = concat!(
+    include_str!("../quantized.cu"),
+    include_str!("pieces.cu"),
+    include_str!("integers.cu"),
+    include_str!("product.cu")
+);
 
 /// With more rows, multiply-adds take longer than reading the weights.
 const MAX_ROWS: usize = 8;
 /// The most bytes of normalized rows. A block keeps them in shared memory.
 const MAX_NORMALIZED_BYTES: usize = 32 << 10;
+/// The most bytes of those and of the rows as integers together.
+const MAX_SHARED_ROW_BYTES: usize = 40 << 10;
+/// The inputs that `integers.cu` takes at once.
+const OCTET: usize = 8;
 
 /// `out = activation(alpha · a·wᵀ + beta · addend + bias)`, with what comes before and after it.
 pub(crate) struct Matvec {
@@ -109,6 +123,20 @@ impl Matvec {
         Err(Error::Unsupported("the columns that a map combines are no regular pairs".to_owned()))
     }
 
+    /// The shared memory that the norm's result takes.
+    fn normalized_bytes(&self) -> usize {
+        if self.norm.is_some() { self.a.len() * self.a.dtype.size() } else { 0 }
+    }
+
+    /// Whether it multiplies integers: its inputs may be rounded, and then fit in shared memory.
+    fn rounds_inputs(&self) -> bool {
+        let lanes = self.lanes_along();
+        let is_allowed = self.quantized.as_ref().is_some_and(|op| op.precision == Precision::Fast);
+        // Each input takes two bytes, and each piece two floats.
+        let bytes = self.a.len() / lanes * (2 * lanes + 2 * size_of::<f32>());
+        is_allowed && lanes >= OCTET && self.normalized_bytes() + bytes <= MAX_SHARED_ROW_BYTES
+    }
+
     /// Whether it can run at the speed of memory.
     pub fn is_vectorized(&self, gpu: &Gpu) -> Result<bool> {
         Ok(Shares::new(gpu, self, self.distance()?).is_vectorized(self))
@@ -120,7 +148,7 @@ impl Planner<'_> {
         let Matvec { rows, n, k, ref a, ref w, ref out, .. } = *product;
         let distance = product.distance()?;
         let shares = Shares::new(self.gpu(), product, distance);
-        if product.norm.is_some() && a.len() * a.dtype.size() > MAX_NORMALIZED_BYTES {
+        if product.normalized_bytes() > MAX_NORMALIZED_BYTES {
             let reason = format!("the normalized rows take over {MAX_NORMALIZED_BYTES} bytes");
             return Err(Error::Unsupported(reason));
         }
@@ -129,6 +157,11 @@ impl Planner<'_> {
         }
 
         let mut source = match &product.quantized {
+            Some(op) if product.rounds_inputs() => {
+                let mut source = Source::new("integer_matvec", INTEGERS, DType::F32);
+                source.quantization(op).run("a", a, OCTET);
+                source
+            }
             Some(op) => {
                 let mut source = Source::new("quantized_matvec", QUANTIZED, DType::F32);
                 source.quantization(op).run("a", a, 32 / op.bits);

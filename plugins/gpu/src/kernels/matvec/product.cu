@@ -4,8 +4,8 @@
 // values of k in each round, and reads its weights AHEAD rounds before it needs them. With two HALVES,
 // a team also has the columns that lie DISTANCE further on, so that a tail can combine the two.
 //
-// The part `norm` first computes the rows into shared memory. FOLLOW and FOLLOW_PAIR hand each result
-// to the tails of `tail.cu`.
+// The part `norm` first computes the rows into shared memory. `Weights` comes from `floats.cu`, `words.cu`
+// or `integers.cu`. FOLLOW and FOLLOW_PAIR hand each result to the tails of `tail.cu`.
 
 constexpr int TEAMS = THREADS / TEAM;
 constexpr Index PIECES = K / LANES, ROUNDS = (PIECES + TEAM - 1) / TEAM;
@@ -78,23 +78,28 @@ KERNEL {
   const a_t* rows = a;
 #endif
 
+  const auto inputs = Weights::inputs_from(rows);
+
   float sums[M][HALVES][COLUMNS] = {};
 #pragma unroll 1
   for (Index first_round = 0; first_round < ROUNDS; first_round += AHEAD) {
     SE_UNROLLED(i, AHEAD) {
       const Index round = first_round + i;
-      if (has_piece(round)) weights[i].add_products(sums, rows, first_k(round));
+      if (has_piece(round)) weights[i].add_products(sums, inputs, first_k(round));
       if (has_piece(round + AHEAD)) weights[i].read(*this, column_of, first_k(round + AHEAD));
     }
   }
 
-  __shared__ float wave_sums[TEAM / MEMBERS_IN_WAVE][HALVES][M][TEAMS][COLUMNS];
+  constexpr int SUMS = HALVES * COLUMNS * M;
+  const auto number_of = [](int row, int half, int j) { return (half * COLUMNS + j) * M + row; };
+  __shared__ float wave_sums[TEAM / MEMBERS_IN_WAVE][TEAMS][SUMS];
+  Values<float, SUMS> own_sums;
   SE_UNROLLED(row, M) SE_UNROLLED(half, HALVES) SE_UNROLLED(j, COLUMNS) {
-    float sum = sums[row][half][j];
-#pragma unroll
-    for (int members = 1; members < MEMBERS_IN_WAVE; members *= 2) sum += exchange(sum, members * MEMBER_STEP);
-    if (member % MEMBERS_IN_WAVE == 0) wave_sums[member / MEMBERS_IN_WAVE][half][row][team][j] = sum;
+    own_sums.at[number_of(row, half, j)] = sums[row][half][j];
   }
+  sum_across<MEMBERS_IN_WAVE, MEMBER_STEP>(own_sums, [&](int number, float sum) {
+    wave_sums[member / MEMBERS_IN_WAVE][team][number] = sum;
+  });
   __syncthreads();
 
   SE_UNROLLED(turn, RESULTS_OF_THREAD) {
@@ -103,7 +108,7 @@ KERNEL {
     Values<float, 1> values[HALVES];
     SE_UNROLLED(half, HALVES) {
       float sum = 0;
-      SE_UNROLLED(wave, TEAM / MEMBERS_IN_WAVE) sum += wave_sums[wave][half][result.row][result.team][result.j];
+      SE_UNROLLED(wave, TEAM / MEMBERS_IN_WAVE) sum += wave_sums[wave][result.team][number_of(result.row, half, result.j)];
       values[half].at[0] = ACTIVATE((float)ALPHA * sum + added[turn][half]);
 #if HAS_epilogue
       values[half] = as_if_stored<out_t, float>(epilogue.evaluate(result.position(half), &values[half]));

@@ -97,10 +97,10 @@ impl Shares {
     /// The rounds for which a thread holds weights before it needs them.
     pub fn ahead(&self, gpu: &Gpu, product: &Matvec) -> usize {
         // Few blocks cannot make up for each other's waits, and have a compute unit's registers to
-        // themselves. Quantized weights take long to multiply, and so have to be there in time.
+        // themselves. Quantized weights take long to multiply as floats, and so have to be there in time.
         let blocks_of_unit = self.blocks(product).div_ceil(gpu.compute_units.max(1));
         let vectors_in_flight = match (product.quantized.is_some(), blocks_of_unit) {
-            (true, _) if product.rows == 1 => 16,
+            (true, _) if product.rows == 1 && !product.rounds_inputs() => 16,
             (false, 1) if product.rows <= FEW_ROWS => 24,
             (false, 2) if product.rows <= FEW_ROWS => 16,
             _ => 8,

@@ -1,21 +1,13 @@
-// The weights of `product.cu`, quantized. A piece lies within one block, so the scale comes after its sum.
-struct Weights {
-  static constexpr int IN_WORD = 32 / BITS, WORDS = LANES / IN_WORD;
+// The weights of `product.cu`, quantized, and multiplied as floats.
+struct Weights : QuantizedPieces {
+  static constexpr int IN_WORD = 32 / BITS;
   // A number's bits, with nothing above them, are a subnormal float: the number times 2^-149. That saves
   // converting it, and the zero point then comes after the sum too. Only inputs of f16 have few enough
   // digits for that, and a range that can be scaled up.
   static constexpr bool IS_SUBNORMAL = is_same<a_t, f16>;
   static constexpr float INPUT_FACTOR = IS_SUBNORMAL ? 0x1p100f : 1;
 
-  Packed<u32, WORDS> words[HALVES][COLUMNS];
-  Scaling scalings[HALVES][COLUMNS];
-
-  template <class ColumnOf> SE_DEVICE void read(const Arguments& arguments, ColumnOf column_of, Index k) {
-    SE_UNROLLED(half, HALVES) SE_UNROLLED(j, COLUMNS) {
-      words[half][j] = read_once<WORDS>((const u32*)(arguments.w + w_of(column_of(half, j), k / (8 / BITS))));
-      scalings[half][j] = Scaling::of(arguments, column_of(half, j), k);
-    }
-  }
+  static SE_DEVICE const a_t* inputs_from(const a_t* a) { return a; }
 
   SE_DEVICE void add_products(float (&sums)[M][HALVES][COLUMNS], const a_t* a, Index k) const {
     float products[M][HALVES][COLUMNS] = {}, input_totals[M] = {};

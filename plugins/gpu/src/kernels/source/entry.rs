@@ -16,40 +16,47 @@ impl Source {
         self.pointers.iter().map(|pointer| &pointer.tensor)
     }
 
-    /// The arguments that follow the pointers. With `prefetches`, the last of them are the bytes to
-    /// fetch of each constant.
-    pub(in crate::kernels) fn size_arguments(&self, prefetches: bool) -> Vec<u64> {
-        let prefetched = self.pointers.iter().filter(|pointer| prefetches && pointer.is_prefetched);
+    /// Has no constant fetched ahead of the launch.
+    pub(in crate::kernels) fn clear_prefetches(&mut self) {
+        for pointer in &mut self.pointers {
+            pointer.is_prefetched = false;
+        }
+    }
+
+    /// The arguments that follow the pointers. The last of them are the bytes to fetch ahead of
+    /// each prefetched constant.
+    pub(in crate::kernels) fn size_arguments(&self) -> Vec<u64> {
+        let prefetched = self.pointers.iter().filter(|pointer| pointer.is_prefetched);
         let bytes = prefetched.map(|it| it.tensor.byte_range().len().min(MAX_PREFETCHED_BYTES));
         self.sizes.iter().map(|size| size.value).chain(bytes).map(|size| size as u64).collect()
     }
 
     /// The kernel's entry name, which holds a hash of its text.
-    pub(in crate::kernels) fn entry(&self, prefetches: bool) -> String {
-        let hash = xxh3_128(self.text(self.name, prefetches).as_bytes());
+    pub(in crate::kernels) fn entry(&self) -> String {
+        let hash = xxh3_128(self.text(self.name).as_bytes());
         format!("se_{}_{hash:032x}", self.name)
     }
 
     /// The kernel as the function `entry`. It leaves no name or macro behind but that, so any
     /// number of kernels can follow one prelude.
-    pub(in crate::kernels) fn text(&self, entry: &str, prefetches: bool) -> String {
+    pub(in crate::kernels) fn text(&self, entry: &str) -> String {
         // 32-bit arithmetic is several times faster. Half its range is left for the loops' last
         // step.
         let is_narrow = self.max_index.max(self.blocks) < 1 << 31;
         let index = if is_narrow { "unsigned" } else { "unsigned long long" };
         let start = format!("using namespace se;\ntypedef {index} Index;\n");
-        self.scope(&format!("of_{entry}"), &start, &self.function(entry, prefetches))
+        self.scope(&format!("of_{entry}"), &start, &self.function(entry))
     }
 
     /// The function that fills a `Part` from the arguments of a launch, and runs it.
-    fn function(&self, entry: &str, prefetches: bool) -> String {
+    fn function(&self, entry: &str) -> String {
         let mut parameters = Vec::new();
         let mut prefetch_parameters = Vec::new();
         let mut statements = String::new();
         for (number, Pointer { path, tensor, is_prefetched }) in self.pointers.iter().enumerate() {
             parameters.push(format!("{}* pointer{number}", prelude::type_name(tensor.dtype)));
             statements += &format!("kernel.{path} = pointer{number};\n");
-            if prefetches && *is_prefetched {
+            if *is_prefetched {
                 prefetch_parameters.push(format!("u32 bytes{number}"));
                 statements += &format!("prefetch_range(pointer{number}, bytes{number});\n");
             }

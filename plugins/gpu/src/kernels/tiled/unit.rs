@@ -39,8 +39,9 @@ impl<'a> Unit<'a> {
             },
             DType::F32 => match gpu.matrix_unit {
                 Some(MatrixUnit::MfmaCdna1 | MatrixUnit::Mfma) => Family::Mfma,
-                Some(MatrixUnit::Mma | MatrixUnit::Wgmma) => Family::Fma,
-                Some(MatrixUnit::WmmaGfx11 | MatrixUnit::WmmaGfx12) | None => Family::Fma,
+                Some(MatrixUnit::Mma | MatrixUnit::Wgmma)
+                | Some(MatrixUnit::WmmaGfx11 | MatrixUnit::WmmaGfx12)
+                | None => Family::Fma,
             },
             DType::F64 => Family::Fma,
             _ => return None,
