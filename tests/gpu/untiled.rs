@@ -155,6 +155,22 @@ fn each_kind_of_bundle_is_one_launch_and_large_neighbours_stay_apart() {
 }
 
 #[test]
+fn a_large_product_of_over_four_rows_joins_no_bundle() {
+    double("gfx942").run(|| {
+        let device = optimizing("rocm").with_options(Options::default().deterministic(true));
+        for (rows, columns, launches) in [(4, 4096, 1), (5, 2048, 1), (5, 4096, 2)] {
+            let program = Sketch::program(|s| {
+                let normal = s.input(F16, &[rows, 2048]).rms_norm().emit();
+                s.0.output("y", normal.linear(s.input(F16, &[columns, 2048])).emit());
+            });
+            let executable = program.initialize(&device, &Tensors::new()).unwrap();
+            let launched = executable.thunks().iter().filter(|thunk| thunk.is_launched());
+            assert_eq!(launched.count(), launches, "{rows} rows, {columns} columns");
+        }
+    });
+}
+
+#[test]
 fn a_scatter_that_races_joins_no_chain() {
     double("gfx942").run(|| {
         let program = Sketch::program(|s| {

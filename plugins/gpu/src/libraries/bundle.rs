@@ -27,7 +27,7 @@ pub(super) fn plan(planner: &mut Planner<'_>, bundle: &Bundle, algorithm: &str) 
     match algorithm {
         MATVEC => {
             let product = matvec(links, &members).ok_or_else(declined)?;
-            if !product.is_vectorized(planner.gpu())? {
+            if product.has_faster_rival() || !product.is_vectorized(planner.gpu())? {
                 return Err(declined());
             }
             planner.matvec(&product)

@@ -30,6 +30,10 @@ const INTEGERS: &str = concat!(
 
 /// With more rows, multiply-adds take longer than reading the weights.
 const MAX_ROWS: usize = 8;
+/// With more rows of floats, a matrix unit is faster. From this many bytes of weights on, that outweighs
+/// the launches of the ops around the product.
+const MAX_UNRIVALLED_ROWS: usize = 4;
+const MIN_RIVALLED_BYTES: usize = 16 << 20;
 /// The most bytes of normalized rows. A block keeps them in shared memory.
 const MAX_NORMALIZED_BYTES: usize = 32 << 10;
 /// The most bytes of those and of the rows as integers together.
@@ -135,6 +139,13 @@ impl Matvec {
         // Each input takes two bytes, and each piece two floats.
         let bytes = self.a.len() / lanes * (2 * lanes + 2 * size_of::<f32>());
         is_allowed && lanes >= OCTET && self.normalized_bytes() + bytes <= MAX_SHARED_ROW_BYTES
+    }
+
+    /// Whether a tuned product would be faster, even with the ops around it in launches of their own.
+    pub fn has_faster_rival(&self) -> bool {
+        self.quantized.is_none()
+            && self.rows > MAX_UNRIVALLED_ROWS
+            && self.w.byte_range().len() >= MIN_RIVALLED_BYTES
     }
 
     /// Whether it can run at the speed of memory.
