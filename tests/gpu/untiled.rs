@@ -5,7 +5,7 @@ use stream_executor::DType::{Bf16, F16, F32, I32, U8};
 use stream_executor::{Descriptor, Device, Kind, Options, Pass, Program, ScatterMode, Tensors};
 
 use crate::programs::Sketch;
-use crate::support::{compute, data, double, warnings};
+use crate::support::{algorithms, compute, data, double, warnings};
 use crate::tiled::portable;
 
 fn optimizing(name: &str) -> Device {
@@ -59,29 +59,54 @@ fn every_candidate_agrees_with_the_spot_check_on_this_machines_gpu() {
     assert_eq!(tuning_warnings(&optimizing("auto")), "");
 }
 
-/// Holds a `fast` quantized product of a few rows to the exact one, far closer than bytes would come.
-/// The rows are ordinary, huge, tiny, zeros, and spoiled by a NaN.
+/// The rows of a `fast` quantized product, and those of the exact one.
+struct Products {
+    fast: Vec<[f32; COLUMNS]>,
+    exact: Vec<[f32; COLUMNS]>,
+}
+
+const COLUMNS: usize = 24;
+
+/// `rows` is the expression that makes the left factor of random numbers.
+fn quantized_products(
+    device: &Device,
+    rows: &str,
+    depth: usize,
+    bits: usize,
+    block: usize,
+) -> Products {
+    const ROWS: usize = 6;
+    let program = Sketch::program(|s| {
+        let x = s.input(F32, &[ROWS, depth]).map(rows);
+        let packed = s.input(F32, &[COLUMNS, depth * bits / 8]).map("mod(x * 1e5, 256)").cast(U8);
+        let scales = s.input(F32, &[COLUMNS, depth / block]);
+        let zero_points = scales.map(&format!("x * 4 + {}", 1 << (bits - 1)));
+        let product = || x.quantized_matmul(packed, scales, bits, block).zero_points(zero_points);
+        s.0.output("y", s.0.concat(0, &[product().fast().emit(), product().emit()]));
+    });
+    assert!(algorithms(&program, device).ends_with(&["portable-matvec"; 2].map(String::from)));
+    let results = compute(&program, device).unwrap();
+    let (fast, exact) = results.as_chunks().0.split_at(ROWS);
+    Products { fast: fast.to_vec(), exact: exact.to_vec() }
+}
+
+/// The tolerance is far closer than inputs of 8 bits would come.
 fn assert_rounded_rows_keep_16_bits(device: &Device) {
-    const COLUMNS: usize = 24;
+    // The rows are ordinary, huge, tiny, zeros, and with one element that is NaN or infinite.
     let factors = "select(index(0) == 1, 1e30, select(index(0) == 2, 1e-30, index(0) != 3))";
-    let rows = format!("select(and(index(0) == 4, index(1) == 77), sqrt(-1), x * {factors})");
+    let rows =
+        format!("select(and(index(0) >= 4, index(1) == 77), (index(0) - 4) / 0, x * {factors})");
     for (bits, block) in [(4, 32), (4, 8), (8, 64)] {
-        let program = Sketch::program(|s| {
-            let x = s.input(F32, &[5, 1088]).map(&rows);
-            let packed =
-                s.input(F32, &[COLUMNS, 1088 * bits / 8]).map("mod(x * 1e5, 256)").cast(U8);
-            let scales = s.input(F32, &[COLUMNS, 1088 / block]);
-            let product = || x.quantized_matmul(packed, scales, bits, block);
-            s.0.output("y", s.0.concat(0, &[product().fast().emit(), product().emit()]));
-        });
-        let results = compute(&program, device).unwrap();
-        let rows = results.as_chunks::<COLUMNS>().0;
-        let (rounded, exact) = rows.split_at(5);
-        assert_ne!(rounded[0], exact[0], "the inputs were not rounded");
-        assert!(rounded[4].iter().all(|it| it.is_nan()), "{:?}", rounded[4]);
-        for (rounded, exact) in rounded.iter().zip(exact).take(4) {
+        let Products { fast, exact } = quantized_products(device, &rows, 1088, bits, block);
+        assert_ne!(fast[0], exact[0], "the inputs were not rounded");
+        assert!(
+            fast[4..].as_flattened().iter().all(|it| it.is_nan()),
+            "{bits} bits: {:?}",
+            &fast[4..]
+        );
+        for (fast, exact) in fast.iter().zip(&exact).take(4) {
             let largest = exact.iter().fold(0.0_f32, |largest, it| largest.max(it.abs()));
-            for (found, expected) in rounded.iter().zip(exact) {
+            for (found, expected) in fast.iter().zip(exact) {
                 assert!(
                     (found - expected).abs() <= 1e-4 * largest,
                     "{bits} bits: {found}, {expected}"
@@ -89,6 +114,8 @@ fn assert_rounded_rows_keep_16_bits(device: &Device) {
             }
         }
     }
+    let too_long = quantized_products(device, "x", 4096, 4, 32);
+    assert_eq!(too_long.fast, too_long.exact);
 }
 
 #[test]
@@ -156,12 +183,15 @@ fn each_kind_of_bundle_is_one_launch_and_large_neighbours_stay_apart() {
 
 #[test]
 fn a_large_product_of_over_four_rows_joins_no_bundle() {
-    double("gfx942").run(|| {
+    double("gfx1100").run(|| {
         let device = optimizing("rocm").with_options(Options::default().deterministic(true));
-        for (rows, columns, launches) in [(4, 4096, 1), (5, 2048, 1), (5, 4096, 2)] {
+        // This GPU has no matrix unit for `f32`.
+        let cases = [(F16, 4, 4096, 1), (F16, 5, 2048, 1), (F16, 5, 4096, 2), (F32, 5, 4096, 1)];
+        for (dtype, rows, columns, launches) in cases {
+            let depth = 4096 / dtype.size();
             let program = Sketch::program(|s| {
-                let normal = s.input(F16, &[rows, 2048]).rms_norm().emit();
-                s.0.output("y", normal.linear(s.input(F16, &[columns, 2048])).emit());
+                let normal = s.input(dtype, &[rows, depth]).rms_norm().emit();
+                s.0.output("y", normal.linear(s.input(dtype, &[columns, depth])).emit());
             });
             let executable = program.initialize(&device, &Tensors::new()).unwrap();
             let launched = executable.thunks().iter().filter(|thunk| thunk.is_launched());

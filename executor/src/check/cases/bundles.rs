@@ -13,6 +13,7 @@ pub(super) fn add(cases: &mut Drafts) {
     cases.add("bundle/norm-product-gate", gated(F16, 1, Weights::ByColumn));
     cases.add("bundle/norm-product-gate-rows", gated(Bf16, 5, Weights::ByRow));
     cases.add("bundle/norm-quantized-gate", gated(F16, 2, Weights::Quantized));
+    cases.add("bundle/norm-fast-quantized-gate", gated(F16, 1, Weights::FastQuantized));
     cases.add("bundle/rotation-and-cache", rotated(F16, [16, 1], Weights::Quantized));
     cases.add("bundle/rotation-and-cache-interleaved", rotated(F32, [1, 2], Weights::ByColumn));
     cases.add("bundle/pair-of-a-map", pair_of_a_map());
@@ -25,11 +26,13 @@ pub(super) fn add(cases: &mut Drafts) {
 }
 
 /// How the weights of a product lie in memory.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 enum Weights {
     ByRow,
     ByColumn,
     Quantized,
+    /// Quantized, in a product that may round its inputs.
+    FastQuantized,
 }
 
 fn view(buffer: &str, offset: usize, shape: &[usize], strides: &[usize]) -> Value {
@@ -59,12 +62,13 @@ fn projected(dtype: DType, [m, n]: [usize; 2], weights: Weights) -> Draft {
         Weights::ByColumn => draft
             .declare("w", small(&[n, WIDTH]))
             .then(json!({"op": "gemm", "b": view("w", 0, &[WIDTH, n], &[1, WIDTH])})),
-        Weights::Quantized => draft
+        Weights::Quantized | Weights::FastQuantized => draft
             .declare("w", arg(U8, &[n, WIDTH / 2]).constant())
             .declare("scales", arg(dtype, &[n, WIDTH / 32]).range(0.01, 0.03).constant())
             .then(json!({"op": "quantized_gemm", "b": "w", "scales": "scales", "bits": 4}))
             .set("block", 32),
     };
+    let draft = if weights == Weights::FastQuantized { draft.in_bytes() } else { draft };
     draft.set("a", "normal").set("bias", "bias").set("out", "product")
 }
 

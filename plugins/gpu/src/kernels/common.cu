@@ -39,7 +39,10 @@ template <int N, class T> SE_DEVICE Packed<T, N> read_once(const T* from) {
 }
 
 // Sums each of N values over the COUNT threads of a wave that are STEP apart, and calls `take(i, sum)` for
-// each in one of those threads. Two threads trade halves of their values, so that each has half the rest to do.
+// each in one of those threads. COUNT and STEP are powers of two.
+//
+// In each exchange, one thread goes on with the lower half of the sums and its partner with the upper half. Only
+// the recursion gives the last two arguments: the `i` of the first value, and whether this thread is to call `take`.
 template <int COUNT, int STEP, int N, class Take>
 SE_DEVICE void sum_across(const Values<f32, N>& values, Take take, int first = 0, bool takes = true) {
   if constexpr (COUNT == 1) {

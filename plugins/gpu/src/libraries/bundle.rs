@@ -27,7 +27,8 @@ pub(super) fn plan(planner: &mut Planner<'_>, bundle: &Bundle, algorithm: &str) 
     match algorithm {
         MATVEC => {
             let product = matvec(links, &members).ok_or_else(declined)?;
-            if product.has_faster_rival() || !product.is_vectorized(planner.gpu())? {
+            let gpu = planner.gpu();
+            if product.is_better_on_matrix_unit(gpu) || !product.is_vectorized(gpu)? {
                 return Err(declined());
             }
             planner.matvec(&product)

@@ -160,6 +160,23 @@ STANDIN_MATRIX(wmma_f32_16x16x16_f16_w32_gfx12, wmma_gfx12, _Float16, 8, 8)
 STANDIN_MATRIX(wmma_f32_16x16x16_bf16_w32_gfx12, wmma_gfx12, short, 8, 8)
 #endif
 
+// The products of four pairs of bytes, added to `sum`. Clamping is not modelled.
+__forceinline__ int __builtin_amdgcn_sudot4(bool a_is_signed, int a, bool b_is_signed, int b,
+                                            int sum, bool clamps) {
+    if (clamps) __builtin_trap();
+    const auto byte = [](bool is_signed, int word, int place) -> int {
+        const unsigned char bits = word >> 8 * place;
+        return is_signed ? (signed char)bits : bits;
+    };
+    for (int place = 0; place < 4; ++place) {
+        sum += byte(a_is_signed, a, place) * byte(b_is_signed, b, place);
+    }
+    return sum;
+}
+__forceinline__ int __builtin_amdgcn_sdot4(int a, int b, int sum, bool clamps) {
+    return __builtin_amdgcn_sudot4(true, a, true, b, sum, clamps);
+}
+
 // Overloads rather than templates, so that what is ambiguous for hiprtc is ambiguous here.
 #define STANDIN_ARITHMETIC(T)                                                               \
     __forceinline__ T __shfl(T value, int lane, int width = warpSize) {                     \

@@ -10,7 +10,7 @@ pub(crate) use tail::{Tail, TailOp};
 
 use super::generate::optional;
 use super::prelude::f32_arithmetic;
-use super::{MAX_BLOCKS, Planner, Source};
+use super::{MAX_BLOCKS, Planner, Source, Unit};
 use crate::Gpu;
 use crate::pipeline::Tensor;
 
@@ -30,16 +30,16 @@ const INTEGERS: &str = concat!(
 
 /// With more rows, multiply-adds take longer than reading the weights.
 const MAX_ROWS: usize = 8;
-/// With more rows of floats, a matrix unit is faster. From this many bytes of weights on, that outweighs
-/// the launches of the ops around the product.
-const MAX_UNRIVALLED_ROWS: usize = 4;
-const MIN_RIVALLED_BYTES: usize = 16 << 20;
+/// From this many rows on, a matrix unit multiplies floats faster than this kernel does.
+const MIN_MATRIX_UNIT_ROWS: usize = 5;
+/// From this many bytes of weights on, a matrix unit saves more time than a bundle's fewer launches do.
+const MIN_MATRIX_UNIT_BYTES: usize = 16 << 20;
 /// The most bytes of normalized rows. A block keeps them in shared memory.
 const MAX_NORMALIZED_BYTES: usize = 32 << 10;
-/// The most bytes of those and of the rows as integers together.
+/// The most bytes of shared memory for the normalized rows and the rounded ones together.
 const MAX_SHARED_ROW_BYTES: usize = 40 << 10;
 /// The inputs that `integers.cu` takes at once.
-const OCTET: usize = 8;
+const ROUNDED_RUN: usize = 8;
 
 /// `out = activation(alpha · a·wᵀ + beta · addend + bias)`, with what comes before and after it.
 pub(crate) struct Matvec {
@@ -138,14 +138,17 @@ impl Matvec {
         let is_allowed = self.quantized.as_ref().is_some_and(|op| op.precision == Precision::Fast);
         // Each input takes two bytes, and each piece two floats.
         let bytes = self.a.len() / lanes * (2 * lanes + 2 * size_of::<f32>());
-        is_allowed && lanes >= OCTET && self.normalized_bytes() + bytes <= MAX_SHARED_ROW_BYTES
+        is_allowed
+            && lanes >= ROUNDED_RUN
+            && self.normalized_bytes() + bytes <= MAX_SHARED_ROW_BYTES
     }
 
-    /// Whether a tuned product would be faster, even with the ops around it in launches of their own.
-    pub fn has_faster_rival(&self) -> bool {
+    /// Whether a matrix unit would be faster, even with the ops around it in launches of their own.
+    pub fn is_better_on_matrix_unit(&self, gpu: &Gpu) -> bool {
         self.quantized.is_none()
-            && self.rows > MAX_UNRIVALLED_ROWS
-            && self.w.byte_range().len() >= MIN_RIVALLED_BYTES
+            && Unit::new(gpu, self.a.dtype).is_some_and(|unit| unit.is_matrix_unit())
+            && self.rows >= MIN_MATRIX_UNIT_ROWS
+            && self.w.byte_range().len() >= MIN_MATRIX_UNIT_BYTES
     }
 
     /// Whether it can run at the speed of memory.
@@ -170,7 +173,7 @@ impl Planner<'_> {
         let mut source = match &product.quantized {
             Some(op) if product.rounds_inputs() => {
                 let mut source = Source::new("integer_matvec", INTEGERS, DType::F32);
-                source.quantization(op).run("a", a, OCTET);
+                source.quantization(op).run("a", a, ROUNDED_RUN);
                 source
             }
             Some(op) => {
