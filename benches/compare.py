@@ -28,6 +28,7 @@ Row = dict[str, Any]
 SUITE = ["resnet", "mobilenet", "efficientnet", "convnext", "vit", "bert-base", "whisper", "unet"]
 # These are compared too, and left out of the suite's mean.
 EXTRAS = ["minilm", "minilm-quantized"]
+HOST_PARTS = ["call", "minilm", "piper", "kokoro", "resnet", "bert-base"]
 BASELINE = "ours with the vendor's libraries"
 
 
@@ -129,21 +130,23 @@ def parse_options() -> argparse.Namespace:
     portable = modes.add_parser("portable", help="our GPU kernels alone, against others'; offline")
     logits = modes.add_parser("logits", help="a ResNet's f32 logits, against ONNX Runtime; offline")
     llama = modes.add_parser("llama", help="SmolLM2 in 8 and 4 bits on the CPU, against llama.cpp")
+    hosts = modes.add_parser("hosts", help="the Python package, in ONNX Runtime and torch.compile")
     for mode in modes.choices.values():
         mode.add_argument("--binary", type=Path, default=binary, help="stream-executor-bench")
-    for mode in (cpu, gpu, decoding, built, portable, llama):
+    for mode in (cpu, gpu, decoding, built, portable, llama, hosts):
         mode.add_argument("--rounds", type=positive, default=5, help="turns for each side")
     for mode in (cpu, gpu, built, portable):
         mode.add_argument("--runs", type=positive, default=50, help="timed runs in a turn")
     for mode in (cpu, gpu):
         mode.add_argument("--json", type=Path, help="save the ratios here, for chart.py")
         mode.add_argument("--exports", type=Path, help="keep the exported models in this folder")
-    for mode in (gpu, decoding, built, portable, logits):
+    for mode in (gpu, decoding, built, portable, logits, hosts):
         mode.add_argument("--device", default="auto", help="auto, a platform, or PLATFORM:INDEX")
     for mode in (cpu, llama):
         mode.set_defaults(device="cpu")
     cpu.add_argument("--models", nargs="+", default=[*SUITE, *EXTRAS], choices=[*SUITE, *EXTRAS])
     gpu.add_argument("--models", nargs="+", default=SUITE, choices=SUITE)
+    hosts.add_argument("--parts", nargs="+", default=HOST_PARTS, choices=HOST_PARTS)
     logits.add_argument("--weights", type=Path, required=True, help="a safetensors checkpoint")
 
     options = parser.parse_args()
@@ -181,9 +184,15 @@ def cases(options: argparse.Namespace, folder: Path) -> Iterable[Case]:
 def main() -> int:
     options = parse_options()
     with tempfile.TemporaryDirectory() as name:
+        ours = functools.partial(run_ours, options, Path(name))
+        if options.mode == "hosts":
+            import hosts_cases
+
+            bench = hosts_cases.Bench(ours, options.device, options.rounds, Path(name))
+            verdicts = [bench.run(part) for part in options.parts]
+            return 0 if all(verdicts) else 1
         if options.mode in ("llama", "decoding"):
             module = importlib.import_module(f"{options.mode}_cases")
-            ours = functools.partial(run_ours, options, Path(name))
             return 0 if module.compare(ours, options.rounds, Path(name)) else 1
         results = [compare(case, options, Path(name)) for case in cases(options, Path(name))]
         if options.mode in ("cpu", "gpu"):

@@ -124,6 +124,9 @@ pub enum Error {
     )]
     Forked,
 
+    #[error("the host has cancelled initializing; start it again to go on from what is on disk")]
+    Cancelled,
+
     #[error("{subject}: unsupported: {reason}")]
     #[non_exhaustive]
     Unsupported { subject: String, reason: String },
@@ -263,6 +266,7 @@ impl Error {
             Self::InvalidData { .. } => "invalid-data",
             Self::InvalidArgument { .. } | Self::InHostCallback => "invalid-argument",
             Self::Forked => "forked",
+            Self::Cancelled => "cancelled",
             Self::Host { .. } | Self::HostOpFailed { .. } | Self::HostOpPanicked { .. } => "host",
             Self::Unsupported { .. } => "unsupported",
             Self::OutOfMemory { .. } | Self::OutOfHostMemory { .. } => "out-of-memory",

@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::error::{Error, Result};
 use super::pass::Pass;
 
 /// What a [handle](crate::Device::with_options) to a device builds its plans and programs with.
@@ -23,6 +24,7 @@ pub struct Options {
     skipped_passes: Vec<Pass>,
     pub(crate) replays: bool,
     progress: Option<Arc<dyn Fn(Progress) + Send + Sync>>,
+    is_cancelled: Option<Arc<dyn Fn() -> bool + Send + Sync>>,
     dump: Option<Arc<DumpSink>>,
 }
 
@@ -49,6 +51,7 @@ impl Default for Options {
             skipped_passes: Vec::new(),
             replays: true,
             progress: None,
+            is_cancelled: None,
             dump: None,
         }
     }
@@ -107,6 +110,20 @@ impl Options {
     #[must_use]
     pub fn on_progress(self, report: impl Fn(Progress) + Send + Sync + 'static) -> Self {
         Self { progress: Some(Arc::new(report)), ..self }
+    }
+
+    /// Has `is_cancelled` asked, from any thread, between the steps of initializing. Once it says
+    /// yes, initializing ends with [`Error::Cancelled`]. A compile that has started is finished first.
+    #[must_use]
+    pub fn cancel_when(self, is_cancelled: impl Fn() -> bool + Send + Sync + 'static) -> Self {
+        Self { is_cancelled: Some(Arc::new(is_cancelled)), ..self }
+    }
+
+    pub(crate) fn check_cancelled(&self) -> Result<()> {
+        match &self.is_cancelled {
+            Some(is_cancelled) if is_cancelled() => Err(Error::Cancelled),
+            _ => Ok(()),
+        }
     }
 
     pub(crate) fn report(&self, stage: &'static str, done: usize, total: usize) {

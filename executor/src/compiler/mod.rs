@@ -189,7 +189,7 @@ fn tune<'p>(
     added_libraries: Vec<Library>,
 ) -> Result<Compiled<'p>> {
     let Module { buffers, thunks, removals } = module;
-    planner.tune(requests.iter().flatten().copied());
+    planner.tune(requests.iter().flatten().copied())?;
 
     let mut compiled =
         Compiled { buffers, folded: Vec::new(), thunks: Vec::new(), removals, added_libraries };

@@ -128,6 +128,7 @@ impl<'a> Loader<'a, '_, '_> {
         let device = self.store.device.clone();
         let start_step = |step| {
             device.options().report("loading constants", step, total);
+            device.options().check_cancelled()?;
             headroom.check(step)
         };
 

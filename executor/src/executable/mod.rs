@@ -6,6 +6,7 @@ mod constants;
 mod initialize;
 mod launch;
 mod replay;
+mod staging;
 mod store;
 mod summary;
 mod variation;

@@ -78,7 +78,7 @@ impl Library {
         let mut planner = Planner::new(&self.device);
         let request = planner.request(self, planned, Need::Required);
         planner.build().map_err(|failure| failure.error)?;
-        planner.tune([request]);
+        planner.tune([request])?;
         let lowered = planner.lowered(request)?;
         CollectiveWarmUps::new(&self.device, &lowered.warm_up)?.run()?;
         Plan::new(self, lowered, descriptor, constants)

@@ -75,7 +75,12 @@ impl Planner {
         let total = started.len();
         for (done, started) in started.into_iter().enumerate() {
             self.device.options().report("compiling and warming up", done, total);
-            let outcome = started.and_then(|started| started.finish());
+            let outcome = self
+                .device
+                .options()
+                .check_cancelled()
+                .and(started)
+                .and_then(|started| started.finish());
             let outcome = self.unless_fatal(self.outcomes.len(), outcome)?;
             self.outcomes.push(outcome);
         }
@@ -93,7 +98,8 @@ impl Planner {
                 return None;
             }
             let ((_, descriptor), request) = self.requests.get_index(index)?;
-            let started = headroom.check(index).and_then(|()| start(&request.library, descriptor));
+            let may_start = headroom.check(index).and(self.device.options().check_cancelled());
+            let started = may_start.and_then(|()| start(&request.library, descriptor));
             let started = self.unless_fatal(index, started);
             if started.is_err() {
                 first_failed.fetch_min(index, Relaxed);
@@ -117,13 +123,14 @@ impl Planner {
     }
 
     /// Tunes the built requests among `launches`, which lists each once for each thunk that uses it.
-    pub fn tune(&mut self, launches: impl IntoIterator<Item = RequestId>) {
+    pub fn tune(&mut self, launches: impl IntoIterator<Item = RequestId>) -> Result<()> {
         for RequestId(index) in launches {
             if let Ok(choice) = &mut self.outcomes[index] {
                 choice.uses += 1;
             }
         }
         autotune::tune(&self.device, self.outcomes.iter_mut().flatten());
+        self.device.options().check_cancelled()
     }
 
     /// The present choice for a built request, or why its library refused it.

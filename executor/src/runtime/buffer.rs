@@ -62,7 +62,7 @@ impl Device {
         for piece in tensor.pieces() {
             let piece = piece.convert_parts(dtype)?;
             let bytes = piece.bytes()?;
-            buffer.write_bytes(start, &bytes)?;
+            buffer.copy_in(start, &bytes)?;
             start += bytes.len();
         }
         Ok(buffer)
@@ -139,7 +139,7 @@ impl Buffer {
     /// Like [`Self::to_vec`], into a slice of the same length.
     pub fn read_into<T: Element>(&self, values: &mut [T]) -> Result<()> {
         self.check_holds(T::DTYPE, values.len(), || "the buffer".to_owned())?;
-        self.read_bytes(bytemuck::cast_slice_mut(values))
+        self.copy_out(bytemuck::cast_slice_mut(values))
     }
 
     /// Waits for the work that writes it, and copies it into a tensor of this shape.
@@ -156,17 +156,36 @@ impl Buffer {
     /// Waits for the work that uses it, and replaces its contents.
     pub fn write<T: Element>(&mut self, values: &[T]) -> Result<()> {
         self.check_holds(T::DTYPE, values.len(), || "the buffer".to_owned())?;
-        self.write_bytes(0, bytemuck::cast_slice(values))
+        self.copy_in(0, bytemuck::cast_slice(values))
+    }
+
+    /// Like [`Self::read_into`], for a host that knows the type only at run time.
+    pub fn read_bytes(&self, bytes: &mut [u8]) -> Result<()> {
+        self.check_bytes(bytes.len())?;
+        self.copy_out(bytes)
+    }
+
+    /// Like [`Self::write`], for a host that knows the type only at run time.
+    pub fn write_bytes(&mut self, bytes: &[u8]) -> Result<()> {
+        self.check_bytes(bytes.len())?;
+        self.copy_in(0, bytes)
+    }
+
+    fn check_bytes(&self, count: usize) -> Result<()> {
+        if count == self.bytes() {
+            return Ok(());
+        }
+        Err(Error::argument("the buffer", format!("holds {} bytes, not {count}", self.bytes())))
     }
 
     fn download<T: Element>(&self) -> Result<Vec<T>> {
         let mut values = bytemuck::try_zeroed_vec::<T>(self.bytes() / size_of::<T>())
             .map_err(|()| Error::OutOfHostMemory { bytes: self.bytes() })?;
-        self.read_bytes(bytemuck::cast_slice_mut(&mut values)).map(|()| values)
+        self.copy_out(bytemuck::cast_slice_mut(&mut values)).map(|()| values)
     }
 
     /// `bytes` is as long as the buffer.
-    fn read_bytes(&self, bytes: &mut [u8]) -> Result<()> {
+    fn copy_out(&self, bytes: &mut [u8]) -> Result<()> {
         let to = bytes.as_mut_ptr().expose_provenance();
         // SAFETY: both ranges are this long, and `run_now` returns after the copy.
         let copied = self.device.open.run_now(&mut [self.claim_read()], |stream| unsafe {
@@ -181,7 +200,7 @@ impl Buffer {
     }
 
     /// Writes `bytes` from the byte `start` on, as far as the buffer reaches.
-    fn write_bytes(&mut self, start: usize, bytes: &[u8]) -> Result<()> {
+    fn copy_in(&mut self, start: usize, bytes: &[u8]) -> Result<()> {
         self.check_writable(|| "the buffer".to_owned())?;
         let from = bytes.as_ptr().expose_provenance();
         let start = start.min(self.bytes());
@@ -256,7 +275,7 @@ impl Buffer {
         Ok(self.address() + range.start)
     }
 
-    fn overlaps(&self, other: &Self) -> bool {
+    pub(crate) fn overlaps(&self, other: &Self) -> bool {
         let range = |buffer: &Self| buffer.address()..buffer.address() + buffer.bytes();
         // Two devices may use the same addresses for different memory.
         self.device == other.device && overlap(&range(self), &range(other))

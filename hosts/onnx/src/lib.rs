@@ -20,6 +20,8 @@ mod file;
 mod graph;
 mod import;
 pub mod limits;
+#[doc(hidden)]
+pub mod messages;
 mod model;
 mod ops;
 mod session;
@@ -28,6 +30,6 @@ mod signature;
 pub use error::UnsupportedNode;
 pub use import::{ImportOptions, Imported, Precision};
 pub use model::{Dimension, Model, Port};
-pub use session::{Session, SessionOptions};
+pub use session::{Session, SessionExecutable, SessionOptions};
 pub use signature::Signature;
 pub use stream_executor;

@@ -7,7 +7,7 @@ use std::io::Cursor;
 use std::path::Path;
 use std::sync::Arc;
 
-use stream_executor::{DType, Error, Result, TensorFile};
+use stream_executor::{DType, Error, Result, TensorFile, Tensors};
 
 use crate::analysis::Analysis;
 use crate::error::{Refusal, UnsupportedNode, quoted};
@@ -116,7 +116,11 @@ impl Model {
         let unreadable = |error| Error::io("read", path, error);
         let metadata = path.metadata().map_err(unreadable)?;
         if !metadata.is_file() {
-            return Self::from_named_bytes(&std::fs::read(path).map_err(unreadable)?, name);
+            return Self::from_named_bytes(
+                &std::fs::read(path).map_err(unreadable)?,
+                &Tensors::new(),
+                name,
+            );
         }
         let file = File::open(path).map_err(unreadable)?;
         let stored = file::decode(&file, metadata.len(), &name)?;
@@ -134,15 +138,21 @@ impl Model {
 
     /// Reads and checks a model that has no external data, and keeps a copy of its tensors.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        Self::from_named_bytes(bytes, "the model".to_owned())
+        Self::from_parts(bytes, &Tensors::new())
     }
 
-    fn from_named_bytes(bytes: &[u8], name: String) -> Result<Self> {
+    /// Like [`Self::from_bytes`], for a model whose external data is in `external` and not in files.
+    /// Each tensor there is named as the `location` that the model gives for it.
+    pub fn from_parts(bytes: &[u8], external: &Tensors) -> Result<Self> {
+        Self::from_named_bytes(bytes, external, "the model".to_owned())
+    }
+
+    fn from_named_bytes(bytes: &[u8], external: &Tensors, name: String) -> Result<Self> {
         let stored = file::decode(Cursor::new(bytes), bytes.len() as u64, &name)?;
-        Self::new(&stored, Source::Memory(bytes), name)
+        Self::new(&stored, Source::Memory { bytes, external }, name)
     }
 
-    fn new(stored: &proto::Model, source: Source<'_>, name: String) -> Result<Self> {
+    pub(crate) fn new(stored: &proto::Model, source: Source<'_>, name: String) -> Result<Self> {
         let Some(stored_graph) = stored.graph.as_ref().filter(|it| !it.outputs.is_empty()) else {
             return Err(Error::program(
                 name,
@@ -215,9 +225,14 @@ impl Model {
     }
 }
 
-/// Whether an input cannot decide a shape. A list can, and so can a few integers in any fixed shape.
+/// Whether an input cannot decide a shape. A list can, unless it is known to be long. So can a few
+/// integers in any fixed shape.
 fn holds_data(port: &Port) -> bool {
-    let Some(shape) = port.shape.as_ref().filter(|shape| shape.len() > 1) else { return false };
+    let shape = match port.shape.as_deref() {
+        Some(&[Dimension::Fixed(length)]) => return length > MAX_STATIC_INPUT,
+        None | Some([] | [_]) => return false,
+        Some(shape) => shape,
+    };
     let length = |dimension: &Dimension| match dimension {
         Dimension::Fixed(length) => *length,
         Dimension::Named(_) | Dimension::Unknown => usize::MAX,

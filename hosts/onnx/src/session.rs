@@ -20,11 +20,17 @@ pub struct SessionOptions {
     precision: Precision,
     max_shapes: usize,
     allows_new_shapes: bool,
+    updates_in_place: bool,
 }
 
 impl Default for SessionOptions {
     fn default() -> Self {
-        Self { precision: Precision::Model, max_shapes: 16, allows_new_shapes: true }
+        Self {
+            precision: Precision::Model,
+            max_shapes: 16,
+            allows_new_shapes: true,
+            updates_in_place: false,
+        }
     }
 }
 
@@ -48,6 +54,14 @@ impl SessionOptions {
     pub fn only_prepared_shapes(self) -> Self {
         Self { allows_new_shapes: false, ..self }
     }
+
+    /// Where an output is an input with a part replaced, as a cache of a fixed length is, makes the two
+    /// one buffer of the [executable](Session::executable). A host that gives the same memory for both
+    /// then saves a copy.
+    #[must_use]
+    pub fn update_in_place(self) -> Self {
+        Self { updates_in_place: true, ..self }
+    }
 }
 
 /// A model on a device, with an executable for each recent shape over one copy of the weights.
@@ -64,6 +78,16 @@ pub struct Session {
     entries: IndexMap<Bindings, Entry>,
     /// The value of each carried input for the next run, by the input's name.
     carried: HashMap<String, DeviceTensor>,
+}
+
+/// A session's executable for one signature.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct SessionExecutable<'s> {
+    /// Its inputs have the model's names. It lacks those whose elements it does not read.
+    pub executable: &'s mut Executable,
+    /// For each of the model's outputs, the name of the buffer that holds it.
+    pub outputs: &'s [String],
 }
 
 struct Entry {
@@ -93,7 +117,11 @@ impl Session {
             model: model.clone(),
             stream: device.stream()?,
             store: Store::owning(device, Tensors::new()),
-            import_options: ImportOptions::default().precision(options.precision),
+            import_options: ImportOptions {
+                precision: options.precision,
+                carried: Vec::new(),
+                updates_in_place: options.updates_in_place,
+            },
             options,
             entries: IndexMap::new(),
             carried: HashMap::new(),
@@ -123,6 +151,14 @@ impl Session {
             self.entries.insert(bindings, entry);
         }
         Ok(())
+    }
+
+    /// The executable that a run with `signature` would use, for a host that has its own streams and
+    /// buffers. It is built if need be.
+    pub fn executable(&mut self, signature: &Signature) -> Result<SessionExecutable<'_>> {
+        self.make_latest(self.model.0.bind(signature)?)?;
+        let (_, entry) = self.entries.last_mut().expect("the latest executable is kept");
+        Ok(SessionExecutable { executable: &mut entry.executable, outputs: &entry.outputs })
     }
 
     /// Makes `output` the value of `input` in the next run, without leaving the device. That is how

@@ -16,6 +16,8 @@ use crate::threads::{spawn, spin_until};
 
 /// The queue is allocated once, so enqueueing blocks when it holds this many.
 const CAPACITY: usize = 2048;
+/// Up to this size, a copy takes less time than handing it to the stream's thread does.
+const MAX_IMMEDIATE_BYTES: usize = 256 << 10;
 
 #[allow(clippy::large_enum_variant, reason = "boxing a launch would allocate at each one")]
 enum Work {
@@ -143,6 +145,11 @@ struct Point {
 }
 
 impl Point {
+    fn is_done(&self) -> Result<bool> {
+        let state = self.queue.state.lock();
+        state.outcome(self.count).map(|()| state.done >= self.count)
+    }
+
     fn wait(&self) -> Result<()> {
         let mut state = self.queue.state.lock();
         self.queue.wait_for(&mut state, self.count);
@@ -177,7 +184,15 @@ impl Stream for CpuStream {
     type Event = CpuEvent;
 
     unsafe fn copy(&self, _: Direction, to: *mut u8, from: *const u8, bytes: usize) -> Result<()> {
-        self.push(Work::Copy { to: Address::new(to), from: Address::new(from.cast_mut()), bytes })
+        let work = Work::Copy { to: Address::new(to), from: Address::new(from.cast_mut()), bytes };
+        if bytes <= MAX_IMMEDIATE_BYTES {
+            let state = self.queue.state.lock();
+            if state.failure.is_none() && state.done == self.queue.enqueued.load(Relaxed) {
+                // SAFETY: all earlier work has ended, and the lock holds later work back.
+                return unsafe { run(work) };
+            }
+        }
+        self.push(work)
     }
 
     unsafe fn zero(&self, to: *mut u8, bytes: usize) -> Result<()> {
@@ -201,7 +216,11 @@ impl Stream for CpuStream {
     }
 
     fn wait(&self, event: &CpuEvent) -> Result<()> {
-        event.point().map_or(Ok(()), |point| self.push(Work::Wait(point)))
+        match event.point() {
+            // A wait for work that has failed is enqueued, so that this stream fails too.
+            Some(point) if !matches!(point.is_done(), Ok(true)) => self.push(Work::Wait(point)),
+            _ => Ok(()),
+        }
     }
 
     fn synchronize(&self) -> Result<()> {
@@ -234,9 +253,7 @@ impl CpuEvent {
 
 impl Event for CpuEvent {
     fn is_done(&self) -> Result<bool> {
-        let Some(Point { queue, count }) = self.point() else { return Ok(true) };
-        let state = queue.state.lock();
-        state.outcome(count).map(|()| state.done >= count)
+        self.point().map_or(Ok(true), |point| point.is_done())
     }
 
     fn synchronize(&self) -> Result<()> {

@@ -108,7 +108,8 @@ pub(super) fn tune<'a>(device: &Device, choices: impl Iterator<Item = &'a mut Ch
     let has_time = || {
         // Once another replica has failed, the host is only waiting to be told.
         let has_group_failed = device.member().is_some_and(|member| member.check().is_err());
-        start.elapsed() < device.options().tuning_budget && !has_group_failed
+        let is_cancelled = device.options().check_cancelled().is_err();
+        start.elapsed() < device.options().tuning_budget && !has_group_failed && !is_cancelled
     };
     let total = jobs.len();
     for (number, batch) in jobs.chunks_mut(BATCH_SIZE).enumerate() {

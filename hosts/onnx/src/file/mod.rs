@@ -1,7 +1,7 @@
 //! Reads an ONNX file. The data of large tensors stays where it is, and is read when it is used.
 
 mod input;
-pub(crate) mod proto;
+pub mod proto;
 mod tensors;
 
 use std::io::{Read, Seek};

@@ -1,11 +1,13 @@
 //! The messages of `onnx.proto`, with only the fields that decide what a model computes.
 
+#![allow(missing_docs, reason = "the names are those of `onnx.proto`")]
+
 use prost::bytes::{Buf, BufMut};
 use prost::encoding::{DecodeContext, WireType, decode_varint, skip_field};
 use prost::{DecodeError, Message};
 
-#[derive(Message)]
-pub(crate) struct Model {
+#[derive(Clone, Message)]
+pub struct Model {
     #[prost(message, optional, tag = "7")]
     pub graph: Option<Graph>,
     #[prost(message, repeated, tag = "8")]
@@ -14,16 +16,16 @@ pub(crate) struct Model {
     pub functions: Vec<Function>,
 }
 
-#[derive(Message)]
-pub(crate) struct Opset {
+#[derive(Clone, Message)]
+pub struct Opset {
     #[prost(string, tag = "1")]
     pub domain: String,
     #[prost(int64, tag = "2")]
     pub version: i64,
 }
 
-#[derive(Message)]
-pub(crate) struct Function {
+#[derive(Clone, Message)]
+pub struct Function {
     #[prost(string, tag = "1")]
     pub name: String,
     #[prost(string, repeated, tag = "4")]
@@ -45,8 +47,8 @@ pub(crate) struct Function {
     pub overload: String,
 }
 
-#[derive(Message)]
-pub(crate) struct Graph {
+#[derive(Clone, Message)]
+pub struct Graph {
     #[prost(message, repeated, tag = "1")]
     pub nodes: Vec<Node>,
     #[prost(message, repeated, tag = "5")]
@@ -59,8 +61,8 @@ pub(crate) struct Graph {
     pub sparse_initializers: Vec<SparseTensor>,
 }
 
-#[derive(Message)]
-pub(crate) struct Node {
+#[derive(Clone, Message)]
+pub struct Node {
     #[prost(string, repeated, tag = "1")]
     pub inputs: Vec<String>,
     #[prost(string, repeated, tag = "2")]
@@ -77,8 +79,8 @@ pub(crate) struct Node {
     pub overload: String,
 }
 
-#[derive(Message)]
-pub(crate) struct Attribute {
+#[derive(Clone, Message)]
+pub struct Attribute {
     #[prost(string, tag = "1")]
     pub name: String,
     #[prost(float, optional, tag = "2")]
@@ -105,8 +107,8 @@ pub(crate) struct Attribute {
     pub reference: String,
 }
 
-#[derive(Message)]
-pub(crate) struct ValueInfo {
+#[derive(Clone, Message)]
+pub struct ValueInfo {
     #[prost(string, tag = "1")]
     pub name: String,
     #[prost(message, optional, tag = "2")]
@@ -114,50 +116,50 @@ pub(crate) struct ValueInfo {
 }
 
 /// The type of a sequence, a map or an optional value has no `tensor`.
-#[derive(Message)]
-pub(crate) struct Type {
+#[derive(Clone, Message)]
+pub struct Type {
     #[prost(message, optional, tag = "1")]
     pub tensor: Option<TensorType>,
 }
 
-#[derive(Message)]
-pub(crate) struct TensorType {
+#[derive(Clone, Message)]
+pub struct TensorType {
     #[prost(int32, tag = "1")]
     pub element: i32,
     #[prost(message, optional, tag = "2")]
     pub shape: Option<Shape>,
 }
 
-#[derive(Message)]
-pub(crate) struct Shape {
+#[derive(Clone, Message)]
+pub struct Shape {
     #[prost(message, repeated, tag = "1")]
     pub dimensions: Vec<Dimension>,
 }
 
-#[derive(Message)]
-pub(crate) struct Dimension {
+#[derive(Clone, Message)]
+pub struct Dimension {
     #[prost(int64, optional, tag = "1")]
     pub size: Option<i64>,
     #[prost(string, tag = "2")]
     pub name: String,
 }
 
-#[derive(Message)]
-pub(crate) struct SparseTensor {
+#[derive(Clone, Message)]
+pub struct SparseTensor {
     #[prost(message, optional, tag = "1")]
     pub values: Option<Tensor>,
 }
 
-#[derive(Message)]
-pub(crate) struct Entry {
+#[derive(Clone, Message)]
+pub struct Entry {
     #[prost(string, tag = "1")]
     pub key: String,
     #[prost(string, tag = "2")]
     pub value: String,
 }
 
-#[derive(Message)]
-pub(crate) struct TensorHeader {
+#[derive(Clone, Message)]
+pub struct TensorHeader {
     #[prost(int64, repeated, tag = "1")]
     pub shape: Vec<i64>,
     #[prost(int32, tag = "2")]
@@ -172,8 +174,8 @@ pub(crate) struct TensorHeader {
 }
 
 /// `TensorProto`, with the place of its data and not the data.
-#[derive(Debug, Default)]
-pub(crate) struct Tensor {
+#[derive(Clone, Debug, Default)]
+pub struct Tensor {
     pub header: TensorHeader,
     /// Its data, in order. Most tensors have one piece.
     pub pieces: Vec<Piece>,
@@ -181,7 +183,7 @@ pub(crate) struct Tensor {
 
 /// Some of a tensor's data in the model's file.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Piece {
+pub struct Piece {
     /// The bytes from its start to the end of the file.
     pub from_end: usize,
     pub len: usize,

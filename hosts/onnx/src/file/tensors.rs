@@ -5,7 +5,7 @@ use std::fs::File;
 use std::path::{Component, Path, PathBuf};
 
 use prost::encoding::decode_varint;
-use stream_executor::{DType, Error, Layout, Tensor, TensorFile};
+use stream_executor::{DType, Error, Layout, Tensor, TensorFile, Tensors};
 
 use super::proto::{self, Piece};
 use crate::error::{Checked, Refusal, invalid, quoted, require, unsupported};
@@ -54,7 +54,11 @@ pub(crate) struct StoredTensor {
 
 /// Where the tensors of a model are.
 pub(crate) enum Source<'a> {
-    Memory(&'a [u8]),
+    Memory {
+        bytes: &'a [u8],
+        /// The tensors of external data, by their location.
+        external: &'a Tensors,
+    },
     File {
         model: TensorFile,
         bytes: usize,
@@ -110,7 +114,9 @@ impl Source<'_> {
 
     fn read(&self, piece: Piece) -> Checked<Vec<u8>> {
         Ok(match self {
-            Self::Memory(bytes) => bytes[bytes.len() - piece.from_end..][..piece.len].to_vec(),
+            Self::Memory { bytes, .. } => {
+                bytes[bytes.len() - piece.from_end..][..piece.len].to_vec()
+            }
             Self::File { model, bytes, .. } => model
                 .tensor((bytes - piece.from_end) as u64, DType::U8, [piece.len])?
                 .bytes()?
@@ -144,9 +150,6 @@ impl Source<'_> {
     }
 
     fn external(&mut self, entries: &[proto::Entry], layout: &Layout) -> Checked<Tensor> {
-        let Self::File { folder, real_folder, external, .. } = self else {
-            unsupported!("its data is in another file, so the model has to be opened by its path");
-        };
         let entry = |key| entries.iter().find(|entry| entry.key == key).map(|entry| &entry.value);
         let number = |key| match entry(key) {
             Some(text) => match text.parse::<u64>() {
@@ -157,6 +160,17 @@ impl Source<'_> {
         };
         let Some(location) = entry("location") else {
             invalid!("its external data has no location")
+        };
+        let (folder, real_folder, external) = match self {
+            Self::File { folder, real_folder, external, .. } => (folder, real_folder, external),
+            Self::Memory { external, .. } if external.contains(location) => {
+                return Ok(external.get_as(location, layout.dtype, &layout.shape)?);
+            }
+            Self::Memory { .. } => {
+                unsupported!(
+                    "its data is in another file, so the model has to be opened by its path"
+                )
+            }
         };
         let size = layout.byte_range().end as u64;
         let length = number("length")?.filter(|&length| length > 0).unwrap_or(size);

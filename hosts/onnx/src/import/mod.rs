@@ -38,6 +38,8 @@ pub struct ImportOptions {
     pub(crate) precision: Precision,
     /// The outputs that may be written into an input's own buffer.
     pub(crate) carried: Vec<Carried>,
+    /// Whether any other output may be written into an input's buffer too.
+    pub(crate) updates_in_place: bool,
 }
 
 /// An output that becomes an input of the next run, by their places among the model's.

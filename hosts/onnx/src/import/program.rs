@@ -146,7 +146,9 @@ impl<'m, 'p> Draft<'m, 'p> {
         let mut carried = self.options.carried.iter();
         let is_carried =
             carried.any(|it| graph.inputs[it.input] == input && graph.outputs[it.output] == output);
-        if !is_carried || !analysis.has_one_reader(input) {
+        let are_ports = || graph.inputs.contains(&input) && graph.outputs.contains(&output);
+        let is_wanted = is_carried || (self.options.updates_in_place && are_ports());
+        if !is_wanted || !analysis.has_one_reader(input) {
             return None;
         }
         let name = &values[input.0].name;

@@ -1,0 +1,78 @@
+//! Executes on a framework's tensors, which need not lie as a program wants them.
+
+use std::collections::HashMap;
+
+use super::Executable;
+use crate::program::{BufferSpec, Role};
+use crate::{ALIGNMENT, Buffer, Result, Stream};
+
+fn is_aligned(buffer: &Buffer) -> bool {
+    buffer.address().is_multiple_of(ALIGNMENT)
+}
+
+fn copy_of(buffer: &Buffer, stream: &Stream) -> Result<Buffer> {
+    let mut copy = stream.allocate(buffer.dtype(), buffer.len())?;
+    stream.copy(&mut copy, buffer)?;
+    Ok(copy)
+}
+
+impl Executable {
+    /// The buffer of this name, if it is an input, or one that the program both reads and writes.
+    pub fn reads(&self, name: &str) -> Option<&BufferSpec> {
+        let spec = &self.port(name)?.spec;
+        matches!(spec.role, Role::Input | Role::InOut).then_some(spec)
+    }
+
+    /// Like [`Self::execute`], with a copy on `stream` wherever that would refuse a buffer. So it may
+    /// allocate.
+    ///
+    /// - A buffer may be misaligned, and an input may share memory with an output.
+    /// - An output may be named several times.
+    /// - A buffer that the program both reads and writes may also be named among the inputs, which
+    ///   gives its old contents. If the two are the same memory, nothing is copied.
+    pub fn execute_staged(
+        &mut self,
+        stream: &Stream,
+        inputs: &[(&str, &Buffer)],
+        outputs: &mut [(&str, &mut Buffer)],
+    ) -> Result<()> {
+        // What the program writes for each name: the first such output, or a stand-in for it.
+        let mut written = HashMap::new();
+        for (name, output) in outputs.iter_mut() {
+            if !written.contains_key(name) {
+                let target = if is_aligned(output) {
+                    output.slice_mut(..)?
+                } else {
+                    copy_of(output, stream)?
+                };
+                written.insert(*name, target);
+            }
+        }
+
+        let mut read = Vec::new();
+        for &(name, input) in inputs {
+            if written.get(name).is_some_and(|target| target.address() == input.address()) {
+                continue;
+            }
+            let is_overwritten = written.values().any(|target| target.overlaps(input));
+            let is_usable = is_aligned(input) && !is_overwritten;
+            read.push((name, if is_usable { input.slice(..)? } else { copy_of(input, stream)? }));
+        }
+        let mut reads = Vec::new();
+        for (name, source) in &read {
+            match written.get_mut(name) {
+                Some(target) => stream.copy(target, source)?,
+                None => reads.push((*name, source)),
+            }
+        }
+
+        let mut writes: Vec<_> = written.iter_mut().map(|(name, target)| (*name, target)).collect();
+        self.execute(stream, &reads, &mut writes)?;
+        for (name, output) in outputs {
+            if output.address() != written[name].address() {
+                stream.copy(output, &written[name])?;
+            }
+        }
+        Ok(())
+    }
+}

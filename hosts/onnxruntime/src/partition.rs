@@ -1,0 +1,157 @@
+//! Chooses the nodes that we claim, and groups them into as few partitions as the others allow.
+//!
+//! The importer decides what is supported. It is shown each node alone, and then the nodes together,
+//! since only that shows a shape which depends on computed data.
+
+use std::collections::BTreeMap;
+
+use stream_executor::{Error, Result};
+use stream_executor_onnx::{Dimension, ImportOptions, Model, Signature};
+use stream_executor_sdk::quoted;
+
+use crate::graph::Graph;
+
+/// An op whose name holds one of these has enough work to pay for the copies around a partition.
+const HEAVY_OPS: [&str; 10] =
+    ["MatMul", "Gemm", "Conv", "Attention", "Einsum", "LSTM", "GRU", "RNN", "DFT", "STFT"];
+/// The length that an open axis is given when a node is imported on trial.
+const TRIAL_LENGTH: usize = 2;
+
+/// The nodes of each partition, in order.
+pub(crate) fn partitions(graph: &Graph) -> Result<Vec<Vec<usize>>> {
+    let mut claims =
+        Claims { graph, is_claimed: graph.nodes.iter().map(|node| !node.is_taken).collect() };
+    let offered = claims.members();
+    for &index in &offered {
+        if let Some(reason) = refusal_alone(graph, index) {
+            claims.leave(index, &reason);
+        }
+    }
+    claims.leave_refused(&claims.members())?;
+    // A value that crosses into a partition is no longer seen to be made of shapes alone.
+    let mut groups = claims.groups();
+    loop {
+        let mut has_left_any = false;
+        for members in &groups {
+            has_left_any |= claims.leave_refused(members)?;
+        }
+        if !has_left_any {
+            break;
+        }
+        groups = claims.groups();
+    }
+
+    if claims.members().len() < graph.nodes.len() {
+        groups.retain(|members| members.iter().any(|&index| is_heavy(graph, index)));
+    }
+    let claimed: usize = groups.iter().map(Vec::len).sum();
+    if !offered.is_empty() {
+        tracing::info!(
+            "taking {claimed} of {} nodes, in {} partitions",
+            offered.len(),
+            groups.len()
+        );
+    }
+    Ok(groups)
+}
+
+fn is_heavy(graph: &Graph, index: usize) -> bool {
+    let node = &graph.nodes[index].message;
+    let has_subgraph = node.attributes.iter().any(|attribute| attribute.graph.is_some());
+    has_subgraph || HEAVY_OPS.iter().any(|name| node.op.contains(name))
+}
+
+/// Why the node cannot be imported even alone, if that shows.
+fn refusal_alone(graph: &Graph, index: usize) -> Option<String> {
+    let model = match graph.trial_model(&[index]) {
+        Ok(model) => model?,
+        Err(error) => return Some(error.to_string()),
+    };
+    if let Some(refused) = model.unsupported().into_iter().next() {
+        return Some(refused.reason);
+    }
+    // Any other error may only mean that the made-up shapes do not fit.
+    match model.import(&trial_signature(&model), &ImportOptions::default()) {
+        Err(Error::Unsupported { reason, .. }) => Some(reason.rsplit("): ").next()?.to_owned()),
+        _ => None,
+    }
+}
+
+fn trial_signature(model: &Model) -> Signature {
+    let length = |dimension: &Dimension| match dimension {
+        Dimension::Fixed(length) => *length,
+        Dimension::Named(_) | Dimension::Unknown => TRIAL_LENGTH,
+    };
+    let mut signature = Signature::new();
+    for port in model.inputs() {
+        if let Some(shape) = &port.shape {
+            signature = signature.shape(&port.name, shape.iter().map(length).collect::<Vec<_>>());
+        }
+    }
+    signature
+}
+
+struct Claims<'g> {
+    graph: &'g Graph,
+    is_claimed: Vec<bool>,
+}
+
+impl Claims<'_> {
+    fn members(&self) -> Vec<usize> {
+        (0..self.is_claimed.len()).filter(|&index| self.is_claimed[index]).collect()
+    }
+
+    fn leave(&mut self, index: usize, reason: &str) {
+        if std::mem::replace(&mut self.is_claimed[index], false) {
+            let node = &self.graph.nodes[index].message;
+            tracing::info!(
+                "leaving {} {} to ONNX Runtime: {reason}",
+                quoted(&node.op),
+                quoted(&node.name)
+            );
+        }
+    }
+
+    /// Leaves those of `members` that the importer refuses in one model of them. Says if there are any.
+    fn leave_refused(&mut self, members: &[usize]) -> Result<bool> {
+        let Some(model) = self.graph.trial_model(members)? else { return Ok(false) };
+        let mut has_left_any = false;
+        // An input that is refused belongs to a node that was left when it was tried alone.
+        for refused in model.unsupported().into_iter().filter(|refused| refused.op != "input") {
+            if let Ok(index) = refused.name.parse() {
+                self.leave(index, &refused.reason);
+                has_left_any = true;
+            }
+        }
+        Ok(has_left_any)
+    }
+
+    /// The claimed nodes by their stage. A run takes turns: our partition of a stage, and then ONNX
+    /// Runtime's nodes of that stage. So no path leaves a partition and comes back to it.
+    fn groups(&self) -> Vec<Vec<usize>> {
+        let graph = self.graph;
+        let count = graph.nodes.len();
+        let mut stages = vec![0; count];
+        let mut is_constant = vec![false; count];
+        for index in 0..count {
+            let after = |source: usize| {
+                stages[source] + usize::from(self.is_claimed[index] && !self.is_claimed[source])
+            };
+            stages[index] = graph.sources(index).map(after).max().unwrap_or(0);
+            is_constant[index] =
+                !graph.reads_input(index) && graph.sources(index).all(|it| is_constant[it]);
+        }
+        // A node that only prepares constants joins its first reader, and is then computed at initialize.
+        for index in (0..count).rev().filter(|&index| is_constant[index] && self.is_claimed[index])
+        {
+            stages[index] =
+                graph.targets(index).map(|target| stages[target]).min().unwrap_or(stages[index]);
+        }
+
+        let mut groups = BTreeMap::<usize, Vec<usize>>::new();
+        for index in self.members() {
+            groups.entry(stages[index]).or_default().push(index);
+        }
+        groups.into_values().collect()
+    }
+}

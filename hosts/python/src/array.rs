@@ -1,0 +1,269 @@
+//! A tensor that a model reads or writes, in the host's memory or a device's.
+
+use std::ffi::CStr;
+use std::ptr::NonNull;
+use std::slice;
+
+use parking_lot::Mutex;
+use pyo3::buffer::PyBuffer;
+use pyo3::exceptions::PyBufferError;
+use pyo3::prelude::*;
+use pyo3::types::{PyCapsule, PyTuple};
+use pyo3::{ffi, intern};
+use stream_executor::dlpack::{self, Form};
+use stream_executor::{Buffer, DType, Descriptor, Device, Error, Layout, Result, Stream, Tensor};
+use stream_executor_sdk::ops::Map;
+
+use crate::interpreter::{DropDetached, detached, exception};
+
+/// An array on a device. Any framework takes it through DLPack, and `numpy.asarray` copies it.
+#[pyclass(frozen, module = "stream_executor")]
+pub struct Array {
+    pub layout: Layout,
+    memory: Memory,
+}
+
+enum Memory {
+    /// The bytes of a dense NumPy array. Such an `Array` never reaches the user.
+    Host(PyBuffer<u8>),
+    Device(DropDetached<Mutex<Buffer>>),
+}
+
+/// A DLPack tensor, which any thread may own.
+#[derive(Clone, Copy)]
+struct Managed(NonNull<std::ffi::c_void>);
+
+// SAFETY: DLPack ties a tensor to no thread.
+unsafe impl Send for Managed {}
+
+impl Managed {
+    fn pointer(self) -> NonNull<std::ffi::c_void> {
+        self.0
+    }
+}
+
+const FORMS: [Form; 2] = [Form::Versioned, Form::Unversioned];
+
+/// The name that tells a capsule's destructor that a consumer has taken its tensor.
+fn used_name(form: Form) -> &'static CStr {
+    if form == Form::Versioned { c"used_dltensor_versioned" } else { c"used_dltensor" }
+}
+
+unsafe extern "C" fn release_unless_used(capsule: *mut ffi::PyObject) {
+    for form in FORMS {
+        let name = form.capsule_name().as_ptr();
+        // SAFETY: Python passes the capsule, with the GIL held. One that still has its first name owns
+        // a tensor of that form.
+        unsafe {
+            if ffi::PyCapsule_IsValid(capsule, name) != 0
+                && let Some(managed) = NonNull::new(ffi::PyCapsule_GetPointer(capsule, name))
+            {
+                dlpack::release(managed, form);
+            }
+        }
+    }
+}
+
+pub fn layout_of(dtype: &str, shape: Vec<usize>) -> Result<Layout> {
+    let dtype: DType = dtype.parse().map_err(|_| Error::argument(dtype, "is no type"))?;
+    let layout = Layout::dense(dtype, shape);
+    layout.validate().map_err(|reason| Error::argument("the array", reason))?;
+    Ok(layout)
+}
+
+impl Array {
+    pub fn on_device(buffer: Buffer, layout: Layout) -> Self {
+        Self { layout, memory: Memory::Device(DropDetached::new(Mutex::new(buffer))) }
+    }
+
+    /// Takes the tensor out of a DLPack capsule.
+    pub fn from_capsule(device: &Device, capsule: &Bound<'_, PyCapsule>) -> PyResult<Self> {
+        let py = capsule.py();
+        let form =
+            FORMS.into_iter().find(|form| capsule.is_valid_checked(Some(form.capsule_name())));
+        let form = form
+            .ok_or_else(|| PyBufferError::new_err("the capsule holds no unused DLPack tensor"))?;
+        let managed = Managed(capsule.pointer_checked(Some(form.capsule_name()))?);
+        // SAFETY: it is a valid capsule, and the name is a constant.
+        unsafe { ffi::PyCapsule_SetName(capsule.as_ptr(), used_name(form).as_ptr()) };
+        detached(py, move || {
+            // SAFETY: the capsule held a tensor of this form, which is now ours. The Python half has had
+            // its producer make it ready on the stream that will use it.
+            match unsafe { dlpack::import(device, managed.pointer(), form) } {
+                Ok((buffer, layout)) => Ok(Self::on_device(buffer, layout)),
+                Err(error) => {
+                    // SAFETY: a tensor that is refused is still ours.
+                    unsafe { dlpack::release(managed.pointer(), form) };
+                    Err(error)
+                }
+            }
+        })
+    }
+
+    pub fn is_on_host(&self) -> bool {
+        matches!(self.memory, Memory::Host(_))
+    }
+
+    fn host_bytes(bytes: &PyBuffer<u8>) -> &[u8] {
+        if bytes.len_bytes() == 0 {
+            return &[];
+        }
+        // SAFETY: the view is contiguous and keeps its array alive. As for any extension that releases
+        // the GIL, the caller does not write an array while it is being read.
+        unsafe { slice::from_raw_parts(bytes.buf_ptr().cast(), bytes.len_bytes()) }
+    }
+
+    /// Its elements in order, on the stream's device. They are copied only if they are not so already.
+    pub fn to_dense(&self, stream: &Stream) -> Result<Buffer> {
+        let Layout { dtype, shape, .. } = &self.layout;
+        let source = match &self.memory {
+            Memory::Device(buffer) => buffer.lock().slice(..)?,
+            Memory::Host(bytes) => {
+                let mut copy = stream.allocate(*dtype, self.layout.len())?;
+                copy.write_bytes(Self::host_bytes(bytes))?;
+                return Ok(copy);
+            }
+        };
+        if self.layout.is_dense() || self.layout.is_empty() {
+            return Ok(source);
+        }
+        let input = format!("{}x", Map::INPUT_PREFIX);
+        let descriptor = Descriptor::new("map")
+            .read(&input, self.layout.clone())
+            .write("out", Layout::dense(*dtype, &**shape))
+            .set("expr", "x")
+            .aligned_to(dtype.size());
+        let plan = stream.device().kernels()?.plan(&descriptor)?;
+        let mut copy = stream.allocate(*dtype, self.layout.len())?;
+        stream.launch(&plan, &[(&input, &source)], &mut [("out", &mut copy)])?;
+        Ok(copy)
+    }
+
+    /// A copy on the host. One from a device waits for the work on `stream`.
+    pub fn to_tensor(&self, stream: &Stream) -> Result<Tensor> {
+        let shape = &*self.layout.shape;
+        let Memory::Host(bytes) = &self.memory else {
+            let dense = self.to_dense(stream)?;
+            stream.synchronize()?;
+            return dense.to_tensor(shape);
+        };
+        Tensor::from_bytes(self.layout.dtype, shape, Self::host_bytes(bytes).to_vec())
+    }
+
+    /// The buffer that an execution writes for it: its own, or one for [`Self::receive`].
+    pub fn target(&self, stream: &Stream) -> Result<Buffer> {
+        match &self.memory {
+            Memory::Device(buffer) => buffer.lock().slice_mut(..),
+            Memory::Host(_) => stream.allocate(self.layout.dtype, self.layout.len()),
+        }
+    }
+
+    /// If it is on the host, waits for `source` and copies that into it.
+    pub fn receive(&self, source: &Buffer) -> Result<()> {
+        match &self.memory {
+            Memory::Device(_) => Ok(()),
+            Memory::Host(bytes) if bytes.readonly() => {
+                Err(Error::argument("the array", "is read-only"))
+            }
+            Memory::Host(bytes) if bytes.len_bytes() == 0 => source.read_bytes(&mut []),
+            // SAFETY: the view is contiguous and writable, and keeps its array alive. The Python half has
+            // just made that array, so nothing else uses it.
+            Memory::Host(bytes) => source.read_bytes(unsafe {
+                slice::from_raw_parts_mut(bytes.buf_ptr().cast(), bytes.len_bytes())
+            }),
+        }
+    }
+
+    fn buffer(&self) -> Result<&Mutex<Buffer>> {
+        match &self.memory {
+            Memory::Device(buffer) => Ok(buffer),
+            Memory::Host(_) => Err(Error::argument("the array", "is on no device")),
+        }
+    }
+}
+
+#[pymethods]
+impl Array {
+    /// A view of `bytes` as a dense array of this type and shape.
+    #[staticmethod]
+    fn _on_host(
+        py: Python<'_>,
+        bytes: PyBuffer<u8>,
+        dtype: &str,
+        shape: Vec<usize>,
+    ) -> PyResult<Self> {
+        let layout = layout_of(dtype, shape).map_err(|error| exception(py, &error))?;
+        if !bytes.is_c_contiguous() || bytes.len_bytes() != layout.byte_range().end {
+            return Err(PyBufferError::new_err(format!("the bytes are no {layout}")));
+        }
+        Ok(Self { layout, memory: Memory::Host(bytes) })
+    }
+
+    fn _copy_into(&self, py: Python<'_>, host: &Self) -> PyResult<()> {
+        detached(py, || host.receive(&self.buffer()?.lock()))
+    }
+
+    /// The length of each axis.
+    #[getter]
+    fn shape<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        PyTuple::new(py, &self.layout.shape)
+    }
+
+    /// The type of its elements, such as `f32`.
+    #[getter]
+    fn dtype(&self) -> &'static str {
+        self.layout.dtype.name()
+    }
+
+    fn __repr__(&self) -> String {
+        format!("Array({}{:?})", self.layout.dtype, self.layout.shape)
+    }
+
+    #[pyo3(signature = (dtype=None, copy=None))]
+    fn __array__<'py>(
+        this: &Bound<'py, Self>,
+        dtype: Option<Bound<'py, PyAny>>,
+        copy: Option<bool>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let py = this.py();
+        py.import("stream_executor._arrays")?
+            .call_method1(intern!(py, "download"), (this, dtype, copy))
+    }
+
+    fn __dlpack_device__(&self, py: Python<'_>) -> PyResult<(i32, i32)> {
+        detached(py, || dlpack::place_of(self.buffer()?.lock().device()))
+    }
+
+    /// It waits for the work that writes it, and so is ready on any `stream`.
+    #[pyo3(signature = (*, stream=None, max_version=None, dl_device=None, copy=None))]
+    fn __dlpack__<'py>(
+        &self,
+        py: Python<'py>,
+        stream: Option<Bound<'py, PyAny>>,
+        max_version: Option<(u32, u32)>,
+        dl_device: Option<(i32, i32)>,
+        copy: Option<bool>,
+    ) -> PyResult<Bound<'py, PyCapsule>> {
+        drop(stream);
+        let place = self.__dlpack_device__(py)?;
+        if copy == Some(true) || dl_device.is_some_and(|wanted| wanted != place) {
+            return Err(PyBufferError::new_err(
+                "it is only lent where it is; `numpy.asarray` copies it",
+            ));
+        }
+        let is_versioned = max_version.is_some_and(|(major, _)| major >= 1);
+        let form = if is_versioned { Form::Versioned } else { Form::Unversioned };
+        let managed = detached(py, || {
+            dlpack::export(&self.buffer()?.lock(), &self.layout, form, None).map(Managed)
+        })?;
+        // SAFETY: the capsule owns the tensor, until a consumer renames it.
+        unsafe {
+            PyCapsule::new_with_pointer_and_destructor(
+                py,
+                managed.pointer(),
+                form.capsule_name(),
+                Some(release_unless_used),
+            )
+        }
+    }
+}
