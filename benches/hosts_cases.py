@@ -18,6 +18,7 @@ from cases import THREADS, TOLERANCES, Array, Ours, Peer
 
 TINY = """<ir_version: 10, opset_import: ["": 21]>
     tiny (float[1, 8] x) => (float[1, 8] y) { y = Tanh(x) }"""
+VENDORS = {"rocm": 0x1002, "cuda": 0x10DE}
 PIPER = ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
 KOKORO = ("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")
 
@@ -56,6 +57,39 @@ def node_times(session: Any, feed: Mapping[str, Array]) -> dict[str, list[float]
         if event["name"].endswith("_kernel_time") and event["ts"] >= start:
             times.setdefault(event["args"]["provider"], []).append(event["dur"])
     return times
+
+
+def peers_on_device(
+    model: se.Model, session: Any, feed: Mapping[str, Array], like: Array
+) -> list[Peer]:
+    """Both ways again, with inputs and an output that stay on the GPU. `like` is such an output."""
+    name = model.outputs[0].name
+    arrays = {key: model.upload(value) for key, value in feed.items()}
+
+    def run() -> Any:
+        result = model.run(arrays)[name]
+        model.synchronize()
+        return result
+
+    platform, _, ordinal = model.device.partition(":")
+
+    def upload(array: Array) -> Any:
+        return onnxruntime.OrtValue.ortvalue_from_numpy(
+            array, "gpu", int(ordinal), VENDORS[platform]
+        )
+
+    binding = session.io_binding()
+    for key, value in feed.items():
+        binding.bind_ortvalue_input(key, upload(value))
+    binding.bind_ortvalue_output(name, upload(np.zeros_like(like)))
+    return [
+        Peer("through Python, on the device", run),
+        Peer(
+            "through the provider, with I/O binding",
+            lambda: session.run_with_iobinding(binding),
+            lambda _: binding.copy_outputs_to_cpu()[0],
+        ),
+    ]
 
 
 @dataclass
@@ -121,6 +155,8 @@ class Bench:
             Peer("through Python", lambda: model.run(feed)[name]),
             Peer("through the provider", lambda: session.run(None, feed)[0]),
         ]
+        if not model.device.startswith("cpu:"):
+            peers += peers_on_device(model, session, feed, expected)
         verdicts = [agrees(peer, expected) for peer in peers]
         self.print_beside("an execution", lambda: self.ours(*command)[0]["median_ms"], peers, runs)
         return all(verdicts)
@@ -162,12 +198,14 @@ class Bench:
             is_right = agrees(peer, base.answer)
         else:
             # Its phases are long running sums, so the last bits of a pitch move its samples.
-            is_right = peer.answer.shape == base.answer.shape and np.isfinite(peer.answer).all()
+            is_right = peer.answer.shape == base.answer.shape and bool(
+                np.isfinite(peer.answer).all()
+            )
             print(
                 f"  its samples are off by {error_of(peer.answer, base.answer):.1e} of the largest"
             )
         self.print_beside(base.name, lambda: base.median_ms(3), [peer], 3)
-        return bool(is_right)
+        return is_right
 
     def compiled(self, part: str) -> bool:
         """Our backend of torch.compile in f16, beside the default one in `reduce-overhead`."""

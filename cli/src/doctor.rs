@@ -26,7 +26,11 @@ pub struct Doctor {
 }
 
 impl Doctor {
-    pub fn run(&self, registry: &Registry) -> Result<Report> {
+    pub fn run(
+        &self,
+        registry: &Registry,
+        probe: impl FnOnce() -> Result<Probe>,
+    ) -> Result<Report> {
         if Probe::answer(registry) {
             return Ok(Report { text: String::new(), json: Value::Null, failed: false });
         }
@@ -35,9 +39,7 @@ impl Doctor {
             registry.capture_diagnosis(self.root.as_deref(), folder)?;
         }
         if self.root.is_none() {
-            Probe::this_program()?
-                .timeout(Duration::from_secs(self.timeout))
-                .run(registry, &mut report);
+            probe()?.timeout(Duration::from_secs(self.timeout)).run(registry, &mut report);
         }
 
         let findings = report.findings();

@@ -17,7 +17,8 @@ use std::io::{self, Write};
 
 use clap::{ArgAction, Args, Parser, Subcommand};
 use serde_json::{Value, json};
-use stream_executor::Error;
+use stream_executor::doctor::Probe;
+use stream_executor::{Error, Result};
 use tracing::Level;
 
 #[derive(Parser)]
@@ -75,9 +76,13 @@ struct Report {
     failed: bool,
 }
 
-/// Runs the command, and gives its exit status. The first argument is the command's name.
+/// Runs the command, and gives its exit status. The first argument is the command's name. `probe`
+/// starts the same command again, for `doctor`.
 #[doc(hidden)]
-pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
+pub fn main(
+    arguments: impl IntoIterator<Item = OsString>,
+    probe: impl FnOnce() -> Result<Probe>,
+) -> u8 {
     let command = Cli::parse_from(arguments).command;
     let common = match &command {
         Command::Run(arguments) => &arguments.common,
@@ -103,7 +108,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     let outcome = common.plugins.registry().and_then(|registry| match &command {
         Command::Run(arguments) => arguments.own.run(&registry),
         Command::Bench(arguments) => arguments.own.run(&registry),
-        Command::Doctor(arguments) => arguments.own.run(&registry),
+        Command::Doctor(arguments) => arguments.own.run(&registry, probe),
         Command::Inspect(arguments) => arguments.own.run(),
         Command::Devices(_) => devices::list(&registry),
         Command::Check(arguments) => arguments.own.run(&registry, &common.plugins),

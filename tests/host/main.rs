@@ -2,6 +2,7 @@
 
 mod arranging;
 mod builder;
+mod cancelling;
 mod collectives;
 mod custom_calls;
 mod eager;

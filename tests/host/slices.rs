@@ -1,7 +1,8 @@
 //! Parts of buffers, copies of ranges, and buffers that are not filled.
 
 use stream_executor::DType::{F32, I32};
-use stream_executor::{Descriptor, Error, Layout, Tensors};
+use stream_executor::program::Role;
+use stream_executor::{Descriptor, Error, Layout, ProgramBuilder, Tensors};
 use stream_executor_mock::{CallKind, Fault};
 
 use crate::support::{cpu, hold, mock, summing};
@@ -119,4 +120,51 @@ fn reading_an_unfilled_buffer_does_not_race_with_the_work_of_its_last_owner() {
     assert!(!reader.record().unwrap().is_done().unwrap());
     drop(held);
     assert_eq!(seen.to_vec::<i32>().unwrap(), [7]);
+}
+
+#[test]
+fn a_staged_execution_takes_buffers_that_are_misaligned_or_overlap() {
+    let device = cpu();
+    let stream = device.stream().unwrap();
+    let p = ProgramBuilder::new();
+    let total = p.buffer("total", Role::InOut, F32, [2]);
+    p.output("y", p.input("x", F32, [2]) * 10.0 + total);
+    total.assign(total + 1.0);
+    let mut executable = p.build().unwrap().initialize(&device, &Tensors::new()).unwrap();
+
+    // The first element of `x`, `y`, a second `y`, and the old and the new `total`. Multiples of 64 are aligned.
+    let placements = [
+        [0, 64, 128, 192, 192],
+        [1, 65, 3, 7, 7],
+        [0, 0, 64, 129, 192],
+        [1, 0, 64, 192, 193],
+        [192, 64, 5, 64, 192],
+    ];
+    for placement @ [x, y, twin, old, new] in placements {
+        let mut values: Vec<_> = (0..256).map(|i| i as f32).collect();
+        let mut whole = device.upload(&values).unwrap();
+        let [read_x, read_old] = [x, old].map(|at| whole.slice(at..at + 2).unwrap());
+        let [mut a, mut b, mut c] = [y, twin, new].map(|at| whole.slice_mut(at..at + 2).unwrap());
+        let outputs = &mut [("y", &mut a), ("y", &mut b), ("total", &mut c)];
+        executable
+            .execute_staged(&stream, &[("x", &read_x), ("total", &read_old)], outputs)
+            .unwrap();
+        for i in 0..2 {
+            values[y + i] = (10 * (x + i) + old + i) as f32;
+            values[twin + i] = values[y + i];
+            values[new + i] = (old + i + 1) as f32;
+        }
+        assert_eq!(whole.to_vec::<f32>().unwrap(), values, "{placement:?}");
+    }
+}
+
+#[test]
+fn bytes_are_read_and_written_only_whole() {
+    let mut buffer = cpu().zeros(I32, 1).unwrap();
+    buffer.write_bytes(&7_i32.to_ne_bytes()).unwrap();
+    assert_eq!(buffer.write_bytes(&[1; 3]).unwrap_err().code(), "invalid-argument");
+    assert_eq!(buffer.read_bytes(&mut [0; 5]).unwrap_err().code(), "invalid-argument");
+    let mut bytes = [0; 4];
+    buffer.read_bytes(&mut bytes).unwrap();
+    assert_eq!(i32::from_ne_bytes(bytes), 7);
 }

@@ -1,6 +1,8 @@
 //! What can be told of a model without its shapes: which values decide a shape or a branch, and
 //! which nodes cannot be run at any shape.
 
+use std::collections::HashSet;
+
 use crate::error::{Refusal, UnsupportedNode, quoted};
 use crate::graph::{Attribute, Graph, Node, ValueId, ValueInfo};
 use crate::ops::{Evaluation, NEWEST_OPSET};
@@ -14,6 +16,8 @@ pub(crate) struct Analysis {
     leads_to_angle: Vec<bool>,
     /// The number of nodes and outputs that read the elements of each value.
     readers: Vec<usize>,
+    /// The values that an `Atan` reads.
+    tangents: HashSet<ValueId>,
 }
 
 /// Which values the elements of each value are made from, and the reverse.
@@ -101,10 +105,14 @@ impl Analysis {
         let mut computed = data_inputs;
         let mut demanded = Vec::new();
         let mut angles = Vec::new();
+        let mut tangents = HashSet::new();
         graph.for_each_node(&mut |node| {
             demanded.extend(static_reads(node));
             if matches!(&*node.op_name, "Sin" | "Cos") {
                 angles.extend(node.input(0));
+            }
+            if node.op_name == "Atan" {
+                tangents.extend(node.input(0));
             }
             let inputs = node.inputs.iter().flatten().copied();
             let outputs = node.outputs.iter().flatten().copied();
@@ -132,7 +140,7 @@ impl Analysis {
             reachable(&flows.sources, demanded.into_iter().filter(|it| !is_computed[it.0]));
         let leads_to_angle = reachable(&flows.sources, angles);
         let readers = flows.targets.iter().map(Vec::len).collect();
-        Self { is_computed, is_static, leads_to_angle, readers }
+        Self { is_computed, is_static, leads_to_angle, readers, tangents }
     }
 
     /// Whether the value needs all its bits, since an angle of thousands may be made from it.
@@ -143,6 +151,11 @@ impl Analysis {
     /// Whether the value decides a shape or a branch.
     pub fn is_static(&self, value: ValueId) -> bool {
         self.is_static[value.0]
+    }
+
+    /// Whether an `Atan` reads the value, and nothing else does.
+    pub fn is_only_a_tangent(&self, value: ValueId) -> bool {
+        self.tangents.contains(&value) && self.has_one_reader(value)
     }
 
     pub fn has_one_reader(&self, value: ValueId) -> bool {

@@ -11,10 +11,10 @@ use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyTuple};
 use pyo3::{ffi, intern};
 use stream_executor::dlpack::{self, Form};
-use stream_executor::{Buffer, DType, Descriptor, Device, Error, Layout, Result, Stream, Tensor};
-use stream_executor_sdk::ops::Map;
+use stream_executor::{Buffer, DType, Device, Error, Layout, Result, Stream, Tensor};
 
 use crate::interpreter::{DropDetached, detached, exception};
+use crate::queue::Queue;
 
 /// An array on a device. Any framework takes it through DLPack, and `numpy.asarray` copies it.
 #[pyclass(frozen, module = "stream_executor")]
@@ -113,13 +113,12 @@ impl Array {
         unsafe { slice::from_raw_parts(bytes.buf_ptr().cast(), bytes.len_bytes()) }
     }
 
-    /// Its elements in order, on the stream's device. They are copied only if they are not so already.
-    pub fn to_dense(&self, stream: &Stream) -> Result<Buffer> {
-        let Layout { dtype, shape, .. } = &self.layout;
+    /// Its elements in order, on the queue's device. They are copied only if they are not so already.
+    pub fn to_dense(&self, queue: &Queue) -> Result<Buffer> {
         let source = match &self.memory {
             Memory::Device(buffer) => buffer.lock().slice(..)?,
             Memory::Host(bytes) => {
-                let mut copy = stream.allocate(*dtype, self.layout.len())?;
+                let mut copy = queue.stream.allocate(self.layout.dtype, self.layout.len())?;
                 copy.write_bytes(Self::host_bytes(bytes))?;
                 return Ok(copy);
             }
@@ -127,24 +126,15 @@ impl Array {
         if self.layout.is_dense() || self.layout.is_empty() {
             return Ok(source);
         }
-        let input = format!("{}x", Map::INPUT_PREFIX);
-        let descriptor = Descriptor::new("map")
-            .read(&input, self.layout.clone())
-            .write("out", Layout::dense(*dtype, &**shape))
-            .set("expr", "x")
-            .aligned_to(dtype.size());
-        let plan = stream.device().kernels()?.plan(&descriptor)?;
-        let mut copy = stream.allocate(*dtype, self.layout.len())?;
-        stream.launch(&plan, &[(&input, &source)], &mut [("out", &mut copy)])?;
-        Ok(copy)
+        queue.gather(&source, &self.layout)
     }
 
-    /// A copy on the host. One from a device waits for the work on `stream`.
-    pub fn to_tensor(&self, stream: &Stream) -> Result<Tensor> {
+    /// A copy on the host. One from a device waits for the work on `queue`.
+    pub fn to_tensor(&self, queue: &Queue) -> Result<Tensor> {
         let shape = &*self.layout.shape;
         let Memory::Host(bytes) = &self.memory else {
-            let dense = self.to_dense(stream)?;
-            stream.synchronize()?;
+            let dense = self.to_dense(queue)?;
+            queue.stream.synchronize()?;
             return dense.to_tensor(shape);
         };
         Tensor::from_bytes(self.layout.dtype, shape, Self::host_bytes(bytes).to_vec())

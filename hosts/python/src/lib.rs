@@ -6,15 +6,18 @@
 mod array;
 mod interpreter;
 mod model;
+mod queue;
 mod runner;
 
 use std::ffi::OsString;
+use std::path::PathBuf;
 use std::sync::OnceLock;
 
 use array::Array;
 use interpreter::detached;
 use model::Model;
 use pyo3::prelude::*;
+use stream_executor::doctor::Probe;
 use stream_executor::{Error, Registry, Result};
 
 fn registry() -> Result<&'static Registry> {
@@ -59,9 +62,15 @@ fn resolve_device(py: Python<'_>, name: &str) -> PyResult<String> {
     detached(py, || Ok(registry()?.open_for(name, &runner::MODEL_KINDS)?.name().to_owned()))
 }
 
+/// Runs the command. `python` with the arguments `again` runs it once more, in the same way.
 #[pyfunction]
-fn run_command(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
-    py.detach(|| stream_executor_cli::main(arguments))
+fn run_command(
+    py: Python<'_>,
+    arguments: Vec<OsString>,
+    python: PathBuf,
+    again: Vec<OsString>,
+) -> u8 {
+    py.detach(|| stream_executor_cli::main(arguments, || Ok(Probe::new(python, again))))
 }
 
 #[pymodule]

@@ -11,11 +11,12 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::pybacked::{PyBackedBytes, PyBackedStr};
 use pyo3::types::PyCapsule;
-use stream_executor::{Device, Error, Options, Program, Result, Stream, Tensors, dlpack};
+use stream_executor::{Buffer, Device, Error, Kind, Options, Program, Result, Tensors, dlpack};
 use stream_executor_onnx::{Session, SessionOptions};
 
 use crate::array::{Array, layout_of};
 use crate::interpreter::{DropDetached, Interrupt, detached};
+use crate::queue::Queue;
 use crate::registry;
 use crate::runner::{Input, MODEL_KINDS, Port, Ready, Runner};
 
@@ -45,11 +46,7 @@ struct Settings {
 }
 
 impl Settings {
-    fn open_device(
-        &self,
-        kinds: &[stream_executor::Kind],
-        interrupt: Arc<Interrupt>,
-    ) -> Result<Device> {
+    fn open_device(&self, kinds: &[Kind], interrupt: Arc<Interrupt>) -> Result<Device> {
         let budget = Duration::try_from_secs_f64(self.tuning_budget);
         let budget =
             budget.map_err(|_| Error::argument("`tuning_budget`", "is no number of seconds"))?;
@@ -60,13 +57,13 @@ impl Settings {
         Ok(registry()?.open_for(&self.device, kinds)?.with_options(options))
     }
 
-    fn read_weights(&self, stream: &Stream) -> Result<Tensors> {
+    fn read_weights(&self, queue: &Queue) -> Result<Tensors> {
         let mut weights = Tensors::new();
         for file in &self.weight_files {
             weights.merge(Tensors::open(file)?);
         }
         for (name, array) in &self.weights {
-            weights.insert(&**name, array.get().to_tensor(stream)?);
+            weights.insert(&**name, array.get().to_tensor(queue)?);
         }
         Ok(weights)
     }
@@ -77,31 +74,33 @@ impl Settings {
                 Source::Bytes(bytes) => Program::from_json(bytes),
                 Source::File(path) => Program::open(path),
             }?;
-            let stream = self.open_device(&program.kinds(), interrupt.clone())?.stream()?;
-            let executable = program.initialize(stream.device(), &self.read_weights(&stream)?)?;
-            return Ok(Loaded::new(Runner::of_program(executable), stream));
+            let queue =
+                Queue::new(self.open_device(&program.kinds(), interrupt.clone())?.stream()?);
+            let executable =
+                program.initialize(queue.stream.device(), &self.read_weights(&queue)?)?;
+            return Ok(Loaded::new(Runner::of_program(executable), queue));
         }
-        let stream = self.open_device(&MODEL_KINDS, interrupt.clone())?.stream()?;
+        let queue = Queue::new(self.open_device(&MODEL_KINDS, interrupt.clone())?.stream()?);
         let model = match source {
             Source::Bytes(bytes) => {
-                stream_executor_onnx::Model::from_parts(bytes, &self.read_weights(&stream)?)
+                stream_executor_onnx::Model::from_parts(bytes, &self.read_weights(&queue)?)
             }
             Source::File(path) => stream_executor_onnx::Model::open(path),
         }?;
         let options = SessionOptions::default()
             .precision(self.precision.parse()?)
             .max_shapes(self.max_shapes);
-        let session = Session::new(&model, stream.device(), options)?;
-        Ok(Loaded::new(Runner::Model(Box::new(session)), stream))
+        let session = Session::new(&model, queue.stream.device(), options)?;
+        Ok(Loaded::new(Runner::Model(Box::new(session)), queue))
     }
 }
 
 struct Loaded {
     /// Threads take turns at enqueueing. They wait for their results side by side.
     runner: Mutex<Runner>,
-    stream: Arc<Stream>,
+    queue: Arc<Queue>,
     /// The callers' streams, by their handles.
-    adopted: Mutex<HashMap<usize, Arc<Stream>>>,
+    adopted: Mutex<HashMap<usize, Arc<Queue>>>,
 }
 
 /// A framework's stream: the vendor's handle, and the object that keeps that valid.
@@ -109,15 +108,15 @@ struct Loaded {
 struct CallersStream(usize, Py<PyAny>);
 
 impl Loaded {
-    fn new(runner: Runner, stream: Stream) -> Self {
-        Self { runner: Mutex::new(runner), stream: Arc::new(stream), adopted: Mutex::default() }
+    fn new(runner: Runner, queue: Queue) -> Self {
+        Self { runner: Mutex::new(runner), queue: Arc::new(queue), adopted: Mutex::default() }
     }
 
-    fn stream(&self, callers: Option<CallersStream>) -> Result<Arc<Stream>> {
-        let Some(CallersStream(handle, owner)) = callers else { return Ok(self.stream.clone()) };
+    fn queue(&self, callers: Option<CallersStream>) -> Result<Arc<Queue>> {
+        let Some(CallersStream(handle, owner)) = callers else { return Ok(self.queue.clone()) };
         let mut adopted = self.adopted.lock();
-        if let Some(stream) = adopted.get(&handle) {
-            return Ok(stream.clone());
+        if let Some(queue) = adopted.get(&handle) {
+            return Ok(queue.clone());
         }
         if adopted.len() == MAX_STREAMS {
             adopted.clear();
@@ -125,9 +124,10 @@ impl Loaded {
         let raw: *mut c_void = ptr::with_exposed_provenance_mut(handle);
         // SAFETY: the Python half gives the current stream of the device that the inputs are on, which
         // DLPack has shown to be ours. It has refused one that is being captured.
-        let stream = Arc::new(unsafe { self.stream.device().adopt_stream(raw, owner) }?);
-        adopted.insert(handle, stream.clone());
-        Ok(stream)
+        let stream = unsafe { self.queue.stream.device().adopt_stream(raw, owner) }?;
+        let queue = Arc::new(Queue::new(stream));
+        adopted.insert(handle, queue.clone());
+        Ok(queue)
     }
 }
 
@@ -143,19 +143,19 @@ pub struct Model {
 
 impl Model {
     fn own_device(&self) -> &Device {
-        self.loaded.stream.device()
+        self.loaded.queue.stream.device()
     }
 
     /// Calls `body` with the executable for `inputs`, while no other thread has it.
     fn with_ready<T>(
         &self,
         inputs: &[Input<'_>],
-        stream: &Stream,
+        queue: &Queue,
         body: impl FnOnce(Ready<'_>) -> Result<T>,
     ) -> Result<PyResult<T>> {
         Interrupt::refuse_handler()?;
         let mut runner = self.loaded.runner.lock();
-        self.interrupt.watch(|| body(runner.ready(inputs, stream)?))
+        self.interrupt.watch(|| body(runner.ready(inputs, queue)?))
     }
 }
 
@@ -166,19 +166,19 @@ fn inputs_of(named: &[Named]) -> Vec<Input<'_>> {
 /// Enqueues one execution. Gives the buffer that it writes for each of `outputs`.
 fn enqueue(
     Ready { executable, outputs: names }: Ready<'_>,
-    stream: &Stream,
+    queue: &Queue,
     inputs: &[Input<'_>],
     outputs: &[Py<Array>],
-) -> Result<Vec<stream_executor::Buffer>> {
+) -> Result<Vec<Buffer>> {
     let mut read = Vec::new();
     for input in inputs.iter().filter(|input| executable.reads(input.name).is_some()) {
-        read.push((input.name, input.array.to_dense(stream)?));
+        read.push((input.name, input.array.to_dense(queue)?));
     }
     let mut targets =
-        outputs.iter().map(|it| it.get().target(stream)).collect::<Result<Vec<_>>>()?;
+        outputs.iter().map(|it| it.get().target(&queue.stream)).collect::<Result<Vec<_>>>()?;
     let reads: Vec<_> = read.iter().map(|(name, buffer)| (*name, buffer)).collect();
     let mut writes: Vec<_> = names.iter().map(String::as_str).zip(&mut targets).collect();
-    executable.execute_staged(stream, &reads, &mut writes)?;
+    executable.execute_staged(&queue.stream, &reads, &mut writes)?;
     Ok(targets)
 }
 
@@ -216,7 +216,7 @@ impl Model {
 
     /// The vendor's handle of its own stream.
     fn stream_handle(&self, py: Python<'_>) -> PyResult<usize> {
-        detached(py, || Ok(self.loaded.stream.as_raw()?.expose_provenance()))
+        detached(py, || Ok(self.loaded.queue.stream.as_raw()?.expose_provenance()))
     }
 
     fn adopt(&self, capsule: &Bound<'_, PyCapsule>) -> PyResult<Array> {
@@ -225,14 +225,17 @@ impl Model {
 
     fn upload(&self, py: Python<'_>, array: &Array) -> PyResult<Array> {
         detached(py, || {
-            Ok(Array::on_device(array.to_dense(&self.loaded.stream)?, array.layout.clone()))
+            Ok(Array::on_device(array.to_dense(&self.loaded.queue)?, array.layout.clone()))
         })
     }
 
     fn empty(&self, py: Python<'_>, dtype: &str, shape: Vec<usize>) -> PyResult<Array> {
         detached(py, || {
             let layout = layout_of(dtype, shape)?;
-            Ok(Array::on_device(self.loaded.stream.allocate(layout.dtype, layout.len())?, layout))
+            Ok(Array::on_device(
+                self.loaded.queue.stream.allocate(layout.dtype, layout.len())?,
+                layout,
+            ))
         })
     }
 
@@ -244,7 +247,7 @@ impl Model {
         stream: Option<CallersStream>,
     ) -> PyResult<Vec<(&'static str, Vec<usize>)>> {
         detached(py, || {
-            self.with_ready(&inputs_of(&inputs), &*self.loaded.stream(stream)?, |ready| {
+            self.with_ready(&inputs_of(&inputs), &*self.loaded.queue(stream)?, |ready| {
                 let describe = |name: &String| {
                     let spec = ready.executable.output(name)?;
                     Ok((spec.dtype.name(), spec.shape.clone()))
@@ -263,16 +266,16 @@ impl Model {
         stream: Option<CallersStream>,
     ) -> PyResult<()> {
         detached(py, || {
-            let stream = self.loaded.stream(stream)?;
+            let queue = self.loaded.queue(stream)?;
             let inputs = inputs_of(&inputs);
             let targets = match self
-                .with_ready(&inputs, &stream, |ready| enqueue(ready, &stream, &inputs, &outputs))?
+                .with_ready(&inputs, &queue, |ready| enqueue(ready, &queue, &inputs, &outputs))?
             {
                 Ok(targets) => targets,
                 Err(raised) => return Ok(Err(raised)),
             };
             if outputs.iter().any(|output| output.get().is_on_host()) {
-                stream.synchronize()?;
+                queue.stream.synchronize()?;
             }
             for (output, target) in outputs.iter().zip(&targets) {
                 output.get().receive(target)?;
@@ -282,6 +285,6 @@ impl Model {
     }
 
     fn synchronize(&self, py: Python<'_>) -> PyResult<()> {
-        detached(py, || self.loaded.stream.synchronize())
+        detached(py, || self.loaded.queue.stream.synchronize())
     }
 }

@@ -2,11 +2,12 @@
 
 use pyo3::prelude::*;
 use stream_executor::program::{BufferSpec, Role};
-use stream_executor::{Error, Executable, Kind, Result, Stream};
+use stream_executor::{Error, Executable, Kind, Result};
 use stream_executor_onnx::{Dimension, Session, Signature};
 use stream_executor_sdk::quoted;
 
 use crate::array::Array;
+use crate::queue::Queue;
 
 /// What a device needs to run an ONNX model.
 pub const MODEL_KINDS: [Kind; 3] = [Kind::BLAS, Kind::DNN, Kind::KERNELS];
@@ -87,10 +88,10 @@ impl Runner {
     }
 
     /// The executable for these inputs, which is built if need be.
-    pub fn ready(&mut self, inputs: &[Input<'_>], stream: &Stream) -> Result<Ready<'_>> {
+    pub fn ready(&mut self, inputs: &[Input<'_>], queue: &Queue) -> Result<Ready<'_>> {
         let ready = match self {
             Self::Model(session) => {
-                let signature = signature(session, inputs, stream)?;
+                let signature = signature(session, inputs, queue)?;
                 let found = session.executable(&signature)?;
                 Ready { executable: found.executable, outputs: found.outputs }
             }
@@ -105,7 +106,7 @@ fn input_error(name: &str, reason: String) -> Error {
     Error::data(format!("the input {}", quoted(name)), reason)
 }
 
-fn signature(session: &Session, inputs: &[Input<'_>], stream: &Stream) -> Result<Signature> {
+fn signature(session: &Session, inputs: &[Input<'_>], queue: &Queue) -> Result<Signature> {
     let ports = session.model().inputs();
     if let Some(port) =
         ports.iter().find(|port| !port.has_default && inputs.iter().all(|it| it.name != port.name))
@@ -118,7 +119,7 @@ fn signature(session: &Session, inputs: &[Input<'_>], stream: &Stream) -> Result
     let mut signature = Signature::new();
     for Input { name, array } in inputs {
         signature = if ports.iter().any(|port| port.is_static && port.name == *name) {
-            signature.value(name, array.to_tensor(stream)?)
+            signature.value(name, array.to_tensor(queue)?)
         } else {
             signature.shape(name, &*array.layout.shape)
         };

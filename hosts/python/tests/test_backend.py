@@ -5,8 +5,8 @@ import warnings
 
 import numpy as np
 import onnx.backend.test
-import stream_executor.backend as backend
 from models import assert_close, random
+from stream_executor import backend
 
 
 def test_onnxs_own_runner_scores_it(device):

@@ -71,9 +71,9 @@ def test_a_producers_array_may_be_strided_or_misaligned(gpu):
         (View(array, [3, 8], [1, 10], offset=2), data.T[2:5, :8]),
         (View(array, [3, 8], [0, 1]), [flat[:8]] * 3),
     ]
-    for view, x in views:
+    for view, x in views * 2:
         assert_close(model.run({"x": view})["y"], dense(x))
-        assert view.streams == [model._native.stream_handle()]
+        assert view.streams[-1:] == [model._native.stream_handle()]
     with pytest.raises(errors.InvalidArgumentError, match="move it there"):
         se.load(DENSE, "cpu").run({"x": views[0][0]})
 

@@ -77,6 +77,15 @@ def test_an_input_may_decide_a_shape_and_be_an_output(device):
         assert_close(outputs["x"], x)
 
 
+def test_the_phase_of_0_is_0_and_any_other_0_over_0_is_nan(device):
+    graph = """(float[3] a, float[3] b) => (float[3] phase, float[3] ratio) {
+        tangent = Div(a, b)  phase = Atan(tangent)  ratio = Div(a, b)
+    }"""
+    outputs = se.load(parse(graph), device).run({"a": [0, 1, 2], "b": [0, 0, 2]})
+    assert_close(outputs["phase"], np.float32([0, np.pi / 2, np.pi / 4]))
+    np.testing.assert_array_equal(outputs["ratio"], [np.nan, np.inf, 1])
+
+
 def test_precision_rounds_the_work_and_keeps_the_types(device):
     x = random(5, 8)
     y = se.load(DENSE, device, precision="f16").run({"x": x})["y"]

@@ -8,7 +8,7 @@ import pytest
 from models import assert_close
 
 torch = pytest.importorskip("torch")
-from stream_executor.torch import FallbackWarning  # noqa: E402
+from stream_executor.torch import FallbackWarning
 
 nn = torch.nn
 
@@ -123,10 +123,13 @@ def test_a_graph_that_needs_gradients_stays_with_pytorch(compiled, place):
     module = convolutional(place)
     twin = copy.deepcopy(module)
     x = torch.randn(2, 3, 10, 10, device=place)
-    with torch.enable_grad(), pytest.warns(FallbackWarning, match="needs gradients") as seen:
-        for each in (compiled(module), twin) * 2:
-            each(x).sum().backward()
-    assert sum(it.category is FallbackWarning for it in seen) == 1
+    fast = compiled(module)
+    with torch.enable_grad():
+        with pytest.warns(FallbackWarning, match="needs gradients"):
+            first = fast(x)
+        # A second warning would be an error.
+        (first + fast(x)).sum().backward()
+        (2 * twin(x)).sum().backward()
     assert_same(module[0].weight.grad, twin[0].weight.grad)
 
 
@@ -142,8 +145,8 @@ def test_a_graph_that_we_cannot_take_stays_with_one_warning(compiled, place, fun
     x = torch.rand(3, 3, device=place)
     twin = x.clone()
     fast = compiled(function)
-    with pytest.warns(FallbackWarning, match=reason) as seen:
-        for _ in range(2):
-            assert_same(fast(x), function(twin))
-    assert sum(it.category is FallbackWarning for it in seen) == 1
+    with pytest.warns(FallbackWarning, match=reason):
+        assert_same(fast(x), function(twin))
+    # A second warning would be an error.
+    assert_same(fast(x), function(twin))
     assert_same(x, twin)

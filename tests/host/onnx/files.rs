@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::Path;
 
-use stream_executor::Result;
+use stream_executor::{Result, Tensor, Tensors};
 use stream_executor_onnx::{Dimension, Model};
 
 use super::writer::*;
@@ -138,4 +138,17 @@ fn each_of_many_tensors_may_have_a_file_of_its_own() {
     let targets = fs::read_dir("/proc/self/fd").unwrap().flat_map(|it| fs::read_link(it?.path()));
     assert!(targets.filter(|target| target.starts_with(folder.path())).count() < FILES);
     assert_eq!(y_of(session(&model).run(&Default::default())), [FILES as f32; LENGTH]);
+}
+
+#[test]
+fn external_data_may_be_given_as_tensors() {
+    let location = Message::default().bytes(1, "location").bytes(2, "here");
+    let model = adding(tensor("w", FLOAT, &[2]).int(14, 1).bytes(13, location));
+    let open = |name: &str, values: &[f32]| {
+        let external = Tensors::from_iter([(name, Tensor::new([values.len()], values).unwrap())]);
+        Model::from_parts(model.as_ref(), &external)
+    };
+    assert_adds_3_and_4(open("here", &[3.0, 4.0]));
+    assert_eq!(open("here", &[3.0]).unwrap_err().code(), "invalid-data");
+    assert_eq!(open("elsewhere", &[3.0, 4.0]).unwrap().unsupported().len(), 1);
 }

@@ -79,6 +79,12 @@ impl<'a, 'p> Node<'a, 'p> {
         id.is_some_and(|id| self.draft.model.values[id.0].is_used)
     }
 
+    /// Whether an `Atan` reads its result, and nothing else does.
+    pub fn gives_only_a_tangent(&self) -> bool {
+        let mut outputs = self.stored.outputs.iter().flatten();
+        outputs.any(|&id| self.draft.model.analysis.is_only_a_tangent(id))
+    }
+
     pub fn has(&self, input: usize) -> bool {
         self.inputs.get(input).is_some_and(Option::is_some)
     }

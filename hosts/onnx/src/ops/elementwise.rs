@@ -73,6 +73,11 @@ fn binary<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
         "Add" => infix("+", dtype),
         "Sub" => infix("-", dtype),
         "Mul" => infix("*", dtype),
+        // Exporters write `atan2(a, b)` as the `Atan` of a `Div`, and `atan2(0, 0)` is 0. A spectrum's
+        // phase meets that wherever rounding leaves a bin at exactly 0.
+        "Div" if node.gives_only_a_tangent() => {
+            (format!("select(and({a} == 0, {b} == 0), 0, {a} / {b})"), dtype)
+        }
         "Div" => infix("/", dtype),
         "Equal" => infix("==", DType::Bool),
         "Less" => infix("<", DType::Bool),

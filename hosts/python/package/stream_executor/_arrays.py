@@ -39,7 +39,8 @@ def numpy_type(dtype: str) -> np.dtype[Any]:
         import ml_dtypes
     except ImportError as missing:
         raise errors.UnsupportedError("NumPy has no bf16; install ml_dtypes") from missing
-    return np.dtype(ml_dtypes.bfloat16)
+    bf16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return bf16
 
 
 def view(array: NDArray[Any], dtype: str) -> Array:

@@ -7,6 +7,9 @@ from dataclasses import dataclass
 
 from . import _native, errors
 
+#: What makes Python run our command. `-P` keeps a module in the working directory from standing in.
+AS_COMMAND = ("-P", "-m", "stream_executor")
+
 
 @dataclass(frozen=True)
 class Device:
@@ -58,8 +61,7 @@ def doctor() -> Diagnosis:
 
     It runs the command `doctor` in another process, since a broken driver may crash or hang.
     """
-    # `-P` keeps a module in the working directory from standing in for ours.
-    command = [sys.executable, "-P", "-m", "stream_executor", "doctor", "--json"]
+    command = [sys.executable, *AS_COMMAND, "doctor", "--json"]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if not done.stdout:
         raise errors.HostError(f"`doctor` ended with status {done.returncode}: {done.stderr}")

@@ -72,6 +72,10 @@ class Model:
         """A copy of an array on its device. A run that is given one keeps its outputs there too."""
         return self._native.upload(lend_on_host("the array", value))
 
+    def synchronize(self) -> None:
+        """Waits for the runs that have left `Array`s on the device."""
+        self._native.synchronize()
+
     def __repr__(self) -> str:
         inputs = ", ".join(port.name for port in self.inputs)
         outputs = ", ".join(port.name for port in self.outputs)

@@ -1,14 +1,14 @@
 import os
 from collections.abc import Sequence
-from typing import Any, final
+from typing import Any, TypeAlias, final
 
 from numpy.typing import DTypeLike, NDArray
 
 VERSION: str
 
-_Named = Sequence[tuple[str, Array]]
+_Named: TypeAlias = Sequence[tuple[str, Array]]
 # The vendor's handle of a stream, and the object that keeps it valid.
-_Stream = tuple[int, object] | None
+_Stream: TypeAlias = tuple[int, object] | None
 
 @final
 class Array:
@@ -53,4 +53,4 @@ class Model:
 
 def devices() -> list[dict[str, Any]]: ...
 def resolve_device(name: str) -> str: ...
-def run_command(arguments: Sequence[str]) -> int: ...
+def run_command(arguments: Sequence[str], python: str, again: Sequence[str]) -> int: ...

@@ -35,6 +35,15 @@ def ep_devices() -> list[Any]:
     return [device for device in onnxruntime.get_ep_devices() if device.ep_name == NAME]
 
 
+def _stop_spinning(options: Any) -> None:
+    """ONNX Runtime's idle threads would take the cores from ours. A caller's own choice stands."""
+    key = "session.intra_op.allow_spinning"
+    try:
+        options.get_session_config_entry(key)
+    except RuntimeError:
+        options.add_session_config_entry(key, "0")
+
+
 def InferenceSession(
     path_or_bytes: str | bytes | os.PathLike[str],
     sess_options: Any = None,
@@ -55,6 +64,8 @@ def InferenceSession(
     listed = next((it for it in offered if it.ep_metadata["device"] == name), offered[-1])
     options = {key: str(value) for key, value in provider_options.items()} | {"device": name}
     sess_options = sess_options or onnxruntime.SessionOptions()
+    if name.startswith("cpu:"):
+        _stop_spinning(sess_options)
     sess_options.add_provider_for_devices([listed], options)
     # By default, a session that fails starts again on ONNX Runtime's CPU.
     return onnxruntime.InferenceSession(path_or_bytes, sess_options, enable_fallback=False)

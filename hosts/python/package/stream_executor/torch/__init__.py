@@ -42,8 +42,11 @@ class _Loaded:
 
 def _stamp_of(weights: Sequence[Tensor]) -> list[int]:
     """Numbers that change when a weight is written or is given other memory."""
-    stamp = [weight.data_ptr() for weight in weights]
-    return stamp + [0 if weight.is_inference() else weight._version for weight in weights]
+    try:
+        versions = [weight._version for weight in weights]
+    except RuntimeError:
+        versions = [0 if weight.is_inference() else weight._version for weight in weights]
+    return versions + list(map(Tensor.data_ptr, weights))
 
 
 def _device_of(tensors: Sequence[Tensor]) -> str:
@@ -65,6 +68,8 @@ class _Compiled:
         self._exported: Exported | None = None
         # Dynamo gives modules of one class one graph, with their weights among its arguments.
         self._loaded: dict[tuple[int, ...], _Loaded] = {}
+        # The entry that was used last, by the `id` of its first weight.
+        self._guesses = weakref.WeakValueDictionary[int, _Loaded]()
         self._is_refused = False
         self._lock = threading.Lock()
 
@@ -82,27 +87,38 @@ class _Compiled:
         with self._lock:
             if self._exported is None:
                 self._exported = self._exporter(arguments)
-            exported = self._exported
-            model = self._model_for(exported, arguments)
+        exported = self._exported
         inputs = {name: arguments[place] for name, place in exported.inputs.items()}
-        return exported.results_of(model.run(inputs))
-
-    def _model_for(self, exported: Exported, arguments: Sequence[Any]) -> Model:
-        weights = [arguments[place] for place in exported.weights.values()]
-        key = tuple(map(id, weights))
+        # Weights seldom change. So the run starts on a guess by the first one, and all of them are
+        # checked while a GPU is already at work.
+        places = exported.weights.values()
+        first = next((id(arguments[place]) for place in places), 0)
+        guess = self._guesses.get(first)
+        outputs = guess.model.run(inputs) if guess else {}
+        weights = [arguments[place] for place in places]
         stamp = _stamp_of(weights)
-        loaded = self._loaded.get(key)
-        if loaded is None or loaded.stamp != stamp:
-            # The old plans go first, so that the device never holds both.
-            self._loaded.pop(key, None)
-            del loaded
-            tensors = [it for it in arguments if isinstance(it, Tensor)]
-            options = {"device": _device_of(tensors)} | self._options
-            data = dict(zip(exported.weights, weights, strict=True))
-            model = load(exported.model, weights=data, **options)
-            watchers = [weakref.ref(it, lambda _: self._loaded.pop(key, None)) for it in weights]
-            loaded = self._loaded[key] = _Loaded(model, stamp, watchers)
-        return loaded.model
+        if guess and guess.stamp == stamp:
+            return exported.results_of(outputs)
+
+        del guess
+        key = tuple(map(id, weights))
+        with self._lock:
+            if key not in self._loaded or self._loaded[key].stamp != stamp:
+                # The old plans go first, so that the device never holds both.
+                self._loaded.pop(key, None)
+                model = self._load(exported, arguments)
+                watchers = [
+                    weakref.ref(it, lambda _: self._loaded.pop(key, None)) for it in weights
+                ]
+                self._loaded[key] = _Loaded(model, stamp, watchers)
+            loaded = self._guesses[first] = self._loaded[key]
+        return exported.results_of(loaded.model.run(inputs))
+
+    def _load(self, exported: Exported, arguments: Sequence[Any]) -> Model:
+        weights = {name: arguments[place] for name, place in exported.weights.items()}
+        tensors = [it for it in arguments if isinstance(it, Tensor)]
+        options: dict[str, Any] = {"device": _device_of(tensors)} | self._options
+        return load(exported.model, weights=weights, **options)
 
 
 def _warn(reason: object) -> None:
@@ -117,14 +133,15 @@ def backend(
     for name in options or {}:
         if name not in _OPTIONS:
             raise errors.InvalidArgumentError(f"{name!r} is no option; there are {_OPTIONS}")
+    eager: Callable[..., Any] = graph.forward
     # Dynamo compiles again if the mode or a tensor's `requires_grad` changes.
     if torch.is_grad_enabled() and any(
         getattr(it, "requires_grad", False) for it in example_inputs
     ):
         _warn("it needs gradients; for inference, call it under `torch.no_grad()`")
-        return graph.forward
+        return eager
     try:
         return _Compiled(graph, Exporter(graph, example_inputs), options or {})
     except Refusal as reason:
         _warn(reason)
-        return graph.forward
+        return eager

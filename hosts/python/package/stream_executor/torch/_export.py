@@ -59,7 +59,7 @@ class _Size:
     axis: int
 
 
-class _OfTensors(nn.Module):
+class _OfTensors(nn.Module):  # type: ignore[misc, unused-ignore]
     """The graph as a function of its tensors alone."""
 
     def __init__(self, graph: fx.GraphModule, places: list[int], sizes: dict[int, _Size]) -> None:
