@@ -1,6 +1,7 @@
 """The Python package inside other hosts: what it adds to an execution, and how it does beside them."""
 
 import json
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -197,7 +198,8 @@ class Bench:
         if part == "piper":
             is_right = agrees(peer, base.answer)
         else:
-            # Its phases are long running sums, so the last bits of a pitch move its samples.
+            # It takes the phase of spectral bins that hold only rounding errors, so no two
+            # implementations give the same samples.
             is_right = peer.answer.shape == base.answer.shape and bool(
                 np.isfinite(peer.answer).all()
             )
@@ -210,6 +212,7 @@ class Bench:
     def compiled(self, part: str) -> bool:
         """Our backend of torch.compile in f16, beside the default one in `reduce-overhead`."""
         import torch
+        from stream_executor.torch import FallbackWarning
 
         import torch_peers
         from architectures import ARCHITECTURES
@@ -217,6 +220,7 @@ class Bench:
         if not torch.cuda.is_available():
             print("  SKIPPED: PyTorch has no GPU")
             return True
+        warnings.simplefilter("error", FallbackWarning)
         torch.set_grad_enabled(False)
         module = (
             ARCHITECTURES[part].build().to("cuda", torch.half, memory_format=torch.channels_last)

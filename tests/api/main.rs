@@ -14,13 +14,14 @@ use stream_executor_abi as abi;
 type Lines = BTreeSet<String>;
 
 const HERE: &str = env!("CARGO_MANIFEST_DIR");
-const CRATES: [&str; 8] = [
+const CRATES: [&str; 9] = [
     "stream-executor",
     "stream-executor-abi",
     "stream-executor-cpu",
     "stream-executor-cuda",
     "stream-executor-mock",
     "stream-executor-onnx",
+    "stream-executor-onnxruntime",
     "stream-executor-rocm",
     "stream-executor-sdk",
 ];

@@ -124,7 +124,7 @@ pub enum Error {
     )]
     Forked,
 
-    #[error("the host has cancelled initializing; start it again to go on from what is on disk")]
+    #[error("the host has cancelled initializing; a new start reuses what the disk cache has kept")]
     Cancelled,
 
     #[error("{subject}: unsupported: {reason}")]

@@ -1,4 +1,4 @@
-//! Executes on a framework's tensors, which need not lie as a program wants them.
+//! Executes on a framework's tensors, which may be misaligned or overlap.
 
 use std::collections::HashMap;
 
@@ -37,40 +37,41 @@ impl Executable {
         outputs: &mut [(&str, &mut Buffer)],
     ) -> Result<()> {
         // What the program writes for each name: the first such output, or a stand-in for it.
-        let mut written = HashMap::new();
+        let mut targets = HashMap::new();
         for (name, output) in outputs.iter_mut() {
-            if !written.contains_key(name) {
+            if !targets.contains_key(name) {
                 let target = if is_aligned(output) {
                     output.slice_mut(..)?
                 } else {
                     copy_of(output, stream)?
                 };
-                written.insert(*name, target);
+                targets.insert(*name, target);
             }
         }
 
-        let mut read = Vec::new();
+        let mut sources = Vec::new();
         for &(name, input) in inputs {
-            if written.get(name).is_some_and(|target| target.address() == input.address()) {
+            if targets.get(name).is_some_and(|target| target.address() == input.address()) {
                 continue;
             }
-            let is_overwritten = written.values().any(|target| target.overlaps(input));
+            let is_overwritten = targets.values().any(|target| target.overlaps(input));
             let is_usable = is_aligned(input) && !is_overwritten;
-            read.push((name, if is_usable { input.slice(..)? } else { copy_of(input, stream)? }));
+            sources
+                .push((name, if is_usable { input.slice(..)? } else { copy_of(input, stream)? }));
         }
         let mut reads = Vec::new();
-        for (name, source) in &read {
-            match written.get_mut(name) {
+        for (name, source) in &sources {
+            match targets.get_mut(name) {
                 Some(target) => stream.copy(target, source)?,
                 None => reads.push((*name, source)),
             }
         }
 
-        let mut writes: Vec<_> = written.iter_mut().map(|(name, target)| (*name, target)).collect();
+        let mut writes: Vec<_> = targets.iter_mut().map(|(name, target)| (*name, target)).collect();
         self.execute(stream, &reads, &mut writes)?;
         for (name, output) in outputs {
-            if output.address() != written[name].address() {
-                stream.copy(output, &written[name])?;
+            if output.address() != targets[name].address() {
+                stream.copy(output, &targets[name])?;
             }
         }
         Ok(())

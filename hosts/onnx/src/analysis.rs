@@ -96,15 +96,20 @@ fn static_reads(node: &Node) -> Vec<ValueId> {
 }
 
 impl Analysis {
-    /// `data_inputs` are those of the model's inputs that are too large to decide a shape.
-    pub fn new(graph: &Graph, value_count: usize, data_inputs: Vec<ValueId>) -> Self {
+    /// `data_inputs` are those of the model's inputs that are too large to decide a shape. `angles` are
+    /// those of its outputs that lead to a sine or a cosine outside it.
+    pub fn new(
+        graph: &Graph,
+        value_count: usize,
+        data_inputs: Vec<ValueId>,
+        mut angles: Vec<ValueId>,
+    ) -> Self {
         let mut flows = Flows {
             sources: vec![Vec::new(); value_count],
             targets: vec![Vec::new(); value_count],
         };
         let mut computed = data_inputs;
         let mut demanded = Vec::new();
-        let mut angles = Vec::new();
         let mut tangents = HashSet::new();
         graph.for_each_node(&mut |node| {
             demanded.extend(static_reads(node));
@@ -154,7 +159,7 @@ impl Analysis {
     }
 
     /// Whether an `Atan` reads the value, and nothing else does.
-    pub fn is_only_a_tangent(&self, value: ValueId) -> bool {
+    pub fn feeds_only_atan(&self, value: ValueId) -> bool {
         self.tangents.contains(&value) && self.has_one_reader(value)
     }
 

@@ -11,7 +11,13 @@ pub fn element_type(code: i32) -> Option<DType> {
     crate::file::element_type(code.into()).ok()
 }
 
-/// Checks a model whose tensors all have their data in `external`.
-pub fn read(model: &Model, external: &Tensors, name: String) -> Result<crate::Model> {
-    crate::Model::new(model, Source::Memory { bytes: &[], external }, name)
+/// Checks a model whose tensors all have their data in `external`. `angles` has the places of the outputs
+/// that lead to a sine or a cosine outside it, and so are not computed in 16 bits.
+pub fn read(
+    model: &Model,
+    external: &Tensors,
+    name: String,
+    angles: &[usize],
+) -> Result<crate::Model> {
+    crate::Model::new(model, Source::Memory { bytes: &[], external }, name, angles)
 }

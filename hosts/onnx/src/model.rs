@@ -133,7 +133,7 @@ impl Model {
             real_folder,
             external: HashMap::new(),
         };
-        Self::new(&stored, source, name)
+        Self::new(&stored, source, name, &[])
     }
 
     /// Reads and checks a model that has no external data, and keeps a copy of its tensors.
@@ -149,10 +149,16 @@ impl Model {
 
     fn from_named_bytes(bytes: &[u8], external: &Tensors, name: String) -> Result<Self> {
         let stored = file::decode(Cursor::new(bytes), bytes.len() as u64, &name)?;
-        Self::new(&stored, Source::Memory { bytes, external }, name)
+        Self::new(&stored, Source::Memory { bytes, external }, name, &[])
     }
 
-    pub(crate) fn new(stored: &proto::Model, source: Source<'_>, name: String) -> Result<Self> {
+    /// `angles` has the places of the outputs that lead to a sine or a cosine outside the model.
+    pub(crate) fn new(
+        stored: &proto::Model,
+        source: Source<'_>,
+        name: String,
+        angles: &[usize],
+    ) -> Result<Self> {
         let Some(stored_graph) = stored.graph.as_ref().filter(|it| !it.outputs.is_empty()) else {
             return Err(Error::program(
                 name,
@@ -180,7 +186,8 @@ impl Model {
                 data_inputs.push(id);
             }
         }
-        let analysis = Analysis::new(&graph, values.len(), data_inputs);
+        let angles = angles.iter().map(|&place| graph.outputs[place]).collect();
+        let analysis = Analysis::new(&graph, values.len(), data_inputs, angles);
         for (port, &id) in inputs.iter_mut().zip(&graph.inputs) {
             port.is_static = analysis.is_static(id);
         }

@@ -86,7 +86,10 @@ impl Compiled {
         let mut signature = Signature::new();
         for (port, value) in self.model.inputs().iter().zip(inputs) {
             let Some(dtype) = value.dtype().filter(|&dtype| port.dtype == Ok(dtype)) else {
-                let reason = format!("is no {}, as its graph declares", port.type_text());
+                let reason = format!(
+                    "has another type than the {} that the model declares; correct that",
+                    port.type_text()
+                );
                 return Err(Error::data(format!("the value {:?}", port.name), reason));
             };
             signature = if port.is_static {

@@ -12,16 +12,16 @@ const PREFIX: &str = "ep.streamexecutorexecutionprovider.";
 pub(crate) struct ProviderOptions {
     /// In place of the device that the provider was added for.
     pub device: Option<String>,
-    pub of_device: Options,
-    pub of_session: SessionOptions,
+    pub device_options: Options,
+    pub session_options: SessionOptions,
 }
 
 impl ProviderOptions {
     /// Reads ours among a session's `entries`.
     pub fn parse(entries: &[(String, String)]) -> Result<Self> {
         let mut device = None;
-        let mut of_device = Options::default();
-        let mut of_session = SessionOptions::default().update_in_place();
+        let mut device_options = Options::default();
+        let mut session_options = SessionOptions::default().update_in_place();
         for (key, value) in entries {
             let Some(name) = key.strip_prefix(PREFIX) else { continue };
             let subject = format!("the option {}", quoted(name));
@@ -29,20 +29,21 @@ impl ProviderOptions {
                 |wanted| Error::argument(&subject, format!("is {}; give {wanted}", quoted(value)));
             match name {
                 "device" => device = Some(value.clone()),
-                "precision" => of_session = of_session.precision(value.parse()?),
+                "precision" => session_options = session_options.precision(value.parse()?),
                 "tuning_budget" => {
                     let budget =
                         value.parse().ok().and_then(|it| Duration::try_from_secs_f64(it).ok());
-                    of_device = of_device.tuning_budget(budget.ok_or_else(|| invalid("seconds"))?);
+                    device_options =
+                        device_options.tuning_budget(budget.ok_or_else(|| invalid("seconds"))?);
                 }
                 "deterministic" => match &*value.to_lowercase() {
-                    "1" | "true" => of_device = of_device.deterministic(true),
+                    "1" | "true" => device_options = device_options.deterministic(true),
                     "0" | "false" => {}
                     _ => return Err(invalid("1 or 0")),
                 },
                 "max_shapes" => {
-                    of_session =
-                        of_session.max_shapes(value.parse().map_err(|_| invalid("a count"))?);
+                    session_options =
+                        session_options.max_shapes(value.parse().map_err(|_| invalid("a count"))?);
                 }
                 // ONNX Runtime's Python package has already chosen a device by it.
                 "device_id" => {}
@@ -52,6 +53,6 @@ impl ProviderOptions {
                 }
             }
         }
-        Ok(Self { device, of_device, of_session })
+        Ok(Self { device, device_options, session_options })
     }
 }

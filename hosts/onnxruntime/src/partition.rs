@@ -5,8 +5,8 @@
 
 use std::collections::BTreeMap;
 
-use stream_executor::{Error, Result};
-use stream_executor_onnx::{Dimension, ImportOptions, Model, Signature};
+use stream_executor::{Bool, DType, Error, Result, Tensor};
+use stream_executor_onnx::{Dimension, ImportOptions, Model, Port, Signature};
 use stream_executor_sdk::quoted;
 
 use crate::graph::Graph;
@@ -28,7 +28,8 @@ pub(crate) fn partitions(graph: &Graph) -> Result<Vec<Vec<usize>>> {
         }
     }
     claims.leave_refused(&claims.members())?;
-    // A value that crosses into a partition is no longer seen to be made of shapes alone.
+    // A partition takes a large input for computed data, even if an earlier one has made it from shapes.
+    // So each may refuse more than the whole graph did.
     let mut groups = claims.groups();
     loop {
         let mut has_left_any = false;
@@ -42,7 +43,16 @@ pub(crate) fn partitions(graph: &Graph) -> Result<Vec<Vec<usize>>> {
     }
 
     if claims.members().len() < graph.nodes.len() {
-        groups.retain(|members| members.iter().any(|&index| is_heavy(graph, index)));
+        groups.retain(|members| {
+            let pays = members.iter().any(|&index| is_heavy(graph, index));
+            if !pays {
+                tracing::info!(
+                    "leaving {} nodes to ONNX Runtime: they would not pay for their copies",
+                    members.len()
+                );
+            }
+            pays
+        });
     }
     let claimed: usize = groups.iter().map(Vec::len).sum();
     if !offered.is_empty() {
@@ -70,25 +80,42 @@ fn refusal_alone(graph: &Graph, index: usize) -> Option<String> {
     if let Some(refused) = model.unsupported().into_iter().next() {
         return Some(refused.reason);
     }
-    // Any other error may only mean that the made-up shapes do not fit.
-    match model.import(&trial_signature(&model), &ImportOptions::default()) {
-        Err(Error::Unsupported { reason, .. }) => Some(reason.rsplit("): ").next()?.to_owned()),
-        _ => None,
-    }
+    let has_flag = model.inputs().iter().any(is_flag);
+    let flags: &[bool] = if has_flag { &[false, true] } else { &[false] };
+    flags.iter().find_map(|&flag| {
+        match model.import(&trial_signature(&model, flag).ok()?, &ImportOptions::default()) {
+            Err(Error::Unsupported { reason, .. }) => Some(reason),
+            // Any other error may only mean that the made-up shapes do not fit.
+            _ => None,
+        }
+    })
 }
 
-fn trial_signature(model: &Model) -> Signature {
+/// Whether it is a boolean that chooses a branch or a mode.
+fn is_flag(port: &Port) -> bool {
+    port.is_static
+        && port.dtype == Ok(DType::Bool)
+        && port.shape.as_ref().is_some_and(Vec::is_empty)
+}
+
+/// Made-up shapes for the inputs, with each [flag](is_flag) at `flag`.
+fn trial_signature(model: &Model, flag: bool) -> Result<Signature> {
     let length = |dimension: &Dimension| match dimension {
         Dimension::Fixed(length) => *length,
         Dimension::Named(_) | Dimension::Unknown => TRIAL_LENGTH,
     };
     let mut signature = Signature::new();
     for port in model.inputs() {
-        if let Some(shape) = &port.shape {
+        if is_flag(port) {
+            signature = signature.value(&port.name, Tensor::new([], &[Bool::from(flag)])?);
+        } else if let Some(shape) = &port.shape {
             signature = signature.shape(&port.name, shape.iter().map(length).collect::<Vec<_>>());
+        } else if flag {
+            // A mode is refused at any rank, so a rank that is not known need not stop this trial.
+            signature = signature.shape(&port.name, [TRIAL_LENGTH]);
         }
     }
-    signature
+    Ok(signature)
 }
 
 struct Claims<'g> {
@@ -114,7 +141,10 @@ impl Claims<'_> {
 
     /// Leaves those of `members` that the importer refuses in one model of them. Says if there are any.
     fn leave_refused(&mut self, members: &[usize]) -> Result<bool> {
-        let Some(model) = self.graph.trial_model(members)? else { return Ok(false) };
+        let Some(model) = self.graph.trial_model(members)? else {
+            members.iter().for_each(|&index| self.leave(index, "nothing reads its results"));
+            return Ok(!members.is_empty());
+        };
         let mut has_left_any = false;
         // An input that is refused belongs to a node that was left when it was tried alone.
         for refused in model.unsupported().into_iter().filter(|refused| refused.op != "input") {

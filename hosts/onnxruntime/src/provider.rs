@@ -1,5 +1,8 @@
 //! The provider of one session, which claims partitions of its graph and compiles them.
 
+use std::collections::HashSet;
+
+use parking_lot::Mutex;
 use stream_executor::{Device, Result};
 use stream_executor_onnx::{Session, SessionOptions};
 
@@ -16,6 +19,8 @@ pub(crate) struct Provider {
     table: ProviderTable,
     device: Device,
     options: SessionOptions,
+    /// The values of the whole graph that lead to a sine or a cosine, which one partition cannot tell.
+    angles: Mutex<HashSet<String>>,
     log: Log,
 }
 
@@ -39,7 +44,7 @@ impl Provider {
             ..ProviderTable::default()
         };
         let name = options.device.as_deref().unwrap_or(listed);
-        let device = machine.registry.open_for(name, &KINDS)?.with_options(options.of_device);
+        let device = machine.registry.open_for(name, &KINDS)?.with_options(options.device_options);
         // SAFETY: dropping the provider closes the log.
         let log = unsafe { Log::new(logger) }?;
         let has_gpu_tensors =
@@ -52,11 +57,15 @@ impl Provider {
                 );
             });
         }
-        Ok(Self { table, device, options: options.of_session, log })
+        Ok(Self { table, device, options: options.session_options, angles: Mutex::default(), log })
     }
 
     fn compile(&self, graph: GraphRef<'_>, fused: NodeRef<'_>) -> Result<Compiled> {
-        let model = graph.read()?.fused_model(&fused.input_names()?, &fused.output_names()?)?;
+        let model = graph.read()?.fused_model(
+            &fused.input_names()?,
+            &fused.output_names()?,
+            &self.angles.lock(),
+        )?;
         let session = Session::new(&model, &self.device, self.options.clone())?;
         Compiled::new(session, self.log.clone())
     }
@@ -74,13 +83,15 @@ unsafe extern "C" fn claim(this: Handle, graph: Handle, support: Handle) -> Stat
     this.log.callback(|| {
         // ONNX Runtime offers a branch or a loop's body first. A claim there would keep us from taking
         // the whole node later.
-        if matches!(graph.parent_op()?.as_deref(), Some("If" | "Loop" | "Scan")) {
+        if graph.is_subgraph()? {
             return Ok(());
         }
         let nodes = graph.nodes()?;
+        let graph = graph.read()?;
+        this.angles.lock().extend(graph.angles());
         // A partition keeps its own copy of its constants.
         let options = FusionOptions { version: api::VERSION, drop_constant_initializers: true };
-        for members in partition::partitions(&graph.read()?)? {
+        for members in partition::partitions(&graph)? {
             let handles: Vec<_> = members.into_iter().map(|index| nodes[index].handle()).collect();
             // SAFETY: the nodes are of the graph that `support` is for.
             unsafe {

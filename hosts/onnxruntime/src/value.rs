@@ -113,7 +113,11 @@ impl Value<'_> {
         // SAFETY: each way of copying below waits for its end.
         let (own, theirs) = unsafe { (self.adopt(DType::U8)?, source.adopt(DType::U8)?) };
         match (self.place, own, theirs) {
-            _ if self.data == source.data => Ok(()),
+            (_, Some(own), Some(theirs))
+                if own.device() == theirs.device() && self.data == source.data =>
+            {
+                Ok(())
+            }
             (Place::Gpu(gpu), Some(mut own), Some(theirs))
                 if own.device().platform() == theirs.device().platform() =>
             {

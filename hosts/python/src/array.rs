@@ -184,7 +184,7 @@ impl Array {
     ) -> PyResult<Self> {
         let layout = layout_of(dtype, shape).map_err(|error| exception(py, &error))?;
         if !bytes.is_c_contiguous() || bytes.len_bytes() != layout.byte_range().end {
-            return Err(PyBufferError::new_err(format!("the bytes are no {layout}")));
+            return Err(PyBufferError::new_err(format!("the bytes do not make a dense {layout}")));
         }
         Ok(Self { layout, memory: Memory::Host(bytes) })
     }

@@ -48,8 +48,9 @@ struct Settings {
 impl Settings {
     fn open_device(&self, kinds: &[Kind], interrupt: Arc<Interrupt>) -> Result<Device> {
         let budget = Duration::try_from_secs_f64(self.tuning_budget);
-        let budget =
-            budget.map_err(|_| Error::argument("`tuning_budget`", "is no number of seconds"))?;
+        let budget = budget.map_err(|_| {
+            Error::argument("`tuning_budget`", "is negative or not finite; give seconds")
+        })?;
         let options = Options::default()
             .tuning_budget(budget)
             .deterministic(self.deterministic)

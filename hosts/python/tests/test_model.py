@@ -139,6 +139,9 @@ def test_each_mistake_has_its_class_and_names_its_cause(model, device, tmp_path)
         ),
         (errors.InvalidArgumentError, "seconds", lambda: se.load(DENSE, device, tuning_budget=-1)),
         (errors.InvalidArgumentError, "'z' is no input", lambda: model.run({"z": 1})),
+        (errors.InvalidArgumentError, "as a dict", lambda: model.run(random(2, 8))),
+        (errors.InvalidArgumentError, "`device` is 0", lambda: se.load(DENSE, 0)),
+        (errors.InvalidDataError, "`x` cannot be made", lambda: model.run({"x": [[1], [1, 2]]})),
         (errors.InvalidDataError, "`x`.* is missing", lambda: model.run({})),
         (errors.InvalidDataError, r"needs f32\[batch, 8\]", lambda: model.run({"x": random(2, 7)})),
         (
@@ -206,7 +209,7 @@ def test_ctrl_c_stops_an_initialize_which_has_released_the_gil(device):
     done = run_python(
         LONG_CHAIN
         + """
-    import logging, signal, threading
+    import logging, signal, threading, time
     import stream_executor as se
     model = se.load(parse(graph), sys.argv[1])
     logging.basicConfig(level=logging.INFO, stream=sys.stdout)
@@ -214,14 +217,15 @@ def test_ctrl_c_stops_an_initialize_which_has_released_the_gil(device):
     def interrupt(main):
         # This thread runs only while the main one has released the GIL.
         while sys._current_frames()[main].f_code.co_name != "run":
-            pass
+            time.sleep(0.001)
         signal.raise_signal(signal.SIGINT)
 
+    inputs = {"x8": random(8)}
     sys.setswitchinterval(1000)
     waiting = threading.Timer(0.01, interrupt, [threading.get_ident()])
     waiting.start()
     try:
-        model.run({"x8": random(8)})
+        model.run(inputs)
     except KeyboardInterrupt:
         print("stopped")
     """,

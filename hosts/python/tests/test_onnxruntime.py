@@ -84,6 +84,40 @@ def test_parallel_branches_around_unsupported_nodes_share_two_partitions(device,
     assert launches(model, {"x": random(3, 3)}, device, tmp_path) == ["ours", "Det", "Det", "ours"]
 
 
+def test_a_node_that_nothing_reads_makes_no_partition(device, tmp_path):
+    model = parse("(float[3, 3] x) => (float y) { y = Det(x)  unused = MatMul(x, x) }")
+    assert "ours" not in launches(model, {"x": random(3, 3)}, device, tmp_path)
+
+
+def test_a_function_with_a_subgraph_and_a_training_mode_are_left(device):
+    model = parse(
+        """(float[4, 3] x, float ratio, bool trains) => (float[4, 3] y) {
+            rows = SplitToSequence(x)
+            mapped = SequenceMap<body = row (float[1, 3] a) => (float[1, 3] b) { b = MatMul(a, w) }>(rows)
+            joined = ConcatFromSequence<axis = 0>(mapped)
+            product = MatMul(joined, w)
+            y = Dropout(product, ratio, trains)
+        }""",
+        w=random(3, 3),
+    )
+    inputs = {"x": random(4, 3), "ratio": np.array(0.5, np.float32), "trains": np.array(True)}
+    (y,) = provider.InferenceSession(model, device=device).run(None, inputs)
+    kept = 2 * random(4, 3) @ random(3, 3) @ random(3, 3)
+    assert_close(np.where(y == 0, kept, y), kept)
+
+
+def test_an_angle_keeps_its_bits_across_partitions(device):
+    model = parse(
+        """(float[4, 8] x, bool[4] keep) => (float[n, 8] y) {
+            angles = MatMul(x, w)  kept = Compress<axis = 0>(angles, keep)  y = Sin(kept)
+        }""",
+        w=random(8, 8),
+    )
+    inputs = {"x": 300 * random(4, 8), "keep": np.ones(4, bool)}
+    (y,) = provider.InferenceSession(model, device=device, precision="f16").run(None, inputs)
+    assert_close(y, expected(model, inputs)["y"], 1e-3)
+
+
 def test_branches_and_every_kind_of_attribute_are_taken(device):
     model = parse(
         """(float[2, 1, 3] x, bool flag) => (float[2, 1, 1, 4] y) {

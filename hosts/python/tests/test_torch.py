@@ -8,7 +8,7 @@ import pytest
 from models import assert_close
 
 torch = pytest.importorskip("torch")
-from stream_executor.torch import FallbackWarning
+from stream_executor.torch import FallbackWarning, refresh
 
 nn = torch.nn
 
@@ -62,12 +62,23 @@ def test_it_gives_eagers_answer_and_sees_each_change_of_a_weight(compiled, place
     def replace_memory():
         module[0].bias.data = module[0].bias + 1
 
+    def fused_step():
+        module[0].bias.grad = torch.ones_like(module[0].bias)
+        torch.optim.Adam([module[0].bias], lr=1, fused=True).step()
+
+    def train_statistics():
+        module.train()(x)
+        module.eval()
+        refresh()
+
     changes = [
         lambda: None,
         lambda: module[0].weight.mul_(2),
         lambda: module[1].running_mean.add_(1),
         lambda: module.load_state_dict(convolutional(place).state_dict()),
         replace_memory,
+        fused_step,
+        train_statistics,
     ]
     for count, change in enumerate(changes, 1):
         change()
@@ -133,11 +144,40 @@ def test_a_graph_that_needs_gradients_stays_with_pytorch(compiled, place):
     assert_same(module[0].weight.grad, twin[0].weight.grad)
 
 
+def test_gradients_that_a_graph_turns_on_are_kept(compiled, place):
+    weight = torch.ones(3, device=place, requires_grad=True)
+
+    def function(x):
+        with torch.enable_grad():
+            return x * weight
+
+    with pytest.warns(FallbackWarning, match="needs gradients"):
+        assert compiled(function)(torch.ones(3, device=place)).requires_grad
+
+
+def test_weights_that_change_at_every_call_stay_with_pytorch(compiled, place, initializes):
+    module = nn.Linear(4, 4).to(place)
+    fast = compiled(module)
+    x = torch.ones(1, 4, device=place)
+
+    def step():
+        module.bias.add_(1)
+        assert_same(fast(x), module(x))
+
+    for _ in range(3):
+        step()
+    with pytest.warns(FallbackWarning, match="change at every call"):
+        step()
+    step()
+    assert initializes() == 3
+
+
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
         (lambda x: torch.linalg.det(x @ x), "Det"),
         (lambda x: x.add_(1) * 2, "in place"),
+        (lambda x: x[0], "a view of an argument"),
         (lambda x: torch.special.zeta(x + 2, 2), "the exporter fails"),
     ],
 )

@@ -135,7 +135,7 @@ impl<'p> Importer<'_, 'p> {
         }
         for output in &node.outputs {
             output.is_some_and(|id| self.model.values[id.0].is_used).hash(&mut hasher);
-            output.is_some_and(|id| self.model.analysis.is_only_a_tangent(id)).hash(&mut hasher);
+            output.is_some_and(|id| self.model.analysis.feeds_only_atan(id)).hash(&mut hasher);
         }
         Ok(hasher.digest128())
     }

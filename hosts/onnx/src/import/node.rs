@@ -80,9 +80,9 @@ impl<'a, 'p> Node<'a, 'p> {
     }
 
     /// Whether an `Atan` reads its result, and nothing else does.
-    pub fn gives_only_a_tangent(&self) -> bool {
+    pub fn feeds_only_atan(&self) -> bool {
         let mut outputs = self.stored.outputs.iter().flatten();
-        outputs.any(|&id| self.draft.model.analysis.is_only_a_tangent(id))
+        outputs.any(|&id| self.draft.model.analysis.feeds_only_atan(id))
     }
 
     pub fn has(&self, input: usize) -> bool {

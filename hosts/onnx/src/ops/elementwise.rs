@@ -75,7 +75,7 @@ fn binary<'p>(node: &Node<'_, 'p>) -> Lowered<'p> {
         "Mul" => infix("*", dtype),
         // Exporters write `atan2(a, b)` as the `Atan` of a `Div`, and `atan2(0, 0)` is 0. A spectrum's
         // phase meets that wherever rounding leaves a bin at exactly 0.
-        "Div" if node.gives_only_a_tangent() => {
+        "Div" if node.feeds_only_atan() => {
             (format!("select(and({a} == 0, {b} == 0), 0, {a} / {b})"), dtype)
         }
         "Div" => infix("/", dtype),

@@ -108,13 +108,10 @@ impl<'g> GraphRef<'g> {
         }
     }
 
-    /// The op of the node that it is a subgraph of.
-    pub fn parent_op(self) -> Result<Option<String>> {
-        // SAFETY: the graph is alive, and so is its parent.
-        unsafe {
-            let parent = api::get(|out| api().Graph_GetParentNode(self.0, out))?;
-            (!parent.is_null()).then(|| NodeRef::new(parent).op()).transpose()
-        }
+    pub fn is_subgraph(self) -> Result<bool> {
+        // SAFETY: the graph is alive.
+        let parent = unsafe { api::get(|out| api().Graph_GetParentNode(self.0, out)) }?;
+        Ok(!parent.is_null())
     }
 }
 

@@ -36,11 +36,11 @@ pub(crate) struct Node {
 }
 
 /// Names a node, and all in its subgraphs, by `index`.
-fn number(node: &mut messages::Node, index: usize) {
+fn name_by_index(node: &mut messages::Node, index: usize) {
     node.name = index.to_string();
     for graph in node.attributes.iter_mut().filter_map(|attribute| attribute.graph.as_mut()) {
         for inner in &mut graph.nodes {
-            number(inner, index);
+            name_by_index(inner, index);
         }
     }
 }
@@ -74,6 +74,22 @@ impl Graph {
         reads.any(|name| !self.writers.contains_key(name) && !self.constants.contains_key(name))
     }
 
+    /// The values whose elements lead to a `Sin` or a `Cos`. They need all their bits.
+    pub fn angles(&self) -> HashSet<String> {
+        let mut angles = HashSet::new();
+        for Node { message, reads, .. } in self.nodes.iter().rev() {
+            let passes_angles = match &*message.op {
+                "Sin" | "Cos" => true,
+                "Shape" | "Size" => false,
+                _ => message.outputs.iter().any(|name| angles.contains(name)),
+            };
+            if passes_angles {
+                angles.extend(reads.iter().cloned());
+            }
+        }
+        angles
+    }
+
     fn reads_of(&self, members: &[usize]) -> IndexSet<&String> {
         members.iter().flat_map(|&index| &self.nodes[index].reads).collect()
     }
@@ -97,15 +113,23 @@ impl Graph {
         }
         let mut graph = self.message(members, &inputs, &outputs);
         for (node, &index) in graph.nodes.iter_mut().zip(members) {
-            number(node, index);
+            name_by_index(node, index);
         }
-        self.model(graph).map(Some)
+        self.model(graph, &[]).map(Some)
     }
 
-    /// The whole graph as the model of a fused node, which has these inputs and outputs.
-    pub fn fused_model(&self, inputs: &[String], outputs: &[String]) -> Result<Model> {
+    /// The whole graph as the model of a fused node, which has these inputs and outputs. `angles` are
+    /// the [`Self::angles`] of the graph that it is a part of.
+    pub fn fused_model(
+        &self,
+        inputs: &[String],
+        outputs: &[String],
+        angles: &HashSet<String>,
+    ) -> Result<Model> {
         let all: Vec<_> = (0..self.nodes.len()).collect();
-        self.model(self.message(&all, inputs, outputs))
+        let angles: Vec<_> =
+            (0..outputs.len()).filter(|&place| angles.contains(&outputs[place])).collect();
+        self.model(self.message(&all, inputs, outputs), &angles)
     }
 
     fn message(&self, members: &[usize], inputs: &[String], outputs: &[String]) -> messages::Graph {
@@ -124,12 +148,12 @@ impl Graph {
         }
     }
 
-    fn model(&self, graph: messages::Graph) -> Result<Model> {
+    fn model(&self, graph: messages::Graph, angles: &[usize]) -> Result<Model> {
         let model = messages::Model {
             graph: Some(graph),
             opsets: self.opsets.clone(),
             functions: Vec::new(),
         };
-        messages::read(&model, &self.data, "a partition".to_owned())
+        messages::read(&model, &self.data, "a partition".to_owned(), angles)
     }
 }

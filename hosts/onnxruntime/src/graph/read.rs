@@ -30,10 +30,10 @@ impl GraphRef<'_> {
         for node in self.nodes()? {
             let mut reads = Vec::new();
             for value in node.inputs()?.into_iter().chain(node.captured()?) {
-                reads.extend(graph.note(value)?);
+                reads.extend(graph.record_value(value)?);
             }
             for value in node.outputs()? {
-                graph.note(value)?;
+                graph.record_value(value)?;
             }
             let message = graph.node(node)?;
             graph.add(Node { message, reads, is_taken: !node.provider()?.is_empty() });
@@ -51,7 +51,7 @@ fn declaration(value: ValueRef<'_>) -> Result<messages::ValueInfo> {
 
 impl Graph {
     /// Notes a value's type, and its contents if it is a constant. Gives its name, unless it is left out.
-    fn note(&mut self, value: ValueRef<'_>) -> Result<Option<String>> {
+    fn record_value(&mut self, value: ValueRef<'_>) -> Result<Option<String>> {
         let name = value.name()?;
         if name.is_empty() {
             return Ok(None);

@@ -68,7 +68,10 @@ def _converted(name: str, array: NDArray[Any], dtype: str) -> NDArray[Any]:
 
 def lend(name: str, value: Any, dtype: str | None = None) -> Array:
     """`value` as an array of `dtype`, or of its own type. It is copied only if it has to be."""
-    array = np.asarray(value, order="C")
+    try:
+        array = np.asarray(value, order="C")
+    except ValueError as error:
+        raise errors.InvalidDataError(f"`{name}` cannot be made an array: {error}") from error
     if dtype is None:
         dtype = OUR_TYPES.get(array.dtype.name)
         if dtype is None:

@@ -64,7 +64,7 @@ class AnyOnDevice(OurArrays):
     has_streams = True
 
     def lend(self, model: _native.Model, name: str, value: Any, dtype: str | None) -> Array:
-        _require_place(model, name, tuple(value.__dlpack_device__()))
+        _require_device(model, name, tuple(value.__dlpack_device__()))
         return model.adopt(value.__dlpack__(stream=model.stream_handle()))
 
     def finish(self, model: _native.Model, result: Any) -> Any:
@@ -86,20 +86,24 @@ class JaxOnHost(Framework):
         return jax.device_put(result, jax.devices("cpu")[0])
 
 
-class TorchOnHost(Framework):
+class Torch(Framework):
+    def allocate(
+        self, model: _native.Model, example: Any, dtype: str, shape: Sequence[int]
+    ) -> tuple[Any, Array]:
+        torch = sys.modules["torch"]
+        element = getattr(torch, _arrays.TYPE_NAMES[dtype])
+        result = torch.empty(shape, dtype=element, device=example.device)
+        return result, self.lend(model, "an output", result, dtype)
+
+
+class TorchOnHost(Torch):
     rank = 1
 
     def lend(self, model: _native.Model, name: str, value: Any, dtype: str | None) -> Array:
         return _lend_tensor(name, value, dtype)
 
-    def allocate(
-        self, model: _native.Model, example: Any, dtype: str, shape: Sequence[int]
-    ) -> tuple[Any, Array]:
-        result = _empty_tensor(example, dtype, shape)
-        return result, self.lend(model, "an output", result, dtype)
 
-
-class TorchOnDevice(Framework):
+class TorchOnDevice(Torch):
     rank = 3
     has_streams = True
 
@@ -112,12 +116,6 @@ class TorchOnDevice(Framework):
         _refuse_capture(cuda.is_current_stream_capturing())
         stream = cuda.current_stream(example.device)
         return stream.cuda_stream, stream
-
-    def allocate(
-        self, model: _native.Model, example: Any, dtype: str, shape: Sequence[int]
-    ) -> tuple[Any, Array]:
-        result = _empty_tensor(example, dtype, shape)
-        return result, self.lend(model, "an output", result, dtype)
 
 
 class CuPy(Framework):
@@ -156,23 +154,17 @@ def _lend_tensor(name: str, tensor: Any, dtype: str | None) -> Array:
     return _arrays.view(tensor.detach().contiguous().view(torch.int16).numpy(force=True), "bf16")
 
 
-def _empty_tensor(example: Any, dtype: str, shape: Sequence[int]) -> Any:
-    torch = sys.modules["torch"]
-    element = getattr(torch, _arrays.TYPE_NAMES[dtype])
-    return torch.empty(shape, dtype=element, device=example.device)
-
-
-def _require_place(model: _native.Model, name: str, place: tuple[int, ...]) -> None:
-    if place != model.dlpack_device:
+def _require_device(model: _native.Model, name: str, device: tuple[int, ...]) -> None:
+    if device != model.dlpack_device:
         raise errors.InvalidArgumentError(
-            f"`{name}` is on the DLPack device {place}, and the model on {model.device}; "
+            f"`{name}` is on the DLPack device {device}, and the model on {model.device}; "
             "move it there, or to the host"
         )
 
 
 def _refuse_capture(is_capturing: bool) -> None:
     if is_capturing:
-        raise errors.UnsupportedError(
+        raise errors.InvalidArgumentError(
             "the stream is being captured; run the model outside the capture, since it replays "
             "a graph of its own"
         )

@@ -1,6 +1,7 @@
 """Loads a model, and runs it."""
 
 import os
+import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,6 +45,10 @@ class Model:
         The outputs are arrays of the inputs' framework. For arrays on the host it waits for them.
         For PyTorch's and CuPy's on the device, it only enqueues on their current stream.
         """
+        if not hasattr(inputs, "items"):
+            raise errors.InvalidArgumentError(
+                f"give the inputs as a dict, by their names {list(self._input_types)}"
+            )
         native = self._native
         lent = []
         receiver = NUMPY
@@ -82,11 +87,16 @@ class Model:
         return f"Model({inputs} -> {outputs}, on {self.device})"
 
 
+def _require(is_right: bool, name: str, value: object, wanted: str) -> None:
+    if not is_right:
+        raise errors.InvalidArgumentError(f"`{name}` is {reprlib.repr(value)}; give {wanted}")
+
+
 def load(
-    model: File | bytes,
+    model: File | bytes | bytearray | memoryview,
     device: str = "auto",
     *,
-    weights: File | Sequence[File] | Mapping[str, Any] = (),
+    weights: File | Sequence[File] | Mapping[str, Any] | None = None,
     precision: Literal["model", "f16", "bf16"] = "model",
     tuning_budget: float = 30,
     deterministic: bool = False,
@@ -103,6 +113,15 @@ def load(
         deterministic: Whether to give the same bits on every run, with no tuning.
         max_shapes: How many shapes of an ONNX model's inputs to keep the plans of.
     """
+    if isinstance(model, bytearray | memoryview):
+        model = bytes(model)
+    _require(isinstance(model, str | bytes | os.PathLike), "model", model, "a path or bytes")
+    _require(isinstance(device, str), "device", device, 'a name, such as "auto" or "rocm:0"')
+    _require(isinstance(precision, str), "precision", precision, '"model", "f16" or "bf16"')
+    _require(isinstance(tuning_budget, int | float), "tuning_budget", tuning_budget, "seconds")
+    _require(isinstance(max_shapes, int) and max_shapes > 0, "max_shapes", max_shapes, "1 or more")
+    weights = weights or ()
+
     is_program = not isinstance(model, bytes) and Path(model).suffix.lower() == ".json"
     if is_program and precision != "model":
         raise errors.InvalidArgumentError("a program has its own types; leave `precision` out")
@@ -122,7 +141,7 @@ def load(
         "device": device,
         "precision": precision,
         "tuning_budget": tuning_budget,
-        "deterministic": deterministic,
+        "deterministic": bool(deterministic),
         "max_shapes": max_shapes,
     }
     return Model(_native.Model(model, settings))

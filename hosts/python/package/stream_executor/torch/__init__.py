@@ -5,8 +5,8 @@
 Its `options` are the keyword arguments of `stream_executor.load`. The device is by default that of
 the tensors. A graph that we cannot take stays with PyTorch, with one warning that says why.
 
-A change to a weight is seen, and builds the plans again. PyTorch does not record a write through
-`weight.data`, or to a tensor that was made in inference mode, so such a weight stays frozen.
+A model has its own copy of the weights. It is built again after a change that PyTorch records. To any
+other change the weights are frozen until `refresh` is called.
 """
 
 import threading
@@ -18,12 +18,21 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .. import errors
 from .._model import Model, load
-from ._export import Exported, Exporter, Refusal
+
+try:
+    from ._export import Exported, Exporter, Refusal
+except ModuleNotFoundError as missing:
+    raise errors.UnsupportedError(
+        f"the backend needs `{missing.name}`; install the packages onnx and onnxscript"
+    ) from missing
 
 _OPTIONS = ("device", "precision", "tuning_budget", "deterministic", "max_shapes")
+#: A graph stays with PyTorch once this many of its models in a row were outdated at their next call.
+_MAX_WASTED_MODELS = 3
 
 
 class FallbackWarning(UserWarning):
@@ -35,12 +44,12 @@ class _Loaded:
     """A model with one set of weights."""
 
     model: Model
-    stamp: list[int]
+    versions: list[int]
     #: Each removes this entry when its weight is freed.
     watchers: list[weakref.ref[Tensor]]
 
 
-def _stamp_of(weights: Sequence[Tensor]) -> list[int]:
+def _versions_of(weights: Sequence[Tensor]) -> list[int]:
     """Numbers that change when a weight is written or is given other memory."""
     try:
         versions = [weight._version for weight in weights]
@@ -66,12 +75,15 @@ class _Compiled:
         self._exporter = exporter
         self._options = options
         self._exported: Exported | None = None
-        # Dynamo gives modules of one class one graph, with their weights among its arguments.
-        self._loaded: dict[tuple[int, ...], _Loaded] = {}
+        # By the `id`s of their weights. Dynamo gives modules of one class one graph, and has their
+        # weights among its arguments.
+        self.loaded: dict[tuple[int, ...], _Loaded] = {}
         # The entry that was used last, by the `id` of its first weight.
-        self._guesses = weakref.WeakValueDictionary[int, _Loaded]()
+        self._last_used = weakref.WeakValueDictionary[int, _Loaded]()
+        self._loads_in_a_row = 0
         self._is_refused = False
         self._lock = threading.Lock()
+        _all_compiled.add(self)
 
     def __call__(self, *arguments: Any) -> Any:
         if not self._is_refused:
@@ -79,7 +91,7 @@ class _Compiled:
                 return self._run(arguments)
             except (Refusal, errors.UnsupportedError) as reason:
                 self._is_refused = True
-                self._loaded.clear()
+                self.loaded.clear()
                 _warn(reason)
         return self._graph(*arguments)
 
@@ -88,34 +100,40 @@ class _Compiled:
             if self._exported is None:
                 self._exported = self._exporter(arguments)
         exported = self._exported
-        inputs = {name: arguments[place] for name, place in exported.inputs.items()}
+        inputs = {name: arguments[index] for name, index in exported.inputs.items()}
         # Weights seldom change. So the run starts on a guess by the first one, and all of them are
         # checked while a GPU is already at work.
-        places = exported.weights.values()
-        first = next((id(arguments[place]) for place in places), 0)
-        guess = self._guesses.get(first)
+        indices = exported.weights.values()
+        first = next((id(arguments[index]) for index in indices), 0)
+        guess = self._last_used.get(first)
         outputs = guess.model.run(inputs) if guess else {}
-        weights = [arguments[place] for place in places]
-        stamp = _stamp_of(weights)
-        if guess and guess.stamp == stamp:
+        if guess and guess.versions == _versions_of([arguments[index] for index in indices]):
+            self._loads_in_a_row = 0
             return exported.results_of(outputs)
 
         del guess
-        key = tuple(map(id, weights))
         with self._lock:
-            if key not in self._loaded or self._loaded[key].stamp != stamp:
-                # The old plans go first, so that the device never holds both.
-                self._loaded.pop(key, None)
-                model = self._load(exported, arguments)
-                watchers = [
-                    weakref.ref(it, lambda _: self._loaded.pop(key, None)) for it in weights
-                ]
-                self._loaded[key] = _Loaded(model, stamp, watchers)
-            loaded = self._guesses[first] = self._loaded[key]
+            loaded = self._last_used[first] = self._find_or_load(exported, arguments)
         return exported.results_of(loaded.model.run(inputs))
 
+    def _find_or_load(self, exported: Exported, arguments: Sequence[Any]) -> _Loaded:
+        weights = [arguments[index] for index in exported.weights.values()]
+        key = tuple(map(id, weights))
+        versions = _versions_of(weights)
+        if key in self.loaded and self.loaded[key].versions == versions:
+            return self.loaded[key]
+        # The old plans go first, so that the device never holds both.
+        self.loaded.pop(key, None)
+        if self._loads_in_a_row - len(self.loaded) >= _MAX_WASTED_MODELS:
+            raise Refusal("its weights change at every call; make those that do arguments")
+        self._loads_in_a_row += 1
+        model = self._load(exported, arguments)
+        watchers = [weakref.ref(it, lambda _: self.loaded.pop(key, None)) for it in weights]
+        self.loaded[key] = _Loaded(model, versions, watchers)
+        return self.loaded[key]
+
     def _load(self, exported: Exported, arguments: Sequence[Any]) -> Model:
-        weights = {name: arguments[place] for name, place in exported.weights.items()}
+        weights = {name: arguments[index] for name, index in exported.weights.items()}
         tensors = [it for it in arguments if isinstance(it, Tensor)]
         options: dict[str, Any] = {"device": _device_of(tensors)} | self._options
         return load(exported.model, weights=weights, **options)
@@ -126,22 +144,42 @@ def _warn(reason: object) -> None:
     warnings.warn(message, FallbackWarning, stacklevel=2)
 
 
+_all_compiled = weakref.WeakSet[_Compiled]()
+
+
+def refresh() -> None:
+    """Has every graph read its weights again at its next call.
+
+    Call it after a change that PyTorch does not record: of a batch norm's statistics in training
+    mode, through `weight.data`, or of a tensor that was made in inference mode.
+    """
+    for compiled in list(_all_compiled):
+        compiled.loaded.clear()
+
+
+def _record_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    """A fused optimizer does not record its writes, as the others do."""
+    for group in optimizer.param_groups:
+        if group.get("fused"):
+            torch.autograd.graph.increment_version(group["params"])
+
+
+register_optimizer_step_post_hook(_record_step)
+
+
 def backend(
-    graph: fx.GraphModule, example_inputs: Sequence[Any], options: dict[str, Any] | None = None
+    graph: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    options: dict[str, Any] | None = None,
+    mode: str | None = None,
 ) -> Callable[..., Any]:
-    """What `torch.compile` calls for each graph."""
+    """What `torch.compile` calls for each graph. Every `mode` tunes, and replays graphs."""
     for name in options or {}:
         if name not in _OPTIONS:
             raise errors.InvalidArgumentError(f"{name!r} is no option; there are {_OPTIONS}")
-    eager: Callable[..., Any] = graph.forward
-    # Dynamo compiles again if the mode or a tensor's `requires_grad` changes.
-    if torch.is_grad_enabled() and any(
-        getattr(it, "requires_grad", False) for it in example_inputs
-    ):
-        _warn("it needs gradients; for inference, call it under `torch.no_grad()`")
-        return eager
     try:
         return _Compiled(graph, Exporter(graph, example_inputs), options or {})
     except Refusal as reason:
         _warn(reason)
+        eager: Callable[..., Any] = graph.forward
         return eager

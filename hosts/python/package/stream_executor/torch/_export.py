@@ -8,6 +8,7 @@ from typing import Any
 import onnx
 import torch
 from torch import Tensor, fx, nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from .._arrays import OUR_TYPES
 
@@ -28,7 +29,7 @@ class _Result:
     #: Its axes from the outermost in memory to the innermost, unless that is their own order.
     order: list[int] | None
 
-    def of(self, output: Any) -> Tensor:
+    def restore(self, output: Any) -> Tensor:
         """The model's output, placed and laid out as the code after the graph expects."""
         tensor = torch.as_tensor(output, device=self.device)
         if self.order is None:
@@ -41,38 +42,38 @@ class _Result:
 class Exported:
     #: Each weight is external data, whose location is its name.
     model: bytes
-    #: The place among the graph's arguments of each input, and of each weight.
+    #: The index among the graph's arguments of each input, and of each weight.
     inputs: dict[str, int]
     weights: dict[str, int]
     #: Each of the graph's results in order, with the name of the model's output for it.
     results: list[tuple[str, _Result]]
 
     def results_of(self, outputs: Mapping[str, Any]) -> tuple[Tensor, ...]:
-        return tuple(result.of(outputs[name]) for name, result in self.results)
+        return tuple(result.restore(outputs[name]) for name, result in self.results)
 
 
 @dataclass(frozen=True)
 class _Size:
     """An argument that is the length of an axis of another."""
 
-    place: int
+    index: int
     axis: int
 
 
-class _OfTensors(nn.Module):  # type: ignore[misc, unused-ignore]
+class _TensorsOnly(nn.Module):  # type: ignore[misc, unused-ignore]
     """The graph as a function of its tensors alone."""
 
-    def __init__(self, graph: fx.GraphModule, places: list[int], sizes: dict[int, _Size]) -> None:
+    def __init__(self, graph: fx.GraphModule, indices: list[int], sizes: dict[int, _Size]) -> None:
         super().__init__()
         self.graph = graph
-        self.places = places
+        self.indices = indices
         self.sizes = sizes
 
     def forward(self, tensors: list[Tensor]) -> Any:
-        arguments: dict[int, Any] = dict(zip(self.places, tensors, strict=True))
-        for place, size in self.sizes.items():
-            arguments[place] = arguments[size.place].shape[size.axis]
-        return self.graph(*(arguments[place] for place in range(len(arguments))))
+        arguments: dict[int, Any] = dict(zip(self.indices, tensors, strict=True))
+        for index, size in self.sizes.items():
+            arguments[index] = arguments[size.index].shape[size.axis]
+        return self.graph(*(arguments[index] for index in range(len(arguments))))
 
 
 def _is_weight(example: Any) -> bool:
@@ -84,6 +85,8 @@ def _is_weight(example: Any) -> bool:
 def _result_like(example: Any) -> _Result:
     if not isinstance(example, Tensor):
         raise Refusal("one of its results is no tensor")
+    if example.requires_grad:
+        raise Refusal("it needs gradients; for inference, call it under `torch.no_grad()`")
     # The strides may be symbols, of which the lengths of this first call stand in here.
     strides = [it.node.hint if isinstance(it, torch.SymInt) else it for it in example.stride()]
     if None in strides:
@@ -93,11 +96,28 @@ def _result_like(example: Any) -> _Result:
     return _Result(example.dtype, example.device, None if is_in_order else order)
 
 
+def _refuse_views(arguments: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+    """Each of our results has memory of its own, so a later write through a view would be lost."""
+    seen = {StorageWeakRef(it.untyped_storage()) for it in arguments}
+    for result in results:
+        storage = StorageWeakRef(result.untyped_storage())
+        if storage in seen:
+            raise Refusal("one of its results is a view of an argument, or of another result")
+        seen.add(storage)
+
+
+def _refuse_change_of_grad_mode(graph: fx.GraphModule) -> None:
+    changes = graph.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
+    if changes and changes[-1].args[0] != torch.is_grad_enabled():
+        raise Refusal("it leaves gradients turned on or off")
+
+
 def _first_line(error: BaseException) -> str:
-    """Of the error that an exporter's own has wrapped."""
+    """The first line of the innermost cause, which the exporter wraps in errors of its own."""
     while error.__cause__ is not None:
         error = error.__cause__
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    line, _, _ = str(error).strip().partition("\n")
+    return f"{type(error).__name__}: {line}"
 
 
 class Exporter:
@@ -106,32 +126,33 @@ class Exporter:
     def __init__(self, graph: fx.GraphModule, examples: Sequence[Any]) -> None:
         self._graph = graph
         traced = [node.meta["example_value"] for node in graph.graph.find_nodes(op="placeholder")]
-        self._places = [place for place, it in enumerate(traced) if isinstance(it, Tensor)]
-        self._weights = {place for place in self._places if _is_weight(examples[place])}
-        self._open_axes: dict[int, list[int]] = {place: [] for place in self._places}
+        self._indices = [index for index, it in enumerate(traced) if isinstance(it, Tensor)]
+        self._weights = {index for index in self._indices if _is_weight(examples[index])}
+        self._open_axes: dict[int, list[int]] = {index: [] for index in self._indices}
         symbols = {}
-        for place in self._places:
-            if str(traced[place].dtype).removeprefix("torch.") not in OUR_TYPES:
-                raise Refusal(f"it has a tensor of {traced[place].dtype}")
-            for axis, length in enumerate(traced[place].shape):
+        for index in self._indices:
+            if str(traced[index].dtype).removeprefix("torch.") not in OUR_TYPES:
+                raise Refusal(f"it has a tensor of {traced[index].dtype}")
+            for axis, length in enumerate(traced[index].shape):
                 if isinstance(length, torch.SymInt):
-                    symbols[str(length)] = _Size(place, axis)
-                    self._open_axes[place].append(axis)
+                    symbols[str(length)] = _Size(index, axis)
+                    self._open_axes[index].append(axis)
         self._sizes = {}
-        for place, value in enumerate(traced):
-            if place not in self._open_axes:
+        for index, value in enumerate(traced):
+            if index not in self._open_axes:
                 if str(value) not in symbols:
                     raise Refusal("one of its arguments is a number that changes between calls")
-                self._sizes[place] = symbols[str(value)]
+                self._sizes[index] = symbols[str(value)]
         (returned,) = graph.graph.output_node().args
-        self._results = [
-            _result_like(getattr(it, "meta", {}).get("example_value")) for it in returned
-        ]
+        results = [getattr(it, "meta", {}).get("example_value") for it in returned]
+        self._results = [_result_like(it) for it in results]
+        _refuse_views([traced[index] for index in self._indices], results)
+        _refuse_change_of_grad_mode(graph)
 
     def __call__(self, arguments: Sequence[Any]) -> Exported:
-        model = self._to_onnx([arguments[place].detach() for place in self._places])
+        model = self._to_onnx([arguments[index].detach() for index in self._indices])
         graph = model.graph
-        if len(graph.input) != len(self._places) or len(graph.output) != len(self._results):
+        if len(graph.input) != len(self._indices) or len(graph.output) != len(self._results):
             raise Refusal("the exporter has changed its arguments or its results")
         for port, result in zip(graph.output, self._results, strict=True):
             found = onnx.helper.tensor_dtype_to_np_dtype(port.type.tensor_type.elem_type)
@@ -140,12 +161,12 @@ class Exporter:
 
         inputs = {}
         weights = {}
-        for port, place in list(zip(graph.input, self._places, strict=True)):
-            if place not in self._weights:
-                inputs[port.name] = place
+        for port, index in list(zip(graph.input, self._indices, strict=True)):
+            if index not in self._weights:
+                inputs[port.name] = index
                 continue
-            weights[port.name] = place
-            weight = graph.initializer.add(name=port.name, dims=arguments[place].shape)
+            weights[port.name] = index
+            weight = graph.initializer.add(name=port.name, dims=arguments[index].shape)
             weight.data_type = port.type.tensor_type.elem_type
             weight.data_location = onnx.TensorProto.EXTERNAL
             weight.external_data.add(key="location", value=port.name)
@@ -154,7 +175,7 @@ class Exporter:
         return Exported(model.SerializeToString(), inputs, weights, results)
 
     def _to_onnx(self, tensors: list[Tensor]) -> onnx.ModelProto:
-        module = _OfTensors(self._graph, self._places, self._sizes).eval()
+        module = _TensorsOnly(self._graph, self._indices, self._sizes).eval()
         shapes = [dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in self._open_axes.values()]
         try:
             with warnings.catch_warnings():
