@@ -220,6 +220,8 @@ def test_ctrl_c_stops_an_initialize_which_has_released_the_gil(device):
             time.sleep(0.001)
         signal.raise_signal(signal.SIGINT)
 
+    # A shell's background job starts with the signal ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     inputs = {"x8": random(8)}
     sys.setswitchinterval(1000)
     waiting = threading.Timer(0.01, interrupt, [threading.get_ident()])
