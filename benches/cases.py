@@ -21,6 +21,23 @@ WARMUP = 10
 THREADS = int(os.environ.get("STREAM_EXECUTOR_CPU_THREADS") or len(os.sched_getaffinity(0)))
 
 
+def error_of(found: Array, expected: Array) -> float:
+    """The largest difference, as a share of the largest expected value."""
+    if found.shape != expected.shape:
+        return float("inf")
+    return float(np.abs(found - expected).max() / np.abs(expected).max())
+
+
+def agrees(name: str, found: Array, expected: Array, tolerance: float) -> bool:
+    """Prints how far the answer of `name` is off, and returns whether that is allowed."""
+    error = error_of(found, expected)
+    verdict = "agrees" if error <= tolerance else "DIFFERS"
+    print(
+        f"  {name} {verdict}: off by {error:.1e} of the largest value; {tolerance:.0e} is allowed"
+    )
+    return error <= tolerance
+
+
 class Rival(Protocol):
     """What a comparison needs of a peer."""
 

@@ -22,7 +22,7 @@ import ml_dtypes  # noqa: F401 - importing it lets NumPy hold bf16
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
-from cases import THREADS, TOLERANCES, WARMUP, Array, Case, Peer
+from cases import THREADS, TOLERANCES, WARMUP, Array, Case, Peer, agrees
 
 Row = dict[str, Any]
 SUITE = ["resnet", "mobilenet", "efficientnet", "convnext", "vit", "bert-base", "whisper", "unet"]
@@ -45,18 +45,13 @@ def run_ours(options: argparse.Namespace, folder: Path, *arguments: str) -> list
     return [json.loads(line) for line in done.stdout.splitlines()]
 
 
-def agrees(case: Case, name: str, answer: Array) -> bool:
+def is_right(case: Case, name: str, answer: Array) -> bool:
     expected = case.peers[0].answer if case.expected is None else case.expected
     if answer is expected:
         return True
     found = answer.view(np.float32) if answer.dtype == np.complex64 else answer.astype(np.float32)
-    error = float(np.abs(found.reshape(expected.shape) - expected).max() / np.abs(expected).max())
     tolerance = case.tolerance or TOLERANCES[case.dtype]
-    verdict = "agrees" if error <= tolerance else "DIFFERS"
-    print(
-        f"  {name} {verdict}: off by {error:.1e} of the largest value; {tolerance:.0e} is allowed"
-    )
-    return error <= tolerance
+    return agrees(name, found.reshape(expected.shape), expected, tolerance)
 
 
 def compare(case: Case, options: argparse.Namespace, folder: Path) -> tuple[bool, Row | None]:
@@ -69,8 +64,8 @@ def compare(case: Case, options: argparse.Namespace, folder: Path) -> tuple[bool
     work = case.name or cold["work"]
     print(f"{work} on {cold['device']}")
     (answer,) = load_file(outputs).values()
-    verdicts = [agrees(case, "ours", answer)]
-    verdicts += [agrees(case, peer.name, peer.answer) for peer in case.peers]
+    verdicts = [is_right(case, "ours", answer)]
+    verdicts += [is_right(case, peer.name, peer.answer) for peer in case.peers]
     if not case.timed:
         return all(verdicts), None
 

@@ -3,14 +3,13 @@
 from pathlib import Path
 from statistics import median
 
-import numpy as np
 import torch
 import transformers
 from safetensors.numpy import load_file, save_file
 from torch import Tensor, nn
 
 import torch_peers
-from cases import TOLERANCES, Ours
+from cases import TOLERANCES, Ours, agrees
 
 CONFIG = transformers.LlamaConfig(
     vocab_size=128256,
@@ -58,7 +57,7 @@ class Checkpoint:
         sizes = [f"--prompt={prompt}", f"--chunk={chunk}", f"--steps={STEPS}"]
         return ["llama", str(self.folder), "--dtype=f16", *sizes, *options]
 
-    def agrees(self, ids: Tensor, command: list[str]) -> bool:
+    def has_right_logits(self, ids: Tensor, command: list[str]) -> bool:
         """Checks the logits after the prompt, and after each step."""
         path = self.folder / "logits.safetensors"
         self.ours(*command, f"--logits={path}")
@@ -70,10 +69,7 @@ class Checkpoint:
             self.exact(piece[None], past_key_values=cache, logits_to_keep=1)
         logits = self.exact(text[None, len(ids) - 1 :], past_key_values=cache).logits[0]
         expected = torch_peers.to_host(logits)
-        error = float(np.abs(found["logits"] - expected).max() / np.abs(expected).max())
-        verdict = "agrees" if error <= TOLERANCES["f16"] else "DIFFERS"
-        print(f"  ours {verdict}: off by {error:.1e} of the largest logit")
-        return error <= TOLERANCES["f16"]
+        return agrees("ours", found["logits"], expected, TOLERANCES["f16"])
 
 
 def compare(ours: Ours, rounds: int, folder: Path) -> bool:
@@ -89,7 +85,7 @@ def compare(ours: Ours, rounds: int, folder: Path) -> bool:
     for context, bits in [*((context, 16) for context in CONTEXTS), (CONTEXTS[0], 4)]:
         print(f"one token at a context of {context}, with {bits}-bit weights")
         command = checkpoint.command(ids[:context], *([f"--bits={bits}"] if bits < 16 else []))
-        verdicts.append(checkpoint.agrees(ids[:context], command))
+        verdicts.append(checkpoint.has_right_logits(ids[:context], command))
         (row,) = ours(*command, f"--runs={rounds}")
         print(f"  {row['step_ms']:.3f} ms; {row['step_share_of_copy']:.1%} of a copy's rate")
         step_ms[context, bits] = row["step_ms"]
@@ -98,7 +94,7 @@ def compare(ours: Ours, rounds: int, folder: Path) -> bool:
     print(f"a prompt of {PROMPT_TOKENS}", flush=True)
     prompt = ids[:PROMPT_TOKENS]
     command = checkpoint.command(prompt)
-    verdicts.append(checkpoint.agrees(prompt, command))
+    verdicts.append(checkpoint.has_right_logits(prompt, command))
     # It keeps no cache, which is less work than ours.
     peer = torch_peers.compiled_peer(
         lambda x: checkpoint.narrow(x, use_cache=False, logits_to_keep=1).logits,

@@ -15,26 +15,13 @@ import stream_executor as se
 import stream_executor.onnxruntime as provider
 from safetensors.numpy import load_file, save_file
 
-from cases import THREADS, TOLERANCES, Array, Ours, Peer
+from cases import THREADS, TOLERANCES, Array, Ours, Peer, agrees
 
 TINY = """<ir_version: 10, opset_import: ["": 21]>
     tiny (float[1, 8] x) => (float[1, 8] y) { y = Tanh(x) }"""
 VENDORS = {"rocm": 0x1002, "cuda": 0x10DE}
 PIPER = ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
 KOKORO = ("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")
-
-
-def error_of(found: Array, expected: Array) -> float:
-    if found.shape != expected.shape:
-        return float("inf")
-    return float(np.abs(found - expected).max() / np.abs(expected).max())
-
-
-def agrees(peer: Peer, expected: Array, dtype: str = "f32") -> bool:
-    error = error_of(peer.answer, expected)
-    verdict = "agrees" if error <= TOLERANCES[dtype] else "DIFFERS"
-    print(f"  {peer.name} {verdict}: off by {error:.1e} of the largest value")
-    return error <= TOLERANCES[dtype]
 
 
 def session_options(profile: Path | None = None) -> Any:
@@ -158,7 +145,7 @@ class Bench:
         ]
         if not model.device.startswith("cpu:"):
             peers += peers_on_device(model, session, feed, expected)
-        verdicts = [agrees(peer, expected) for peer in peers]
+        verdicts = [agrees(peer.name, peer.answer, expected, TOLERANCES["f32"]) for peer in peers]
         self.print_beside("an execution", lambda: self.ours(*command)[0]["median_ms"], peers, runs)
         return all(verdicts)
 
@@ -196,7 +183,7 @@ class Bench:
         base = Peer("ONNX Runtime", lambda: plain.run(None, feed)[0])
         peer = Peer("with the provider", lambda: session.run(None, feed)[0])
         if part == "piper":
-            is_right = agrees(peer, base.answer)
+            is_right = agrees(peer.name, peer.answer, base.answer, TOLERANCES["f32"])
         else:
             # It takes the phase of spectral bins that hold only rounding errors, so no two
             # implementations give the same samples.
@@ -237,6 +224,8 @@ class Bench:
         # A function of its own keeps Dynamo from trying both backends' guards at each call.
         default = torch.compile(lambda *them: module(*them), mode="reduce-overhead", fullgraph=True)
         base = torch_peers.torch_peer("the default backend", default, *arguments)
-        verdicts = [agrees(peer, expected, "f16") for peer in (own, base)]
+        verdicts = [
+            agrees(peer.name, peer.answer, expected, TOLERANCES["f16"]) for peer in (own, base)
+        ]
         self.print_beside(base.name, lambda: base.median_ms(100), [own], 100)
         return all(verdicts)

@@ -16,11 +16,20 @@ fn copy_of(buffer: &Buffer, stream: &Stream) -> Result<Buffer> {
     Ok(copy)
 }
 
+fn is_read(spec: &&BufferSpec) -> bool {
+    matches!(spec.role, Role::Input | Role::InOut)
+}
+
 impl Executable {
-    /// The buffer of this name, if it is an input, or one that the program both reads and writes.
+    /// The buffers whose contents a host gives: the inputs, and those that the program both reads and
+    /// writes.
+    pub fn all_reads(&self) -> impl Iterator<Item = &BufferSpec> {
+        self.ports.iter().map(|port| &port.spec).filter(is_read)
+    }
+
+    /// The one of [`Self::all_reads`] that has this name.
     pub fn reads(&self, name: &str) -> Option<&BufferSpec> {
-        let spec = &self.port(name)?.spec;
-        matches!(spec.role, Role::Input | Role::InOut).then_some(spec)
+        self.port(name).map(|port| &port.spec).filter(is_read)
     }
 
     /// Like [`Self::execute`], with a copy on `stream` wherever that would refuse a buffer. So it may
@@ -42,8 +51,10 @@ impl Executable {
             if !targets.contains_key(name) {
                 let target = if is_aligned(output) {
                     output.slice_mut(..)?
-                } else {
+                } else if self.reads(name).is_some() {
                     copy_of(output, stream)?
+                } else {
+                    stream.allocate(output.dtype(), output.len())?
                 };
                 targets.insert(*name, target);
             }

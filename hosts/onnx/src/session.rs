@@ -6,7 +6,7 @@ use std::path::Path;
 use std::time::Instant;
 
 use indexmap::IndexMap;
-use stream_executor::program::{Role, Store};
+use stream_executor::program::Store;
 use stream_executor::{Buffer, Device, Error, Executable, Kind, Registry, Result, Stream, Tensors};
 
 use crate::error::quoted;
@@ -103,11 +103,13 @@ struct DeviceTensor {
 }
 
 impl Session {
+    /// The kinds of library that a device needs to run any model, as [`Registry::open_for`] takes them.
+    pub const KINDS: &[Kind] = &[Kind::BLAS, Kind::DNN, Kind::KERNELS];
+
     /// Opens a model's file on the best device of this machine.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let model = Model::open(path)?;
-        let device =
-            Registry::discover()?.open_for("auto", &[Kind::BLAS, Kind::DNN, Kind::KERNELS])?;
+        let device = Registry::discover()?.open_for("auto", Self::KINDS)?;
         Self::new(&model, &device, SessionOptions::default())
     }
 
@@ -282,9 +284,7 @@ impl Session {
         let (_, Entry { executable, .. }) = self.entries.last_mut().expect("there is a latest one");
         let device = self.stream.device();
         let mut uploaded = HashMap::new();
-        for spec in
-            executable.inputs().chain(executable.outputs().filter(|it| it.role == Role::InOut))
-        {
+        for spec in executable.all_reads() {
             if inputs.contains(&spec.name) {
                 let buffer =
                     device.upload_tensor(&inputs.get_as(&spec.name, spec.dtype, &spec.shape)?)?;

@@ -3,13 +3,10 @@
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
-use stream_executor::{ALIGNMENT, Device, DeviceInfo, Error, Kind, Registry, Result, Stream};
+use stream_executor::{ALIGNMENT, Device, DeviceInfo, Error, Registry, Result, Stream};
 use stream_executor_sdk::ffi::c_string;
 
 use crate::api::{self, Handle, api};
-
-/// What a device needs to run a model.
-pub(crate) const KINDS: [Kind; 3] = [Kind::BLAS, Kind::DNN, Kind::KERNELS];
 
 pub(crate) struct Machine {
     pub registry: Registry,

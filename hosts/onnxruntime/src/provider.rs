@@ -10,7 +10,7 @@ use crate::api::{self, FusionOptions, Handle, ProviderTable, Status, api};
 use crate::compute::Compiled;
 use crate::graph::{GraphRef, NodeRef};
 use crate::log::Log;
-use crate::machine::{KINDS, Machine};
+use crate::machine::Machine;
 use crate::options::ProviderOptions;
 use crate::{factory, partition};
 
@@ -44,7 +44,8 @@ impl Provider {
             ..ProviderTable::default()
         };
         let name = options.device.as_deref().unwrap_or(listed);
-        let device = machine.registry.open_for(name, &KINDS)?.with_options(options.device_options);
+        let device =
+            machine.registry.open_for(name, Session::KINDS)?.with_options(options.device_options);
         // SAFETY: dropping the provider closes the log.
         let log = unsafe { Log::new(logger) }?;
         let has_gpu_tensors =

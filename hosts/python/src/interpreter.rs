@@ -54,11 +54,35 @@ pub fn exception(py: Python<'_>, error: &Error) -> PyErr {
     made.map_or_else(|failure| failure, PyErr::from_value)
 }
 
+/// Why a call that an [`Interrupt`] watches has failed.
+pub enum Failure {
+    Executor(Error),
+    /// A signal's handler has raised this exception.
+    Raised(PyErr),
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Executor(error)
+    }
+}
+
 /// Calls the executor without the GIL, and then logs what that has logged.
 pub fn detached<T: Send>(py: Python<'_>, body: impl FnOnce() -> Result<T> + Send) -> PyResult<T> {
+    interruptible(py, || Ok(body()?))
+}
+
+/// Like [`detached`], for a body that a signal's handler may stop.
+pub fn interruptible<T: Send>(
+    py: Python<'_>,
+    body: impl FnOnce() -> Result<T, Failure> + Send,
+) -> PyResult<T> {
     let outcome = py.detach(|| tracing::dispatcher::with_default(&DISPATCH, body));
     flush_log(py)?;
-    outcome.map_err(|error| exception(py, &error))
+    outcome.map_err(|failure| match failure {
+        Failure::Executor(error) => exception(py, &error),
+        Failure::Raised(raised) => raised,
+    })
 }
 
 /// An object of the executor's, which is dropped without the GIL.
@@ -126,7 +150,7 @@ impl Interrupt {
     }
 
     /// Runs `body`, during which this thread looks for signals. An exception of theirs comes first.
-    pub fn watch<T>(&self, body: impl FnOnce() -> Result<T>) -> Result<PyResult<T>> {
+    pub fn watch<T>(&self, body: impl FnOnce() -> Result<T>) -> Result<T, Failure> {
         struct Unwatch;
         impl Drop for Unwatch {
             fn drop(&mut self) {
@@ -138,8 +162,8 @@ impl Interrupt {
         let _unwatch = Unwatch;
         let outcome = body();
         match self.raised.lock().take() {
-            Some(raised) => Ok(Err(raised)),
-            None => outcome.map(Ok),
+            Some(raised) => Err(Failure::Raised(raised)),
+            None => Ok(outcome?),
         }
     }
 }

@@ -19,6 +19,7 @@ use model::Model;
 use pyo3::prelude::*;
 use stream_executor::doctor::Probe;
 use stream_executor::{Error, Registry, Result};
+use stream_executor_onnx::Session;
 
 fn registry() -> Result<&'static Registry> {
     static REGISTRY: OnceLock<Result<Registry>> = OnceLock::new();
@@ -59,7 +60,7 @@ fn devices(py: Python<'_>) -> PyResult<Vec<Device>> {
 /// The full name of the device that `name` opens for a model.
 #[pyfunction]
 fn resolve_device(py: Python<'_>, name: &str) -> PyResult<String> {
-    detached(py, || Ok(registry()?.open_for(name, &runner::MODEL_KINDS)?.name().to_owned()))
+    detached(py, || Ok(registry()?.open_for(name, Session::KINDS)?.name().to_owned()))
 }
 
 /// Runs the command. `python` with the arguments `again` runs it once more, in the same way.

@@ -15,10 +15,10 @@ use stream_executor::{Buffer, Device, Error, Kind, Options, Program, Result, Ten
 use stream_executor_onnx::{Session, SessionOptions};
 
 use crate::array::{Array, layout_of};
-use crate::interpreter::{DropDetached, Interrupt, detached};
+use crate::interpreter::{DropDetached, Failure, Interrupt, detached, interruptible};
 use crate::queue::Queue;
 use crate::registry;
-use crate::runner::{Input, MODEL_KINDS, Port, Ready, Runner};
+use crate::runner::{Inputs, Port, Ready, Runner};
 
 /// How many of the callers' streams a model keeps adopted.
 const MAX_STREAMS: usize = 64;
@@ -81,7 +81,7 @@ impl Settings {
                 program.initialize(queue.stream.device(), &self.read_weights(&queue)?)?;
             return Ok(Loaded::new(Runner::of_program(executable), queue));
         }
-        let queue = Queue::new(self.open_device(&MODEL_KINDS, interrupt.clone())?.stream()?);
+        let queue = Queue::new(self.open_device(Session::KINDS, interrupt.clone())?.stream()?);
         let model = match source {
             Source::Bytes(bytes) => {
                 stream_executor_onnx::Model::from_parts(bytes, &self.read_weights(&queue)?)
@@ -150,30 +150,30 @@ impl Model {
     /// Calls `body` with the executable for `inputs`, while no other thread has it.
     fn with_ready<T>(
         &self,
-        inputs: &[Input<'_>],
+        inputs: &Inputs<'_>,
         queue: &Queue,
         body: impl FnOnce(Ready<'_>) -> Result<T>,
-    ) -> Result<PyResult<T>> {
+    ) -> Result<T, Failure> {
         Interrupt::refuse_handler()?;
         let mut runner = self.loaded.runner.lock();
         self.interrupt.watch(|| body(runner.ready(inputs, queue)?))
     }
 }
 
-fn inputs_of(named: &[Named]) -> Vec<Input<'_>> {
-    named.iter().map(|(name, array)| Input { name, array: array.get() }).collect()
+fn inputs_of(named: &[Named]) -> Inputs<'_> {
+    named.iter().map(|(name, array)| (&**name, array.get())).collect()
 }
 
 /// Enqueues one execution. Gives the buffer that it writes for each of `outputs`.
 fn enqueue(
     Ready { executable, outputs: names }: Ready<'_>,
     queue: &Queue,
-    inputs: &[Input<'_>],
+    inputs: &Inputs<'_>,
     outputs: &[Py<Array>],
 ) -> Result<Vec<Buffer>> {
     let mut read = Vec::new();
-    for input in inputs.iter().filter(|input| executable.reads(input.name).is_some()) {
-        read.push((input.name, input.array.to_dense(queue)?));
+    for (&name, array) in inputs.iter().filter(|(name, _)| executable.reads(name).is_some()) {
+        read.push((name, array.to_dense(queue)?));
     }
     let mut targets =
         outputs.iter().map(|it| it.get().target(&queue.stream)).collect::<Result<Vec<_>>>()?;
@@ -188,7 +188,7 @@ impl Model {
     #[new]
     fn new(py: Python<'_>, source: Source, settings: Settings) -> PyResult<Self> {
         let interrupt = Arc::<Interrupt>::default();
-        detached(py, || {
+        interruptible(py, || {
             Interrupt::refuse_handler()?;
             interrupt.watch(|| {
                 let loaded = settings.load(&source, &interrupt)?;
@@ -201,7 +201,7 @@ impl Model {
                     outputs,
                 })
             })
-        })?
+        })
     }
 
     #[getter]
@@ -247,7 +247,7 @@ impl Model {
         inputs: Vec<Named>,
         stream: Option<CallersStream>,
     ) -> PyResult<Vec<(&'static str, Vec<usize>)>> {
-        detached(py, || {
+        interruptible(py, || {
             self.with_ready(&inputs_of(&inputs), &*self.loaded.queue(stream)?, |ready| {
                 let describe = |name: &String| {
                     let spec = ready.executable.output(name)?;
@@ -255,7 +255,7 @@ impl Model {
                 };
                 ready.outputs.iter().map(describe).collect()
             })
-        })?
+        })
     }
 
     /// Enqueues one execution into dense `outputs`, and waits for those of them that are on the host.
@@ -266,23 +266,19 @@ impl Model {
         outputs: Vec<Py<Array>>,
         stream: Option<CallersStream>,
     ) -> PyResult<()> {
-        detached(py, || {
+        interruptible(py, || {
             let queue = self.loaded.queue(stream)?;
             let inputs = inputs_of(&inputs);
-            let targets = match self
-                .with_ready(&inputs, &queue, |ready| enqueue(ready, &queue, &inputs, &outputs))?
-            {
-                Ok(targets) => targets,
-                Err(raised) => return Ok(Err(raised)),
-            };
+            let targets = self
+                .with_ready(&inputs, &queue, |ready| enqueue(ready, &queue, &inputs, &outputs))?;
             if outputs.iter().any(|output| output.get().is_on_host()) {
                 queue.stream.synchronize()?;
             }
             for (output, target) in outputs.iter().zip(&targets) {
                 output.get().receive(target)?;
             }
-            Ok(Ok(()))
-        })?
+            Ok(())
+        })
     }
 
     fn synchronize(&self, py: Python<'_>) -> PyResult<()> {

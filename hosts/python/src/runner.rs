@@ -1,16 +1,15 @@
 //! Gives an ONNX model and a program one way to be run.
 
+use std::collections::HashMap;
+
 use pyo3::prelude::*;
-use stream_executor::program::{BufferSpec, Role};
-use stream_executor::{Error, Executable, Kind, Result};
+use stream_executor::program::BufferSpec;
+use stream_executor::{Error, Executable, Layout, Result};
 use stream_executor_onnx::{Dimension, Session, Signature};
 use stream_executor_sdk::quoted;
 
 use crate::array::Array;
 use crate::queue::Queue;
-
-/// What a device needs to run an ONNX model.
-pub const MODEL_KINDS: [Kind; 3] = [Kind::BLAS, Kind::DNN, Kind::KERNELS];
 
 /// The fields of the Python class `Port`.
 #[derive(Clone, IntoPyObject)]
@@ -46,10 +45,8 @@ impl Port {
     }
 }
 
-pub struct Input<'a> {
-    pub name: &'a str,
-    pub array: &'a Array,
-}
+/// The arrays of one run, by name. The Python half has checked that each is an input.
+pub type Inputs<'a> = HashMap<&'a str, &'a Array>;
 
 pub enum Runner {
     Model(Box<Session>),
@@ -72,8 +69,7 @@ impl Runner {
         match self {
             Self::Model(session) => session.model().inputs().iter().map(Port::of_model).collect(),
             Self::Program { executable, .. } => {
-                let updated = executable.outputs().filter(|spec| spec.role == Role::InOut);
-                executable.inputs().chain(updated).map(Port::of_program).collect()
+                executable.all_reads().map(Port::of_program).collect()
             }
         }
     }
@@ -88,7 +84,7 @@ impl Runner {
     }
 
     /// The executable for these inputs, which is built if need be.
-    pub fn ready(&mut self, inputs: &[Input<'_>], queue: &Queue) -> Result<Ready<'_>> {
+    pub fn ready(&mut self, inputs: &Inputs<'_>, queue: &Queue) -> Result<Ready<'_>> {
         let ready = match self {
             Self::Model(session) => {
                 let signature = signature(session, inputs, queue)?;
@@ -106,22 +102,18 @@ fn input_error(name: &str, reason: String) -> Error {
     Error::data(format!("the input {}", quoted(name)), reason)
 }
 
-fn signature(session: &Session, inputs: &[Input<'_>], queue: &Queue) -> Result<Signature> {
-    let ports = session.model().inputs();
-    if let Some(port) =
-        ports.iter().find(|port| !port.has_default && inputs.iter().all(|it| it.name != port.name))
-    {
-        return Err(input_error(
-            &port.name,
-            format!("is missing; give it as {}", port.type_text()),
-        ));
-    }
+fn missing(name: &str, wanted: &str) -> Error {
+    input_error(name, format!("is missing; give it as {wanted}"))
+}
+
+fn signature(session: &Session, inputs: &Inputs<'_>, queue: &Queue) -> Result<Signature> {
     let mut signature = Signature::new();
-    for Input { name, array } in inputs {
-        signature = if ports.iter().any(|port| port.is_static && port.name == *name) {
-            signature.value(name, array.to_tensor(queue)?)
-        } else {
-            signature.shape(name, &*array.layout.shape)
+    for port in session.model().inputs() {
+        signature = match inputs.get(&*port.name) {
+            Some(array) if port.is_static => signature.value(&port.name, array.to_tensor(queue)?),
+            Some(array) => signature.shape(&port.name, &*array.layout.shape),
+            None if port.has_default => continue,
+            None => return Err(missing(&port.name, &port.type_text())),
         };
     }
     Ok(signature)
@@ -129,24 +121,15 @@ fn signature(session: &Session, inputs: &[Input<'_>], queue: &Queue) -> Result<S
 
 impl Ready<'_> {
     /// Refuses inputs that lack a buffer which the executable reads, or that do not fit it.
-    fn check(&self, inputs: &[Input<'_>]) -> Result<()> {
-        let updated = self.executable.outputs().filter(|spec| spec.role == Role::InOut);
-        for spec in self.executable.inputs().chain(updated) {
+    fn check(&self, inputs: &Inputs<'_>) -> Result<()> {
+        for spec in self.executable.all_reads() {
             let wanted = || format!("{}{:?}", spec.dtype, spec.shape);
-            let reason = match inputs
-                .iter()
-                .find(|input| input.name == spec.name)
-                .map(|it| &it.array.layout)
-            {
-                Some(layout) if layout.dtype == spec.dtype && layout.shape == spec.shape => {
-                    continue;
-                }
-                Some(layout) => {
-                    format!("is {}{:?}; give it as {}", layout.dtype, layout.shape, wanted())
-                }
-                None => format!("is missing; give it as {}", wanted()),
-            };
-            return Err(input_error(&spec.name, reason));
+            let array = inputs.get(&*spec.name).ok_or_else(|| missing(&spec.name, &wanted()))?;
+            let Layout { dtype, shape, .. } = &array.layout;
+            if *dtype != spec.dtype || *shape != spec.shape {
+                let reason = format!("is {dtype}{shape:?}; give it as {}", wanted());
+                return Err(input_error(&spec.name, reason));
+            }
         }
         Ok(())
     }

@@ -11,6 +11,7 @@ use std::sync::OnceLock;
 use std::{ptr, slice};
 
 use stream_executor::{Error, Result};
+use stream_executor_sdk as sdk;
 use stream_executor_sdk::ffi::{c_string, string};
 pub(crate) use tables::*;
 
@@ -53,12 +54,8 @@ fn status_of(api: Api, error: &Error) -> Status {
 
 /// Runs the body of a callback, and turns a panic into an error.
 pub(crate) fn catch<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
-    panic::catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|payload| {
-        let literal = payload.downcast_ref::<&str>().copied();
-        let message = literal.or(payload.downcast_ref::<String>().map(String::as_str));
-        let message = message.unwrap_or("no message");
-        Err(Error::host(format!("the provider panicked ({message}); this is a bug, so report it")))
-    })
+    sdk::Error::catch(|| Ok(body()))
+        .unwrap_or_else(|panicked| Err(Error::host(panicked.to_string())))
 }
 
 /// Runs the body of a callback that returns a status.
