@@ -38,7 +38,13 @@ impl Address {
     /// The address that is `elements` of `dtype` further on.
     #[inline(always)]
     pub fn add(self, elements: usize, dtype: DType) -> Self {
-        Self(self.0.wrapping_add(elements * dtype.size()))
+        self.add_bytes(elements * dtype.size())
+    }
+
+    /// Finding a type's size takes a jump, so a loop over short rows does that once and calls this.
+    #[inline(always)]
+    pub fn add_bytes(self, bytes: usize) -> Self {
+        Self(self.0.wrapping_add(bytes))
     }
 }
 

@@ -9,6 +9,8 @@ use stream_executor_sdk::{DType, Layout, coalesce};
 use crate::machine::{Isa, Machine};
 use crate::memory::Address;
 use crate::number::Number;
+use crate::product::Strided;
+use crate::transpose::{SIDE, transpose};
 
 /// The number of elements that kernels hold at once, small enough for several runs to stay in L1.
 pub(crate) const BLOCK: usize = 512;
@@ -281,6 +283,9 @@ impl View {
                 return self
                     .lines(base, first, to.len(), |line, part| line.read(isa, &mut to[part]));
             }
+            if self.is_transposed_in(first, to.len()) {
+                return self.read_transposed(isa, base, first, to);
+            }
             isa.vectorize(
                 #[inline(always)]
                 || {
@@ -294,6 +299,46 @@ impl View {
                 },
             );
         }
+    }
+
+    /// Whether `count` positions from `first` on are many whole lines that start at neighbouring elements,
+    /// as the pixels of an image do whose channels come first in memory.
+    #[inline(always)]
+    fn is_transposed_in(&self, first: usize, count: usize) -> bool {
+        let (size, _) = self.walk.inner();
+        let (neighbours, [distance]) = self.line_starts.inner();
+        let has_many = distance == 1 && neighbours >= SIDE && count > SIDE * size;
+        has_many && first.is_multiple_of(size) && count.is_multiple_of(size)
+    }
+
+    /// [`Self::read`] for a view of `T` that [is transposed](Self::is_transposed_in) in these positions.
+    unsafe fn read_transposed<T: Number>(
+        &self,
+        isa: Isa,
+        base: Address,
+        first: usize,
+        to: &mut [T],
+    ) {
+        let (size, [step]) = self.walk.inner();
+        let lines = first / size..(first + to.len()) / size;
+        let mut next = to.as_mut_ptr();
+        isa.vectorize(
+            #[inline(always)]
+            || {
+                self.line_starts.for_each_run(
+                    lines,
+                    #[inline(always)]
+                    |[offset], count| {
+                        let data = base.get::<T>().wrapping_add(offset).cast_const();
+                        let from = Strided { data, stride: step };
+                        let to = Strided { data: next, stride: size };
+                        // SAFETY: the view has these lines, and the slice has room for them from `next` on.
+                        unsafe { transpose(isa, [size, count], from, to) };
+                        next = next.wrapping_add(count * size);
+                    },
+                );
+            },
+        );
     }
 
     pub unsafe fn write<T: Number>(&self, isa: Isa, base: Address, first: usize, from: &[T]) {
@@ -370,6 +415,33 @@ impl Transfer {
             unsafe {
                 self.from.read(isa, from, first, buffer);
                 self.to.write(isa, to, first, buffer);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_part_of_an_image_with_its_channels_first_is_read_in_order() {
+        for channels in [3, 8, 19] {
+            // Two images of 5 rows of 21 pixels, with a gap after each row.
+            let strides = [channels * 5 * 23, 23, 1, 5 * 23];
+            let view = View::new(&Layout::strided(DType::F32, [2, 5, 21, channels], strides));
+            let mut offsets: Vec<_> = (0..2 * strides[0]).map(|offset| offset as f32).collect();
+            let base = Address::new(offsets.as_mut_ptr().cast());
+            let whole = 0..view.walk.len;
+            for part in [whole, 17 * channels..150 * channels, 1..40 * channels + 1] {
+                let expected: Vec<_> =
+                    part.clone().map(|it| view.walk.offsets(it)[0] as f32).collect();
+                for isa in Isa::available() {
+                    let mut found = vec![f32::NAN; part.len()];
+                    // SAFETY: the view fits, and has these positions.
+                    unsafe { view.read(isa, base, part.start, &mut found) };
+                    assert_eq!(found, expected, "{channels} channels, {part:?}, {isa:?}");
+                }
             }
         }
     }

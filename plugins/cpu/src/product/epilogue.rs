@@ -42,8 +42,9 @@ pub(crate) type Targets = [Address; 3];
 /// The start and the length of each run that `len` dense columns of `rows` make in `out`.
 #[inline(always)]
 fn runs(rows: &[Targets], len: usize, dtype: DType) -> impl Iterator<Item = (Address, usize)> {
+    let bytes = len * dtype.size();
     let are_adjacent =
-        move |[a, ..]: &Targets, [b, ..]: &Targets| a.add(len, dtype).get::<u8>() == b.get();
+        move |[a, ..]: &Targets, [b, ..]: &Targets| a.add_bytes(bytes).get::<u8>() == b.get();
     rows.chunk_by(are_adjacent).map(move |run| (run[0][0], run.len() * len))
 }
 
@@ -61,6 +62,13 @@ impl Epilogue {
     pub fn advance(&self, targets: Targets, offsets: [usize; 3], column: usize) -> Targets {
         let operands = self.operands();
         std::array::from_fn(|i| targets[i].add(offsets[i] + column * operands[i].step, self.dtype))
+    }
+
+    /// A function from a row's offsets in `out` and in `c` to its targets.
+    #[inline(always)]
+    pub fn row_targets(&self, [out, c, bias]: Targets) -> impl Fn([usize; 2]) -> Targets {
+        let size = self.dtype.size();
+        move |[in_out, in_c]| [out.add_bytes(in_out * size), c.add_bytes(in_c * size), bias]
     }
 
     /// The form for sums that are still in registers, if the rows are plain runs of `T`.

@@ -45,16 +45,23 @@ impl<T: Tiled> Kernels<T> {
 
     /// The columns of each panel of a matrix that has `columns`.
     pub fn width(&self, columns: usize) -> usize {
-        (self.lanes * self.table.len()).min(columns.next_multiple_of(self.lanes))
+        let vectors = columns.div_ceil(self.lanes);
+        let widest = self.table.len();
+        // Three vectors are as fast as four. Where only they divide the columns, they save a pass over
+        // the rows for a narrow last panel.
+        let prefers_three = widest > 3 && vectors.is_multiple_of(3) && vectors % widest != 0;
+        self.lanes * vectors.min(if prefers_three { 3 } else { widest })
     }
 
     /// # Safety
     /// The pointers hold all that the tile names, with its columns rounded up to whole vectors.
     #[inline(always)]
     pub unsafe fn run(&self, tile: &Tile<'_, T>) {
+        // The lanes are a power of two, and a division would be a large share of a shallow tile.
+        let last_vector = (tile.b.columns - 1) >> self.lanes.trailing_zeros();
         // SAFETY: the tile's pointers hold all that it names. The table is that of an `Isa`, which
         // the processor has.
-        unsafe { self.table[tile.b.columns.div_ceil(self.lanes) - 1][tile.a.len() - 1](tile) }
+        unsafe { self.table[last_vector][tile.a.len() - 1](tile) }
     }
 
     /// [`Self::run`] for each tile of the `rows` of `a`, which like those of `sums` are evenly
@@ -75,7 +82,7 @@ impl<T: Tiled> Kernels<T> {
     ) {
         let count = tiles(rows).len();
         let piece = [depth, b.row_stride * size_of::<T>()];
-        for (index, rows) in tiles(rows).enumerate() {
+        for (rows, prefetch) in tiles(rows).zip(Prefetch::shares(next, piece, count)) {
             let a: [_; ROWS] =
                 std::array::from_fn(|i| a.data.wrapping_add((rows.start + i) * a.stride));
             let tile = Tile {
@@ -85,7 +92,7 @@ impl<T: Tiled> Kernels<T> {
                 sums: sums.data.wrapping_add(rows.start * sums.stride),
                 sums_stride: sums.stride,
                 accumulate,
-                prefetch: Prefetch::share(next, piece, [index, count]),
+                prefetch,
                 finish: None,
             };
             // SAFETY: the tile names only rows below `rows`, which `a` and `sums` hold.

@@ -8,7 +8,7 @@ use stream_executor_sdk::{Layout, Operand};
 use crate::machine::Machine;
 use crate::memory::{Address, Region, Workspace};
 use crate::number::Real;
-use crate::view::{View, Walk};
+use crate::view::{BLOCK, View, Walk};
 
 /// Where the tiles find the left matrix: in an operand, or in a copy of it in the workspace.
 pub(crate) struct Left<T> {
@@ -99,7 +99,12 @@ impl<T: Real> Staging<T> {
         let part = |part: Range<usize>| unsafe {
             slice::from_raw_parts_mut(copy.get::<T>().add(part.start), part.len())
         };
-        machine.threads.split(self.to.len, 1, &|Range { mut start, end }, _| {
+        // A task takes whole lines of the operand if they are short, so that it can transpose them.
+        let (line, _) = self.from.walk.inner();
+        let unit = if (1..=BLOCK).contains(&line) { line } else { 1 };
+        machine.threads.split(self.to.len / unit, unit, &|units, _| {
+            let mut start = units.start * unit;
+            let end = units.end * unit;
             let mut filled = end_of(start);
             while start < end {
                 let first = place(start);

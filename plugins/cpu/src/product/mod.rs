@@ -227,6 +227,7 @@ impl<T: Tiled> Product<T> {
         let [left, _, out, c, bias] = self.batch.offsets(block.product);
         let left = launch.left.get::<T>().wrapping_add(left).cast_const();
         let origin = epilogue.advance(launch.targets, [out, c, bias], block.columns.start);
+        let row_targets = epilogue.row_targets(origin);
         let mut map = launch.map;
         let fused = self.fused.filter(|_| columns.is_multiple_of(self.kernels.lanes));
         let fused = fused.map(|fused| fused.absorbing(&mut map));
@@ -246,10 +247,12 @@ impl<T: Tiled> Product<T> {
                 let is_last = depth.end == self.depth.len;
                 let piece = [depth.len(), b.row_stride * size_of::<T>()];
                 let mut offsets = self.rows.offsets_from(block.rows.start);
-                for (index, rows) in tiles(block.rows.len()).enumerate() {
+                for (rows, prefetch) in
+                    tiles(block.rows.len()).zip(Prefetch::shares(next, piece, count))
+                {
                     for (i, [in_left, in_out, in_c]) in (0..rows.len()).zip(&mut offsets) {
                         a[i] = left.wrapping_add(in_left);
-                        targets[i] = epilogue.advance(origin, [in_out, in_c, 0], 0);
+                        targets[i] = row_targets([in_out, in_c]);
                     }
                     let targets = &targets[..rows.len()];
                     let keeps_sums = self.piece < self.depth.len;
@@ -262,8 +265,8 @@ impl<T: Tiled> Product<T> {
                         sums: sums.as_mut_ptr(),
                         sums_stride: stride,
                         accumulate: depth.start > 0,
-                        prefetch: Prefetch::share(next, piece, [index, count]),
-                        finish: if is_last { fused.map(|fused| (fused, targets)) } else { None },
+                        prefetch,
+                        finish: fused.as_ref().filter(|_| is_last).map(|fused| (fused, targets)),
                     };
                     match &self.widening {
                         Some(kernels) => kernels[b.columns.div_ceil(self.kernels.lanes) - 1](&tile),
@@ -272,7 +275,7 @@ impl<T: Tiled> Product<T> {
                     if !is_last {
                         continue;
                     }
-                    if let Some(fused) = fused {
+                    if let Some(fused) = &fused {
                         fused.activate(self.machine.isa, targets, columns);
                     } else {
                         for (&targets, sums) in targets.iter().zip(sums.chunks_mut(stride)) {

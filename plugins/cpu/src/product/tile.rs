@@ -56,17 +56,20 @@ pub(crate) struct Prefetch {
 }
 
 impl Prefetch {
-    /// The share of tile `index` of `count` in fetching `depth` rows of `row_bytes`, which lie
+    /// The share of each of `count` tiles in fetching `depth` rows of `row_bytes`, which lie
     /// `distance` bytes on. An even pace keeps memory busy, and the tiles from waiting for it.
     #[inline(always)]
-    pub fn share(
+    pub fn shares(
         distance: Option<usize>,
         [depth, row_bytes]: [usize; 2],
-        [index, count]: [usize; 2],
-    ) -> Self {
-        let Some(distance) = distance else { return Self::default() };
-        let pace = row_bytes.div_ceil(count);
-        Self { distance: distance + index * depth * row_bytes / count, pace }
+        count: usize,
+    ) -> impl Iterator<Item = Self> {
+        let pace = row_bytes.div_ceil(count.max(1));
+        let share = depth * row_bytes / count.max(1);
+        (0..count).map(move |index| match distance {
+            Some(distance) => Self { distance: distance + index * share, pace },
+            None => Self::default(),
+        })
     }
 }
 
@@ -81,7 +84,7 @@ pub(crate) struct Tile<'a, T> {
     pub accumulate: bool,
     pub prefetch: Prefetch,
     /// If set, each row is finished into its targets, and `sums` is not written.
-    pub finish: Option<(RegisterEpilogue<T>, &'a [Targets])>,
+    pub finish: Option<(&'a RegisterEpilogue<T>, &'a [Targets])>,
 }
 
 /// A tile of `M` rows, over panels of `N` vectors whose elements are `B`.

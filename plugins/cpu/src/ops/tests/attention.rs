@@ -51,9 +51,13 @@ fn check(descriptor: Descriptor) {
 
 #[test]
 fn few_queries_and_many_are_right_over_several_blocks_of_keys() {
-    for (dtype, order, width) in
-        [(F32, Padded, 21), (F32, Padded, 80), (F32, Reversed, 21), (F16, Dense, 16)]
-    {
+    for (dtype, order, width) in [
+        (F32, Padded, 21),
+        (F32, Padded, 80),
+        (F32, Dense, 96),
+        (F32, Reversed, 21),
+        (F16, Dense, 16),
+    ] {
         for queries in [1, 2, 3, 19] {
             check(attending(queries, width, dtype, order));
         }

@@ -106,6 +106,7 @@ fn every_type_and_layout_is_right() {
 #[test]
 fn blocks_cover_few_tiles_with_many_filters_and_many_tiles() {
     check(convolution([1, 9, 9, 130], 150, [1; 4], F32, Dense), "relu");
+    check(convolution([1, 9, 9, 20], 139, [1; 4], F32, Dense), "relu");
     check(convolution([1, 33, 35, 16], 80, [1; 4], F32, Dense), "relu");
     check(convolution([3, 41, 43, 5], 70, [1; 4], F32, Dense), "relu");
 }

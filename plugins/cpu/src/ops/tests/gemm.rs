@@ -43,7 +43,7 @@ fn check_with(
 #[test]
 fn tiles_of_every_height_and_width_are_right() {
     for m in 1..=7 {
-        for n in [3, 8, 16, 24, 48, 64, 83] {
+        for n in [3, 8, 16, 24, 48, 64, 83, 96, 139] {
             check([m, 71, n], F32, Padded, "relu");
         }
     }
