@@ -3,7 +3,7 @@
 //! The importer decides what is supported. It is shown each node alone, and then the nodes together,
 //! since only that shows a shape which depends on computed data.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use stream_executor::{Bool, DType, Error, Result, Tensor};
 use stream_executor_onnx::{Dimension, ImportOptions, Model, Port, Signature};
@@ -22,8 +22,9 @@ pub(crate) fn partitions(graph: &Graph) -> Result<Vec<Vec<usize>>> {
     let mut claims =
         Claims { graph, is_claimed: graph.nodes.iter().map(|node| !node.is_taken).collect() };
     let offered = claims.members();
+    let varying = graph.varying_values();
     for &index in &offered {
-        if let Some(reason) = refusal_alone(graph, index) {
+        if let Some(reason) = refusal_alone(graph, index, &varying) {
             claims.leave(index, &reason);
         }
     }
@@ -71,14 +72,26 @@ fn is_heavy(graph: &Graph, index: usize) -> bool {
     has_subgraph || HEAVY_OPS.iter().any(|name| node.op.contains(name))
 }
 
-/// Why the node cannot be imported even alone, if that shows.
-fn refusal_alone(graph: &Graph, index: usize) -> Option<String> {
+/// Why the node cannot be imported even alone, if that shows. `varying` has the
+/// [`Graph::varying_values`].
+fn refusal_alone(graph: &Graph, index: usize, varying: &HashSet<&str>) -> Option<String> {
     let model = match graph.trial_model(&[index]) {
         Ok(model) => model?,
         Err(error) => return Some(error.to_string()),
     };
     if let Some(refused) = model.unsupported().into_iter().next() {
         return Some(refused.reason);
+    }
+    // The importer writes a loop out for each count, and a count that a run gives has no bound.
+    let is_unbounded =
+        |port: &&Port| port.is_static && !is_flag(port) && varying.contains(&*port.name);
+    if graph.nodes[index].holds_any(&["Loop"])
+        && let Some(port) = model.inputs().iter().find(is_unbounded)
+    {
+        return Some(format!(
+            "its loop depends on the value of {}, which each run gives",
+            quoted(&port.name)
+        ));
     }
     let has_flag = model.inputs().iter().any(is_flag);
     let flags: &[bool] = if has_flag { &[false, true] } else { &[false] };

@@ -106,14 +106,39 @@ def test_a_function_with_a_subgraph_and_a_training_mode_are_left(device):
     assert_close(np.where(y == 0, kept, y), kept)
 
 
-def test_an_angle_keeps_its_bits_across_partitions(device):
+@pytest.mark.parametrize(
+    ("count", "is_taken"), [("Identity(given)", False), ("Abs(given)", False), ("Size(x)", True)]
+)
+def test_a_loop_is_left_if_an_inputs_value_decides_its_count(device, tmp_path, count, is_taken):
     model = parse(
-        """(float[4, 8] x, bool[4] keep) => (float[n, 8] y) {
-            angles = MatMul(x, w)  kept = Compress<axis = 0>(angles, keep)  y = Sin(kept)
-        }""",
+        f"""(float[n, 3] x, int64 given) => (float[n, 3] y) {{
+            count = {count}
+            start = MatMul(x, w)
+            y = Loop<body = step (int64 i, bool goes, float[n, 3] a) => (bool on, float[n, 3] b) {{
+                on = Identity(goes)  b = Neg(a)
+            }}>(count, "", start)
+        }}""",
+        w=random(3, 3),
+    )
+    ops = launches(model, {"x": random(3, 3), "given": np.array(5)}, device, tmp_path)
+    assert "ours" in ops
+    assert ("Loop" not in ops) == is_taken
+
+
+SINE_IN_A_BRANCH = """If(flag) <
+    then_branch = a () => (float[n, 8] s) { s = Sin(kept) },
+    else_branch = b () => (float[n, 8] t) { t = Neg(kept) }>"""
+
+
+@pytest.mark.parametrize("sine", ["Sin(kept)", SINE_IN_A_BRANCH], ids=["plain", "branch"])
+def test_an_angle_keeps_its_bits_across_partitions(device, sine):
+    model = parse(
+        f"""(float[4, 8] x, bool[4] keep, bool flag) => (float[n, 8] y) {{
+            angles = MatMul(x, w)  kept = Compress<axis = 0>(angles, keep)  y = {sine}
+        }}""",
         w=random(8, 8),
     )
-    inputs = {"x": 300 * random(4, 8), "keep": np.ones(4, bool)}
+    inputs = {"x": 300 * random(4, 8), "keep": np.ones(4, bool), "flag": np.array(True)}
     (y,) = provider.InferenceSession(model, device=device, precision="f16").run(None, inputs)
     assert_close(y, expected(model, inputs)["y"], 1e-3)
 

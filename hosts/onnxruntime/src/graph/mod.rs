@@ -35,6 +35,23 @@ pub(crate) struct Node {
     pub is_taken: bool,
 }
 
+impl Node {
+    /// Whether it, or any node in its subgraphs, is one of `ops`.
+    pub fn holds_any(&self, ops: &[&str]) -> bool {
+        fn holds(node: &messages::Node, ops: &[&str]) -> bool {
+            let graphs = node.attributes.iter().filter_map(|attribute| attribute.graph.as_ref());
+            let mut inner = graphs.flat_map(|graph| &graph.nodes);
+            ops.contains(&&*node.op) || inner.any(|node| holds(node, ops))
+        }
+        holds(&self.message, ops)
+    }
+
+    /// Whether its results depend on its inputs' elements, and not only on their shapes.
+    fn reads_elements(&self) -> bool {
+        !matches!(&*self.message.op, "Shape" | "Size")
+    }
+}
+
 /// Names a node, and all in its subgraphs, by `index`.
 fn name_by_index(node: &mut messages::Node, index: usize) {
     node.name = index.to_string();
@@ -70,24 +87,36 @@ impl Graph {
 
     /// Whether the node reads an input of the graph.
     pub fn reads_input(&self, index: usize) -> bool {
-        let mut reads = self.nodes[index].reads.iter();
-        reads.any(|name| !self.writers.contains_key(name) && !self.constants.contains_key(name))
+        self.nodes[index].reads.iter().any(|name| self.is_input(name))
+    }
+
+    fn is_input(&self, name: &str) -> bool {
+        !self.writers.contains_key(name) && !self.constants.contains_key(name)
     }
 
     /// The values whose elements lead to a `Sin` or a `Cos`. They need all their bits.
     pub fn angles(&self) -> HashSet<String> {
         let mut angles = HashSet::new();
-        for Node { message, reads, .. } in self.nodes.iter().rev() {
-            let passes_angles = match &*message.op {
-                "Sin" | "Cos" => true,
-                "Shape" | "Size" => false,
-                _ => message.outputs.iter().any(|name| angles.contains(name)),
-            };
-            if passes_angles {
-                angles.extend(reads.iter().cloned());
+        for node in self.nodes.iter().rev().filter(|node| node.reads_elements()) {
+            let gives_angles = node.message.outputs.iter().any(|name| angles.contains(name));
+            if gives_angles || node.holds_any(&["Sin", "Cos"]) {
+                angles.extend(node.reads.iter().cloned());
             }
         }
         angles
+    }
+
+    /// The inputs, and the values that are made from their elements. Those may differ between two runs at
+    /// the same shapes.
+    pub fn varying_values(&self) -> HashSet<&str> {
+        let inputs = self.readers.keys().filter(|name| self.is_input(name));
+        let mut varying: HashSet<_> = inputs.map(String::as_str).collect();
+        for node in self.nodes.iter().filter(|node| node.reads_elements()) {
+            if node.reads.iter().any(|name| varying.contains(name.as_str())) {
+                varying.extend(node.message.outputs.iter().map(String::as_str));
+            }
+        }
+        varying
     }
 
     fn reads_of(&self, members: &[usize]) -> IndexSet<&String> {
