@@ -25,7 +25,8 @@ class Case:
     absolute: float = 1e-7
     #: An integer may be off by this much, where it is a float that has been rounded.
     steps: int = 0
-    flags: tuple = ()
+    #: The 16-bit type that the model is computed in, if any.
+    precision: str | None = None
 
 
 @dataclass
@@ -64,10 +65,10 @@ def judge(command, device, case):
         onnx.save(case.model, model)
         save_file(case.inputs, data)
         call = [command, "run", model, "--data", data, "--out", out, "--device", device, "--json"]
+        if case.precision:
+            call += ["--precision", case.precision]
         try:
-            done = subprocess.run(
-                [*call, *case.flags], check=False, capture_output=True, timeout=600
-            )
+            done = subprocess.run(call, check=False, capture_output=True, timeout=600)
             error = json.loads(done.stdout).get("error")
         except (subprocess.TimeoutExpired, json.JSONDecodeError) as failure:
             return Verdict("wrong", f"there is no report: {failure}")

@@ -94,5 +94,5 @@ def cases():
     }
     for precision, tolerance in TOLERANCES.items():
         for name, (text, inputs) in models.items():
-            settings = {"of_largest": tolerance, "flags": ("--precision", precision)}
+            settings = {"of_largest": tolerance, "precision": precision}
             yield written(f"{name}-{precision}", HEADER + text, inputs, weights, **settings)

@@ -9,6 +9,7 @@ use stream_executor::{Bool, DType, Error, Result, Tensor};
 use stream_executor_onnx::{Dimension, ImportOptions, Model, Port, Signature};
 use stream_executor_sdk::quoted;
 
+use crate::api;
 use crate::graph::Graph;
 
 /// An op whose name holds one of these has enough work to pay for the copies around a partition.
@@ -75,6 +76,11 @@ fn is_heavy(graph: &Graph, index: usize) -> bool {
 /// Why the node cannot be imported even alone, if that shows. `varying` has the
 /// [`Graph::varying_values`].
 fn refusal_alone(graph: &Graph, index: usize, varying: &HashSet<&str>) -> Option<String> {
+    if graph.nodes[index].captures && !api::passes_captured_values() {
+        return Some(
+            "its subgraph reads a value from outside, which needs ONNX Runtime 1.27".to_owned(),
+        );
+    }
     let model = match graph.trial_model(&[index]) {
         Ok(model) => model?,
         Err(error) => return Some(error.to_string()),

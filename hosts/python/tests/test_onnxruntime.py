@@ -143,7 +143,7 @@ def test_an_angle_keeps_its_bits_across_partitions(device, sine):
     assert_close(y, expected(model, inputs)["y"], 1e-3)
 
 
-def test_branches_and_every_kind_of_attribute_are_taken(device):
+def test_branches_and_every_kind_of_attribute_are_taken(device, tmp_path):
     model = parse(
         """(float[2, 1, 3] x, bool flag) => (float[2, 1, 1, 4] y) {
             y = If(flag) <
@@ -165,10 +165,10 @@ def test_branches_and_every_kind_of_attribute_are_taken(device):
         w=random(1, 4, 3),
         u=random(1, 4, 4),
     )
-    session = provider.InferenceSession(model, without_fallback(), device)
+    passes_captured_values = int(onnxruntime.__version__.split(".")[1]) >= 27
     for flag in (True, False):
-        inputs = {"x": random(2, 1, 3), "flag": np.array(flag)}
-        assert_close(session.run(None, inputs)[0], expected(model, inputs)["y"])
+        ops = launches(model, {"x": random(2, 1, 3), "flag": np.array(flag)}, device, tmp_path)
+        assert ops == ["ours"] if passes_captured_values else "If" in ops
 
 
 def test_options_choose_the_precision_and_a_wrong_one_is_named(device):

@@ -15,7 +15,14 @@ use stream_executor_sdk as sdk;
 use stream_executor_sdk::ffi::{c_string, string};
 pub(crate) use tables::*;
 
-static API: OnceLock<Api> = OnceLock::new();
+/// The ONNX Runtime that has loaded us.
+struct Host {
+    api: Api,
+    /// As the 24 of 1.24.2. `None` for a version of any other form.
+    minor_version: Option<u32>,
+}
+
+static HOST: OnceLock<Host> = OnceLock::new();
 
 /// Notes the functions of the ONNX Runtime that has loaded us, or gives the status that refuses it.
 pub(crate) fn connect(base: ApiBase) -> Result<(), Status> {
@@ -29,15 +36,26 @@ pub(crate) fn connect(base: ApiBase) -> Result<(), Status> {
         let oldest = base.api(1).expect("ONNX Runtime has its first API");
         return Err(status_of(oldest, &Error::unsupported("the provider", reason)));
     };
-    if *API.get_or_init(|| api) != api {
+    let minor_version =
+        version.strip_prefix("1.").and_then(|rest| rest.split('.').next()?.parse().ok());
+    if HOST.get_or_init(|| Host { api, minor_version }).api != api {
         let reason = "another ONNX Runtime in this process has loaded it; give each its own copy";
         return Err(status_of(api, &Error::unsupported("the provider's library", reason)));
     }
     Ok(())
 }
 
+fn host() -> &'static Host {
+    HOST.get().expect("ONNX Runtime calls nothing before `CreateEpFactories`")
+}
+
 pub(crate) fn api() -> Api {
-    *API.get().expect("ONNX Runtime calls nothing before `CreateEpFactories`")
+    host().api
+}
+
+/// Whether a partition's inputs include the values that its subgraphs read from outside.
+pub(crate) fn passes_captured_values() -> bool {
+    host().minor_version.is_none_or(|minor| minor >= 27)
 }
 
 fn status_of(api: Api, error: &Error) -> Status {

@@ -31,6 +31,8 @@ pub(crate) struct Node {
     pub message: messages::Node,
     /// Its inputs, and the values that its subgraphs read from outside.
     reads: Vec<String>,
+    /// Whether its subgraphs read any value from outside.
+    pub captures: bool,
     /// Whether a provider has claimed it.
     pub is_taken: bool,
 }

@@ -29,14 +29,16 @@ impl GraphRef<'_> {
         let mut graph = Graph { opsets: self.opsets()?, ..Graph::default() };
         for node in self.nodes()? {
             let mut reads = Vec::new();
-            for value in node.inputs()?.into_iter().chain(node.captured()?) {
+            let captured = node.captured()?;
+            let captures = !captured.is_empty();
+            for value in node.inputs()?.into_iter().chain(captured) {
                 reads.extend(graph.record_value(value)?);
             }
             for value in node.outputs()? {
                 graph.record_value(value)?;
             }
             let message = graph.node(node)?;
-            graph.add(Node { message, reads, is_taken: !node.provider()?.is_empty() });
+            graph.add(Node { message, reads, captures, is_taken: !node.provider()?.is_empty() });
         }
         for output in self.outputs()? {
             graph.outputs.insert(output.name()?);
