@@ -22,6 +22,7 @@ TINY = """<ir_version: 10, opset_import: ["": 21]>
 VENDORS = {"rocm": 0x1002, "cuda": 0x10DE}
 PIPER = ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
 KOKORO = ("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")
+KOKORO_SPECTRUM = "/decoder/decoder/generator/Concat_3_output_0"
 
 
 def session_options(profile: Path | None = None) -> Any:
@@ -185,16 +186,32 @@ class Bench:
         if part == "piper":
             is_right = agrees(peer.name, peer.answer, base.answer, TOLERANCES["f32"])
         else:
-            # It takes the phase of spectral bins that hold only rounding errors, so no two
-            # implementations give the same samples.
-            is_right = peer.answer.shape == base.answer.shape and bool(
-                np.isfinite(peer.answer).all()
-            )
-            print(
-                f"  its samples are off by {error_of(peer.answer, base.answer):.1e} of the largest"
-            )
+            is_finite = bool(np.isfinite(peer.answer).all())
+            is_whole = peer.answer.shape == base.answer.shape
+            is_right = self.kokoro_agrees(path, feed) and is_finite and is_whole
         self.print_beside(base.name, lambda: base.median_ms(3), [peer], 3)
         return is_right
+
+    def kokoro_agrees(self, path: str, feed: Mapping[str, Array]) -> bool:
+        """Kokoro takes the phase of spectral bins that hold only rounding errors, so no two
+        implementations give the same samples. Here both sides are given ONNX Runtime's spectrum."""
+        model = onnx.load(path)
+        model.graph.output.add(name=KOKORO_SPECTRUM)
+        plain = onnxruntime.InferenceSession(model.SerializeToString(), session_options())
+        expected, spectrum = plain.run(None, feed)
+
+        model.graph.output.pop()
+        (writer,) = [node for node in model.graph.node if KOKORO_SPECTRUM in node.output]
+        model.graph.node.remove(writer)
+        port = onnx.helper.make_tensor_value_info(
+            KOKORO_SPECTRUM, onnx.TensorProto.FLOAT, [None] * 3
+        )
+        model.graph.input.append(port)
+        session = provider.InferenceSession(
+            model.SerializeToString(), session_options(), self.device
+        )
+        (found,) = session.run(None, {**feed, KOKORO_SPECTRUM: spectrum})
+        return agrees("the provider, given the spectrum,", found, expected, TOLERANCES["f32"])
 
     def compiled(self, part: str) -> bool:
         """Our backend of torch.compile in f16, beside the default one in `reduce-overhead`."""

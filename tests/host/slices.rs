@@ -156,6 +156,15 @@ fn a_staged_execution_takes_buffers_that_are_misaligned_or_overlap() {
         }
         assert_eq!(whole.to_vec::<f32>().unwrap(), values, "{placement:?}");
     }
+
+    // A misaligned `total` that is only among the outputs gives its own old contents.
+    let x = device.upload(&[1.0_f32, 2.0]).unwrap();
+    let mut y = device.zeros(F32, 2).unwrap();
+    let mut whole = device.upload(&[0.0_f32, 500.0, 600.0]).unwrap();
+    let outputs = &mut [("y", &mut y), ("total", &mut whole.slice_mut(1..).unwrap())];
+    executable.execute_staged(&stream, &[("x", &x)], outputs).unwrap();
+    assert_eq!(y.to_vec::<f32>().unwrap(), [510.0, 620.0]);
+    assert_eq!(whole.to_vec::<f32>().unwrap(), [0.0, 501.0, 601.0]);
 }
 
 #[test]

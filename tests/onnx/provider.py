@@ -6,7 +6,7 @@ import stream_executor.onnxruntime
 from case import Verdict, compare
 
 #: How many of ONNX's node tests have to pass. ONNX Runtime does not load all that the command runs.
-LEAST_NODES = 1530
+MIN_NODES = 1530
 
 onnxruntime.set_default_logger_severity(4)
 

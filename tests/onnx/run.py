@@ -37,7 +37,7 @@ def passes(name, options):
         import provider
 
         judge_case = functools.partial(provider.judge, options.device)
-        least_nodes = provider.LEAST_NODES
+        least_nodes = provider.MIN_NODES
     else:
         judge_case = functools.partial(judge, options.command, options.device)
         least_nodes = nodes.LEAST

@@ -88,14 +88,16 @@ fn refusal_alone(graph: &Graph, index: usize, varying: &HashSet<&str>) -> Option
     if let Some(refused) = model.unsupported().into_iter().next() {
         return Some(refused.reason);
     }
-    // The importer writes a loop out for each count, and a count that a run gives has no bound.
-    let is_unbounded =
-        |port: &&Port| port.is_static && !is_flag(port) && varying.contains(&*port.name);
+    // The importer writes a loop out anew for each value of a static input. That may be its count, which
+    // has no bound.
+    let is_unbounded = |port: &&Port| {
+        port.is_static && port.dtype != Ok(DType::Bool) && varying.contains(&*port.name)
+    };
     if graph.nodes[index].holds_any(&["Loop"])
         && let Some(port) = model.inputs().iter().find(is_unbounded)
     {
         return Some(format!(
-            "its loop depends on the value of {}, which each run gives",
+            "its loop would be written out for each value of {}",
             quoted(&port.name)
         ));
     }

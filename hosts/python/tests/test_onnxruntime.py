@@ -109,7 +109,7 @@ def test_a_function_with_a_subgraph_and_a_training_mode_are_left(device):
 @pytest.mark.parametrize(
     ("count", "is_taken"), [("Identity(given)", False), ("Abs(given)", False), ("Size(x)", True)]
 )
-def test_a_loop_is_left_if_an_inputs_value_decides_its_count(device, tmp_path, count, is_taken):
+def test_a_loop_is_left_if_its_count_is_a_number_from_an_input(device, tmp_path, count, is_taken):
     model = parse(
         f"""(float[n, 3] x, int64 given) => (float[n, 3] y) {{
             count = {count}

@@ -72,8 +72,13 @@ fn status_of(api: Api, error: &Error) -> Status {
 
 /// Runs the body of a callback, and turns a panic into an error.
 pub(crate) fn catch<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
-    sdk::Error::catch(|| Ok(body()))
-        .unwrap_or_else(|panicked| Err(Error::host(panicked.to_string())))
+    sdk::Error::catch(|| Ok(body())).unwrap_or_else(|failure| {
+        let message = match failure {
+            sdk::Error::Panicked(message) => message,
+            other => other.to_string(),
+        };
+        Err(Error::host(format!("the provider panicked ({message}); this is a bug, so report it")))
+    })
 }
 
 /// Runs the body of a callback that returns a status.

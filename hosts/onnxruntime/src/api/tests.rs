@@ -49,5 +49,5 @@ fn the_declarations_agree_with_onnx_runtimes_header() {
 #[test]
 fn a_panic_in_a_callback_becomes_an_error() {
     let error = catch::<()>(|| panic!("at {}", 3)).unwrap_err();
-    assert!(error.to_string().contains("panicked: at 3"), "{error}");
+    assert!(error.to_string().contains("panicked (at 3)"), "{error}");
 }

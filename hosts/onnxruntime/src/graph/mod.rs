@@ -108,8 +108,8 @@ impl Graph {
         angles
     }
 
-    /// The inputs, and the values that are made from their elements. Those may differ between two runs at
-    /// the same shapes.
+    /// The inputs, and the values that are made from their elements. A length is not among them, even
+    /// if an input's elements have decided it.
     pub fn varying_values(&self) -> HashSet<&str> {
         let inputs = self.readers.keys().filter(|name| self.is_input(name));
         let mut varying: HashSet<_> = inputs.map(String::as_str).collect();

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use stream_executor_sdk::ops::Conv;
 use stream_executor_sdk::{Layout, NativeStream, Packing, Plan, Result};
-use tile::{Kernels, MAX_PIXELS, TapRow, Tile};
+use tile::{MAX_PIXELS, PixelKernels, PixelTile, WindowRow};
 
 use super::{SlidingWindows, by_tap, pixel_walk};
 use crate::machine::Machine;
@@ -20,7 +20,7 @@ use crate::view::{Transfer, View, Walk};
 
 struct Depthwise<T> {
     machine: &'static Machine,
-    kernels: Kernels<T>,
+    kernels: PixelKernels<T>,
     sliding: SlidingWindows,
     x: Left<T>,
     /// The offset of each pixel in `out` and in the residual.
@@ -33,7 +33,7 @@ struct Depthwise<T> {
     fused: Option<RegisterEpilogue<T>>,
     /// Each worker's spare pixel, followed by the sums of a tile unless the epilogue is fused.
     sums: Region<T>,
-    tap_rows: Region<TapRow>,
+    window_rows: Region<WindowRow>,
     workspace: Workspace,
 }
 
@@ -88,7 +88,7 @@ impl<T: Real> Depthwise<T> {
             filters,
             packing,
             sums: workspace.per_worker(machine, (1 + unfinished) * op.groups),
-            tap_rows: workspace.per_worker(machine, outer.size * middle.size),
+            window_rows: workspace.per_worker(machine, outer.size * middle.size),
             sliding,
             epilogue,
             fused,
@@ -112,25 +112,25 @@ impl<T: Real> Depthwise<T> {
         let width = sliding.outputs[2];
         let channels = sliding.channels;
         // SAFETY: only this worker uses its regions.
-        let (sums, tap_rows) = unsafe {
+        let (sums, window_rows) = unsafe {
             (
                 self.sums.slice(launch.workspace, worker),
-                self.tap_rows.slice(launch.workspace, worker),
+                self.window_rows.slice(launch.workspace, worker),
             )
         };
         let (spare, sums) = sums.split_at_mut(channels);
         let mut count = 0;
         sliding.for_each_tap_row(&sliding.tap_rows(row), |first_tap, input| {
-            tap_rows[count] = TapRow { input, weights: first_tap * channels };
+            window_rows[count] = WindowRow { input, weights: first_tap * channels };
             count += 1;
         });
-        let mut tile = Tile {
+        let mut tile = PixelTile {
             x: launch.x.get(),
             pixel_stride: sliding.strides[2],
             filters: launch.filters.get(),
             channels,
             window,
-            rows: &tap_rows[..count],
+            rows: &window_rows[..count],
             first_column: 0,
             fused: launch.fused,
             targets: [launch.targets; MAX_PIXELS],

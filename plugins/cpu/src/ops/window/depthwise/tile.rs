@@ -13,10 +13,12 @@ use crate::product::{RegisterEpilogue, Targets, Vector};
 
 /// The most pixels of a tile, with any instruction set.
 pub(super) const MAX_PIXELS: usize = 8;
+/// An output row of fewer pixels gets tiles of one, since most of a longer tile would be discarded.
+const MIN_ROW: usize = 4;
 
 /// A row of a window that is not on the padding above or below the image.
 #[derive(Clone, Copy)]
-pub(super) struct TapRow {
+pub(super) struct WindowRow {
     /// The offset of the image's row under it.
     pub input: usize,
     /// The offset of its first tap's weights.
@@ -24,7 +26,7 @@ pub(super) struct TapRow {
 }
 
 /// All channels of some neighbouring pixels of an output row.
-pub(super) struct Tile<'a, T> {
+pub(super) struct PixelTile<'a, T> {
     pub x: *const T,
     pub pixel_stride: usize,
     /// The weights, as `[tap][channel]`.
@@ -32,7 +34,7 @@ pub(super) struct Tile<'a, T> {
     pub channels: usize,
     /// The window along a row of the image.
     pub window: Window,
-    pub rows: &'a [TapRow],
+    pub rows: &'a [WindowRow],
     /// The column of the image under the first pixel's first tap. It wraps on the padding.
     pub first_column: usize,
     /// If set, each pixel is finished into its targets. The channels are then whole vectors.
@@ -42,7 +44,7 @@ pub(super) struct Tile<'a, T> {
     pub sums: *mut T,
 }
 
-impl<T> Tile<'_, T> {
+impl<T> PixelTile<'_, T> {
     /// Whether the image has the column that lies `distance` past [`Self::first_column`].
     #[inline(always)]
     fn has_column(&self, distance: usize) -> bool {
@@ -51,20 +53,22 @@ impl<T> Tile<'_, T> {
 }
 
 /// The tile's pointers have to hold all that it names, and the processor has to have the kernel's vector.
-pub(super) type Kernel<T> = unsafe fn(&Tile<'_, T>);
+pub(super) type PixelKernel<T> = unsafe fn(&PixelTile<'_, T>);
 
 /// The kernels for one window.
-pub(super) struct Kernels<T> {
+pub(super) struct PixelKernels<T> {
     /// The pixels of a tile.
     pub pixels: usize,
     /// For a tile none of whose taps is on the padding.
-    pub inside: Kernel<T>,
-    pub at_edge: Kernel<T>,
+    pub inside: PixelKernel<T>,
+    pub at_edge: PixelKernel<T>,
 }
 
-/// A tile has eight sums. It is as wide as a cache line where two vectors can make it so.
-pub(super) fn kernels<V: Vector>(window: &Window) -> Kernels<V::Real> {
-    if const { size_of::<V>() == 64 } {
+/// A tile of several pixels has eight sums, and is as wide as a cache line if two vectors can make it so.
+pub(super) fn kernels<V: Vector>(window: &Window) -> PixelKernels<V::Real> {
+    if window.output() < MIN_ROW {
+        kernels_by::<V, General, 1, 4>()
+    } else if const { size_of::<V>() == 64 } {
         kernels_for_window::<V, 8, 1>(window)
     } else {
         kernels_for_window::<V, 4, 2>(window)
@@ -73,7 +77,7 @@ pub(super) fn kernels<V: Vector>(window: &Window) -> Kernels<V::Real> {
 
 fn kernels_for_window<V: Vector, const P: usize, const N: usize>(
     window: &Window,
-) -> Kernels<V::Real> {
+) -> PixelKernels<V::Real> {
     match *window {
         Window { size: 3, stride: 1, dilation: 1, .. } => kernels_by::<V, Fixed<3, 1>, P, N>(),
         Window { size: 3, stride: 2, dilation: 1, .. } => kernels_by::<V, Fixed<3, 2>, P, N>(),
@@ -84,20 +88,24 @@ fn kernels_for_window<V: Vector, const P: usize, const N: usize>(
     }
 }
 
-fn kernels_by<V: Vector, M: RowMethod, const P: usize, const N: usize>() -> Kernels<V::Real> {
-    Kernels { pixels: P, inside: kernel::<V, M, P, N, true>, at_edge: kernel::<V, M, P, N, false> }
+fn kernels_by<V: Vector, M: RowMethod, const P: usize, const N: usize>() -> PixelKernels<V::Real> {
+    PixelKernels {
+        pixels: P,
+        inside: kernel::<V, M, P, N, true>,
+        at_edge: kernel::<V, M, P, N, false>,
+    }
 }
 
 /// A way to go along one row of the window. Each way adds a pixel's taps in their order.
 trait RowMethod {
     /// Adds the row's products to the sums of `P` pixels. `input` is the address of
-    /// [`Tile::first_column`], and `weights` that of the row's first tap. Unless the tile is `INSIDE` the
+    /// [`PixelTile::first_column`], and `weights` that of the row's first tap. Unless the tile is `INSIDE` the
     /// image, each column is checked.
     ///
     /// # Safety
     /// The image and the weights have `N` vectors at each column and tap, and the processor has `V`.
     unsafe fn add<V: Vector, const P: usize, const N: usize, const INSIDE: bool>(
-        tile: &Tile<'_, V::Real>,
+        tile: &PixelTile<'_, V::Real>,
         input: *const V::Real,
         weights: *const V::Real,
         sums: &mut [[V; N]; P],
@@ -110,7 +118,7 @@ struct General;
 impl RowMethod for General {
     #[inline(always)]
     unsafe fn add<V: Vector, const P: usize, const N: usize, const INSIDE: bool>(
-        tile: &Tile<'_, V::Real>,
+        tile: &PixelTile<'_, V::Real>,
         input: *const V::Real,
         weights: *const V::Real,
         sums: &mut [[V; N]; P],
@@ -138,7 +146,7 @@ struct Fixed<const SIZE: usize, const STRIDE: usize>;
 impl<const SIZE: usize, const STRIDE: usize> RowMethod for Fixed<SIZE, STRIDE> {
     #[inline(always)]
     unsafe fn add<V: Vector, const P: usize, const N: usize, const INSIDE: bool>(
-        tile: &Tile<'_, V::Real>,
+        tile: &PixelTile<'_, V::Real>,
         input: *const V::Real,
         weights: *const V::Real,
         sums: &mut [[V; N]; P],
@@ -196,7 +204,7 @@ unsafe fn add_products<V: Vector, const N: usize>(sums: &mut [V; N], a: [V; N], 
 /// # Safety
 /// The pointers hold all that the tile names, and the processor has `V`.
 unsafe fn kernel<V: Vector, M: RowMethod, const P: usize, const N: usize, const INSIDE: bool>(
-    tile: &Tile<'_, V::Real>,
+    tile: &PixelTile<'_, V::Real>,
 ) {
     let wide = N * V::LANES;
     let in_wide_steps = if N > 1 { tile.channels / wide * wide } else { 0 };
@@ -223,7 +231,7 @@ unsafe fn kernel<V: Vector, M: RowMethod, const P: usize, const N: usize, const 
 /// The tile has those channels, its pointers hold all that it names, and the processor has `V`.
 #[inline(always)]
 unsafe fn compute<V: Vector, M: RowMethod, const P: usize, const N: usize, const INSIDE: bool>(
-    tile: &Tile<'_, V::Real>,
+    tile: &PixelTile<'_, V::Real>,
     channel: usize,
 ) {
     let first = tile.first_column.wrapping_mul(tile.pixel_stride).wrapping_add(channel);
