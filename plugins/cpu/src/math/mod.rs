@@ -2,6 +2,7 @@
 
 pub(crate) mod double;
 mod lanes;
+mod log;
 pub(crate) mod single;
 
 #[cfg(test)]

@@ -6,11 +6,14 @@ use stream_executor_sdk::expr::Unary;
 
 use super::double;
 use super::lanes::{Floats, Lanes};
+use super::log::log;
 use crate::machine::Isa;
 use crate::product::MAX_LANES;
 
 /// The vectors that go through a function together.
 const TOGETHER: usize = 4;
+/// ln 2 in two parts, the first so short that its multiples are exact.
+pub(super) const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
 
 /// Evaluates `$body`, compiled for `$isa`, with `$V` as its vector. The body may assume that the
 /// processor has it.
@@ -57,6 +60,17 @@ macro_rules! replace_each {
 
 /// Applies `operation` to each value, if it is one of these functions.
 pub(crate) fn apply(isa: Isa, operation: Unary, values: &mut [f32]) -> bool {
+    if operation == Unary::Log && isa.has_fma() {
+        isa.vectorize(
+            #[inline(always)]
+            || {
+                for value in values {
+                    *value = log(*value);
+                }
+            },
+        );
+        return true;
+    }
     // SAFETY: the processor has the vector of an `Isa`.
     let is_done = unsafe { with_floats!(isa, V => apply_in::<V>(operation, values)) };
     is_done || double::apply(isa, operation, values)
@@ -156,8 +170,6 @@ fn reduce<V: Floats, const N: usize, const TERMS: usize>(
 ) -> Reduced<V, N> {
     // Adding this leaves a number's nearest integer, plus the exponent's bias, in the low bits.
     const ROUNDER: f32 = 12_582_912.0 + 127.0;
-    // ln 2 in two parts, the first so short that its multiples are exact.
-    const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
 
     let exponent = x.polynomial([ROUNDER, LOG2_E]);
     let whole = exponent - ROUNDER;

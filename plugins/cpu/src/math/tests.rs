@@ -84,6 +84,19 @@ fn logarithms_and_sines_of_f32_are_the_nearest_f32_at_every_magnitude() {
 }
 
 #[test]
+fn a_logarithm_of_f32_is_hardly_further_off_than_the_nearest_f32() {
+    let given: Vec<_> = (1..f32::INFINITY.to_bits()).step_by(4099).map(f32::from_bits).collect();
+    for isa in Isa::available() {
+        let mut results = given.clone();
+        single::apply(isa, Log, &mut results);
+        for (&x, found) in given.iter().zip(results) {
+            let unit = f64::from(found.abs().next_up() - found.abs());
+            assert!((f64::from(found) - f64::from(x).ln()).abs() <= 0.55 * unit, "{x}: {found}");
+        }
+    }
+}
+
+#[test]
 fn gelu_is_close_in_absolute_terms() {
     let given: Vec<_> = (-9000..9000).map(|step| step as f32 / 1000.0).collect();
     for isa in Isa::available() {

@@ -6,7 +6,7 @@ use std::ops::Range;
 use stream_executor_sdk::ops::{Indexing, ScatterMode};
 use stream_executor_sdk::{DType, Layout, NativeStream, Plan, Result};
 
-use crate::machine::Machine;
+use crate::machine::{Isa, Machine};
 use crate::memory::{Address, Region, Workspace};
 use crate::number::{Arithmetic, Number, each_with};
 use crate::view::{BLOCK, Line, Transfer, View, Walk, refused_at_planning};
@@ -209,6 +209,30 @@ impl Moves<'_> {
     }
 }
 
+/// Adds each index's offset along an axis of `size` and `stride` to `found`, with vector instructions.
+/// If any index is out of range, it does nothing and gives false.
+fn add_if_in_range<I: Copy + Into<i64>>(
+    isa: Isa,
+    indices: &[I],
+    size: i64,
+    stride: usize,
+    found: &mut [usize],
+) -> bool {
+    isa.vectorize(
+        #[inline(always)]
+        || {
+            let indices = indices.iter().map(|&index| index.into());
+            let are_in_range = indices.clone().fold(true, |all, it| all & (0..size).contains(&it));
+            if are_in_range {
+                for (found, index) in found.iter_mut().zip(indices) {
+                    *found = found.saturating_add(index as usize * stride);
+                }
+            }
+            are_in_range
+        },
+    )
+}
+
 impl<T: Number> IndexingPlan<T> {
     /// Adds to each of `found` the offset in the table that one row's coordinates give. A scatter's
     /// row is [`SKIPPED`] if one of them is out of range.
@@ -228,6 +252,13 @@ impl<T: Number> IndexingPlan<T> {
             let table_stride = self.table.strides[axis];
             let wrap = if op.from_end { size } else { 0 };
             let indices = indices.wrapping_add(coordinate * op.coordinate_stride);
+            if stride == 1 {
+                // SAFETY: each row has a coordinate for each indexed axis, and these are neighbours.
+                let indices = unsafe { std::slice::from_raw_parts(indices, found.len()) };
+                if add_if_in_range(self.machine.isa, indices, size, table_stride, found) {
+                    continue;
+                }
+            }
             for (row, found) in found.iter_mut().enumerate() {
                 // SAFETY: each row has a coordinate for each indexed axis.
                 let mut index: i64 = unsafe { indices.add(row * stride).read() }.into();
