@@ -24,6 +24,7 @@ use std::hint::black_box;
 use std::iter::Sum;
 use std::ops::{Add, Div, Mul, Neg, Sub};
 
+use bytemuck::Pod;
 use stream_executor_sdk::expr::{Binary, Unary};
 use stream_executor_sdk::{DType, Error, Result};
 
@@ -60,7 +61,7 @@ pub(crate) fn unsupported_type(dtype: DType) -> Error {
 }
 
 /// `f32`, `f64`, `i64` or `u64`. Conversions are Rust's `as`, which is what the program format asks for.
-pub(crate) trait Number: Copy + Default + PartialOrd + Send + Sync + 'static {
+pub(crate) trait Number: Pod + Default + PartialOrd + Send + Sync {
     const DTYPE: DType;
     const ZERO: Self;
     const ONE: Self;

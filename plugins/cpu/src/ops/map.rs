@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::slice;
 
+use bytemuck::Pod;
 use stream_executor_sdk::expr::{Binary, Expr, Step, TypedStep};
 use stream_executor_sdk::ops::Map;
 use stream_executor_sdk::{DType, Layout, NativeStream, Plan, Result};
@@ -104,6 +105,8 @@ pub(super) struct MapPlan {
     instructions: Vec<Instruction>,
     inputs: Vec<View>,
     out: View,
+    /// Whether `out` is dense and has the type of every value, so that it can hold the bottom one.
+    out_fits_values: bool,
     /// How many elements pass between steps along each axis of `out`.
     periods: Vec<usize>,
     stack: Region<[u64; SLOT]>,
@@ -127,7 +130,10 @@ pub(super) fn plan(
             _ => {}
         }
     }
+    let has_type_of_out =
+        |step: &TypedStep| matches!(*step, TypedStep::Compute(_, dtype) if dtype == op.out.dtype);
     Ok(MapPlan {
+        out_fits_values: op.out.is_dense() && op.typed.steps().iter().all(has_type_of_out),
         machine,
         instructions: instructions(op.typed.steps()),
         inputs: op.inputs.iter().map(|input| View::new(input)).collect(),
@@ -140,11 +146,29 @@ pub(super) fn plan(
     })
 }
 
-/// The first `len` numbers of a value.
+/// The first `len` numbers of a value, whose memory is made of `E`.
 #[inline(always)]
-fn numbers<T: Number>(slot: &mut [u64; SLOT], len: usize) -> &mut [T] {
-    // SAFETY: a `Number` is no larger than a `u64`, and is valid for any bits.
-    unsafe { &mut slice::from_raw_parts_mut(slot.as_mut_ptr().cast(), SLOT)[..len] }
+fn numbers<T: Number, E: Pod>(value: &mut [E], len: usize) -> &mut [T] {
+    &mut bytemuck::cast_slice_mut(value)[..len]
+}
+
+/// The values of one block.
+struct Stack<'a> {
+    /// The bottom value, which ends as the result. It lies in a slot, or in `out` itself.
+    bottom: &'a mut [u8],
+    above: &'a mut [[u64; SLOT]],
+}
+
+impl Stack<'_> {
+    /// The value at `height`, and the slots above it.
+    #[inline(always)]
+    fn split_at(&mut self, height: usize) -> (&mut [u8], &mut [[u64; SLOT]]) {
+        let (up_to, above) = self.above.split_at_mut(height);
+        match up_to.last_mut() {
+            Some(slot) => (bytemuck::cast_slice_mut(slot), above),
+            None => (self.bottom, above),
+        }
+    }
 }
 
 /// Fills `values` with the indices, from element `first` on, along an axis of `size` whose index
@@ -184,36 +208,37 @@ impl MapPlan {
     /// # Safety
     /// The inputs lie at `inputs`.
     #[inline(always)]
-    unsafe fn evaluate(&self, inputs: &[Address], block: Block, stack: &mut [[u64; SLOT]]) {
+    unsafe fn evaluate(&self, inputs: &[Address], block: Block, stack: &mut Stack<'_>) {
         let mut height = 0;
         for &instruction in &self.instructions {
             match instruction {
                 Instruction::Apply { operation, right, dtype } => {
-                    let slots = &mut stack[height - 1..];
+                    let (left, above) = stack.split_at(height - 1);
                     // SAFETY: the inputs lie at `inputs`.
-                    with_number!(dtype, T => unsafe { self.apply::<T>(operation, right, inputs, block, slots) });
+                    with_number!(dtype, T => unsafe { self.apply::<T>(operation, right, inputs, block, left, &mut above[0]) });
                 }
                 Instruction::Step(TypedStep::Compute(step, dtype)) => {
                     height -= step.operands();
-                    let slots = &mut stack[height..];
+                    let (top, above) = stack.split_at(height);
                     // SAFETY: the inputs lie at `inputs`.
-                    with_number!(dtype, T => unsafe { self.compute::<T>(step, inputs, block, slots) });
+                    with_number!(dtype, T => unsafe { self.compute::<T>(step, inputs, block, top, above) });
                     height += 1;
                 }
                 Instruction::Step(TypedStep::Convert { from, to }) => {
-                    let [top, spare, ..] = &mut stack[height - 1..] else { continue };
-                    spare[..block.len].copy_from_slice(&top[..block.len]);
+                    let (top, above) = stack.split_at(height - 1);
+                    let spare = &mut above[0];
+                    spare[..block.len].copy_from_slice(numbers(top, block.len));
                     let start = Address::new(spare.as_mut_ptr().cast());
                     let source = Line { start, dtype: from, step: 1 };
                     let isa = self.machine.isa;
                     // SAFETY: the spare value holds a block of the type `from`.
-                    with_number!(to, T => unsafe { source.read(isa, numbers::<T>(top, block.len)) });
+                    with_number!(to, T => unsafe { source.read(isa, numbers::<T, _>(top, block.len)) });
                 }
             }
         }
     }
 
-    /// Does an [`Instruction::Apply`] to the first of `slots`. The second is spare.
+    /// Does an [`Instruction::Apply`] to the value `left`.
     ///
     /// # Safety
     /// The inputs lie at `inputs`.
@@ -224,12 +249,12 @@ impl MapPlan {
         right: RightOperand,
         inputs: &[Address],
         Block { first, len }: Block,
-        slots: &mut [[u64; SLOT]],
+        left: &mut [u8],
+        spare: &mut [u64; SLOT],
     ) {
         let isa = self.machine.isa;
-        let [left, spare, ..] = slots else { return };
-        let left = numbers::<T>(left, len);
-        let spare = numbers::<T>(spare, len);
+        let left = numbers::<T, _>(left, len);
+        let spare = numbers::<T, _>(spare, len);
         let number = match right {
             RightOperand::Real(value) => T::from_f64(value),
             RightOperand::Integer(value) => T::from_i64(value),
@@ -252,7 +277,7 @@ impl MapPlan {
         }
     }
 
-    /// Does one step, whose operands are the first of `slots` and whose result replaces the first.
+    /// Does one step, whose operands are `top` and the values above it, and whose result replaces `top`.
     ///
     /// # Safety
     /// The inputs lie at `inputs`.
@@ -262,11 +287,12 @@ impl MapPlan {
         step: Step,
         inputs: &[Address],
         Block { first, len }: Block,
-        slots: &mut [[u64; SLOT]],
+        top: &mut [u8],
+        above: &mut [[u64; SLOT]],
     ) {
-        let [top, second, above @ ..] = slots else { return };
-        let top = numbers::<T>(top, len);
-        let second = numbers::<T>(second, len);
+        let [second, above @ ..] = above else { return };
+        let top = numbers::<T, _>(top, len);
+        let second = numbers::<T, _>(second, len);
         match step {
             Step::Real(value) => top.fill(T::from_f64(value)),
             Step::Integer(value) => top.fill(T::from_i64(value)),
@@ -281,7 +307,7 @@ impl MapPlan {
             Step::Unary(operation) => _ = unary(self.machine.isa, operation, top),
             Step::Binary(operation) => _ = binary(self.machine.isa, operation, top, second),
             Step::Select => {
-                let choices = second.iter().zip(&*numbers::<T>(&mut above[0], len));
+                let choices = second.iter().zip(&*numbers::<T, _>(&mut above[0], len));
                 for (condition, (&a, &b)) in top.iter_mut().zip(choices) {
                     *condition = if *condition != T::ZERO { a } else { b };
                 }
@@ -294,6 +320,8 @@ impl MapPlan {
 pub(super) struct Launch {
     inputs: [Address; Expr::MAX_INPUTS],
     pub out: Address,
+    /// Whether the bottom value lies in `out`. That saves a copy, and lets reads and writes of memory overlap.
+    computes_in_out: bool,
     workspace: Address,
 }
 
@@ -304,26 +332,42 @@ impl MapPlan {
         for (address, input) in inputs.iter_mut().zip(&self.op.inputs) {
             *address = Address::of(input, arguments);
         }
-        Launch { inputs, out, workspace: Address::workspace(arguments) }
+        let is_in_place =
+            inputs[..self.op.inputs.len()].iter().any(|input| input.get::<u8>() == out.get());
+        let computes_in_out = self.out_fits_values && !is_in_place;
+        Launch { inputs, out, computes_in_out, workspace: Address::workspace(arguments) }
     }
 
-    /// Computes some positions of `out`. Each block is read before it is written.
+    /// Computes some positions of `out`. In place, each block is read before it is written.
     ///
     /// # Safety
     /// The addresses are those of a launch. No other thread is `worker`, or has these positions.
     pub unsafe fn run(&self, launch: &Launch, positions: Range<usize>, worker: usize) {
         let isa = self.machine.isa;
-        // SAFETY: the inputs and `out` have these positions, and only this worker uses its stack.
+        // SAFETY: the inputs and `out` have these positions, and only this worker uses its stack. `out` is
+        // borrowed only if it is dense and is none of the inputs.
         isa.vectorize(
             #[inline(always)]
             || unsafe {
-                let stack = self.stack.slice(launch.workspace, worker);
+                let [slot, above @ ..] = self.stack.slice(launch.workspace, worker) else { return };
                 for first in positions.clone().step_by(BLOCK) {
                     let len = BLOCK.min(positions.end - first);
-                    self.evaluate(&launch.inputs, Block { first, len }, stack);
-                    with_number!(self.op.typed.result(), T => {
-                        self.out.write(isa, launch.out, first, numbers::<T>(&mut stack[0], len))
-                    });
+                    let bottom = if launch.computes_in_out {
+                        let start = self.out.at(launch.out, first);
+                        slice::from_raw_parts_mut(start.get(), len * self.out.dtype.size())
+                    } else {
+                        bytemuck::cast_slice_mut(slot)
+                    };
+                    self.evaluate(
+                        &launch.inputs,
+                        Block { first, len },
+                        &mut Stack { bottom, above },
+                    );
+                    if !launch.computes_in_out {
+                        with_number!(self.op.typed.result(), T => {
+                            self.out.write(isa, launch.out, first, numbers::<T, _>(slot, len))
+                        });
+                    }
                 }
             },
         );
