@@ -168,7 +168,10 @@ def test_branches_and_every_kind_of_attribute_are_taken(device, tmp_path):
     passes_captured_values = int(onnxruntime.__version__.split(".")[1]) >= 27
     for flag in (True, False):
         ops = launches(model, {"x": random(2, 1, 3), "flag": np.array(flag)}, device, tmp_path)
-        assert ops == ["ours"] if passes_captured_values else "If" in ops
+        if passes_captured_values:
+            assert ops == ["ours"]
+        else:
+            assert "If" in ops
 
 
 def test_options_choose_the_precision_and_a_wrong_one_is_named(device):

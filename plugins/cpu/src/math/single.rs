@@ -1,4 +1,5 @@
-//! The functions of `f32`. Those of neural networks are computed in `f32`, and the rest in `f64`.
+//! The functions of `f32`. Those of neural networks are computed in `f32`, and so is `log` where there is a
+//! fused multiply-add. The rest are computed in `f64`.
 
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E, SQRT_2};
 

@@ -74,7 +74,7 @@ fn each_function_of_f64_is_within_a_few_units_of_the_last_place() {
 }
 
 #[test]
-fn logarithms_and_sines_of_f32_are_the_nearest_f32_at_every_magnitude() {
+fn logarithms_and_sines_of_f32_lose_no_accuracy_at_any_magnitude() {
     let powers_of_two = (-149..128).map(|power| 2.0_f64.powi(power));
     for arguments in [powers_of_two.collect::<Vec<_>>(), magnitudes(-11..80).collect()] {
         for (operation, exact) in [(Log, f64::ln as Exact), (Sin, f64::sin), (Cos, f64::cos)] {

@@ -17,6 +17,8 @@ type Offsets = [usize; 3];
 /// The indices that are looked up before any of their elements is moved. The processor can then
 /// wait for many scattered elements at once.
 const LOOKUPS: usize = 256;
+/// Fewer indices than this are looked up more quickly one by one.
+const MIN_VECTOR_LOOKUPS: usize = 32;
 /// The longest run of elements with one index that tasks do not split.
 const MAX_ROW: usize = 64;
 /// The offset of an update whose index is out of range.
@@ -252,7 +254,7 @@ impl<T: Number> IndexingPlan<T> {
             let table_stride = self.table.strides[axis];
             let wrap = if op.from_end { size } else { 0 };
             let indices = indices.wrapping_add(coordinate * op.coordinate_stride);
-            if stride == 1 {
+            if stride == 1 && found.len() >= MIN_VECTOR_LOOKUPS {
                 // SAFETY: each row has a coordinate for each indexed axis, and these are neighbours.
                 let indices = unsafe { std::slice::from_raw_parts(indices, found.len()) };
                 if add_if_in_range(self.machine.isa, indices, size, table_stride, found) {

@@ -320,7 +320,7 @@ impl MapPlan {
 pub(super) struct Launch {
     inputs: [Address; Expr::MAX_INPUTS],
     pub out: Address,
-    /// Whether the bottom value lies in `out`. That saves a copy, and lets reads and writes of memory overlap.
+    /// Whether the bottom value lies in `out`. That saves a copy of each block.
     computes_in_out: bool,
     workspace: Address,
 }
@@ -345,7 +345,8 @@ impl MapPlan {
     pub unsafe fn run(&self, launch: &Launch, positions: Range<usize>, worker: usize) {
         let isa = self.machine.isa;
         // SAFETY: the inputs and `out` have these positions, and only this worker uses its stack. `out` is
-        // borrowed only if it is dense and is none of the inputs.
+        // borrowed only if it is dense and is none of the inputs. An input that does not start where
+        // `out` does shares no element with it.
         isa.vectorize(
             #[inline(always)]
             || unsafe {

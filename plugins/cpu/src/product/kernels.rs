@@ -49,7 +49,8 @@ impl<T: Tiled> Kernels<T> {
         let widest = self.table.len();
         // Three vectors are as fast as four. Where only they divide the columns, they save a pass over
         // the rows for a narrow last panel.
-        let prefers_three = widest > 3 && vectors.is_multiple_of(3) && vectors % widest != 0;
+        let prefers_three =
+            widest > 3 && vectors.is_multiple_of(3) && !vectors.is_multiple_of(widest);
         self.lanes * vectors.min(if prefers_three { 3 } else { widest })
     }
 

@@ -13,8 +13,6 @@ use crate::product::{RegisterEpilogue, Targets, Vector};
 
 /// The most pixels of a tile, with any instruction set.
 pub(super) const MAX_PIXELS: usize = 8;
-/// An output row of fewer pixels gets tiles of one, since most of a longer tile would be discarded.
-const MIN_ROW: usize = 4;
 
 /// A row of a window that is not on the padding above or below the image.
 #[derive(Clone, Copy)]
@@ -66,12 +64,17 @@ pub(super) struct PixelKernels<T> {
 
 /// A tile of several pixels has eight sums, and is as wide as a cache line if two vectors can make it so.
 pub(super) fn kernels<V: Vector>(window: &Window) -> PixelKernels<V::Real> {
-    if window.output() < MIN_ROW {
-        kernels_by::<V, General, 1, 4>()
-    } else if const { size_of::<V>() == 64 } {
-        kernels_for_window::<V, 8, 1>(window)
-    } else {
-        kernels_for_window::<V, 4, 2>(window)
+    match window.output() {
+        // In a short row, most of a longer tile would be discarded.
+        1 => kernels_by::<V, General, 1, 4>(),
+        2..=4 => kernels_by::<V, General, 4, 2>(),
+        _ => {
+            if const { size_of::<V>() == 64 } {
+                kernels_for_window::<V, 8, 1>(window)
+            } else {
+                kernels_for_window::<V, 4, 2>(window)
+            }
+        }
     }
 }
 
