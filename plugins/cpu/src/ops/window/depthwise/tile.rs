@@ -64,7 +64,7 @@ pub(super) struct PixelKernels<T> {
 
 /// A tile of several pixels has eight sums, and is as wide as a cache line if two vectors can make it so.
 pub(super) fn kernels<V: Vector>(window: &Window) -> PixelKernels<V::Real> {
-    // Each kernel is slow to compile, so only `f32` in AVX2 and AVX-512 has more than this one.
+    // To keep the code small, only `f32` in AVX2 and AVX-512 has more than this one.
     let general = kernels_by::<V, General, 4, 2>();
     if const { size_of::<V::Real>() != 4 || size_of::<V>() < 32 } {
         return general;
