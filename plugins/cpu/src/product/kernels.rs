@@ -54,15 +54,20 @@ impl<T: Tiled> Kernels<T> {
         self.lanes * vectors.min(if prefers_three { 3 } else { widest })
     }
 
+    /// The index of the last vector in a row of `columns`, by which a tile's kernel is chosen.
+    #[inline(always)]
+    pub fn last_vector(&self, columns: usize) -> usize {
+        // The lanes are a power of two, and a division would be a large share of a shallow tile.
+        (columns - 1) >> self.lanes.trailing_zeros()
+    }
+
     /// # Safety
     /// The pointers hold all that the tile names, with its columns rounded up to whole vectors.
     #[inline(always)]
     pub unsafe fn run(&self, tile: &Tile<'_, T>) {
-        // The lanes are a power of two, and a division would be a large share of a shallow tile.
-        let last_vector = (tile.b.columns - 1) >> self.lanes.trailing_zeros();
         // SAFETY: the tile's pointers hold all that it names. The table is that of an `Isa`, which
         // the processor has.
-        unsafe { self.table[last_vector][tile.a.len() - 1](tile) }
+        unsafe { self.table[self.last_vector(tile.b.columns)][tile.a.len() - 1](tile) }
     }
 
     /// [`Self::run`] for each tile of the `rows` of `a`, which like those of `sums` are evenly

@@ -269,7 +269,7 @@ impl<T: Tiled> Product<T> {
                         finish: fused.as_ref().filter(|_| is_last).map(|fused| (fused, targets)),
                     };
                     match &self.widening {
-                        Some(kernels) => kernels[b.columns.div_ceil(self.kernels.lanes) - 1](&tile),
+                        Some(kernels) => kernels[self.kernels.last_vector(b.columns)](&tile),
                         None => self.kernels.run(&tile),
                     }
                     if !is_last {

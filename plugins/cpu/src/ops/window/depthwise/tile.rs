@@ -64,22 +64,18 @@ pub(super) struct PixelKernels<T> {
 
 /// A tile of several pixels has eight sums, and is as wide as a cache line if two vectors can make it so.
 pub(super) fn kernels<V: Vector>(window: &Window) -> PixelKernels<V::Real> {
-    // To keep the code small, only `f32` in AVX2 and AVX-512 has more than this one.
-    let general = kernels_by::<V, General, 4, 2>();
-    if const { size_of::<V::Real>() != 4 || size_of::<V>() < 32 } {
-        return general;
+    // In a short row, most of a longer tile would be discarded.
+    if window.output() == 1 {
+        return kernels_by::<V, General, 1, 4>();
     }
-    match window.output() {
-        // In a short row, most of a longer tile would be discarded.
-        1 => kernels_by::<V, General, 1, 4>(),
-        2..=4 => general,
-        _ => {
-            if const { size_of::<V>() == 64 } {
-                kernels_for_window::<V, 8, 1>(window)
-            } else {
-                kernels_for_window::<V, 4, 2>(window)
-            }
-        }
+    // To keep the code small, only `f32` in AVX2 and AVX-512 has kernels for particular windows.
+    if const { size_of::<V::Real>() != 4 || size_of::<V>() < 32 } || window.output() <= 4 {
+        return kernels_by::<V, General, 4, 2>();
+    }
+    if const { size_of::<V>() == 64 } {
+        kernels_for_window::<V, 8, 1>(window)
+    } else {
+        kernels_for_window::<V, 4, 2>(window)
     }
 }
 
