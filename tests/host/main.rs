@@ -38,6 +38,7 @@ mod streams;
 mod stress;
 mod support;
 mod tensors;
+mod transfers;
 mod tuning;
 mod unwritten;
 mod views;

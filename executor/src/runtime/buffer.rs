@@ -171,7 +171,7 @@ impl Buffer {
         self.copy_in(0, bytes)
     }
 
-    fn check_bytes(&self, count: usize) -> Result<()> {
+    pub(super) fn check_bytes(&self, count: usize) -> Result<()> {
         if count == self.bytes() {
             return Ok(());
         }

@@ -13,3 +13,4 @@ pub(crate) mod host_buffer;
 pub(crate) mod order;
 pub(crate) mod stream;
 pub(crate) mod timing;
+mod transfer;

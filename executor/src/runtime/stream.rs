@@ -11,7 +11,7 @@ use stream_executor_sdk as sdk;
 use crate::base::parallel;
 use crate::plugin::RawStream;
 use crate::runtime::order::{Claim, HostFunction, Queue, in_callback};
-use crate::{Buffer, DType, Device, Result};
+use crate::{Buffer, DType, Device, HostBuffer, Result};
 
 /// Work that runs in order, while the host goes on. Any thread may use it.
 ///
@@ -20,6 +20,8 @@ use crate::{Buffer, DType, Device, Result};
 /// later call. Dropping a stream waits for its work.
 pub struct Stream {
     queue: ManuallyDrop<Queue>,
+    /// The pinned memory of [`Self::upload_all`] and [`Self::download_all`], between their calls.
+    pub(super) idle_pinned: Mutex<Vec<HostBuffer<u8>>>,
     device: Device,
     /// The other devices whose memory it has read. They must outlive its work.
     peers: Mutex<Vec<Device>>,
@@ -35,7 +37,12 @@ impl Device {
 impl Stream {
     pub(crate) fn new(device: &Device, queue: Queue) -> Self {
         device.open.streams.fetch_add(1, Relaxed);
-        Self { queue: ManuallyDrop::new(queue), device: device.clone(), peers: Mutex::default() }
+        Self {
+            queue: ManuallyDrop::new(queue),
+            idle_pinned: Mutex::default(),
+            device: device.clone(),
+            peers: Mutex::default(),
+        }
     }
 
     /// The device that it runs on.
@@ -92,7 +99,7 @@ impl Stream {
     }
 
     /// A buffer whose first use has to be a write, since queued work may still use its memory.
-    fn take_memory(&self, dtype: DType, len: usize) -> Result<Buffer> {
+    pub(super) fn take_memory(&self, dtype: DType, len: usize) -> Result<Buffer> {
         let bytes = len.saturating_mul(dtype.size());
         let block = self.device.open.allocate_on(&self.queue, bytes)?;
         Ok(Buffer::within(block, dtype, len, &self.device))

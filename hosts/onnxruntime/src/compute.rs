@@ -3,7 +3,7 @@
 use std::ptr;
 
 use parking_lot::Mutex;
-use stream_executor::{Buffer, Error, Result, Stream};
+use stream_executor::{Buffer, Error, Executable, Result, Stream};
 use stream_executor_onnx::{Dimension, Model, Port, Session, SessionExecutable, Signature};
 
 use crate::api::{self, ComputeTable, Handle, Status, api};
@@ -101,6 +101,34 @@ impl Compiled {
         Ok(signature)
     }
 
+    /// A buffer for each input that `executable` reads: the input's own memory, or a copy.
+    ///
+    /// # Safety
+    /// All work that uses the buffers ends while `inputs` live.
+    unsafe fn on_device(
+        &self,
+        inputs: &[Value<'_>],
+        executable: &Executable,
+    ) -> Result<Vec<(&str, Buffer)>> {
+        let mut buffers = Vec::new();
+        let mut names = Vec::new();
+        let mut elsewhere = Vec::new();
+        for (port, value) in self.model.inputs().iter().zip(inputs) {
+            let name = port.name.as_str();
+            let Some(spec) = executable.reads(name) else { continue };
+            // SAFETY: the caller waits for the work.
+            if let Some(buffer) = unsafe { value.adopt_on(self.stream.device(), spec.dtype) }? {
+                buffers.push((name, buffer));
+            } else {
+                names.push(name);
+                elsewhere.push((spec.dtype, value.bytes()?));
+            }
+        }
+        let arrays: Vec<_> = elsewhere.iter().map(|(dtype, bytes)| (*dtype, &**bytes)).collect();
+        buffers.extend(names.into_iter().zip(self.stream.upload_all(&arrays)?));
+        Ok(buffers)
+    }
+
     /// # Safety
     /// The work that this enqueues ends while `inputs` and the results live.
     unsafe fn enqueue<'c>(
@@ -114,20 +142,8 @@ impl Compiled {
         let SessionExecutable { executable, outputs: names, .. } =
             session.executable(&signature)?;
 
-        let mut read = Vec::new();
-        for (port, value) in self.model.inputs().iter().zip(inputs) {
-            let Some(spec) = executable.reads(&port.name) else { continue };
-            // SAFETY: the caller waits for the work.
-            let buffer = match unsafe { value.adopt_on(device, spec.dtype) }? {
-                Some(buffer) => buffer,
-                None => {
-                    let mut copy = self.stream.allocate(spec.dtype, spec.elements())?;
-                    value.with_bytes(|bytes| copy.write_bytes(bytes))?;
-                    copy
-                }
-            };
-            read.push((port.name.as_str(), buffer));
-        }
+        // SAFETY: the caller waits for the work.
+        let read = unsafe { self.on_device(inputs, executable) }?;
         let mut outputs = Vec::new();
         for (index, name) in names.iter().enumerate() {
             let spec = executable.output(name)?;
@@ -155,11 +171,17 @@ impl Compiled {
         let inputs = inputs.collect::<Result<Vec<_>>>()?;
         let drain = Drain(&self.stream);
         // SAFETY: the tensors outlive this call, which waits for the work: below, or else in `drain`.
-        let outputs = unsafe { self.enqueue(context, &inputs) }?;
-        self.stream.synchronize()?;
+        let mut outputs = unsafe { self.enqueue(context, &inputs) }?;
+        let for_host = outputs
+            .iter_mut()
+            .filter_map(|output| Some((&output.buffer, output.value.host_bytes_mut()?)));
+        self.stream.download_all(&mut for_host.collect::<Vec<_>>())?;
         std::mem::forget(drain);
-        for mut output in outputs.into_iter().filter(|output| !output.is_direct) {
-            output.value.fill_from(&output.buffer)?;
+        for Output { mut value, buffer, is_direct } in outputs {
+            let is_on_another_gpu = !is_direct && !value.is_on_host();
+            if is_on_another_gpu {
+                value.fill_from(&buffer)?;
+            }
         }
         Ok(())
     }

@@ -1,5 +1,6 @@
 //! A tensor that ONNX Runtime owns.
 
+use std::borrow::Cow;
 use std::marker::PhantomData;
 use std::slice;
 
@@ -82,30 +83,44 @@ impl Value<'_> {
         }
     }
 
-    /// Calls `read` with its bytes, which are copied to the host if they are not there.
-    pub fn with_bytes<T>(&self, read: impl FnOnce(&[u8]) -> Result<T>) -> Result<T> {
+    /// Its bytes, which are copied to the host if they are not there.
+    pub fn bytes(&self) -> Result<Cow<'_, [u8]>> {
         // SAFETY: `to_vec` waits for its copy.
         match unsafe { self.adopt(DType::U8) }? {
-            Some(buffer) => read(&buffer.to_vec()?),
+            Some(buffer) => Ok(Cow::Owned(buffer.to_vec()?)),
             // SAFETY: the host has this many bytes there.
-            None => read(unsafe { api::items(self.data.cast(), self.bytes) }),
+            None => Ok(Cow::Borrowed(unsafe { api::items(self.data.cast(), self.bytes) })),
         }
     }
 
     pub fn to_tensor(&self, dtype: DType, shape: &[usize]) -> Result<Tensor> {
-        self.with_bytes(|bytes| Tensor::from_bytes(dtype, shape, bytes.to_vec()))
+        Tensor::from_bytes(dtype, shape, self.bytes()?.into_owned())
+    }
+
+    pub fn is_on_host(&self) -> bool {
+        matches!(self.place, Place::Host)
+    }
+
+    /// Its bytes, if they are on the host.
+    pub fn host_bytes_mut(&mut self) -> Option<&mut [u8]> {
+        match self.place {
+            Place::Gpu(_) => None,
+            Place::Host if self.bytes == 0 => Some(&mut []),
+            // SAFETY: the host has this many bytes there, which only we use now.
+            Place::Host => Some(unsafe { slice::from_raw_parts_mut(self.data.cast(), self.bytes) }),
+        }
     }
 
     /// Copies `source`, which is on any device, into it, and waits for that.
     pub fn fill_from(&mut self, source: &Buffer) -> Result<()> {
-        // SAFETY: `write_bytes` waits for its copy.
-        match unsafe { self.adopt(DType::U8) }? {
-            Some(mut own) => own.write_bytes(&source.to_tensor([source.len()])?.bytes()?),
-            None if self.bytes == 0 => Ok(()),
-            // SAFETY: the host has this many bytes there, which only we use now.
-            None => source
-                .read_bytes(unsafe { slice::from_raw_parts_mut(self.data.cast(), self.bytes) }),
+        if let Some(bytes) = self.host_bytes_mut() {
+            return source.read_bytes(bytes);
         }
+        // SAFETY: `write_bytes` waits for its copy.
+        if let Some(mut own) = unsafe { self.adopt(DType::U8) }? {
+            own.write_bytes(&source.to_tensor([source.len()])?.bytes()?)?;
+        }
+        Ok(())
     }
 
     /// Copies a tensor of the same size into it, and waits for that. One of the two is on a GPU.
@@ -126,7 +141,7 @@ impl Value<'_> {
                 stream.synchronize()
             }
             (_, _, Some(theirs)) => self.fill_from(&theirs),
-            (_, Some(mut own), None) => source.with_bytes(|bytes| own.write_bytes(bytes)),
+            (_, Some(mut own), None) => own.write_bytes(&source.bytes()?),
             (_, None, None) => Err(Error::argument("a copy", "has neither of its ends on a GPU")),
         }
     }

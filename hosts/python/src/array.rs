@@ -100,29 +100,46 @@ impl Array {
         })
     }
 
-    pub fn is_on_host(&self) -> bool {
-        matches!(self.memory, Memory::Host(_))
+    /// Its bytes, if they are on the host.
+    pub fn host_bytes(&self) -> Option<&[u8]> {
+        match &self.memory {
+            Memory::Device(_) => None,
+            Memory::Host(bytes) if bytes.len_bytes() == 0 => Some(&[]),
+            Memory::Host(bytes) => {
+                // SAFETY: the view is contiguous and keeps its array alive. As for any extension that
+                // releases the GIL, the caller does not write an array while it is being read.
+                Some(unsafe { slice::from_raw_parts(bytes.buf_ptr().cast(), bytes.len_bytes()) })
+            }
+        }
     }
 
-    fn host_bytes(bytes: &PyBuffer<u8>) -> &[u8] {
-        if bytes.len_bytes() == 0 {
-            return &[];
+    /// Like [`Self::host_bytes`], to be written.
+    ///
+    /// # Safety
+    /// Nothing else uses the array while the result lives.
+    #[expect(clippy::mut_from_ref, reason = "Python shares every object")]
+    pub unsafe fn host_bytes_mut(&self) -> Result<Option<&mut [u8]>> {
+        match &self.memory {
+            Memory::Device(_) => Ok(None),
+            Memory::Host(bytes) if bytes.readonly() => {
+                Err(Error::argument("the array", "is read-only"))
+            }
+            Memory::Host(bytes) if bytes.len_bytes() == 0 => Ok(Some(&mut [])),
+            // SAFETY: the view is contiguous and writable, and keeps its array alive.
+            Memory::Host(bytes) => Ok(Some(unsafe {
+                slice::from_raw_parts_mut(bytes.buf_ptr().cast(), bytes.len_bytes())
+            })),
         }
-        // SAFETY: the view is contiguous and keeps its array alive. As for any extension that releases
-        // the GIL, the caller does not write an array while it is being read.
-        unsafe { slice::from_raw_parts(bytes.buf_ptr().cast(), bytes.len_bytes()) }
     }
 
     /// Its elements in order, on the queue's device. They are copied only if they are not so already.
     pub fn to_dense(&self, queue: &Queue) -> Result<Buffer> {
-        let source = match &self.memory {
-            Memory::Device(buffer) => buffer.lock().slice(..)?,
-            Memory::Host(bytes) => {
-                let mut copy = queue.stream.allocate(self.layout.dtype, self.layout.len())?;
-                copy.write_bytes(Self::host_bytes(bytes))?;
-                return Ok(copy);
-            }
-        };
+        if let Some(bytes) = self.host_bytes() {
+            let mut copy = queue.stream.allocate(self.layout.dtype, self.layout.len())?;
+            copy.write_bytes(bytes)?;
+            return Ok(copy);
+        }
+        let source = self.buffer()?.lock().slice(..)?;
         if self.layout.is_dense() || self.layout.is_empty() {
             return Ok(source);
         }
@@ -132,35 +149,19 @@ impl Array {
     /// A copy on the host. One from a device waits for the work on `queue`.
     pub fn to_tensor(&self, queue: &Queue) -> Result<Tensor> {
         let shape = &*self.layout.shape;
-        let Memory::Host(bytes) = &self.memory else {
+        let Some(bytes) = self.host_bytes() else {
             let dense = self.to_dense(queue)?;
             queue.stream.synchronize()?;
             return dense.to_tensor(shape);
         };
-        Tensor::from_bytes(self.layout.dtype, shape, Self::host_bytes(bytes).to_vec())
+        Tensor::from_bytes(self.layout.dtype, shape, bytes.to_vec())
     }
 
-    /// The buffer that an execution writes for it: its own, or one for [`Self::receive`].
+    /// The buffer that an execution writes for it: its own, or one to copy to the host.
     pub fn target(&self, stream: &Stream) -> Result<Buffer> {
         match &self.memory {
             Memory::Device(buffer) => buffer.lock().slice_mut(..),
             Memory::Host(_) => stream.allocate(self.layout.dtype, self.layout.len()),
-        }
-    }
-
-    /// If it is on the host, waits for `source` and copies that into it.
-    pub fn receive(&self, source: &Buffer) -> Result<()> {
-        match &self.memory {
-            Memory::Device(_) => Ok(()),
-            Memory::Host(bytes) if bytes.readonly() => {
-                Err(Error::argument("the array", "is read-only"))
-            }
-            Memory::Host(bytes) if bytes.len_bytes() == 0 => source.read_bytes(&mut []),
-            // SAFETY: the view is contiguous and writable, and keeps its array alive. The Python half has
-            // just made that array, so nothing else uses it.
-            Memory::Host(bytes) => source.read_bytes(unsafe {
-                slice::from_raw_parts_mut(bytes.buf_ptr().cast(), bytes.len_bytes())
-            }),
         }
     }
 
@@ -190,7 +191,11 @@ impl Array {
     }
 
     fn _copy_into(&self, py: Python<'_>, host: &Self) -> PyResult<()> {
-        detached(py, || host.receive(&self.buffer()?.lock()))
+        detached(py, || {
+            // SAFETY: the Python half has just made that array.
+            let bytes = unsafe { host.host_bytes_mut() }?;
+            self.buffer()?.lock().read_bytes(bytes.unwrap_or_default())
+        })
     }
 
     /// The length of each axis.

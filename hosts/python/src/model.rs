@@ -172,9 +172,17 @@ fn enqueue(
     outputs: &[Py<Array>],
 ) -> Result<Vec<Buffer>> {
     let mut read = Vec::new();
+    let mut host_names = Vec::new();
+    let mut host_arrays = Vec::new();
     for (&name, array) in inputs.iter().filter(|(name, _)| executable.reads(name).is_some()) {
-        read.push((name, array.to_dense(queue)?));
+        if let Some(bytes) = array.host_bytes() {
+            host_names.push(name);
+            host_arrays.push((array.layout.dtype, bytes));
+        } else {
+            read.push((name, array.to_dense(queue)?));
+        }
     }
+    read.extend(host_names.into_iter().zip(queue.stream.upload_all(&host_arrays)?));
     let mut targets =
         outputs.iter().map(|it| it.get().target(&queue.stream)).collect::<Result<Vec<_>>>()?;
     let reads: Vec<_> = read.iter().map(|(name, buffer)| (*name, buffer)).collect();
@@ -271,11 +279,15 @@ impl Model {
             let inputs = inputs_of(&inputs);
             let targets = self
                 .with_ready(&inputs, &queue, |ready| enqueue(ready, &queue, &inputs, &outputs))?;
-            if outputs.iter().any(|output| output.get().is_on_host()) {
-                queue.stream.synchronize()?;
-            }
+            let mut for_host = Vec::new();
             for (output, target) in outputs.iter().zip(&targets) {
-                output.get().receive(target)?;
+                // SAFETY: the Python half has just made each output, and gives it once.
+                if let Some(bytes) = unsafe { output.get().host_bytes_mut() }? {
+                    for_host.push((target, bytes));
+                }
+            }
+            if !for_host.is_empty() {
+                queue.stream.download_all(&mut for_host)?;
             }
             Ok(())
         })
