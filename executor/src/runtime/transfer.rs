@@ -8,10 +8,10 @@ use std::ops::Range;
 use stream_executor_sdk::{ALIGNMENT, Direction};
 
 use crate::runtime::dlpack;
-use crate::runtime::order::Claim;
+use crate::runtime::order::{Claim, refuse_misuse};
 use crate::{Buffer, DType, Error, HostBuffer, Result, Stream};
 
-/// Arrays that are larger together go one by one, and the vendor overlaps its staging with the copy.
+/// Above this total, each array is copied on its own, and the vendor stages it in pieces.
 const MAX_PACKED_BYTES: usize = 4 << 20;
 /// The least pinned memory that is made. Each size is a power of two, so it is seldom made again.
 const MIN_PINNED_BYTES: usize = 64 << 10;
@@ -35,15 +35,16 @@ impl Packing {
 }
 
 impl Stream {
-    /// A read-only buffer with a copy of each array, which is given as its type and its bytes.
+    /// Copies each array, a type and its bytes, to the device. Gives a read-only buffer for each.
     ///
-    /// It is the quickest way to bring a run its inputs. The host may wait for an earlier call's
-    /// copy on this stream.
+    /// It is the quickest way to bring a run its inputs. The host may wait for the stream's earlier
+    /// work.
     pub fn upload_all(&self, arrays: &[(DType, &[u8])]) -> Result<Vec<Buffer>> {
-        for (dtype, bytes) in arrays {
+        refuse_misuse()?;
+        for (index, (dtype, bytes)) in arrays.iter().enumerate() {
             if !bytes.len().is_multiple_of(dtype.size()) {
-                let reason = format!("has {} bytes, which are no whole {dtype}s", bytes.len());
-                return Err(Error::argument("an array", reason));
+                let reason = format!("has {} bytes; give a whole number of {dtype}", bytes.len());
+                return Err(Error::argument(format!("the array {index}"), reason));
             }
         }
         let packing = Packing::of(arrays.iter().map(|(_, bytes)| bytes.len()));
@@ -75,6 +76,7 @@ impl Stream {
     ///
     /// It is the quickest way to end a run whose outputs the host needs.
     pub fn download_all(&self, arrays: &mut [(&Buffer, &mut [u8])]) -> Result<()> {
+        refuse_misuse()?;
         for (buffer, bytes) in arrays.iter() {
             self.device().check_owns(buffer.device(), || "the buffer".to_owned())?;
             buffer.check_bytes(bytes.len())?;
@@ -122,10 +124,12 @@ impl Stream {
 
     /// Pinned memory of at least `bytes`, which no other call has. A copy from it may be queued.
     fn take_pinned(&self, bytes: usize) -> Result<HostBuffer<u8>> {
-        let idle = self.idle_pinned.lock().pop();
-        match idle {
-            Some(pinned) if pinned.len() >= bytes => Ok(pinned),
-            _ => self.device().host_buffer(bytes.next_power_of_two().max(MIN_PINNED_BYTES)),
+        // Memory that is too small is kept, since freeing it would wait for the whole device.
+        let mut idle = self.idle_pinned.lock();
+        if let Some(index) = idle.iter().position(|pinned| pinned.len() >= bytes) {
+            return Ok(idle.remove(index));
         }
+        drop(idle);
+        self.device().host_buffer(bytes.next_power_of_two().max(MIN_PINNED_BYTES))
     }
 }

@@ -175,6 +175,7 @@ impl Compiled {
         let for_host = outputs
             .iter_mut()
             .filter_map(|output| Some((&output.buffer, output.value.host_bytes_mut()?)));
+        // This is the wait for the work, even if no output is on the host.
         self.stream.download_all(&mut for_host.collect::<Vec<_>>())?;
         std::mem::forget(drain);
         for Output { mut value, buffer, is_direct } in outputs {

@@ -55,15 +55,21 @@ static void run(OrtSession* session) {
 
 int main(int count, char** arguments) {
     if (count != 3) {
+        fprintf(stderr, "usage: host PROVIDER_LIBRARY MODEL\n");
         return 2;
     }
     api = OrtGetApiBase()->GetApi(ORT_API_VERSION);
+    if (api == NULL) {
+        fprintf(stderr, "this ONNX Runtime is older than the header; update it\n");
+        return 1;
+    }
     OrtEnv* env;
     check(api->CreateEnv(ORT_LOGGING_LEVEL_WARNING, "host", &env));
     check(api->RegisterExecutionProviderLibrary(env, NAME, arguments[1]));
 
     OrtSessionOptions* options;
     check(api->CreateSessionOptions(&options));
+    // This makes the test prove that the provider runs every node. An application leaves it out.
     check(api->AddSessionConfigEntry(options, "session.disable_cpu_ep_fallback", "1"));
     const OrtEpDevice* device = best_device(env);
     check(api->SessionOptionsAppendExecutionProvider_V2(options, env, &device, 1, NULL, NULL, 0));

@@ -194,7 +194,8 @@ impl Array {
         detached(py, || {
             // SAFETY: the Python half has just made that array.
             let bytes = unsafe { host.host_bytes_mut() }?;
-            self.buffer()?.lock().read_bytes(bytes.unwrap_or_default())
+            let bytes = bytes.ok_or_else(|| Error::argument("the target", "is not on the host"))?;
+            self.buffer()?.lock().read_bytes(bytes)
         })
     }
 
