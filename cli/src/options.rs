@@ -47,6 +47,9 @@ pub struct Target {
     /// Give the same bits on every run, with no tuning
     #[arg(long, conflicts_with = "tune")]
     deterministic: bool,
+    /// Keep convolutions from Winograd's method, which spreads a NaN or a huge pixel past its windows
+    #[arg(long)]
+    no_winograd: bool,
     /// Merge no thunks; the same as --skip-pass fusion
     #[arg(long)]
     no_fusion: bool,
@@ -63,7 +66,8 @@ pub struct Target {
 
 impl Target {
     pub fn options(&self) -> Options {
-        let options = Options::default().deterministic(self.deterministic);
+        let options =
+            Options::default().deterministic(self.deterministic).winograd(!self.no_winograd);
         let mut options = options.fusion(!self.no_fusion).graphs(!self.no_graphs);
         for &pass in &self.skipped_passes {
             options = options.skip_pass(pass);
@@ -85,6 +89,7 @@ impl Target {
         let tune = self.tune.map(|time| format!("--tune {}", time.as_secs_f64()));
         let switches = [
             self.deterministic.then_some("--deterministic"),
+            self.no_winograd.then_some("--no-winograd"),
             self.no_fusion.then_some("--no-fusion"),
             self.no_graphs.then_some("--no-graphs"),
         ];

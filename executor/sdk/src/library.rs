@@ -69,6 +69,9 @@ pub struct Algorithm {
 }
 
 impl Algorithm {
+    /// Ends the name of a convolution by Winograd's method, which a host may refuse.
+    pub const WINOGRAD_SUFFIX: &str = "+winograd";
+
     /// An algorithm that is only for when no other works.
     pub fn last_resort(name: impl Into<String>) -> Self {
         Self { name: name.into(), is_last_resort: true }

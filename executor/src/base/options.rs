@@ -21,6 +21,7 @@ pub struct Options {
     pub(crate) tuning_budget: Duration,
     pub(crate) is_deterministic: bool,
     pub(crate) borrows_tuning: bool,
+    pub(crate) allows_winograd: bool,
     skipped_passes: Vec<Pass>,
     pub(crate) replays: bool,
     progress: Option<Arc<dyn Fn(Progress) + Send + Sync>>,
@@ -48,6 +49,7 @@ impl Default for Options {
             tuning_budget: Duration::from_secs(30),
             is_deterministic: false,
             borrows_tuning: false,
+            allows_winograd: true,
             skipped_passes: Vec::new(),
             replays: true,
             progress: None,
@@ -77,6 +79,15 @@ impl Options {
     #[must_use]
     pub fn deterministic(self, is_deterministic: bool) -> Self {
         Self { is_deterministic, ..self }
+    }
+
+    /// Whether a convolution may use Winograd's method. It may by default.
+    ///
+    /// The method is faster, but a pixel that is NaN, infinite or far larger than its neighbours
+    /// spoils results whose window does not hold it.
+    #[must_use]
+    pub fn winograd(self, allows_winograd: bool) -> Self {
+        Self { allows_winograd, ..self }
     }
 
     /// Whether a `map` may be merged with the thunk before it. It may by default.
@@ -150,6 +161,7 @@ impl fmt::Debug for Options {
             .field("tuning_budget", &self.tuning_budget)
             .field("deterministic", &self.is_deterministic)
             .field("borrow_tuning", &self.borrows_tuning)
+            .field("winograd", &self.allows_winograd)
             .field("skipped_passes", &self.skipped_passes)
             .field("graphs", &self.replays)
             .finish_non_exhaustive()

@@ -56,11 +56,14 @@ impl Candidates {
 
         let mut staged = descriptor.clone();
         // Vendors disagree on what an empty result means, so they never see one.
-        let algorithms = if writes_nothing {
+        let mut algorithms = if writes_nothing {
             Vec::new()
         } else {
             with_staging(library, &mut staged, |staged| library.raw.algorithms(staged))?
         };
+        if !library.device.options().allows_winograd {
+            algorithms.retain(|algorithm| !algorithm.name.ends_with(Algorithm::WINOGRAD_SUFFIX));
+        }
         Ok(Self { library: library.clone(), descriptor, staged, algorithms, writes_nothing })
     }
 

@@ -27,6 +27,11 @@ impl ProviderOptions {
             let subject = format!("the option {}", quoted(name));
             let invalid =
                 |wanted| Error::argument(&subject, format!("is {}; give {wanted}", quoted(value)));
+            let switch = || match &*value.to_lowercase() {
+                "1" | "true" => Ok(true),
+                "0" | "false" => Ok(false),
+                _ => Err(invalid("1 or 0")),
+            };
             match name {
                 "device" => device = Some(value.clone()),
                 "precision" => session_options = session_options.precision(value.parse()?),
@@ -36,11 +41,8 @@ impl ProviderOptions {
                     device_options =
                         device_options.tuning_budget(budget.ok_or_else(|| invalid("seconds"))?);
                 }
-                "deterministic" => match &*value.to_lowercase() {
-                    "1" | "true" => device_options = device_options.deterministic(true),
-                    "0" | "false" => {}
-                    _ => return Err(invalid("1 or 0")),
-                },
+                "deterministic" => device_options = device_options.deterministic(switch()?),
+                "winograd" => device_options = device_options.winograd(switch()?),
                 "max_shapes" => {
                     session_options =
                         session_options.max_shapes(value.parse().map_err(|_| invalid("a count"))?);
@@ -48,7 +50,8 @@ impl ProviderOptions {
                 // ONNX Runtime's Python package has already chosen a device by it.
                 "device_id" => {}
                 _ => {
-                    let known = "device, precision, tuning_budget, deterministic and max_shapes";
+                    let known =
+                        "device, precision, tuning_budget, deterministic, winograd and max_shapes";
                     return Err(Error::argument(subject, format!("is unknown; there are {known}")));
                 }
             }

@@ -42,6 +42,7 @@ struct Settings {
     precision: String,
     tuning_budget: f64,
     deterministic: bool,
+    winograd: bool,
     max_shapes: usize,
 }
 
@@ -54,6 +55,7 @@ impl Settings {
         let options = Options::default()
             .tuning_budget(budget)
             .deterministic(self.deterministic)
+            .winograd(self.winograd)
             .cancel_when(move || interrupt.is_raised());
         Ok(registry()?.open_for(&self.device, kinds)?.with_options(options))
     }

@@ -99,7 +99,7 @@ vendor_constants! {
         miopenStatusNotImplemented = 6, miopenStatusUnsupportedOp = 8,
         miopenHalf = 0, miopenFloat = 1, miopenBFloat16 = 5,
         miopenTensorNCHW = 0, miopenTensorNHWC = 1, miopenTensorNCDHW = 7, miopenTensorNDHWC = 8,
-        miopenConvolutionAlgoGEMM = 0,
+        miopenConvolutionAlgoGEMM = 0, miopenConvolutionAlgoFFT = 2, miopenConvolutionAlgoWinograd = 3,
         miopenProblemDirectionForward = 0, miopenProblemDirectionBackward = 1,
         miopenProblemDirectionBackwardWeights = 2,
         miopenTensorConvolutionX = 1, miopenTensorConvolutionW = 2, miopenTensorConvolutionY = 3,

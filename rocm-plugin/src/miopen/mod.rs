@@ -58,8 +58,13 @@ impl Solver {
         self.algorithm == miopenConvolutionAlgoGEMM
     }
 
+    /// Whether a NaN or a huge pixel can spoil results whose window does not hold it.
+    fn spreads_pixels(&self) -> bool {
+        [miopenConvolutionAlgoFFT, miopenConvolutionAlgoWinograd].contains(&self.algorithm)
+    }
+
     fn is_good(&self) -> bool {
-        !self.uses_handles_memory() && !NAIVE_SOLVERS.contains(&self.id)
+        !self.uses_handles_memory() && !self.spreads_pixels() && !NAIVE_SOLVERS.contains(&self.id)
     }
 }
 

@@ -100,6 +100,7 @@ def load(
     precision: Literal["model", "f16", "bf16"] = "model",
     tuning_budget: float = 30,
     deterministic: bool = False,
+    winograd: bool = True,
     max_shapes: int = 16,
 ) -> Model:
     """Opens an ONNX model, given as a file or as bytes, or a program's `.json` file.
@@ -111,6 +112,8 @@ def load(
         precision: The type that an `f32` ONNX model is computed in.
         tuning_budget: The seconds to spend on trying algorithms out.
         deterministic: Whether to give the same bits on every run, with no tuning.
+        winograd: Whether convolutions may use Winograd's method, which spreads a NaN or a huge
+            pixel past its windows.
         max_shapes: How many shapes of an ONNX model's inputs to keep the plans of.
     """
     if isinstance(model, bytearray | memoryview):
@@ -142,6 +145,7 @@ def load(
         "precision": precision,
         "tuning_budget": tuning_budget,
         "deterministic": bool(deterministic),
+        "winograd": bool(winograd),
         "max_shapes": max_shapes,
     }
     return Model(_native.Model(model, settings))

@@ -55,8 +55,8 @@ def InferenceSession(
     Args:
         sess_options: An `onnxruntime.SessionOptions`. The provider is added to it.
         device: `auto`, a platform such as `cpu`, or a device such as `rocm:1`.
-        provider_options: `precision`, `tuning_budget`, `deterministic` and `max_shapes`, as for
-            `stream_executor.load`.
+        provider_options: `precision`, `tuning_budget`, `deterministic`, `winograd` and
+            `max_shapes`, as for `stream_executor.load`.
     """
     name = _native.resolve_device(device)
     offered = ep_devices()

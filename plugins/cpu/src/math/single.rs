@@ -103,10 +103,10 @@ unsafe fn apply_in<V: Floats>(operation: Unary, values: &mut [f32]) -> bool {
 /// Replaces each value with `exp(value - shift)`, and gives their sum. No value is above `shift`.
 pub(crate) fn exponentiate(isa: Isa, values: &mut [f32], shift: f32) -> f32 {
     /// A longer sum is added up in parts of this length, which keeps its rounding error small.
-    const PART: usize = 1024;
+    const PART: usize = 512;
     // SAFETY: the processor has the vector of an `Isa`.
     let sum = |part| unsafe { with_floats!(isa, V => exponentiate_in::<V>(part, shift)) };
-    values.chunks_mut(PART).map(sum).sum()
+    values.chunks_mut(PART).map(sum).map(f64::from).sum::<f64>() as f32
 }
 
 /// # Safety

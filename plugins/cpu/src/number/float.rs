@@ -5,7 +5,7 @@ use std::ops::{Div, Neg, Sub};
 use stream_executor_sdk::DType;
 use stream_executor_sdk::expr::{Binary, Unary};
 
-use super::{Number, Real, each, each_with, fold, sum};
+use super::{Number, Real, each, each_with, fold, sum_of};
 use crate::machine::Isa;
 use crate::math::{double, single};
 
@@ -107,6 +107,9 @@ real!(f32, F32, single::apply);
 real!(f64, F64, double::apply);
 
 impl Real for f32 {
+    const DOWNSCALE: f64 = f64::from_bits((1023 - 80) << 52);
+    const LEAST_NORMAL: f64 = Self::MIN_POSITIVE as f64;
+
     fn largest(isa: Isa, values: &[Self]) -> Self {
         single::largest(isa, values)
     }
@@ -117,6 +120,9 @@ impl Real for f32 {
 }
 
 impl Real for f64 {
+    const DOWNSCALE: f64 = f64::from_bits((1023 - 600) << 52);
+    const LEAST_NORMAL: f64 = Self::MIN_POSITIVE;
+
     #[inline(always)]
     fn largest(_: Isa, values: &[Self]) -> Self {
         fold(values, Self::LOWEST, |x| x, Self::max)
@@ -126,6 +132,6 @@ impl Real for f64 {
     fn exponentiate(isa: Isa, values: &mut [Self], shift: Self) -> Self {
         each(values, |x| x - shift);
         double::apply(isa, Unary::Exp, values);
-        sum(values)
+        sum_of(values, |x| x)
     }
 }

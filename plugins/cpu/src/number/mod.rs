@@ -19,6 +19,7 @@ macro_rules! casts {
 
 mod float;
 mod integer;
+mod sums;
 
 use std::hint::black_box;
 use std::iter::Sum;
@@ -27,6 +28,7 @@ use std::ops::{Add, Div, Mul, Neg, Sub};
 use bytemuck::Pod;
 use stream_executor_sdk::expr::{Binary, Unary};
 use stream_executor_sdk::{DType, Error, Result};
+pub(crate) use sums::{PRODUCT_PERIOD, PlainTotals, ProductTotals, move_to_totals, sum_of};
 
 use crate::machine::Isa;
 
@@ -124,6 +126,11 @@ pub(crate) trait Real:
     + Neg<Output = Self>
     + Sum
 {
+    /// A power of two that makes the sum of the squares of any values finite.
+    const DOWNSCALE: f64;
+    /// The least positive number that is not subnormal.
+    const LEAST_NORMAL: f64;
+
     /// The largest value that is not NaN.
     fn largest(isa: Isa, values: &[Self]) -> Self;
     /// Replaces each value with `exp(value - shift)`, and gives their sum. None is above `shift`.
@@ -144,7 +151,7 @@ pub(crate) fn each_with<T: Copy>(left: &mut [T], right: &[T], function: impl Fn(
     }
 }
 
-/// Combines `term` of every value, in an order that vectorizes and that keeps sums accurate.
+/// Combines `term` of every value, in an order that vectorizes.
 #[inline(always)]
 pub(crate) fn fold<T: Copy>(
     values: &[T],
@@ -178,11 +185,6 @@ pub(crate) fn fold<T: Copy>(
         total = combine(total, term(value));
     }
     total
-}
-
-#[inline(always)]
-pub(crate) fn sum<T: Real>(values: &[T]) -> T {
-    fold(values, T::ZERO, |x| x, T::add)
 }
 
 /// Refuses an operator that [`unary`] lacks for `T`. Every plan that applies one asks this first.

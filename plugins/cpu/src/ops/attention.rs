@@ -12,7 +12,9 @@ use stream_executor_sdk::{DType, NativeStream, Operand, Plan, Result};
 
 use crate::machine::Machine;
 use crate::memory::{Address, Region, Workspace};
-use crate::number::{Arithmetic, Real, each, each_with, unary, unsupported_type};
+use crate::number::{
+    Arithmetic, PRODUCT_PERIOD, ProductTotals, Real, each, each_with, unary, unsupported_type,
+};
 use crate::product::{DotKernel, DotVectors, Kernels, Panels, ROWS, Right, Strided, dot_kernel};
 use crate::view::{Line, Walk};
 
@@ -56,6 +58,8 @@ struct Scratch {
     scores: Region<f32>,
     /// The weighted sum of the values so far, for each query.
     results: Region<f32>,
+    /// The totals behind those sums, if there are many blocks.
+    totals: Region<f64>,
 }
 
 pub(super) fn plan(machine: &'static Machine, op: Attention) -> Result<Box<dyn Plan>> {
@@ -68,6 +72,9 @@ pub(super) fn plan(machine: &'static Machine, op: Attention) -> Result<Box<dyn P
     let tasks = wanted_tasks.min(op.queries / MIN_QUERIES).max(op.queries.div_ceil(MAX_QUERIES));
     let queries_in_task = op.queries.div_ceil(tasks).next_multiple_of(GROUP).min(op.queries);
     let mut workspace = Workspace::default();
+    let totals =
+        ProductTotals::len_for(op.keys.div_ceil(KEYS), queries_in_task.saturating_mul(width));
+    let totals = workspace.per_worker(machine, totals);
     let mut matrix =
         |rows: usize, columns| workspace.per_worker(machine, rows.saturating_mul(columns));
     let regions = Scratch {
@@ -76,6 +83,7 @@ pub(super) fn plan(machine: &'static Machine, op: Attention) -> Result<Box<dyn P
         values: matrix(KEYS, op.width.next_multiple_of(kernels.width(op.width))),
         scores: matrix(GROUP, KEYS_STRIDE),
         results: matrix(queries_in_task, width),
+        totals,
     };
     Ok(Box::new(AttentionPlan {
         machine,
@@ -122,7 +130,7 @@ struct Head {
 struct Running {
     peak: f32,
     /// The sum of the weights, each relative to that of the peak.
-    total: f32,
+    total: f64,
 }
 
 impl AttentionPlan {
@@ -252,19 +260,27 @@ impl AttentionPlan {
     }
 
     /// Turns the scores of one query into weights, and scales its `results` so far to match them.
+    /// `totals` are those behind the results, if any.
     #[inline(always)]
-    fn weigh(&self, running: &mut Running, scores: &mut [f32], results: &mut [f32]) {
+    fn weigh(
+        &self,
+        running: &mut Running,
+        scores: &mut [f32],
+        results: &mut [f32],
+        totals: &mut [f64],
+    ) {
         let isa = self.machine.isa;
         let peak = f32::largest(isa, scores).max(running.peak);
         if peak > running.peak && running.total != 0.0 {
             let decay = (running.peak - peak).exp();
             each(results, |x| x * decay);
-            running.total *= decay;
+            each(totals, |x| x * f64::from(decay));
+            running.total *= f64::from(decay);
         }
         running.peak = peak;
         // Until some score is finite, there is nothing to measure from.
         let shift = if peak == f32::NEG_INFINITY { 0.0 } else { peak };
-        running.total += f32::exponentiate(isa, scores, shift);
+        running.total += f64::from(f32::exponentiate(isa, scores, shift));
     }
 
     /// # Safety
@@ -274,7 +290,9 @@ impl AttentionPlan {
         let op = &self.op;
         let isa = self.machine.isa;
         let width = self.width;
-        let Scratch { queries, keys, values, scores, results } = self.regions;
+        let Scratch { queries, keys, values, scores, results, totals } = self.regions;
+        // SAFETY: only this worker uses its regions.
+        let mut totals = ProductTotals::new(unsafe { totals.slice(head.at.workspace, worker) });
         // SAFETY: only this worker uses its regions.
         let [queries, keys, values, scores, results] = [queries, keys, values, scores, results]
             .map(|it| unsafe { it.slice(head.at.workspace, worker) });
@@ -293,6 +311,9 @@ impl AttentionPlan {
         let end = self.visible(head, rows.end - 1).end;
         for first in (start..end).step_by(KEYS) {
             let block = first..end.min(first + KEYS);
+            if (first / KEYS).is_multiple_of(PRODUCT_PERIOD) {
+                totals.take(results);
+            }
             // SAFETY: no key past the sequence's length is visible.
             let (key_panels, value_panels) = unsafe {
                 (
@@ -333,7 +354,9 @@ impl AttentionPlan {
                     let early = (in_block(visible.start) - skipped).min(seen.len());
                     seen[..early].fill(f32::NEG_INFINITY);
                     let index = query - rows.start;
-                    self.weigh(&mut softmaxes[index], seen, &mut results[index * width..][..width]);
+                    let own = index * width..(index + 1) * width;
+                    let own_totals = totals.values().get_mut(own.clone()).unwrap_or_default();
+                    self.weigh(&mut softmaxes[index], seen, &mut results[own], own_totals);
                 }
                 let a = Strided { data: scores[skipped..].as_ptr(), stride: KEYS_STRIDE };
                 let start = value_panels.start.wrapping_add(skipped * value_panels.row_stride);
@@ -346,13 +369,14 @@ impl AttentionPlan {
             }
         }
 
+        totals.add_to(results);
         for ((query, row), Running { total, .. }) in
             rows.zip(results.chunks_mut(width)).zip(softmaxes)
         {
             if total == 0.0 {
                 row.fill(0.0)
             } else {
-                each(row, |x| x * (1.0 / total))
+                each(row, |x| x * (1.0 / total) as f32)
             }
             // SAFETY: only this task has this query's result.
             unsafe {

@@ -72,14 +72,14 @@ impl Library for Ops {
     fn algorithms(&self, descriptor: &Descriptor) -> Result<Vec<Algorithm>> {
         let fused = Fused::parse(descriptor)?;
         let descriptor = fused.as_ref().map_or(descriptor, |fused| &fused.product);
-        Ok(vec![winograd::algorithm(Machine::get()?.isa, descriptor).into()])
+        Ok(winograd::algorithms(Machine::get()?.isa, descriptor))
     }
 
     fn takes_epilogues(&self) -> bool {
         true
     }
 
-    fn plan(&self, descriptor: &Descriptor, _algorithm: &str) -> Result<Box<dyn Plan>> {
+    fn plan(&self, descriptor: &Descriptor, algorithm: &str) -> Result<Box<dyn Plan>> {
         if descriptor.op == SOURCE_KERNEL {
             let reason = "the CPU compiles no kernel source; use a `map` or a host callback there";
             return Err(Error::Unsupported(reason.to_owned()));
@@ -90,11 +90,15 @@ impl Library for Ops {
         Schema::require_in_library(&self.0, &descriptor.op)?;
         let machine = Machine::get()?;
         if let Some(Fused { product, epilogue, .. }) = Fused::parse(descriptor)? {
-            return fused::plan(machine, plan_product(machine, Op::parse(&product)?)?, epilogue);
+            return fused::plan(
+                machine,
+                plan_product(machine, Op::parse(&product)?, algorithm)?,
+                epilogue,
+            );
         }
         match Op::parse(descriptor)? {
             op @ (Op::Gemm(_) | Op::Conv(_) | Op::QuantizedGemm(_)) => {
-                Ok(plan_product(machine, op)?)
+                Ok(plan_product(machine, op, algorithm)?)
             }
             Op::Pool(op) | Op::ExtendedPool(op) => {
                 typed!(real op.x.dtype, window::pool(machine, op))
@@ -120,7 +124,11 @@ impl Library for Ops {
 }
 
 /// Plans an op that can have an epilogue.
-fn plan_product(machine: &'static Machine, op: Op) -> Result<Box<dyn ProductPlan>> {
+fn plan_product(
+    machine: &'static Machine,
+    op: Op,
+    algorithm: &str,
+) -> Result<Box<dyn ProductPlan>> {
     match op {
         Op::Gemm(op) => {
             require_activation(op.activation)?;
@@ -132,7 +140,9 @@ fn plan_product(machine: &'static Machine, op: Op) -> Result<Box<dyn ProductPlan
                 typed!(real op.x.dtype, window::depthwise(machine, &op))
             } else if transposed_conv::is_better(&op) {
                 typed!(real op.x.dtype, transposed_conv::plan(machine, &op))?
-            } else if let Some(size) = winograd::tile_size(machine.isa, &op) {
+            } else if algorithm.ends_with(Algorithm::WINOGRAD_SUFFIX)
+                && let Some(size) = winograd::tile_size(machine.isa, &op)
+            {
                 typed!(real op.x.dtype, winograd::plan(machine, &op, size))
             } else {
                 typed!(real op.x.dtype, conv::plan(machine, &op))?

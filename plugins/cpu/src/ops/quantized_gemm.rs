@@ -8,7 +8,7 @@ use stream_executor_sdk::{NativeStream, Packing, Plan, Result};
 
 use crate::machine::{Isa, Machine};
 use crate::memory::{Address, Region, Workspace};
-use crate::number::Number;
+use crate::number::{Number, ProductTotals};
 use crate::product::{
     Block, Blocking, Columns, Epilogue, Extent, Kernels, MAX_WIDTH, Panels, ProductPlan, ROWS,
     STREAMS, Strided, Targets, tiles_of_height,
@@ -21,6 +21,8 @@ const MAX_ROWS: usize = 24 * ROWS;
 const MAX_COLUMNS: usize = STREAMS * MAX_WIDTH;
 /// The depth of a piece of a panel that is unpacked at once.
 const PIECE: usize = 256;
+/// About the depth that is summed in `f32`. The sums of several such segments are added up in `f64`.
+const SEGMENT: usize = 4096;
 /// The longest block of `a` that is rounded. One large value in a longer one would drown too many.
 const MAX_ROUNDED_BLOCK: usize = 256;
 
@@ -45,6 +47,8 @@ struct QuantizedPlan {
     in_word: usize,
     words: usize,
     blocks: usize,
+    /// The words of a segment.
+    segment: usize,
     left: LeftForm,
     numbers: Interleaved,
     scales: Interleaved,
@@ -54,6 +58,8 @@ struct QuantizedPlan {
     /// Each worker's `f32` copies of a panel's scales and of its zero points.
     widened: [Region<f32>; 2],
     sums: Region<f32>,
+    /// The totals behind the sums, if there are several segments.
+    totals: Region<f64>,
     workspace: Workspace,
 }
 
@@ -78,6 +84,10 @@ pub(super) fn plan(machine: &'static Machine, op: QuantizedGemm) -> Box<dyn Prod
     let extent = Extent { batch: 1, rows: op.m, depth: op.k, columns: op.n };
     let blocking =
         Blocking::new(machine.threads.count(), extent, width, [MAX_ROWS, MAX_COLUMNS / width]);
+    // A block that has been rounded cannot be split.
+    let segment =
+        if op.block <= MAX_ROUNDED_BLOCK { SEGMENT.next_multiple_of(op.block) } else { SEGMENT };
+    let sums = blocking.max_rows() * blocking.max_columns();
     let mut interleave = |operand, source| Interleaved::new(operand, source, width, &mut workspace);
     Box::new(QuantizedPlan {
         machine,
@@ -86,6 +96,7 @@ pub(super) fn plan(machine: &'static Machine, op: QuantizedGemm) -> Box<dyn Prod
         in_word,
         words,
         blocks,
+        segment: segment / in_word,
         left,
         numbers: interleave(&op.b, Source::Packed),
         scales: interleave(&op.scales, Source::PerBlock),
@@ -100,7 +111,8 @@ pub(super) fn plan(machine: &'static Machine, op: QuantizedGemm) -> Box<dyn Prod
             activation: None,
         },
         widened: [(); 2].map(|()| workspace.per_worker(machine, blocks.saturating_mul(width))),
-        sums: workspace.per_worker(machine, blocking.max_rows() * blocking.max_columns()),
+        sums: workspace.per_worker(machine, sums),
+        totals: workspace.per_worker(machine, if op.k > segment { sums } else { 0 }),
         blocking,
         workspace,
         op,
@@ -116,6 +128,13 @@ struct Launch {
     zero_points: Option<Address>,
     targets: Targets,
     workspace: Address,
+}
+
+/// Some of the words of a panel.
+struct Segment {
+    panel: *const u32,
+    scaling: ScaledPanel,
+    words: Range<usize>,
 }
 
 /// Rounds a block to bytes, with its largest magnitude as 127. Its scale is NaN or infinite if any
@@ -219,7 +238,7 @@ impl QuantizedPlan {
         ScaledPanel { words_in_block: self.op.block / self.in_word, scales, zero_points }
     }
 
-    /// Writes the sums of `rows` times one panel.
+    /// Writes the sums of `rows` times one segment of a panel.
     ///
     /// # Safety
     /// The addresses are those of a launch whose rows are prepared, and no other thread is
@@ -229,8 +248,7 @@ impl QuantizedPlan {
         &self,
         launch: Launch,
         rows: Range<usize>,
-        panel: *const u32,
-        scaling: ScaledPanel,
+        Segment { panel, scaling, words: summed }: Segment,
         sums: Strided<*mut f32>,
         worker: usize,
     ) {
@@ -249,6 +267,7 @@ impl QuantizedPlan {
                             Operands { rows, panel, words },
                             scales,
                             scaling,
+                            summed.clone(),
                             to,
                         )
                     };
@@ -262,6 +281,7 @@ impl QuantizedPlan {
                         slice::from_raw_parts(row, floats.len),
                         panel,
                         scaling,
+                        summed,
                         sums.data,
                     )
                 };
@@ -272,9 +292,10 @@ impl QuantizedPlan {
                 let width = kernels.width;
                 let b =
                     Panels { start, count: 1, columns: width, row_stride: width, panel_stride: 0 };
+                let depth = summed.start * in_word..self.op.k.min(summed.end * in_word);
                 // A depth of 0 still takes one piece, whose sums are 0.
-                for first in (0..self.op.k.max(1)).step_by(PIECE) {
-                    let end = self.op.k.min(first + PIECE);
+                for first in (depth.start..depth.end.max(1)).step_by(PIECE) {
+                    let end = depth.end.min(first + PIECE);
                     let a = Strided { data: a.data.wrapping_add(first), ..a };
                     // SAFETY: this worker's piece has room for these words, and `a` has this depth.
                     unsafe {
@@ -290,7 +311,7 @@ impl QuantizedPlan {
                             b,
                             None,
                             sums,
-                            first > 0,
+                            first > depth.start,
                         );
                     }
                 }
@@ -307,15 +328,33 @@ impl QuantizedPlan {
         let default_zero_points = [f32::from(self.op.default_zero_point()); MAX_WIDTH];
         // SAFETY: only this worker uses its sums.
         let sums = unsafe { self.sums.slice(launch.workspace, worker) };
+        // SAFETY: only this worker uses its totals.
+        let mut totals = ProductTotals::new(unsafe { self.totals.slice(launch.workspace, worker) });
+        if self.totals.len > 0 {
+            // Each segment moves the sums of all the panels, written or not.
+            sums.fill(0.0);
+        }
         for column in columns.clone().step_by(self.kernels.width) {
             let panel = self.numbers.panel(launch.numbers, 0, column).get();
-            let to = Strided { data: sums[column - columns.start..].as_mut_ptr(), stride };
-            // SAFETY: the sums have room for whole panels.
-            unsafe {
-                let scaling = self.scaling(launch, column, &default_zero_points, worker);
-                self.multiply(launch, rows.clone(), panel, scaling, to, worker);
+            // SAFETY: the addresses are those of a launch.
+            let scaling = unsafe { self.scaling(launch, column, &default_zero_points, worker) };
+            for first in (0..self.words.max(1)).step_by(self.segment) {
+                let words = first..self.words.min(first + self.segment);
+                let to = Strided { data: sums[column - columns.start..].as_mut_ptr(), stride };
+                // SAFETY: the sums have room for whole panels.
+                unsafe {
+                    self.multiply(
+                        launch,
+                        rows.clone(),
+                        Segment { panel, scaling, words },
+                        to,
+                        worker,
+                    )
+                };
+                totals.take(sums);
             }
         }
+        totals.add_to(sums);
         let mut spare = [0.0; MAX_COLUMNS];
         for (row, sums) in rows.zip(sums.chunks_mut(stride)) {
             let offsets = [row * self.op.out.strides[0], 0, 0];

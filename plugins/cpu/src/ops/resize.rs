@@ -5,7 +5,7 @@ use stream_executor_sdk::{Error, Layout, NativeStream, Plan, Result};
 
 use crate::machine::Machine;
 use crate::memory::Address;
-use crate::number::{Real, each_with};
+use crate::number::{PlainTotals, Real, each_with};
 use crate::view::{BLOCK, Line, Walk};
 
 /// An element that a result is made from.
@@ -80,15 +80,26 @@ impl<T: Real> ResizePlan<T> {
     /// # Safety
     /// The line of each tap has as many elements as `results`.
     #[inline(always)]
-    unsafe fn sample(&self, x: Line, position: usize, results: &mut [T], spare: &mut [T]) {
+    unsafe fn sample(
+        &self,
+        x: Line,
+        position: usize,
+        results: &mut [T],
+        spare: &mut [T],
+        totals: &mut [f64],
+    ) {
         let count = self.taps.len() / self.op.out.shape[self.op.axis];
         results.fill(T::ZERO);
+        let mut totals =
+            PlainTotals::new(&mut totals[..PlainTotals::len_for(count, results.len())]);
         for tap in self.taps[position * count..][..count].iter().filter(|it| it.weight != T::ZERO) {
             let line = Line { start: x.start.add(tap.offset, x.dtype), ..x };
             // SAFETY: the tap's offset is that of a slice of `x`.
             let values = unsafe { line.borrow(self.machine.isa, &mut spare[..results.len()]) };
             each_with(results, values, |sum, value| sum + tap.weight * value);
+            totals.count_step(results);
         }
+        totals.add_to(results);
     }
 }
 
@@ -101,6 +112,7 @@ impl<T: Real> Plan for ResizePlan<T> {
         threads.split(self.walk.len, self.op.taps(), &|part, _| {
             let mut results = [T::ZERO; BLOCK];
             let mut spare = [T::ZERO; BLOCK];
+            let mut totals = [0.0; BLOCK];
             self.walk.for_each_run(part, |[in_out, in_x, position], len| {
                 // Where the innermost loop is the axis itself, each result has taps of its own.
                 let step = if axis_step == 0 { x_step } else { 1 };
@@ -114,10 +126,22 @@ impl<T: Real> Plan for ResizePlan<T> {
                         for first in (0..len).step_by(BLOCK) {
                             let results = &mut results[..BLOCK.min(len - first)];
                             if axis_step == 0 {
-                                self.sample(x.skip(first), position, results, &mut spare);
+                                self.sample(
+                                    x.skip(first),
+                                    position,
+                                    results,
+                                    &mut spare,
+                                    &mut totals,
+                                );
                             } else {
                                 for (i, result) in results.chunks_mut(1).enumerate() {
-                                    self.sample(x, position + first + i, result, &mut spare);
+                                    self.sample(
+                                        x,
+                                        position + first + i,
+                                        result,
+                                        &mut spare,
+                                        &mut totals,
+                                    );
                                 }
                             }
                             out.skip(first).write(*isa, results);

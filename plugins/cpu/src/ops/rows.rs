@@ -5,7 +5,7 @@ use stream_executor_sdk::{NativeStream, Operand, Plan, Result};
 
 use crate::machine::Machine;
 use crate::memory::{Address, Region, Workspace};
-use crate::number::{Real, each, each_with, fold, sum};
+use crate::number::{Real, each, each_with, sum_of};
 use crate::view::{Line, View};
 
 /// An operand as rows along its last axis. A vector is the same row each time.
@@ -97,13 +97,53 @@ pub(super) fn softmax<T: Real>(machine: &'static Machine, op: Softmax) -> Box<dy
     plan::<T>(machine, &op.x, &op.out, Function::Softmax { log: op.log })
 }
 
+/// What a norm takes off a row, and what it divides the rest by.
+struct Moments<T> {
+    /// The mean is `origin + offset`. One number could not hold it as finely as the row's values differ.
+    origin: T,
+    offset: T,
+    variance: f64,
+}
+
+impl<T: Real> Moments<T> {
+    /// The variance is not finite if a sum has overflowed.
+    #[inline(always)]
+    fn of(values: &[T], mode: NormMode) -> Self {
+        let len = values.len() as f64;
+        let mut origin = T::ZERO;
+        let mut offset = 0.0;
+        if mode == NormMode::Layer {
+            origin = T::from_f64(sum_of(values, |x| x) / len);
+            offset = sum_of(values, |x| x - origin) / len;
+        }
+        let squares = sum_of(values, |x| (x - origin) * (x - origin)) / len;
+        let variance = squares - offset * offset;
+        let variance = if variance.is_finite() { variance.max(0.0) } else { squares };
+        Self { origin, offset: T::from_f64(offset), variance }
+    }
+}
+
+#[inline(always)]
+fn normalize<T: Real>(values: &mut [T], mode: NormMode, mut epsilon: f64) {
+    let mut moments = Moments::of(values, mode);
+    if !moments.variance.is_finite() {
+        // A norm gives the same for a scaled row.
+        std::hint::cold_path();
+        each(values, |x| x * T::from_f64(T::DOWNSCALE));
+        epsilon = (epsilon * T::DOWNSCALE * T::DOWNSCALE).max(T::LEAST_NORMAL);
+        moments = Moments::of(values, mode);
+    }
+    let Moments { origin, offset, variance } = moments;
+    let factor = T::from_f64(1.0 / (variance + epsilon).sqrt());
+    each(values, |x| (x - origin - offset) * factor);
+}
+
 impl<T: Real> RowWise<T> {
     /// # Safety
     /// The operands lie at `addresses`.
     #[inline(always)]
     unsafe fn run(&self, addresses: &Addresses, row: usize, values: &mut [T], spare: &mut [T]) {
         let isa = self.machine.isa;
-        let len = T::from_f64(values.len() as f64);
         // SAFETY: each operand lies at its address, and its rows are as long as `values`.
         unsafe {
             self.x.line(addresses, row).read(isa, values);
@@ -117,13 +157,7 @@ impl<T: Real> RowWise<T> {
                     if let Some(total) = total {
                         total.line(addresses, row).write(isa, values);
                     }
-                    let mean = match mode {
-                        NormMode::Layer => sum(values) / len,
-                        NormMode::Rms => T::ZERO,
-                    };
-                    let variance = fold(values, T::ZERO, |x| (x - mean) * (x - mean), T::add) / len;
-                    let factor = T::from_f64(1.0 / (variance.to_f64() + epsilon).sqrt());
-                    each(values, |x| (x - mean) * factor);
+                    normalize(values, *mode, *epsilon);
                     if let Some(scale) = scale {
                         each_with(values, scale.line(addresses, row).borrow(isa, spare), T::mul);
                     }
@@ -141,11 +175,9 @@ impl<T: Real> RowWise<T> {
                     spare.copy_from_slice(values);
                     T::exponentiate(isa, spare, shift);
                     // The weights of 1 are counted apart, so that they do not round tiny ones away.
-                    let ones =
-                        fold(spare, T::ZERO, |x| if x == T::ONE { x } else { T::ZERO }, T::add);
-                    let rest =
-                        fold(spare, T::ZERO, |x| if x == T::ONE { T::ZERO } else { x }, T::add);
-                    let log_sum = T::from_f64((ones.to_f64() - 1.0 + rest.to_f64()).ln_1p());
+                    let ones = sum_of(spare, |x| if x == T::ONE { x } else { T::ZERO });
+                    let rest = sum_of(spare, |x| if x == T::ONE { T::ZERO } else { x });
+                    let log_sum = T::from_f64((ones - 1.0 + rest).ln_1p());
                     each(values, |x| x - shift - log_sum);
                 }
             }

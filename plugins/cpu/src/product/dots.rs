@@ -61,17 +61,15 @@ unsafe fn dots<V: Vector<Real = T>, S: Stored<T>, T: Real>(
             #[inline(always)]
             || {
                 let [left, right] = [a, b].map(|factors| factors.start.get::<S>());
-                results.fill(T::ZERO);
-                for first in (0..in_vectors).step_by(PART) {
-                    let count = PART.min(in_vectors - first) / V::LANES;
-                    for (i, sum) in results.iter_mut().enumerate() {
-                        *sum = *sum
-                            + dot::<V, S>(
-                                left.add(i * a.stride + first),
-                                right.add(i * b.stride + first),
-                                count,
-                            );
+                for (i, sum) in results.iter_mut().enumerate() {
+                    let [left, right] =
+                        [left.wrapping_add(i * a.stride), right.wrapping_add(i * b.stride)];
+                    let mut total = 0.0;
+                    for first in (0..in_vectors).step_by(PART) {
+                        let count = PART.min(in_vectors - first) / V::LANES;
+                        total += dot::<V, S>(left.add(first), right.add(first), count).to_f64();
                     }
+                    *sum = T::from_f64(total);
                 }
                 // The results take turns, so that no addition waits for the one before it.
                 for k in in_vectors..len {

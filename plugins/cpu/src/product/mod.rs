@@ -39,6 +39,7 @@ pub(crate) use vector::{MAX_LANES, Tiled, Vector, WithVector, prefetch_run};
 
 use crate::machine::Machine;
 use crate::memory::{Address, Region, Workspace};
+use crate::number::ProductTotals;
 use crate::view::{Line, Walk};
 
 /// The most runs of neighbouring elements that a piece of the depth is made of.
@@ -99,6 +100,8 @@ pub(crate) struct Product<T: 'static> {
     blocking: Blocking,
     /// Each worker's spare row, followed by its sums.
     sums: Region<T>,
+    /// The totals behind those sums, if there are many pieces.
+    totals: Region<f64>,
     /// A piece of a task's panels, unless the tiles read them where they were packed.
     panels: Region<T>,
 }
@@ -139,6 +142,10 @@ impl<T: Tiled> Product<T> {
             is_streamed,
             fused: problem.epilogue.fused(),
             sums: problem.workspace.per_worker(machine, (kept + 1) * columns),
+            totals: problem.workspace.per_worker(
+                machine,
+                ProductTotals::len_for(depth.len.div_ceil(piece), kept * columns),
+            ),
             panels: problem
                 .workspace
                 .per_worker(machine, if is_read_in_place { 0 } else { piece * columns }),
@@ -239,12 +246,18 @@ impl<T: Tiled> Product<T> {
         // SAFETY: the walks name only elements of the operands, and panels are padded to vectors.
         unsafe {
             let (spare, sums) = self.sums.slice(launch.workspace, worker).split_at_mut(stride);
+            let mut totals = ProductTotals::new(self.totals.slice(launch.workspace, worker));
             // A depth of 0 still takes one piece, whose sums are 0.
             for first in (0..self.depth.len.max(1)).step_by(self.piece) {
                 let depth = first..self.depth.len.min(first + self.piece);
                 let runs = runs_of(&self.depth, depth.clone(), runs);
                 let (b, next) = self.panels(launch, block, depth.clone(), worker);
                 let is_last = depth.end == self.depth.len;
+                if is_last {
+                    totals.add_to(sums);
+                } else if depth.start > 0 {
+                    totals.count_step(sums);
+                }
                 let piece = [depth.len(), b.row_stride * size_of::<T>()];
                 let mut offsets = self.rows.offsets_from(block.rows.start);
                 for (rows, prefetch) in

@@ -144,13 +144,6 @@ unsafe fn multiply<
     // panels. A prefetch may name any address.
     unsafe {
         let mut sums = [[[V::splat(V::Real::ZERO); N]; M]; P];
-        if tile.accumulate {
-            for panel in 0..P {
-                for i in 0..M {
-                    sums[panel][i] = slot(panel, i).read_unaligned();
-                }
-            }
-        }
         if let Some((fused, targets)) = tile.finish {
             for &targets in &targets[..M] {
                 fused.prefetch(targets, column(0), P * N * V::LANES);
@@ -198,6 +191,17 @@ unsafe fn multiply<
             }
         }
 
+        // Going on from the earlier sums would make one long sum of them, whose error grows faster.
+        if tile.accumulate {
+            for panel in 0..P {
+                for i in 0..M {
+                    let earlier = slot(panel, i).read_unaligned();
+                    for j in 0..N {
+                        sums[panel][i][j] = sums[panel][i][j].plus(earlier[j]);
+                    }
+                }
+            }
+        }
         for panel in 0..P {
             if let Some((fused, targets)) = tile.finish {
                 fused.finish(sums[panel], &targets[..M], column(panel));

@@ -12,7 +12,7 @@ use super::{Integers, ScaledPanel};
 use crate::product::Vector;
 
 pub(super) type UnpackKernel = unsafe fn(*const u32, ScaledPanel, Range<usize>, *mut f32);
-pub(super) type RowKernel = unsafe fn(&[f32], *const u32, ScaledPanel, *mut f32);
+pub(super) type RowKernel = unsafe fn(&[f32], *const u32, ScaledPanel, Range<usize>, *mut f32);
 
 /// The number at `place` in each word, less its zero point.
 ///
@@ -62,14 +62,15 @@ pub(super) unsafe fn unpack<I: Integers, const BITS: usize, const N: usize>(
     }
 }
 
-/// Writes the sums of one row times a panel. The row is padded with zeros to whole words.
+/// Writes the sums of one row times some of the words of a panel. The row is padded with zeros to whole words.
 ///
 /// # Safety
-/// The panel has as many words, `to` has room for its width, and the processor has `I`.
+/// The row and the panel have these words, `to` has room for its width, and the processor has `I`.
 pub(super) unsafe fn row_sums<I: Integers, const BITS: usize, const N: usize>(
     row: &[f32],
     panel: *const u32,
     scaling: ScaledPanel,
+    words: Range<usize>,
     to: *mut f32,
 ) {
     let places = 32 / BITS;
@@ -79,7 +80,7 @@ pub(super) unsafe fn row_sums<I: Integers, const BITS: usize, const N: usize>(
             #[inline(always)]
             || {
                 let mut totals = [I::Floats::splat(0.0); N];
-                for (block, words) in scaling.blocks(0..row.len() / places) {
+                for (block, words) in scaling.blocks(words) {
                     let [scales, zero_points] = scaling.of_block::<I::Floats, N>(block);
                     // With two sums for each vector, a multiply-add need not wait for the last.
                     let mut sums = [[I::Floats::splat(0.0); 2]; N];

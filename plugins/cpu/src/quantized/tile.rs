@@ -42,7 +42,7 @@ pub(crate) struct BlockScale {
 
 pub(super) type IntegerKernel = unsafe fn(Operands, Strided<*mut i32>);
 pub(super) type ScaledKernel =
-    unsafe fn(Operands, Strided<*const BlockScale>, ScaledPanel, Strided<*mut f32>);
+    unsafe fn(Operands, Strided<*const BlockScale>, ScaledPanel, Range<usize>, Strided<*mut f32>);
 
 /// Writes the sums of `M` rows times a panel of `N` vectors.
 ///
@@ -71,7 +71,8 @@ pub(super) unsafe fn integer_sums<
     }
 }
 
-/// Like [`integer_sums`], with each block of the rows and of the columns scaled.
+/// Like [`integer_sums`], for the whole blocks in `words`, with each block of the rows and of the
+/// columns scaled.
 ///
 /// # Safety
 /// The pointers hold `M` rows and the panel, with all their blocks, and the processor has `I`.
@@ -79,6 +80,7 @@ pub(super) unsafe fn scaled_sums<I: Integers, const BITS: usize, const M: usize,
     operands: Operands,
     of_rows: Strided<*const BlockScale>,
     of_panel: ScaledPanel,
+    words: Range<usize>,
     to: Strided<*mut f32>,
 ) {
     // SAFETY: the pointers hold every block of `M` rows and the panel, and the processor has `I`.
@@ -87,7 +89,7 @@ pub(super) unsafe fn scaled_sums<I: Integers, const BITS: usize, const M: usize,
             #[inline(always)]
             || {
                 let mut totals = [[I::Floats::splat(0.0); N]; M];
-                for (block, words) in of_panel.blocks(0..operands.words) {
+                for (block, words) in of_panel.blocks(words) {
                     let sums = multiply::<I, BITS, M, N>(operands, words);
                     let [scales, zero_points] = of_panel.of_block::<I::Floats, N>(block);
                     for i in 0..M {

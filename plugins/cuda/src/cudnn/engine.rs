@@ -13,10 +13,12 @@ use super::descriptor::Value;
 use super::graph::Graph;
 use super::launch::Launcher;
 
-/// The numerical notes that bar an engine, since each loses digits that the format promises.
+/// The numerical notes that bar an engine, since each loses digits that the format promises, or
+/// spreads a NaN past its windows.
 const INACCURATE: &[c_int] = &[
     CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION,
     CUDNN_NUMERICAL_NOTE_FFT,
+    CUDNN_NUMERICAL_NOTE_WINOGRAD,
     CUDNN_NUMERICAL_NOTE_WINOGRAD_TILE_4x4,
     CUDNN_NUMERICAL_NOTE_WINOGRAD_TILE_6x6,
     CUDNN_NUMERICAL_NOTE_WINOGRAD_TILE_13x13,

@@ -20,8 +20,9 @@ KERNEL {
     // Queries past the end repeat the last one, and are not written.
     const auto query = [&](int i) { return smaller(first + i, QUERIES - 1); };
 
-    float peak[TILE], total[TILE], result[TILE];
-    EACH_QUERY peak[i] = -infinity(), total[i] = 0, result[i] = 0;
+    float peak[TILE];
+    Accumulator<float, true> weight_sums[TILE], value_sums[TILE];
+    EACH_QUERY peak[i] = -infinity();
 
     const Index end = sequence.end_of_keys(query(TILE - 1));
     for (Index start = sequence.first_key(first); start < end; start += THREADS) {
@@ -48,21 +49,27 @@ KERNEL {
         const float shift = origin_of(highest);
         const float decay = op_exp(peak[i] - shift), weight = op_exp(scaled - shift);
         weights[i][threadIdx.x] = weight;
-        peak[i] = highest, total[i] = total[i] * decay + weight, result[i] *= decay;
+        peak[i] = highest;
+        weight_sums[i].scale(decay);
+        weight_sums[i].add(weight);
+        value_sums[i].scale(decay);
       }
       __syncthreads();
       if (column < WIDTH) {
+        float partial[TILE] = {};
         for (Index j = slice; j < THREADS && start + j < end; j += SLICES) {
           const float value = load(v[v_of(b, start + j, group, column)]);
-          EACH_QUERY result[i] += weights[i][j] * value;
+          EACH_QUERY partial[i] += weights[i][j] * value;
         }
+        EACH_QUERY value_sums[i].add(partial[i]);
       }
     }
 
     __syncthreads();
+    float total[TILE], result[TILE];
     EACH_QUERY {
-      total[i] = across_group<THREADS, THREADS>(total[i], Sum());
-      weights[i][threadIdx.x] = result[i];
+      total[i] = across_group<THREADS, THREADS>(weight_sums[i].sum, Sum());
+      weights[i][threadIdx.x] = result[i] = value_sums[i].sum;
     }
     __syncthreads();
     if (slice == 0 && column < WIDTH) {

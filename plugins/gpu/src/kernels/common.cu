@@ -38,6 +38,39 @@ template <int N, class T> SE_DEVICE Packed<T, N> read_once(const T* from) {
   return *(const Packed<T, N>*)from;
 }
 
+// A running sum of floats. One that IS_LONG carries each rounding error over to the next term, as in
+// Kahan's method, so that its error does not grow with its length.
+template <class T, bool IS_LONG> struct Accumulator {
+  T sum = 0, lost = 0;
+
+  SE_DEVICE void add(T term) {
+    if constexpr (IS_LONG) {
+      const T corrected = term + lost, next = sum + corrected, error = corrected - (next - sum);
+      // An infinite sum has no error, and must not become NaN.
+      lost = op_abs(error) < infinity() ? error : 0;
+      sum = next;
+    } else {
+      sum += term;
+    }
+  }
+  SE_DEVICE void scale(T factor) { sum *= factor, lost *= factor; }
+};
+
+// The most terms that are added in a row with no correction: of a plain sum, and of a sum of products.
+constexpr int MAX_PLAIN_TERMS = 64, MAX_PRODUCT_TERMS = 512;
+
+// Lets `across_group` combine several values with one wait.
+template <class T, int N> SE_DEVICE Values<T, N> exchange(Values<T, N> values, int lane_mask) {
+  SE_UNROLLED(i, N) values.at[i] = exchange(values.at[i], lane_mask);
+  return values;
+}
+struct SumOfEach {
+  template <class T, int N> SE_DEVICE Values<T, N> operator()(Values<T, N> a, const Values<T, N>& b) const {
+    SE_UNROLLED(i, N) a.at[i] += b.at[i];
+    return a;
+  }
+};
+
 // Sums each of N values over the COUNT threads of a wave that are STEP apart, and calls `take(i, sum)` for
 // each in one of those threads. COUNT and STEP are powers of two.
 //

@@ -23,6 +23,9 @@ KERNEL {
     };
 
     Piece sums[TILE_ROWS][TILE_COLUMNS] = {};
+#if !IS_UNROLLED
+    Accumulator<Real, (D::SIZE * 1.0 * H::SIZE * W::SIZE > 2 * MAX_PRODUCT_TERMS)> totals[LANES];
+#endif
     for (Index i = 0; i < D::SIZE; ++i) {
       const i64 layer = D::source(out_layer, i);
       if (layer < 0) continue;
@@ -53,9 +56,11 @@ KERNEL {
         for (Index k = 0; k < W::SIZE; ++k) {
           const i64 row = H::source(first_row, j), column = W::source(first_column, k);
           const x_t* pixel = x + x_of(image, layer, row, column, channel);
-          add_product(sums[0][0], x_run::read_if<Real>(row >= 0 && column >= 0, pixel), weights_at(i, j, k));
+          const Piece inputs = x_run::read_if<Real>(row >= 0 && column >= 0, pixel), weights = weights_at(i, j, k);
+          SE_UNROLLED(lane, LANES) totals[lane].add(inputs.at[lane] * weights.at[lane]);
         }
       }
+      SE_UNROLLED(lane, LANES) sums[0][0].at[lane] = totals[lane].sum;
 #endif
     }
 

@@ -6,7 +6,8 @@ KERNEL {
                 h = split(rest, H::OUTPUT), d = split(rest, D::OUTPUT);
     Values<Real, LANES> results;
 #pragma unroll
-    for (int lane = 0; lane < LANES; ++lane) results.at[lane] = IS_MAX ? -infinity() : 0;
+    for (int lane = 0; lane < LANES; ++lane) results.at[lane] = -infinity();
+    Accumulator<Real, (D::SIZE * 1.0 * H::SIZE * W::SIZE > MAX_PLAIN_TERMS)> sums[LANES];
     // Where each maximum is. It stays -1 for a window that is all padding.
     Values<i64, LANES> found;
 #pragma unroll
@@ -23,7 +24,8 @@ KERNEL {
             Real& result = results.at[lane];
             const bool is_best = seen == 0 || (result == result && !(tap.at[lane] <= result));
             if (HAS_indices && is_best) found.at[lane] = (z * H::INPUT + y) * W::INPUT + column;
-            result = IS_MAX ? larger(result, tap.at[lane]) : result + tap.at[lane];
+            if (IS_MAX) result = larger(result, tap.at[lane]);
+            else sums[lane].add(tap.at[lane]);
           }
           ++seen;
         }
@@ -32,7 +34,7 @@ KERNEL {
     if (!IS_MAX) {
       const Real count = COUNT_PADDING ? (Real)D::SIZE * H::SIZE * W::SIZE : (Real)seen;
 #pragma unroll
-      for (int lane = 0; lane < LANES; ++lane) results.at[lane] /= count;
+      for (int lane = 0; lane < LANES; ++lane) results.at[lane] = sums[lane].sum / count;
     }
     out_run::write(out + out_at(item * LANES), results);
 #if HAS_indices

@@ -47,13 +47,12 @@ static SE_DEVICE Real term(const a_t* a, const b_t* b, Index element, Index k) {
 
 KERNEL {
   SE_EACH_THREAD(element, COUNT) {
-    // Summing in chunks keeps a long sum accurate.
-    Real total = 0;
-    for (Index start = 0; start < DEPTH; start += 512) {
+    Accumulator<Real, true> total;
+    for (Index start = 0; start < DEPTH; start += MAX_PRODUCT_TERMS) {
       Real partial = 0;
-      for (Index k = start; k < DEPTH && k < start + 512; ++k) partial += term(a, b, element, k);
-      total += partial;
+      for (Index k = start; k < DEPTH && k < start + MAX_PRODUCT_TERMS; ++k) partial += term(a, b, element, k);
+      total.add(partial);
     }
-    store(out[out_at(element)], total * (Real)ALPHA);
+    store(out[out_at(element)], total.sum * (Real)ALPHA);
   }
 }

@@ -32,6 +32,21 @@ static SE_DEVICE Best combine(Best a, Best b) {
   return ties(COMBINE(a.value, b.value), a.value) ? a : b;
 }
 
+// Combines up to TERMS values, one after another.
+template <u64 TERMS> struct Running {
+  Best best = {IDENTITY, NOWHERE};
+  Accumulator<Real, true> total;
+
+  SE_DEVICE void add(Best next) {
+    if constexpr (IS_SUM && !is_integer<Real> && TERMS > MAX_PLAIN_TERMS) {
+      total.add(next.value);
+      best.value = total.sum;
+    } else {
+      best = combine(best, next);
+    }
+  }
+};
+
 KERNEL {
   // Neighbouring threads take whatever is neighbouring in memory.
   const Index member = ACROSS_OUTPUTS ? threadIdx.x / SLOTS : threadIdx.x % TEAM;
@@ -63,9 +78,7 @@ KERNEL {
 #endif
     };
 
-    Best best[WIDE];
-#pragma unroll
-    for (int lane = 0; lane < WIDE; ++lane) best[lane] = {IDENTITY, NOWHERE};
+    Running<STEPS / PARTS / TEAM * (LANES / WIDE)> running[WIDE];
     if (output < OUTPUTS) {
 #pragma unroll 4
       for (Index step = part * TEAM + member; step < STEPS; step += PARTS * TEAM) {
@@ -86,7 +99,7 @@ KERNEL {
           Real peak = read.at[0];
 #pragma unroll
           for (int lane = 1; lane < LANES; ++lane) peak = COMBINE(peak, read.at[lane]);
-          if (!ties(COMBINE(peak, best[0].value), peak)) continue;
+          if (!ties(COMBINE(peak, running[0].best.value), peak)) continue;
         }
 #endif
 #pragma unroll
@@ -96,7 +109,7 @@ KERNEL {
 #else
           const i64 position = ACROSS_OUTPUTS ? step : step * LANES + lane;
 #endif
-          best[lane % WIDE] = combine(best[lane % WIDE], {read.at[lane], position});
+          running[lane % WIDE].add({read.at[lane], position});
         }
       }
     }
@@ -107,20 +120,20 @@ KERNEL {
     __syncthreads();
 #pragma unroll
     for (int lane = 0; lane < WIDE; ++lane) {
-      of_member[member][slot * WIDE + lane] = best[lane].value;
-      if (FINDS_POSITION) found_by[member][slot * WIDE + lane] = best[lane].position;
+      of_member[member][slot * WIDE + lane] = running[lane].best.value;
+      if (FINDS_POSITION) found_by[member][slot * WIDE + lane] = running[lane].best.position;
     }
     __syncthreads();
     for (Index column = threadIdx.x; column < SLOTS * WIDE; column += THREADS) {
       const auto of = [&](Index other) { return Best{of_member[other][column], FINDS_POSITION ? found_by[other][column] : 0}; };
-      Best result = of(0);
-      for (Index other = 1; other < TEAM; ++other) result = combine(result, of(other));
-      finish(first + column, result);
+      Running<TEAM> result;
+      for (Index other = 0; other < TEAM; ++other) result.add(of(other));
+      finish(first + column, result.best);
     }
 #else
-    Best result = {across_group<TEAM, THREADS>(best[0].value, Combine()), 0};
+    Best result = {across_group<TEAM, THREADS>(running[0].best.value, Combine()), 0};
     if (FINDS_POSITION) {
-      const i64 own = ties(best[0].value, result.value) ? best[0].position : NOWHERE;
+      const i64 own = ties(running[0].best.value, result.value) ? running[0].best.position : NOWHERE;
       result.position = across_group<TEAM, THREADS>(own, Earliest());
     }
     if (member == 0) finish(output, result);

@@ -111,6 +111,7 @@ impl Launch<'_> {
         source
             .sizes(&[("OUTPUTS", kept.len()), ("INPUTS", reduced.len()), ("TEAM", team)])
             .flag("ACROSS_OUTPUTS", is_across)
+            .flag("IS_SUM", matches!(mode, ReductionMode::Sum | ReductionMode::Mean))
             .flag("FINDS_POSITION", mode.is_position())
             .define("COMBINE", combine)
             .define("IDENTITY", identity);

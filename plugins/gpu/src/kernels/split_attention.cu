@@ -26,15 +26,15 @@ template <class Combine> static SE_DEVICE float across_teams(float value, Combin
 
 // The softmax of one row over some keys, with each weight measured from the peak.
 struct Running {
-  float peak = -infinity(), total = 0;
-  Piece sums = {};
+  float peak = -infinity();
+  Accumulator<float, IS_LONG> total, sums[LANES];
 
   // Raises the peak, and gives what weights are now measured from.
   SE_DEVICE float raise_to(float highest) {
     const float shift = origin_of(highest), decay = quick_exp(peak - shift);
     peak = highest;
-    total *= decay;
-    SE_UNROLLED(lane, LANES) sums.at[lane] *= decay;
+    total.scale(decay);
+    SE_UNROLLED(lane, LANES) sums[lane].scale(decay);
     return shift;
   }
 };
@@ -123,12 +123,12 @@ KERNEL {
         const float shift = rows[i].raise_to(highest);
         SE_UNROLLED(j, KEYS_AT_ONCE) {
           weights[i][j] = quick_exp(weights[i][j] - shift);
-          rows[i].total += weights[i][j];
+          rows[i].total.add(weights[i][j]);
         }
       }
       SE_UNROLLED(j, KEYS_AT_ONCE) {
         const Piece value = widened<float>(round.values[j]);
-        SE_UNROLLED(i, BLOCK_ROWS) SE_UNROLLED(lane, LANES) rows[i].sums.at[lane] += weights[i][j] * value.at[lane];
+        SE_UNROLLED(i, BLOCK_ROWS) SE_UNROLLED(lane, LANES) rows[i].sums[lane].add(weights[i][j] * value.at[lane]);
       }
     }
 
@@ -136,8 +136,10 @@ KERNEL {
     const int wave = threadIdx.x / SE_WAVE;
     SE_UNROLLED(i, BLOCK_ROWS) {
       rows[i].raise_to(across_teams(rows[i].peak, Largest()));
-      const float total = across_teams(rows[i].total, Sum());
-      sum_across<SE_WAVE / TEAM, TEAM>(rows[i].sums, [&](int lane, float sum) { wave_sums[wave][i][feature + lane] = sum; });
+      const float total = across_teams(rows[i].total.sum, Sum());
+      Piece sums;
+      SE_UNROLLED(lane, LANES) sums.at[lane] = rows[i].sums[lane].sum;
+      sum_across<SE_WAVE / TEAM, TEAM>(sums, [&](int lane, float sum) { wave_sums[wave][i][feature + lane] = sum; });
       if (threadIdx.x % SE_WAVE == 0) wave_peaks[wave][i] = rows[i].peak, wave_totals[wave][i] = total;
     }
     __syncthreads();

@@ -97,6 +97,7 @@ impl Planner<'_> {
             .argument("PARTS", split.parts)
             .allow_index(op.keys + (split.parts + (ROUNDS_AHEAD + 1) * KEYS_AT_ONCE) * THREADS)
             .sizes(&[("PARTIAL_SIZE", partial_size)])
+            .summing(q.dtype, op.keys / (split.parts * (THREADS / split.team)))
             .flag("IS_ONE_QUERY", op.queries == 1)
             .define("LANES", split.lanes)
             .define("TEAM", split.team)

@@ -30,7 +30,7 @@ except ModuleNotFoundError as missing:
         f"the backend needs `{missing.name}`; install the packages onnx and onnxscript"
     ) from missing
 
-_OPTIONS = ("device", "precision", "tuning_budget", "deterministic", "max_shapes")
+_OPTIONS = ("device", "precision", "tuning_budget", "deterministic", "winograd", "max_shapes")
 #: A graph stays with PyTorch once this many of its models in a row were outdated at their next call.
 _MAX_WASTED_MODELS = 3
 

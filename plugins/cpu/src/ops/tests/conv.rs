@@ -153,7 +153,7 @@ fn winograd_is_chosen_and_named_only_where_it_applies_and_saves_work() {
         let case = Case::new(descriptor, &["w"]);
         for isa in MACHINES.iter().map(|machine| machine.isa) {
             assert_eq!(
-                winograd::algorithm(isa, &case.descriptor),
+                winograd::algorithms(isa, &case.descriptor)[0].name,
                 format!("{}{suffix}", isa.name())
             );
         }

@@ -1,4 +1,5 @@
-//! A depthwise convolution of fewer channels than a vector has lanes, such as a FIR filter.
+//! A depthwise convolution of fewer channels than a vector has lanes, such as a FIR filter, or
+//! of very large filters.
 
 use std::slice;
 
@@ -8,7 +9,7 @@ use stream_executor_sdk::{NativeStream, Operand, Plan, Result};
 use super::{SlidingWindows, Tap, add_products, by_tap, pixel_walk};
 use crate::machine::Machine;
 use crate::memory::{Address, Workspace};
-use crate::number::{Real, each_with};
+use crate::number::{ProductTotals, Real, each_with};
 use crate::ops::conv;
 use crate::product::{Columns, Epilogue, Left, ProductPlan};
 use crate::view::Walk;
@@ -70,7 +71,10 @@ impl<T: Real> Plan for FewChannels<T> {
         sliding.for_each_run(
             self.machine,
             #[inline(always)]
-            |run, sums: &mut [T], spare| {
+            |run, sums: &mut [T], spare, totals| {
+                let mut totals = ProductTotals::new(
+                    &mut totals[..ProductTotals::len_for(sliding.taps, run.len)],
+                );
                 sums.fill(T::ZERO);
                 sliding.for_each_tap(
                     x,
@@ -86,8 +90,10 @@ impl<T: Real> Plan for FewChannels<T> {
                         } else {
                             add_products(sums, inputs, weights);
                         }
+                        totals.count_step(sums);
                     },
                 );
+                totals.add_to(sums);
                 let [out, residual] = self.pixels.offsets(run.pixel);
                 let targets =
                     self.across_channels.advance(targets, [out, residual, 0], run.channel);

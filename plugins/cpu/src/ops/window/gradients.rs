@@ -8,7 +8,7 @@ use stream_executor_sdk::{Layout, NativeStream, Plan, Result};
 use super::{Run, SlidingWindows, add_products, by_tap};
 use crate::machine::Machine;
 use crate::memory::{Address, Region, Workspace};
-use crate::number::{Real, each_with};
+use crate::number::{PRODUCT_PERIOD, Real, move_to_totals};
 use crate::product::{Left, ProductPlan};
 use crate::view::{Transfer, View};
 
@@ -147,7 +147,11 @@ impl<T: Real> Plan for InputGradient<T> {
 }
 
 /// Each part has sums of its own, as `[tap][channel]`.
-struct FilterGradient<T>(Gradient<T>);
+struct FilterGradient<T> {
+    gradient: Gradient<T>,
+    /// A total for each sum, into which that is moved every few pixels.
+    totals: Region<f64>,
+}
 
 pub(super) fn filter_plan<T: Real>(machine: &'static Machine, op: &Conv) -> Box<dyn ProductPlan> {
     let mut workspace = Workspace::default();
@@ -155,53 +159,80 @@ pub(super) fn filter_plan<T: Real>(machine: &'static Machine, op: &Conv) -> Box<
     let dense = Layout::dense(T::DTYPE, by_tap.shape.clone());
     let pixels = op.y.len() / op.groups;
     let part = pixels.div_ceil(MAX_PARTS).max(MIN_PART);
-    Box::new(FilterGradient::<T>(Gradient {
+    let sums = dense.len().saturating_mul(pixels.div_ceil(part).max(1));
+    let totals = workspace.shared(sums);
+    let gradient = Gradient::<T> {
         machine,
         op: op.clone(),
         sliding: SlidingWindows::new(&op.x, &op.windows),
         dy: View::new(&op.y),
         part,
-        sums: workspace.shared(dense.len().saturating_mul(pixels.div_ceil(part).max(1))),
+        sums: workspace.shared(sums),
         finish: Transfer { from: View::new(&dense), to: View::new(&by_tap) },
         workspace,
-    }))
+    };
+    Box::new(FilterGradient { gradient, totals })
 }
 
 impl<T: Real> Plan for FilterGradient<T> {
     fn workspace_bytes(&self) -> usize {
-        self.0.workspace.bytes
+        self.gradient.workspace.bytes
     }
 
     unsafe fn execute(&self, _: NativeStream, arguments: &[*mut u8]) -> Result<()> {
-        let Gradient { machine, op, sliding, sums, .. } = &self.0;
+        let Gradient { machine, op, sliding, sums, .. } = &self.gradient;
         let workspace = Address::workspace(arguments);
         let x = Address::of(&op.x, arguments);
         // SAFETY: the host passes views that fit the descriptor, and the workspace. `for_each_tap`
         // gives only lines inside the image, and one thread has these channels of this part's sums.
         unsafe {
-            self.0.accumulate(
+            self.totals.slice(workspace, 0).fill(0.0);
+            self.gradient.accumulate(
                 arguments,
                 #[inline(always)]
                 |part, run, dy, spare| {
+                    let offset =
+                        |tap: usize| (part * sliding.taps + tap) * sliding.channels + run.channel;
+                    let sums_of = |tap| {
+                        slice::from_raw_parts_mut(
+                            sums.address(workspace, 0).get::<T>().add(offset(tap)),
+                            run.len,
+                        )
+                    };
                     sliding.for_each_tap(
                         x,
                         run,
                         #[inline(always)]
                         |tap| {
-                            let at =
-                                (part * sliding.taps + tap.index) * sliding.channels + run.channel;
-                            let start = sums.address(workspace, 0).get::<T>().add(at);
-                            let inputs = tap.line.borrow(machine.isa, spare);
-                            add_products(slice::from_raw_parts_mut(start, run.len), inputs, dy);
+                            add_products(
+                                sums_of(tap.index),
+                                tap.line.borrow(machine.isa, spare),
+                                dy,
+                            )
                         },
                     );
+                    if (run.pixel + 1).is_multiple_of(PRODUCT_PERIOD) {
+                        let totals = self.totals.address(workspace, 0).get::<f64>();
+                        for tap in 0..sliding.taps {
+                            move_to_totals(
+                                slice::from_raw_parts_mut(totals.add(offset(tap)), run.len),
+                                sums_of(tap),
+                            );
+                        }
+                    }
                 },
             );
-            let (total, later_parts) = sums.slice(workspace, 0).split_at_mut(op.w.len());
-            for part in later_parts.chunks(op.w.len()) {
-                each_with(total, part, T::add);
+            let sums = sums.slice(workspace, 0);
+            let totals = self.totals.slice(workspace, 0);
+            move_to_totals(totals, sums);
+            let (total, later_parts) = totals.split_at_mut(op.w.len());
+            for part in later_parts.chunks_mut(op.w.len()) {
+                move_to_totals(total, part);
             }
-            self.0.write(arguments);
+            for (sum, &total) in sums.iter_mut().zip(&*total) {
+                *sum = T::from_f64(total);
+            }
+            self.gradient.write(arguments);
         }
         Ok(())
     }

@@ -21,17 +21,29 @@ use crate::view::{BLOCK, Line, Walk};
 /// With fewer channels than this, a run goes along a row if that is longer.
 const MIN_CHANNELS: usize = 16;
 
+/// The most taps that are summed in a row. Larger filters get a plan that sums them in parts.
+const MAX_TAPS_IN_A_ROW: usize = 1024;
+
+fn has_large_filters(op: &Conv) -> bool {
+    op.w.len() / op.groups > MAX_TAPS_IN_A_ROW
+}
+
 pub(super) fn is_depthwise(op: &Conv) -> bool {
     // A gradient of one channel has nothing to vectorize across.
-    op.group_channels() == 1
-        && op.group_filters() == 1
-        && (op.pass == ConvPass::Forward || op.groups > 1)
+    let has_plan = match op.pass {
+        ConvPass::Forward => true,
+        ConvPass::GradInput => op.groups > 1 && !has_large_filters(op),
+        ConvPass::GradFilter => op.groups > 1,
+    };
+    op.group_channels() == 1 && op.group_filters() == 1 && has_plan
 }
 
 /// A plan for any pass of a convolution that [`is_depthwise`].
 pub(super) fn depthwise<T: Tiled>(machine: &'static Machine, op: &Conv) -> Box<dyn ProductPlan> {
     match op.pass {
-        ConvPass::Forward if op.groups < Kernels::<T>::new(machine.isa).lanes => {
+        ConvPass::Forward
+            if op.groups < Kernels::<T>::new(machine.isa).lanes || has_large_filters(op) =>
+        {
             few_channels::plan::<T>(machine, op)
         }
         ConvPass::Forward => depthwise::plan::<T>(machine, op),
@@ -220,12 +232,13 @@ impl SlidingWindows {
         position
     }
 
-    /// Calls `task(run, values, spare)` for runs that cover the output. Both are as long as the run.
+    /// Calls `task(run, values, spare, totals)` for runs that cover the output. The slices are as long as
+    /// the run.
     #[inline(always)]
     fn for_each_run<T: Real>(
         &self,
         machine: &Machine,
-        task: impl Fn(Run, &mut [T], &mut [T]) + Sync,
+        task: impl Fn(Run, &mut [T], &mut [T], &mut [f64]) + Sync,
     ) {
         let width = self.outputs[2];
         let (pixels, channels) = if self.runs_along_rows { (BLOCK, 1) } else { (1, BLOCK) };
@@ -234,6 +247,7 @@ impl SlidingWindows {
         machine.threads.split(self.rows() * in_row, cost, &|groups, _| {
             let mut values = [T::ZERO; BLOCK];
             let mut spare = [T::ZERO; BLOCK];
+            let mut totals = [0.0; BLOCK];
             machine.isa.vectorize(
                 #[inline(always)]
                 || {
@@ -247,6 +261,7 @@ impl SlidingWindows {
                                 Run { pixel, channel, len },
                                 &mut values[..len],
                                 &mut spare[..len],
+                                &mut totals[..len],
                             );
                         }
                     }

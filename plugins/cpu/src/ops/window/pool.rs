@@ -8,7 +8,7 @@ use stream_executor_sdk::{NativeStream, Operand, Plan, Result};
 use super::{Run, SlidingWindows, Tap, pixel_walk};
 use crate::machine::Machine;
 use crate::memory::Address;
-use crate::number::{Real, each, each_with};
+use crate::number::{PlainTotals, Real, each, each_with};
 use crate::view::{BLOCK, Line, Walk};
 
 struct Pooling<T> {
@@ -45,7 +45,7 @@ impl<T: Real> Pooling<T> {
     unsafe fn find_maxima(&self, x: Address, indices: &Operand, base: Address) {
         let isa = self.machine.isa;
         let sliding = &self.sliding;
-        sliding.for_each_run(self.machine, |run, best: &mut [T], spare| {
+        sliding.for_each_run(self.machine, |run, best: &mut [T], spare, _| {
             let mut found = [-1i64; BLOCK];
             let found = &mut found[..run.len];
             sliding.for_each_tap(x, run, |tap| {
@@ -97,7 +97,10 @@ impl<T: Real> Plan for Pooling<T> {
         self.sliding.for_each_run(
             self.machine,
             #[inline(always)]
-            |run, values: &mut [T], spare| {
+            |run, values: &mut [T], spare, totals| {
+                let summed_taps = if op.mode == PoolMode::Avg { self.sliding.taps } else { 0 };
+                let mut totals =
+                    PlainTotals::new(&mut totals[..PlainTotals::len_for(summed_taps, run.len)]);
                 values.fill(match op.mode {
                     PoolMode::Max => T::LOWEST,
                     PoolMode::Avg => T::ZERO,
@@ -114,9 +117,11 @@ impl<T: Real> Plan for Pooling<T> {
                             PoolMode::Max => each_with(&mut values[part], inputs, T::larger),
                             PoolMode::Avg => each_with(&mut values[part], inputs, T::add),
                         }
+                        totals.count_step(values);
                     },
                 );
                 if op.mode == PoolMode::Avg {
+                    totals.add_to(values);
                     self.average(run, values);
                 }
                 let line = self.results(&op.out, out, self.pixels.offsets(run.pixel)[0], run);

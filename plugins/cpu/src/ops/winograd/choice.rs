@@ -3,8 +3,8 @@
 //! The estimate depends on the shape and the instruction set alone, so that results do not change
 //! with the load or the number of threads.
 
-use stream_executor_sdk::Descriptor;
 use stream_executor_sdk::ops::{Conv, ConvPass, Op};
+use stream_executor_sdk::{Algorithm, Descriptor};
 
 use crate::machine::Isa;
 use crate::number::Arithmetic;
@@ -30,11 +30,14 @@ pub(in crate::ops) enum TileSize {
     Four = 4,
 }
 
-/// The name of the method that a plan for `descriptor` uses.
-pub(in crate::ops) fn algorithm(isa: Isa, descriptor: &Descriptor) -> String {
+/// The methods for `descriptor`. A host that refuses Winograd's gets the direct product.
+pub(in crate::ops) fn algorithms(isa: Isa, descriptor: &Descriptor) -> Vec<Algorithm> {
     match Op::parse(descriptor) {
-        Ok(Op::Conv(op)) if tile_size(isa, &op).is_some() => format!("{}+winograd", isa.name()),
-        _ => isa.name().to_owned(),
+        Ok(Op::Conv(op)) if tile_size(isa, &op).is_some() => {
+            let winograd = format!("{}{}", isa.name(), Algorithm::WINOGRAD_SUFFIX);
+            vec![winograd.into(), Algorithm::last_resort(isa.name())]
+        }
+        _ => vec![isa.name().into()],
     }
 }
 

@@ -11,7 +11,7 @@ mod transforms;
 
 use std::ops::Range;
 
-pub(super) use choice::{TileSize, algorithm, tile_size};
+pub(super) use choice::{TileSize, algorithms, tile_size};
 use image::Tiling;
 use matrices::{Buffer, Matrices};
 use stream_executor_sdk::ops::Conv;

@@ -201,6 +201,7 @@ impl Planner<'_> {
             .tensor("out", out)
             .sizes(&[("M", rows), ("N", n), ("K", k), ("DISTANCE", distance.unwrap_or(1))])
             .flag("HAS_CONSTANT_WEIGHTS", is_constant)
+            .summing(a.dtype, k / shares.team)
             .flag("IS_ACROSS", shares.is_across)
             .define("LANES", shares.lanes)
             .define("COLUMNS", shares.columns)

@@ -81,12 +81,19 @@ KERNEL {
   const auto inputs = Weights::inputs_from(rows);
 
   float sums[M][HALVES][COLUMNS] = {};
+  // A sum that IS_LONG is moved here after every few rounds.
+  Accumulator<float, true> totals[M][HALVES][COLUMNS];
 #pragma unroll 1
   for (Index first_round = 0; first_round < ROUNDS; first_round += AHEAD) {
     SE_UNROLLED(i, AHEAD) {
       const Index round = first_round + i;
       if (has_piece(round)) weights[i].add_products(sums, inputs, first_k(round));
       if (has_piece(round + AHEAD)) weights[i].read(*this, column_of, first_k(round + AHEAD));
+    }
+    if (!IS_LONG) continue;
+    SE_UNROLLED(row, M) SE_UNROLLED(half, HALVES) SE_UNROLLED(j, COLUMNS) {
+      totals[row][half][j].add(sums[row][half][j]);
+      sums[row][half][j] = 0;
     }
   }
 
@@ -95,7 +102,7 @@ KERNEL {
   __shared__ float wave_sums[TEAM / MEMBERS_IN_WAVE][TEAMS][SUMS];
   Values<float, SUMS> own_sums;
   SE_UNROLLED(row, M) SE_UNROLLED(half, HALVES) SE_UNROLLED(j, COLUMNS) {
-    own_sums.at[number_of(row, half, j)] = sums[row][half][j];
+    own_sums.at[number_of(row, half, j)] = IS_LONG ? totals[row][half][j].sum : sums[row][half][j];
   }
   sum_across<MEMBERS_IN_WAVE, MEMBER_STEP>(own_sums, [&](int number, float sum) {
     wave_sums[member / MEMBERS_IN_WAVE][team][number] = sum;

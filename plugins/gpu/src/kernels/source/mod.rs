@@ -157,6 +157,14 @@ impl Source {
         self
     }
 
+    /// Sets `IS_LONG`, for a kernel whose threads each sum this many products of `dtype` in a row. It
+    /// then spends registers on keeping the sums' error small.
+    pub fn summing(&mut self, dtype: DType, terms: usize) -> &mut Self {
+        // A 16-bit result hides the error of a far longer sum, and `f64` has bits to spare.
+        let max_terms = if dtype == DType::F32 { 1 << 12 } else { 1 << 18 };
+        self.flag("IS_LONG", terms > max_terms)
+    }
+
     pub(super) fn flag(&mut self, name: &str, value: bool) -> &mut Self {
         self.define(name, u8::from(value))
     }

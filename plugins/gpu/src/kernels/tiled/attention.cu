@@ -62,6 +62,27 @@ struct RunningSoftmax {
   }
 };
 
+// A row that IS_LONG is added up in parts. These are the sums of the parts that have ended, for one row of tiles.
+struct EarlierParts {
+  RunningSoftmax softmaxes[Unit::ROWS];
+  Unit::Tile results[COLUMN_TILES] = {};
+
+  // Takes over the sums of the current part, and leaves zeros.
+  SE_DEVICE void take(RunningSoftmax (&current)[Unit::ROWS], Unit::Tile (&current_results)[COLUMN_TILES]) {
+    SE_UNROLLED(i, Unit::ROWS) {
+      const float decay = quick_exp2((softmaxes[i].peak - origin_of(current[i].peak)) * EXPONENT_FACTOR);
+      softmaxes[i].peak = current[i].peak;
+      softmaxes[i].total = softmaxes[i].total * decay + current[i].total;
+      current[i].total = 0;
+      SE_UNROLLED(n, COLUMN_TILES) SE_UNROLLED(j, Unit::COLUMNS) {
+        const int e = i * Unit::COLUMNS + j;
+        results[n].at[e] = results[n].at[e] * decay + current_results[n].at[e];
+        current_results[n].at[e] = 0;
+      }
+    }
+  }
+};
+
 #if HAS_WARPGROUPS
 static SE_DEVICE void multiply_keys(Unit::Tile (&scores)[ROW_TILES][KEY_TILES], QueryPanel queries, int wave_row,
                                     KeyPanel keys) {
@@ -158,6 +179,7 @@ KERNEL {
 
     RunningSoftmax softmaxes[ROW_TILES][Unit::ROWS];
     Unit::Tile results[ROW_TILES][COLUMN_TILES] = {};
+    EarlierParts earlier[ROW_TILES];
 #pragma unroll 1
     for (Index step = 0, first_key = start; first_key < end; ++step, first_key += BLOCK_KEYS) {
       const KeyPanel keys = keys_of(step);
@@ -221,18 +243,22 @@ KERNEL {
       }
       SE_UNROLLED(m, ROW_TILES) SE_UNROLLED(i, Unit::ROWS) softmaxes[m][i].advance(scores[m], results[m], i);
       add_weighted_values(results, scores, values);
+      if (IS_LONG && (step + 1) % (MAX_PRODUCT_TERMS / BLOCK_KEYS) == 0) {
+        SE_UNROLLED(m, ROW_TILES) earlier[m].take(softmaxes[m], results[m]);
+      }
     }
+    if (IS_LONG) SE_UNROLLED(m, ROW_TILES) earlier[m].take(softmaxes[m], results[m]);
     wait_for_copies<0>();
 
     constexpr int VECTOR = OUT_VECTOR < Unit::RUN ? OUT_VECTOR : Unit::RUN;
     SE_UNROLLED(m, ROW_TILES) SE_UNROLLED(i, Unit::ROWS) {
       const Index row = own_row(m, i), query = row / GROUP_HEADS;
-      const float total = across_row<Unit>(softmaxes[m][i].total, Sum());
+      const float total = across_row<Unit>(IS_LONG ? earlier[m].softmaxes[i].total : softmaxes[m][i].total, Sum());
       const float factor = 1 / total;
       const bool sees_a_key = total != 0;
       SE_UNROLLED(n, COLUMN_TILES) SE_UNROLLED(piece, Unit::COLUMNS / VECTOR) {
         const Index column = first_column + n * SIDE + Unit::column(piece * VECTOR);
-        auto run = run_of<Unit, VECTOR>(results[m][n], i, piece * VECTOR);
+        auto run = run_of<Unit, VECTOR>(IS_LONG ? earlier[m].results[n] : results[m][n], i, piece * VECTOR);
         SE_UNROLLED(e, VECTOR) run.at[e] = sees_a_key ? run.at[e] * factor : 0;
         if (row < ROWS && column < WIDTH) {
           Run<VECTOR, 1, true>::write(out + out_of(batch, query, head_of(row), column), run);

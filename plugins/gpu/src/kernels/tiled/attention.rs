@@ -216,6 +216,7 @@ impl Planner<'_> {
         }
         source
             .attention(op)
+            .summing(op.q.dtype, op.keys)
             .flag("MASK_IS_OF_KEYS", has_mask_of_keys(op))
             .flag("HAS_WARPGROUPS", unit.has_warpgroups())
             .define("STAGES", tiling.stages)

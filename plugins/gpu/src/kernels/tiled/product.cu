@@ -56,12 +56,14 @@ KERNEL {
     const Index column = split(batch, N / OUT_VECTOR) * OUT_VECTOR, row = split(batch, M);
     const Location<Index> location = out_location(batch, row, column);
     if (!location.is_inside) continue;
-    Results sums = {};
+    Accumulator<Real, (SPLITS > MAX_PLAIN_TERMS)> totals[OUT_VECTOR];
 #pragma unroll 16
     for (Index part = 0; part < SPLITS; ++part) {
       const Results partial = ResultRun::read<Real>(partials + partial_offset(M, part, batch, row, column));
-      SE_UNROLLED(e, OUT_VECTOR) sums.at[e] += partial.at[e];
+      SE_UNROLLED(e, OUT_VECTOR) totals[e].add(partial.at[e]);
     }
+    Results sums;
+    SE_UNROLLED(e, OUT_VECTOR) sums.at[e] = totals[e].sum;
     finisher.write(finisher.add_to(sums, batch, row, column), location.offset);
   }
 }
@@ -117,6 +119,14 @@ typedef Unit::Tile WaveTiles[ROW_TILES][COLUMN_TILES];
 static SE_DEVICE int wave_down() { return threadIdx.x / SE_WAVE / WAVES_ACROSS; }
 static SE_DEVICE int wave_across() { return threadIdx.x / SE_WAVE % WAVES_ACROSS; }
 
+// Adds `from` to `to`, and leaves zeros.
+static SE_DEVICE void move_sums(WaveTiles& to, WaveTiles& from) {
+  SE_UNROLLED(m, ROW_TILES) SE_UNROLLED(n, COLUMN_TILES) SE_UNROLLED(e, Unit::ROWS * Unit::COLUMNS) {
+    to[m][n].at[e] += from[m][n].at[e];
+    from[m][n].at[e] = 0;
+  }
+}
+
 static SE_DEVICE void sum_products(WaveTiles& tiles, Share share, const Arguments& arguments, unsigned char* shared) {
   const auto left_panel = [&](Index step) { return LeftPanel{shared + step % STAGES * STAGE_BYTES}; };
   const auto right_panel = [&](Index step) { return RightPanel{left_panel(step).memory + LeftPanel::BYTES}; };
@@ -163,8 +173,11 @@ static SE_DEVICE void sum_products(WaveTiles& tiles, Share share, const Argument
     start_copies(step);
     finish_copies(step);
   }
+  // A sum that IS_LONG is added up in parts, as a BLAS does.
+  WaveTiles earlier_parts = {};
 #pragma unroll 1
   for (Index step = 0; step < STEPS; ++step) {
+    if (IS_LONG && step % (MAX_PRODUCT_TERMS / BLOCK_DEPTH) == 0) move_sums(earlier_parts, tiles);
     wait_for_copies<AHEAD - 1>();
     __syncthreads();  // This step's panels are whole, and the last step's have been used.
     start_copies(step + AHEAD);
@@ -173,6 +186,7 @@ static SE_DEVICE void sum_products(WaveTiles& tiles, Share share, const Argument
     if (STAGES == 1) __syncthreads();  // The only panels have been used.
     finish_copies(step + AHEAD);
   }
+  if (IS_LONG) move_sums(tiles, earlier_parts);
 }
 
 // Puts the row `round` of each wave's tiles into the panel.

@@ -97,6 +97,7 @@ impl Planner<'_> {
         define_right(&mut kernel, products);
         kernel
             .flag("IS_COMBINING", false)
+            .summing(products.dtype(), tiling.steps * tiling.block_depth)
             .flag("BLOCKS_COVER_ROWS", products.m.is_multiple_of(tiling.block_rows))
             .define("BLOCK_ROWS", tiling.block_rows)
             .define("BLOCK_COLUMNS", tiling.block_columns)
