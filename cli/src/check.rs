@@ -1,12 +1,13 @@
 //! `stream-executor check`.
 
 use std::fs;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
 use serde_json::{Value, json};
 use stream_executor::check::{Outcome, Reproduction, Suite};
-use stream_executor::{Device, Error, Registry, Result};
+use stream_executor::{Device, Error, Registry, Result, replace_file};
 
 use crate::options::{Plugins, Target};
 use crate::{Report, progress};
@@ -35,6 +36,7 @@ impl Check {
         let device = self.target.open(registry, &[])?;
         let device = device.with_options(self.target.options());
         let suite = self.suite()?;
+        self.save.as_deref().map_or(Ok(()), create_folder)?;
         let total = suite.names().len();
         let report = suite.run_with_progress(&device, |position, name| {
             progress::show(&format!("[{}/{total}] {name}", position + 1));
@@ -56,8 +58,13 @@ impl Check {
             }
             cases.push(case);
         }
+        let mut text = format!("{}{device}: {}\n", details(&cases), report.summary());
+        let has_proved_nothing = report.passed() == 0 && report.failed() == 0;
+        if has_proved_nothing {
+            text += "no case passed, so this proves nothing; `doctor` says what the device lacks\n";
+        }
         Ok(Report {
-            text: format!("{}{device}: {}\n", details(&cases), report.summary()),
+            text,
             json: json!({
                 "device": device.name(),
                 "passed": report.passed(),
@@ -66,7 +73,7 @@ impl Check {
                 "skipped": report.skipped(),
                 "cases": cases.iter().map(Case::json).collect::<Vec<_>>(),
             }),
-            failed: report.failed() > 0,
+            failed: report.failed() > 0 || has_proved_nothing,
         })
     }
 
@@ -184,11 +191,13 @@ fn details(cases: &[Case<'_>]) -> String {
     text
 }
 
+fn create_folder(folder: &Path) -> Result<()> {
+    fs::create_dir_all(folder).map_err(|cause| Error::io("create", folder, cause))
+}
+
 fn save(reproduction: &Reproduction, program: &str, folder: &Path) -> Result<()> {
-    let path = folder.join("program.json");
-    fs::create_dir_all(folder)
-        .and_then(|()| fs::write(&path, program))
-        .map_err(|cause| Error::io("write", &path, cause))?;
+    create_folder(folder)?;
+    replace_file(&folder.join("program.json"), |mut file| file.write_all(program.as_bytes()))?;
     reproduction.data.save(folder.join("data.safetensors"))?;
     reproduction.expected.save(folder.join("expected.safetensors"))
 }

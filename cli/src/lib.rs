@@ -5,6 +5,7 @@ mod check;
 mod devices;
 mod doctor;
 mod explain;
+mod files;
 mod inspect;
 mod onnx;
 mod options;
@@ -101,12 +102,20 @@ pub fn main(
     tracing_subscriber::fmt()
         .with_writer(io::stderr)
         .with_max_level(level)
+        // A line that cannot be written is dropped. Reporting that would panic.
+        .log_internal_errors(false)
         .with_target(false)
         .without_time()
         .init();
 
+    // A report must not end up inside results that go to standard output.
+    let mut is_stdout_taken = false;
     let outcome = common.plugins.registry().and_then(|registry| match &command {
-        Command::Run(arguments) => arguments.own.run(&registry),
+        Command::Run(arguments) => {
+            let targets = arguments.own.targets()?;
+            is_stdout_taken = targets.takes_stdout();
+            arguments.own.run(&registry, targets)
+        }
         Command::Bench(arguments) => arguments.own.run(&registry),
         Command::Doctor(arguments) => arguments.own.run(&registry, probe),
         Command::Inspect(arguments) => arguments.own.run(),
@@ -119,6 +128,13 @@ pub fn main(
         Report { text: String::new(), json: error_json(&error), failed: true }
     });
     let output = if common.json { format!("{}\n", report.json) } else { report.text };
+    if is_stdout_taken {
+        // Standard error may be the same file, as after `2>&1`.
+        if !files::is_stderr_stdout() {
+            _ = io::stderr().write_all(output.as_bytes());
+        }
+        return u8::from(report.failed);
+    }
     match io::stdout().write_all(output.as_bytes()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
             _ = writeln!(io::stderr(), "error: cannot write to standard output: {error}");

@@ -168,15 +168,12 @@ fn made_up(layout: Layout, random: &mut fastrand::Rng) -> Result<Tensor> {
 fn first_part(name: &str, whole: &Tensor, replicas: usize, is_static: bool) -> Result<Tensor> {
     let wrong =
         |reason: String| Error::data(format!("the input `{}`", name.escape_debug()), reason);
-    let Some((&first, shape)) =
-        whole.shape().split_first().filter(|(first, _)| **first == replicas)
-    else {
+    if whole.shape().first() != Some(&replicas) {
         return Err(wrong(format!("needs a first axis of {replicas}, the number of replicas")));
-    };
-    let bytes = whole.bytes()?;
-    let part = &bytes[..bytes.len() / first];
-    if is_static && *bytes != part.repeat(replicas) {
+    }
+    let first = whole.index(0)?;
+    if is_static && *whole.bytes()? != first.bytes()?.repeat(replicas) {
         return Err(wrong("decides a shape or a branch, so all replicas need the same".to_owned()));
     }
-    Tensor::from_bytes(whole.dtype(), shape, part.to_vec())
+    Ok(first)
 }

@@ -4,8 +4,10 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use clap::Args;
-use stream_executor::program::BufferSpec;
-use stream_executor::{Job, Kind, Progress, Registry, Replicas, Result, Tensor, Tensors};
+use stream_executor::program::{BufferSpec, Role};
+use stream_executor::{
+    Buffer, Job, Kind, Program, Progress, Registry, Replicas, Result, Tensor, Tensors,
+};
 
 use crate::options::{Target, seconds};
 use crate::progress;
@@ -66,23 +68,42 @@ fn stacked_shape(spec: &BufferSpec, replicas: usize) -> Vec<usize> {
     shape
 }
 
-/// Each replica's part of the tensor for `spec`.
-pub fn split(data: &Tensors, spec: &BufferSpec, replicas: usize) -> Result<Vec<Tensor>> {
-    let whole = data.get_as(&spec.name, spec.dtype, &stacked_shape(spec, replicas))?;
-    if replicas == 1 {
-        return Ok(vec![whole]);
+/// The tensors that are one replica's own: its inputs, and any state that has an axis of replicas.
+/// Their types and shapes are checked, and no data is read.
+pub fn part_of(program: &Program, data: &Tensors, rank: usize, replicas: usize) -> Result<Tensors> {
+    let mut part = Tensors::new();
+    for spec in program.buffers() {
+        let matching = |shape| data.matching(&spec.name, spec.dtype, shape);
+        let is_own = match spec.role {
+            Role::Input => true,
+            Role::InOut => data.contains(&spec.name),
+            Role::State => {
+                replicas > 1 && data.contains(&spec.name) && matching(&spec.shape).is_err()
+            }
+            _ => false,
+        };
+        if is_own {
+            let whole = data.matching(&spec.name, spec.dtype, &stacked_shape(spec, replicas))?;
+            part.insert(&spec.name, if replicas > 1 { whole.index(rank)? } else { whole.clone() });
+        }
     }
-    let bytes = whole.bytes()?;
-    let size = spec.elements() * spec.dtype.size();
-    let part = |rank: usize| bytes[rank * size..][..size].to_vec();
-    (0..replicas).map(|rank| Tensor::from_bytes(spec.dtype, &*spec.shape, part(rank))).collect()
+    Ok(part)
 }
 
-/// The reverse of [`split`].
-pub fn stack(spec: &BufferSpec, parts: &[Tensor]) -> Result<Tensor> {
-    if let [whole] = parts {
-        return Ok(whole.clone());
-    }
-    let bytes = parts.iter().map(Tensor::bytes).collect::<Result<Vec<_>>>()?.concat();
-    Tensor::from_bytes(spec.dtype, stacked_shape(spec, parts.len()), bytes)
+/// One tensor of each replica's buffer for `spec`. The buffers are read as it is saved.
+pub fn stack(spec: &BufferSpec, parts: Vec<Buffer>) -> Tensor {
+    let size = spec.dtype.size();
+    let len = spec.elements();
+    Tensor::from_reader(spec.dtype, stacked_shape(spec, parts.len()), move |start, mut bytes| {
+        let mut position = start / size;
+        while bytes.len() >= size {
+            let first = position % len;
+            let count = (len - first).min(bytes.len() / size);
+            let (piece, rest) = bytes.split_at_mut(count * size);
+            parts[position / len].slice(first..first + count)?.read_bytes(piece)?;
+            position += count;
+            bytes = rest;
+        }
+        Ok(())
+    })
 }

@@ -1,6 +1,6 @@
 //! `stream-executor run`.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::panic::resume_unwind;
@@ -11,23 +11,19 @@ use std::time::{Duration, Instant};
 use clap::Args;
 use serde_json::{Map, json};
 use stream_executor::program::{BufferSpec, Role};
-use stream_executor::{
-    Buffer, Device, Error, Executable, Job, Program, Registry, Result, Stream, Tensor, Tensors,
-};
+use stream_executor::{Buffer, Error, Executable, Job, Program, Registry, Result, Stream, Tensors};
 use stream_executor_onnx::{Imported, Model};
 
+use crate::files::{Sources, Targets};
 use crate::onnx::{self, ModelFlags};
 use crate::options::Target;
-use crate::replicas::{Spread, own_path, split, stack};
+use crate::replicas::{Spread, own_path, part_of, stack};
 use crate::{Report, explain, progress};
 
 #[derive(Args)]
 pub struct Run {
-    /// An ONNX model, or a program as JSON
-    program: PathBuf,
-    /// A safetensors file with inputs, constants or initial state; later files win
-    #[arg(long, value_name = "FILE")]
-    data: Vec<PathBuf>,
+    #[command(flatten)]
+    sources: Sources,
     /// Write the outputs and the state to this safetensors file
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
@@ -69,7 +65,7 @@ struct InputShape {
     shape: Vec<usize>,
 }
 
-type Named<'a> = Vec<(&'a str, Buffer)>;
+type Named<'a> = HashMap<&'a str, Buffer>;
 
 /// An initialized program with its inputs and outputs.
 struct Replica<'a> {
@@ -82,37 +78,47 @@ struct Replica<'a> {
 }
 
 impl Run {
-    fn open_data(&self, job: Option<&Job>) -> Result<Tensors> {
+    /// Checks where the results go, ahead of any work.
+    pub fn targets(&self) -> Result<Targets> {
+        let job = Job::from_environment()?;
+        let own = |path: &Option<PathBuf>| path.as_ref().map(|path| own_path(path, job.as_ref()));
+        Targets::new(own(&self.out), own(&self.trace), &self.sources.program)
+    }
+
+    fn open_data(&self, job: Option<&Job>, targets: &mut Targets) -> Result<Tensors> {
         let mut data = Tensors::new();
-        for file in &self.data {
-            data.merge(Tensors::open(own_path(file, job))?);
+        for path in &self.sources.data {
+            let tensors = Tensors::open(own_path(path, job))?;
+            targets.protect_data(&tensors)?;
+            data.merge(tensors);
         }
         Ok(data)
     }
 
-    fn load_program(&self, job: Option<&Job>) -> Result<Loaded> {
+    fn load_program(&self, job: Option<&Job>, targets: &mut Targets) -> Result<Loaded> {
         self.model.refuse()?;
-        let program = Program::open(&self.program)?;
+        let program = Program::open(&self.sources.program)?;
         let roles = [Role::Output, Role::InOut, Role::State];
         let saved = roles.into_iter().flat_map(|role| with_role(&program, role));
         let saved =
             saved.map(|spec| Saved { name: spec.name.clone(), spec: spec.clone() }).collect();
-        let data = self.open_data(job)?;
+        let data = self.open_data(job, targets)?;
         Ok(Loaded { program, data, saved, inputs: Vec::new(), import_time: Duration::ZERO })
     }
 
-    fn load_model(&self, job: Option<&Job>) -> Result<Loaded> {
-        let model = Model::open(&self.program)?;
+    fn load_model(&self, job: Option<&Job>, targets: &mut Targets) -> Result<Loaded> {
+        let model = Model::open(&self.sources.program)?;
         let replicas = self.target.device_count();
-        let given = if self.data.is_empty() {
+        let given = if self.sources.data.is_empty() {
             self.model.made_up_inputs(&model, replicas)
         } else {
-            self.open_data(job)
+            self.open_data(job, targets)
         }?;
         let start = Instant::now();
         let Imported { program, constants, outputs, .. } =
             self.model.import(&model, &given, replicas)?;
         let import_time = start.elapsed();
+        targets.protect_weights(&constants)?;
 
         // Only the model's inputs are taken, so that no other tensor stands in for a constant.
         let mut data = constants;
@@ -132,42 +138,44 @@ impl Run {
         Ok(Loaded { program, data, saved, inputs, import_time })
     }
 
-    pub fn run(&self, registry: &Registry) -> Result<Report> {
+    pub fn run(&self, registry: &Registry, mut targets: Targets) -> Result<Report> {
         let job = Job::from_environment()?;
-        let load =
-            if onnx::is_model(&self.program) { Self::load_model } else { Self::load_program };
-        let Loaded { program, data, saved, inputs: shapes, import_time } =
-            load(self, job.as_ref())?;
+        let load = if onnx::is_model(&self.sources.program) {
+            Self::load_model
+        } else {
+            Self::load_program
+        };
+        let Loaded { program, mut data, saved, inputs: shapes, import_time } =
+            load(self, job.as_ref(), &mut targets)?;
         let spread = self.spread.replicas(registry, &self.target, &program.kinds(), job.clone())?;
         let devices = spread.devices();
-        let inputs = upload(with_role(&program, Role::Input), &data, devices)?;
-        let given = with_role(&program, Role::InOut).filter(|spec| data.contains(&spec.name));
-        let inouts = upload(given, &data, devices)?;
+        let own_data = (0..devices.len()).map(|rank| part_of(&program, &data, rank, devices.len()));
+        let own_data = own_data.collect::<Result<Vec<_>>>()?;
 
+        // Every replica starts with the first one's state, and then gets its own.
+        data.merge(own_data[0].clone());
         let start = Instant::now();
         let executables = program.initialize_replicas(&spread, &data);
         let initialize = import_time + start.elapsed();
         progress::show("");
 
-        let mut replicas = (executables?.into_iter().zip(inputs).zip(inouts))
-            .map(|((executable, inputs), inouts)| {
-                Replica::new(&program, executable, inputs, inouts)
-            })
+        let mut replicas = (executables?.into_iter().zip(&own_data))
+            .map(|(executable, data)| Replica::new(&program, executable, data))
             .collect::<Result<Vec<_>>>()?;
         let mut times = execute_all(&mut replicas, self.repeat.get(), self.trace.is_some())?;
 
-        if let Some(path) = &self.out {
-            let mut results = Tensors::new();
+        if let Some(path) = &targets.out {
+            let mut results = targets.kept;
             for Saved { name, spec } in &saved {
                 let parts = replicas.iter().map(|replica| replica.result(spec));
-                results.insert(name, stack(spec, &parts.collect::<Result<Vec<_>>>()?)?);
+                results.insert(name, stack(spec, parts.collect::<Result<_>>()?));
             }
-            results.save(own_path(path, job.as_ref()))?;
+            results.save(path)?;
         }
 
-        if let Some(path) = &self.trace {
+        if let Some(path) = &targets.trace {
             let traced = replicas.iter().map(|replica| (&replica.executable, &*replica.spans));
-            explain::save_trace(&own_path(path, job.as_ref()), traced)?;
+            explain::save_trace(path, traced)?;
         }
 
         let first = times[0];
@@ -216,21 +224,6 @@ fn with_role(program: &Program, role: Role) -> impl Iterator<Item = &BufferSpec>
     program.buffers().iter().filter(move |buffer| buffer.role == role)
 }
 
-/// Each device's part of the tensors that `specs` name.
-fn upload<'a>(
-    specs: impl Iterator<Item = &'a BufferSpec>,
-    data: &Tensors,
-    devices: &[Device],
-) -> Result<Vec<Named<'a>>> {
-    let mut buffers: Vec<_> = devices.iter().map(|_| Named::new()).collect();
-    for spec in specs {
-        for (rank, part) in split(data, spec, devices.len())?.iter().enumerate() {
-            buffers[rank].push((&spec.name, devices[rank].upload_tensor(part)?));
-        }
-    }
-    Ok(buffers)
-}
-
 /// The time that the slowest replica took for each execution.
 fn execute_all(replicas: &mut [Replica<'_>], count: usize, traces: bool) -> Result<Vec<Duration>> {
     if let [alone] = replicas {
@@ -254,19 +247,28 @@ fn execute_all(replicas: &mut [Replica<'_>], count: usize, traces: bool) -> Resu
 }
 
 impl<'a> Replica<'a> {
-    /// `inouts` are the `inout` buffers that the data has. The others start as zeros.
-    fn new(
-        program: &'a Program,
-        executable: Executable,
-        inputs: Named<'a>,
-        inouts: Named<'a>,
-    ) -> Result<Self> {
+    /// `data` is the replica's [own part](part_of). An `inout` buffer that it lacks starts as zeros.
+    fn new(program: &'a Program, executable: Executable, data: &Tensors) -> Result<Self> {
         let device = executable.device();
-        let given: HashSet<_> = inouts.iter().map(|(name, _)| *name).collect();
-        let mut outputs = inouts;
-        for spec in with_role(program, Role::Output).chain(with_role(program, Role::InOut)) {
-            if !given.contains(spec.name.as_str()) {
-                outputs.push((&spec.name, device.zeros(spec.dtype, spec.elements())?));
+        let mut inputs = Named::new();
+        let mut outputs = Named::new();
+        for spec in program.buffers() {
+            let is_given = data.contains(&spec.name);
+            let mut buffer = match spec.role {
+                Role::State if is_given => executable.state(&spec.name)?,
+                Role::Input | Role::InOut if is_given => {
+                    device.allocate(spec.dtype, spec.elements())?
+                }
+                Role::Output | Role::InOut => device.zeros(spec.dtype, spec.elements())?,
+                _ => continue,
+            };
+            if is_given {
+                buffer.write_from(data, &spec.name, &spec.shape)?;
+            }
+            match spec.role {
+                Role::Input => _ = inputs.insert(&spec.name, buffer),
+                Role::Output | Role::InOut => _ = outputs.insert(&spec.name, buffer),
+                _ => {}
             }
         }
         Ok(Self { stream: device.stream()?, executable, inputs, outputs, spans: Vec::new() })
@@ -289,10 +291,10 @@ impl<'a> Replica<'a> {
     }
 
     /// An output, or a state.
-    fn result(&self, spec: &BufferSpec) -> Result<Tensor> {
-        match self.outputs.iter().find(|(name, _)| *name == spec.name) {
-            Some((_, output)) => output.to_tensor(&*spec.shape),
-            None => self.executable.state(&spec.name)?.to_tensor(&*spec.shape),
+    fn result(&self, spec: &BufferSpec) -> Result<Buffer> {
+        match self.outputs.get(&*spec.name) {
+            Some(output) => output.slice(..),
+            None => self.executable.state(&spec.name),
         }
     }
 }

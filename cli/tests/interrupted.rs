@@ -26,13 +26,14 @@ fn run_after(setup: &str, folder: &TempDir) -> Output {
 }
 
 #[test]
-fn a_run_that_is_killed_while_it_writes_leaves_an_earlier_output_whole() {
+fn a_run_that_is_killed_while_it_writes_leaves_an_earlier_output_and_nothing_else() {
     let folder = folder();
     let out = folder.path().join("out");
     for blocks in [0, 1, 900] {
         let output = run_after(&format!("ulimit -f {blocks}"), &folder);
         assert_eq!(output.status.signal(), Some(SIGXFSZ));
         assert_eq!(fs::read(&out).unwrap(), b"earlier");
+        assert_eq!(fs::read_dir(&folder).unwrap().count(), 2);
     }
     assert!(run_after(":", &folder).status.success());
     assert_eq!(Tensors::open(out).unwrap().get("s").unwrap().len(), 1_000_000);

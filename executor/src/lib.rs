@@ -55,10 +55,12 @@ struct Readme;
 
 pub use base::element::{Bool, Element};
 pub use base::error::{Error, LoadFailure, PassedOver, Result};
+#[doc(hidden)]
+pub use base::formats::{FORMAT_BYTES, Wanted, mistaken_format};
 pub use base::options::{Options, Progress};
 pub use base::pass::Pass;
 #[doc(hidden)]
-pub use base::replace::replace_file;
+pub use base::replace::{check_replaceable, replace_file};
 pub use base::tensors::{Tensor, TensorFile, Tensors};
 pub use half::{bf16, f16};
 pub use num_complex::{Complex32, Complex64};

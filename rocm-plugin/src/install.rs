@@ -89,8 +89,8 @@ pub(crate) const RCCL: Component = Component {
     is_optional: false,
     package: "rccl",
 };
-/// What work on one GPU uses. The doctor lists those that are there.
-pub(crate) const COMPONENTS: &[Component] = &[HIPRTC, ROCBLAS, HIPBLASLT, MIOPEN, ROCFFT];
+/// The doctor lists those that are there.
+pub(crate) const COMPONENTS: &[Component] = &[HIPRTC, ROCBLAS, HIPBLASLT, MIOPEN, ROCFFT, RCCL];
 
 impl Component {
     pub fn soname(&self, major: u64) -> &'static str {
@@ -99,7 +99,7 @@ impl Component {
     }
 
     pub fn is_vital(&self) -> bool {
-        Kind::VITAL.contains(&Kind::new(self.serves))
+        !self.is_optional && Kind::VITAL.contains(&Kind::new(self.serves))
     }
 
     pub fn fix(&self) -> String {

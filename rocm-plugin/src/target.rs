@@ -121,6 +121,14 @@ pub(crate) fn of_device(id: u64) -> &'static str {
     }
 }
 
+/// Whether every release of hipBLASLt that we use can be built for the processor.
+pub(crate) fn is_served_by_hipblaslt(processor: &str) -> bool {
+    matches!(
+        processor,
+        "gfx90a" | "gfx942" | "gfx950" | "gfx1100" | "gfx1101" | "gfx1200" | "gfx1201"
+    )
+}
+
 /// Whether the libraries can round `f32` inputs on `gpu` as TF32 does.
 pub(crate) fn has_tf32(gpu: &Gpu) -> bool {
     matches!(processor(&gpu.info.target), "gfx940" | "gfx941" | "gfx942" | "gfx950")

@@ -3,6 +3,8 @@
 //! A test starts itself again under `tests/rocm/with`, so the plugin is the ordinary one. Those
 //! that download AMD's libraries are ignored unless asked for: `cargo test -- --ignored real_`.
 
+#[path = "../accuracy_cases.rs"]
+mod accuracy_cases;
 mod amd_libraries;
 mod code_objects;
 mod custom_calls;

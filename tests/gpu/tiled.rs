@@ -4,6 +4,7 @@ use stream_executor::DType::{self, Bf16, F16, F32, F64, I32};
 use stream_executor::check::Suite;
 use stream_executor::{Activation, Device, Kind, Program, Tensors};
 
+use crate::accuracy_cases;
 use crate::programs::{self, Sketch};
 use crate::support::{
     Machine, assert_matches_cpu, compute, data, double, is_inside, open, untuned, warnings,
@@ -240,4 +241,13 @@ fn a_kernel_that_does_not_compile_takes_no_other_with_it() {
             });
             assert!(log.contains("one by one") && log.contains("undeclared"), "{log}");
         });
+}
+
+#[test]
+fn long_sums_are_as_accurate_as_numpys() {
+    small_gpu("gfx90a").run(|| {
+        let device = untuned(&portable("rocm"));
+        accuracy_cases::assert_long_sums_are_accurate(&device);
+        accuracy_cases::assert_long_attention_follows_a_rising_peak(&device);
+    });
 }

@@ -1,5 +1,8 @@
 //! The executor as a host sees it, on the CPU and on the mock.
 
+mod accuracy;
+#[path = "../accuracy_cases.rs"]
+mod accuracy_cases;
 mod arranging;
 mod builder;
 mod cancelling;
@@ -44,3 +47,4 @@ mod unwritten;
 mod views;
 #[path = "../walk.rs"]
 mod walk;
+mod weights;

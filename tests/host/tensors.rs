@@ -1,8 +1,10 @@
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
 
-use stream_executor::DType::{C64, F16, F32, I32, I64};
+use stream_executor::DType::{Bf16, C64, F16, F32, I8, I32, U8, U64};
 use stream_executor::{Complex32, Complex64, DType, Error, Tensor, Tensors, f16};
+
+use crate::support::warnings;
 
 fn sample() -> Tensors {
     Tensors::from_iter([
@@ -32,7 +34,7 @@ fn a_saved_file_reads_back_and_floats_convert() {
     for (name, dtype, shape) in [
         ("real", F32, &[1, 2][..]),
         ("real", I32, &[2]),
-        ("whole", I64, &[1]),
+        ("whole", F32, &[1]),
         ("absent", F32, &[]),
     ] {
         assert!(matches!(read.get_as(name, dtype, shape), Err(Error::InvalidData { .. })));
@@ -41,7 +43,7 @@ fn a_saved_file_reads_back_and_floats_convert() {
 
 #[test]
 fn a_type_that_no_buffer_has_is_an_error_only_when_it_is_asked_for() {
-    let header = r#"{"mask":{"dtype":"F8_E5M2","shape":[1],"data_offsets":[0,1]},"z":{"dtype":"C64","shape":[1],"data_offsets":[1,9]}}"#;
+    let header = r#"{"mask":{"dtype":"F4","shape":[2],"data_offsets":[0,1]},"z":{"dtype":"C64","shape":[1],"data_offsets":[1,9]}}"#;
     let file = tempfile::NamedTempFile::new().unwrap();
     let parts = [
         &(header.len() as u64).to_le_bytes(),
@@ -56,7 +58,7 @@ fn a_type_that_no_buffer_has_is_an_error_only_when_it_is_asked_for() {
         read.get_as("z", C64, &[1]).unwrap().to_vec::<Complex32>().unwrap(),
         [Complex32::new(2.0, 3.0)]
     );
-    assert!(read.get("mask").unwrap_err().to_string().contains("F8_E5M2"));
+    assert!(read.get("mask").unwrap_err().to_string().contains("F4"));
 }
 
 #[test]
@@ -81,7 +83,7 @@ fn saving_replaces_a_file_whole_or_not_at_all() {
 
     let vanishing = Tensors::open(&source).unwrap();
     fs::write(&source, "").unwrap();
-    assert!(matches!(vanishing.save(&link), Err(Error::Io { .. })));
+    assert!(matches!(vanishing.save(&link), Err(Error::Io { path, .. }) if path == source));
     assert_eq!(
         (fs::read(&target).unwrap(), fs::read_dir(&folder).unwrap().count()),
         (b"earlier".to_vec(), 3)
@@ -115,7 +117,7 @@ fn every_type_is_saved_and_read_back() {
 }
 
 #[test]
-fn every_float_and_complex_type_converts_and_no_other_does() {
+fn floats_convert_to_every_float_and_to_no_integer() {
     let reals = Tensor::new([2], &[1.5f64, -0.25]).unwrap();
     let complex = Tensor::new([1], &[Complex64::new(1.5, -0.25)]).unwrap();
     for &dtype in DType::ALL {
@@ -131,6 +133,64 @@ fn every_float_and_complex_type_converts_and_no_other_does() {
 }
 
 /// The error for asking tensors of these `names` for `wanted`.
+#[test]
+fn integers_convert_where_they_fit() {
+    let data = Tensors::from_iter([
+        ("ids", Tensor::new([3], &[-128i64, 0, 127]).unwrap()),
+        ("large", Tensor::new([2], &[5, 1i64 << 31]).unwrap()),
+        ("mask", Tensor::from_bytes(DType::Bool, [3], vec![0, 1, 255]).unwrap()),
+    ]);
+    assert_eq!(data.get_as("ids", I8, &[3]).unwrap().to_vec::<i32>().unwrap(), [-128, 0, 127]);
+    assert_eq!(data.get_as("mask", U8, &[3]).unwrap().to_vec::<u8>().unwrap(), [0, 1, 1]);
+    assert_eq!(data.get_as("mask", F16, &[3]).unwrap().to_vec::<f32>().unwrap(), [0.0, 1.0, 1.0]);
+    for (name, dtype, len, value) in
+        [("large", I32, 2, "2147483648"), ("ids", U64, 3, "-128"), ("large", DType::Bool, 2, "5")]
+    {
+        let message = data.get_as(name, dtype, &[len]).unwrap_err().to_string();
+        assert!(message.contains(&format!("`{name}` holds {value}")), "{message}");
+    }
+}
+
+#[test]
+fn a_finite_value_that_becomes_infinite_is_named() {
+    let warned = |tensor: Tensor, dtype| {
+        warnings(|| drop(Tensors::from_iter([("w", tensor)]).get_as("w", dtype, &[2]).unwrap()))
+    };
+    assert!(warned(Tensor::new([2], &[1.0f32, -1e9]).unwrap(), F16).contains("`w` holds -1e9"));
+    assert!(warned(Tensor::new([2], &[1.0f64, 1e39]).unwrap(), Bf16).contains("`w` holds 1e39"));
+    assert_eq!(warned(Tensor::new([2], &[65519.0f32, f32::INFINITY]).unwrap(), F16), "");
+}
+
+#[test]
+fn floats_of_8_bits_are_read() {
+    const INFINITY: f32 = f32::INFINITY;
+    const NAN: f32 = f32::NAN;
+    let bytes = [0x01, 0x3c, 0x7c, 0x7e, 0x7f, 0x80, 0xc0];
+    let power = |exponent| 2f64.powi(exponent) as f32;
+    for (name, expected) in [
+        ("F8_E4M3", [power(-9), 1.5, 384.0, 448.0, NAN, -0.0, -2.0]),
+        ("F8_E5M2", [power(-16), 1.0, INFINITY, NAN, NAN, -0.0, -2.0]),
+        ("F8_E4M3FNUZ", [power(-10), 0.75, 192.0, 224.0, 240.0, NAN, -1.0]),
+        ("F8_E5M2FNUZ", [power(-17), 0.5, 32768.0, 49152.0, 57344.0, NAN, -1.0]),
+        ("F8_E8M0", [-126, -67, -3, -1, 0, 1, 65].map(power)),
+    ] {
+        let header = format!(r#"{{"w":{{"dtype":"{name}","shape":[7],"data_offsets":[0,7]}}}}"#);
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(
+            &file,
+            [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &bytes].concat(),
+        )
+        .unwrap();
+        let data = Tensors::open(&file).unwrap();
+        let found = data.get_as("w", F32, &[7]).unwrap().to_vec::<f32>().unwrap();
+        assert_eq!(format!("{found:?}"), format!("{expected:?}"), "{name}");
+        assert_eq!(
+            data.get("w").unwrap().index(6).unwrap().to_vec::<f32>().unwrap(),
+            expected[6..]
+        );
+    }
+}
+
 fn missing(wanted: &str, names: impl IntoIterator<Item = impl Into<String>>) -> String {
     let tensor = Tensor::new([], &[0u8]).unwrap();
     let tensors: Tensors = names.into_iter().map(|name| (name, tensor.clone())).collect();

@@ -111,3 +111,15 @@ fn a_node_that_its_driver_refuses_points_to_the_kernels_log() {
     let advice = machine.gives("-", "error device-node-permission", &["dmesg"]);
     assert!(!advice.contains("usermod"), "{advice}");
 }
+
+#[test]
+fn cuda_needs_the_nodes_of_unified_memory_and_of_some_gpu() {
+    let nvidia = || Machine::nvidia("580.1", "580.1");
+    let without = nvidia().without("dev/nvidia-uvm");
+    without.gives("-", "error device-node-missing", &["/dev/nvidia-uvm"]);
+    without.file("usr/bin/nvidia-modprobe", "").gives("+", "", &[]);
+    nvidia().without("dev/nvidia0").gives("", "error device-node-missing", &["/dev/nvidia0"]);
+    for node in ["dev/nvidia-uvm", "dev/nvidia0"] {
+        nvidia().mode(node, 0o444).gives("-", "error device-node-permission", &[node]);
+    }
+}

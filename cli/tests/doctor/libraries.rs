@@ -114,9 +114,96 @@ fn nixos_keeps_the_driver_in_a_folder_of_its_own() {
 }
 
 #[test]
-fn hipblaslt_is_listed_where_it_is_installed() {
-    let machine = Machine::amd(&[GFX90A]).file("opt/rocm/lib/libhipblaslt.so.0", "");
-    assert_eq!(machine.library("hipBLASLt"), "/opt/rocm/lib/libhipblaslt.so.0");
+fn hipblaslt_is_checked_where_it_is_installed() {
+    let with = |target, name| Machine::amd(&[target]).file(&format!("opt/rocm/lib/{name}"), "");
+    let kernels = "opt/rocm/lib/hipblaslt/library/TensileLibrary_lazy_gfx90a.dat";
+    let whole = with(GFX90A, "libhipblaslt.so.0").file(kernels, "");
+    whole.gives("+", "", &[]);
+    assert_eq!(whole.library("hipBLASLt"), "/opt/rocm/lib/libhipblaslt.so.0");
+    assert_capture_agrees(&whole);
+    whole.without(kernels).gives("+", "warning no-kernels-for-target", &["hipBLASLt", "gfx90a"]);
+    with(100300, "libhipblaslt.so.0").gives("+", "", &[]);
+    with(GFX90A, "libhipblaslt.so.1").gives("+", "warning mixed-versions", &["libhipblaslt.so.0"]);
+}
+
+#[test]
+fn collectives_are_missed_only_with_several_gpus() {
+    let amd = |targets| Machine::amd(targets).without("opt/rocm/lib/librccl.so.1");
+    amd(&[GFX90A]).gives("+", "", &[]);
+    amd(&[GFX90A, GFX90A]).gives("++", "warning library-missing", &["RCCL", "`collectives`"]);
+    assert_eq!(Machine::amd(&[GFX90A]).library("RCCL"), "/opt/rocm/lib/librccl.so.1");
+
+    let two = || Machine::nvidia("580.1", "580.1").node("dev/nvidia1");
+    two().gives("++", "warning library-missing", &["nvidia-nccl-cu13"]);
+    linked(two(), "usr/lib/libnccl.so.2", "libnccl.so.2.27.3").gives("++", "", &[]);
+    linked(two(), "usr/lib/libnccl.so.2", "libnccl.so.2.8.4").gives(
+        "++",
+        "warning runtime-too-old",
+        &["2.8.4"],
+    );
+}
+
+/// The machine with `soname` as a link to a new file.
+fn linked(machine: Machine, soname: &str, target: &str) -> Machine {
+    _ = fs::remove_file(machine.path(soname));
+    symlink(target, machine.path(soname)).unwrap();
+    machine.file(&format!("{}/{target}", soname.rsplit_once('/').unwrap().0), "")
+}
+
+#[test]
+fn a_file_that_is_not_what_its_name_says_is_reported() {
+    let amd = || Machine::amd(&[GFX90A]);
+    let nvidia = || Machine::nvidia("580.1", "580.1");
+    let rocblas = "opt/rocm/lib/librocblas.so.4";
+    linked(amd(), rocblas, "librocblas.so.4.4.60401").gives("+", "", &[]);
+    linked(amd(), rocblas, "librocblas.so.3.1").gives(
+        "-",
+        "error library-broken",
+        &["librocblas.so.3.1"],
+    );
+    amd().file(rocblas, &"a web page ".repeat(9)).gives(
+        "-",
+        "error library-broken",
+        &["no library"],
+    );
+    linked(nvidia(), "usr/lib/libcudnn.so.9", "libcudnn.so.8.9.7").gives(
+        "+",
+        "warning library-broken",
+        &["8.9.7"],
+    );
+    linked(nvidia(), "usr/lib/libcuda.so.1", "stubs/libcuda.so").gives(
+        "-",
+        "error stub-driver",
+        &["remove that link"],
+    );
+
+    let for_i386 = format!("\x7fELF{}\x03\0{}", "\0".repeat(14), "\0".repeat(44));
+    let machine = nvidia().file("lib32/libcuda.so.1", &for_i386).env("LD_LIBRARY_PATH", "/lib32");
+    assert_eq!(machine.library("driver"), "/usr/lib/libcuda.so.1");
+}
+
+#[test]
+fn a_driver_that_was_copied_without_its_link_has_the_release_of_its_neighbour() {
+    let machine = Machine::nvidia("590.1", "590.1")
+        .file("compat/libcuda.so.1", "")
+        .file("compat/libcuda.so.580.65.06", "")
+        .env("LD_LIBRARY_PATH", "/compat");
+    machine.gives("-", "error driver-mismatch", &["580.65.06", "590.1"]);
+    assert_capture_agrees(&machine);
+}
+
+#[test]
+fn versions_are_shown_whole() {
+    let machine = linked(
+        Machine::amd(&[GFX90A]),
+        "opt/rocm/lib/libamdhip64.so.6",
+        "libamdhip64.so.6.4.60401",
+    );
+    let report = machine.doctor(machine.root.path(), &[]);
+    let version = |name| {
+        &report["libraries"].as_array().unwrap().iter().find(|it| it["name"] == name).unwrap()["version"]
+    };
+    assert_eq!([version("HIP"), version("ROCm")], ["6.4.60401", "6.4.1-83"]);
 }
 
 #[test]

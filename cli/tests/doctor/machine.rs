@@ -20,14 +20,19 @@ pub const GFX1151: u32 = 110501;
 pub const GFX1201: u32 = 120001;
 pub const PACKAGES: &str = "env/lib/python3.12/site-packages";
 
+const NOBODY: u32 = 65534;
+
 pub struct Machine {
     pub root: TempDir,
     variables: Vec<(String, String)>,
+    /// The group of the user who runs the command, if that is not the test's own.
+    group: u32,
 }
 
 impl Machine {
     pub fn bare() -> Self {
-        Self { root: tempfile::tempdir().unwrap(), variables: Vec::new() }.mode("", 0o755)
+        Self { root: tempfile::tempdir().unwrap(), variables: Vec::new(), group: NOBODY }
+            .mode("", 0o755)
     }
 
     /// A healthy ROCm 6.4, with a GPU for each `gfx_target_version`.
@@ -52,6 +57,7 @@ impl Machine {
             "librocblas.so.4",
             "libMIOpen.so.1",
             "librocfft.so.0",
+            "librccl.so.1",
         ] {
             machine = machine.file(&format!("opt/rocm/lib/{name}"), "");
         }
@@ -67,6 +73,7 @@ impl Machine {
             .card(1, "0x10de")
             .file("sys/module/nvidia/version", module)
             .node("dev/nvidiactl")
+            .node("dev/nvidia-uvm")
             .node("dev/nvidia0");
         for name in [
             "libnvrtc.so.13",
@@ -142,6 +149,19 @@ impl Machine {
         self
     }
 
+    pub fn unset(mut self, name: &str) -> Self {
+        self.variables.retain(|(other, _)| other != name);
+        self
+    }
+
+    pub fn joining_group_of(self, path: &str) -> Self {
+        Self { group: self.path(path).metadata().unwrap().gid(), ..self }
+    }
+
+    pub fn runs_as_another_user(&self) -> bool {
+        self.root.path().metadata().unwrap().uid() == 0
+    }
+
     pub fn doctor(&self, root: &Path, arguments: &[&str]) -> Value {
         // The command is run through its file descriptor, so that a user who cannot reach the build
         // folder can run it too.
@@ -155,8 +175,8 @@ impl Machine {
             .env_clear()
             .envs(self.variables.clone());
         // Root ignores permissions, so the command runs as the user `nobody` instead.
-        if self.root.path().metadata().unwrap().uid() == 0 {
-            command.uid(65534).gid(65534);
+        if self.runs_as_another_user() {
+            command.uid(NOBODY).gid(self.group);
         }
         let output = command.output().unwrap();
         assert_eq!(String::from_utf8_lossy(&output.stderr), "");

@@ -126,6 +126,12 @@ typedef struct se_packing {
   const char *key; /* plans of one provider share a packed view when their keys are equal */
   void *self;      /* lives as long as the plan */
   se_run pack;
+  /* Optional. It lets the host hold only a part of a large operand at a time. The plan sees the
+   * operand as pieces, none of which spans more than `reach` bytes. `pack_part` takes two more
+   * addresses than `pack`, and packs each piece that starts from the first of them up to the
+   * second. Of the operand, only those pieces are in memory. */
+  size_t reach;
+  se_run pack_part;
 } se_packing;
 
 typedef struct se_plan {

@@ -162,6 +162,8 @@ growable! {
         key: Text,
         this: Handle,
         pack: Option<Run>,
+        reach: usize,
+        pack_part: Option<Run>,
     }
     Plan as se_plan {
         this: Handle,

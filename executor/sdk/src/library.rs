@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::ffi::c_void;
 use std::fmt;
+use std::ops::Range;
 use std::time::Duration;
 
 use stream_executor_abi as abi;
@@ -178,12 +179,20 @@ pub struct Packing {
     pub bytes: usize,
     /// Names the packed form. Plans of one provider share a packed view when their keys are equal.
     pub key: String,
+    /// If [`Plan::pack_part`] works, the most bytes of the operand that one piece spans.
+    pub reach: Option<usize>,
 }
 
 impl Packing {
     /// A packing of the operand with this index.
     pub fn new(operand: usize, bytes: usize, key: impl Into<String>) -> Self {
-        Self { operand, bytes, key: key.into() }
+        Self { operand, bytes, key: key.into(), reach: None }
+    }
+
+    /// Says that [`Plan::pack_part`] works, with pieces that span at most `reach` bytes.
+    #[must_use]
+    pub fn in_pieces(self, reach: usize) -> Self {
+        Self { reach: Some(reach), ..self }
     }
 }
 
@@ -214,15 +223,32 @@ pub trait Plan: Send + Sync {
         Vec::new()
     }
 
-    /// Packs one of [`Self::packings`].
+    /// Packs one of [`Self::packings`]. By default it is one call of [`Self::pack_part`].
     ///
     /// # Safety
     /// `from` is the operand, and `to` the packing's bytes. Otherwise as [`Self::execute`].
     unsafe fn pack(
         &self,
+        stream: NativeStream,
+        operand: usize,
+        from: *const u8,
+        to: *mut u8,
+    ) -> Result<()> {
+        // SAFETY: every piece of the operand is in memory.
+        unsafe { self.pack_part(stream, operand, from, 0..usize::MAX, to) }
+    }
+
+    /// Packs the pieces of an operand that start within the bytes `starts` of it. The host can then
+    /// load a large constant a part at a time. See [`Packing::in_pieces`].
+    ///
+    /// # Safety
+    /// As [`Self::pack`], except that only those pieces are in memory. So `from` itself may dangle.
+    unsafe fn pack_part(
+        &self,
         _stream: NativeStream,
         operand: usize,
         _from: *const u8,
+        _starts: Range<usize>,
         _to: *mut u8,
     ) -> Result<()> {
         Err(Error::Unsupported(format!("this plan does not pack operand {operand}")))

@@ -2,6 +2,7 @@
 
 pub(crate) mod element;
 pub(crate) mod error;
+pub(crate) mod formats;
 pub(crate) mod headroom;
 pub(crate) mod options;
 pub(crate) mod parallel;

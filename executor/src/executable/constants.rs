@@ -1,14 +1,17 @@
 //! Puts a program's constants on the device, each in the forms that its plans read.
 //!
-//! A form that the store already has is shared. For the others, a tensor is uploaded once, or the
-//! folded thunks are run. Memory that only serves to make a form is freed as soon as it has.
+//! A form that the store already has is shared. For the others, a tensor is uploaded, or the
+//! folded thunks are run. Memory that only serves to make a form is freed as soon as it has. A tensor
+//! that no thunk reads as it is goes to the device a piece at a time, and is never whole there.
 
+use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
+use std::ops::Range;
 
 use indexmap::IndexMap;
-use stream_executor_sdk::{Operand, Space};
+use stream_executor_sdk::{ALIGNMENT, Operand, Space};
 
-use super::store::{ConstantKey, ConstantSource, Store};
+use super::store::{ConstantKey, ConstantSource, SharedConstants, Store};
 use crate::base::headroom::Headroom;
 use crate::compiler::{Compiled, PlannedThunk};
 use crate::planning::lowered::{LoweredOp, Preparation};
@@ -16,6 +19,9 @@ use crate::program::Role;
 use crate::runtime::allocator::Block;
 use crate::runtime::order::Claim;
 use crate::{Buffer, DType, Error, Layout, Program, Result, f16};
+
+/// A tensor is uploaded whole if uploading each view of it would read it more often than this.
+const MAX_READS: usize = 4;
 
 /// The memory of each form of a constant that some thunk reads.
 pub(super) struct Constants<'a>(HashMap<Form<'a>, Block>);
@@ -41,16 +47,14 @@ impl<'a> Form<'a> {
 }
 
 impl<'a> Constants<'a> {
-    pub fn load(
-        program: &Program,
-        compiled: &'a Compiled<'a>,
-        store: &mut Store<'_>,
-    ) -> Result<Self> {
-        store.forget_freed_constants();
+    pub fn load(program: &Program, compiled: &'a Compiled<'a>, store: &Store<'_>) -> Result<Self> {
+        let mut shared = store.constants.lock();
+        shared.forget_freed();
         let mut loader = Loader {
             program,
             compiled,
             store,
+            shared: &mut shared,
             loaded: HashMap::new(),
             missing: IndexMap::new(),
             sources: HashMap::new(),
@@ -74,8 +78,8 @@ impl<'a> Constants<'a> {
 struct Demand<'a> {
     form: Form<'a>,
     preparation: Option<&'a Preparation>,
-    /// Where the view that is to be prepared starts in its buffer, in bytes.
-    view_start: usize,
+    /// The bytes of its buffer that the view which is to be prepared reaches over.
+    view: Range<usize>,
     /// The position of the first thunk that reads it.
     position: usize,
 }
@@ -83,7 +87,8 @@ struct Demand<'a> {
 struct Loader<'a, 'b, 'data> {
     program: &'b Program,
     compiled: &'a Compiled<'a>,
-    store: &'b mut Store<'data>,
+    store: &'b Store<'data>,
+    shared: &'b mut SharedConstants,
     loaded: HashMap<Form<'a>, Block>,
     /// The forms of each buffer that are yet to be made.
     missing: IndexMap<usize, Vec<Demand<'a>>>,
@@ -105,13 +110,12 @@ impl<'a> Loader<'a, '_, '_> {
                 if !compiled.buffers.is_constant(buffer) || !seen.insert(form) {
                     continue;
                 }
-                if let Some(block) = self.store.constant(&self.key(form)) {
+                if let Some(block) = self.shared.get(&self.key(form)) {
                     self.loaded.insert(form, block);
                 } else {
                     let preparation = op.preparation(operand.index);
-                    let view_start = operand.byte_range().start;
-                    let demand =
-                        Demand { form, preparation, view_start, position: thunk.position() };
+                    let view = operand.byte_range();
+                    let demand = Demand { form, preparation, view, position: thunk.position() };
                     self.missing.entry(buffer).or_default().push(demand);
                 }
             }
@@ -122,7 +126,9 @@ impl<'a> Loader<'a, '_, '_> {
     fn load_missing(&mut self) -> Result<()> {
         let folded = &self.compiled.folded;
         let FoldingSchedule { needed, last_use } = self.schedule_folding();
-        let buffers: Vec<_> = self.missing.keys().copied().collect();
+        let mut buffers: Vec<_> = self.missing.keys().copied().collect();
+        // A buffer may be held beside its forms for a moment. The largest do that while little else is.
+        buffers.sort_by_key(|&buffer| Reverse(self.compiled.buffers.specs[buffer].bytes()));
         let total = needed.len() + buffers.len();
         let headroom = Headroom::new(total);
         let device = self.store.device.clone();
@@ -212,7 +218,7 @@ impl<'a> Loader<'a, '_, '_> {
         let spec = &self.compiled.buffers.specs[buffer];
         let block = if spec.role != Role::Constant {
             self.store.device.open.allocate(Space::Device, spec.bytes())?
-        } else if let Some(shared) = self.store.constant(&self.key(Form::whole(buffer))) {
+        } else if let Some(shared) = self.shared.get(&self.key(Form::whole(buffer))) {
             shared
         } else {
             self.store.upload(spec)?.block
@@ -223,21 +229,54 @@ impl<'a> Loader<'a, '_, '_> {
 
     /// Makes the missing forms of a buffer that no folded thunk will touch again, and lets go of it.
     fn finish(&mut self, buffer: usize) -> Result<()> {
-        for demand in self.missing.swap_remove(&buffer).unwrap_or_default() {
-            let made = self.make(&demand);
+        let demands = self.missing.swap_remove(&buffer).unwrap_or_default();
+        let is_needed_whole = self.is_needed_whole(buffer, &demands);
+        for demand in demands {
+            let made = match demand.preparation {
+                Some(preparation) if !is_needed_whole => {
+                    self.prepare_from_tensor(&demand, preparation)
+                }
+                _ => self.make(&demand),
+            };
             let block = made.map_err(|it| it.in_thunk(&self.program.place(demand.position)))?;
-            self.store.share_constant(self.key(demand.form), &block);
+            let key = self.key(demand.form);
+            self.shared.share(key, &block);
             self.loaded.insert(demand.form, block);
         }
         self.sources.remove(&buffer);
         Ok(())
     }
 
+    /// Whether all of a buffer is on the device anyway, or is best put there for these forms.
+    fn is_needed_whole(&self, buffer: usize, demands: &[Demand<'_>]) -> bool {
+        let spec = &self.compiled.buffers.specs[buffer];
+        let read = demands.iter().map(|demand| demand.view.len()).fold(0, usize::saturating_add);
+        spec.role != Role::Constant
+            || self.sources.contains_key(&buffer)
+            || demands.iter().any(|demand| demand.preparation.is_none())
+            || read > spec.bytes().saturating_mul(MAX_READS)
+            || self.shared.get(&self.key(Form::whole(buffer))).is_some()
+    }
+
+    /// Makes a prepared form from those parts of a tensor that its view reaches.
+    fn prepare_from_tensor(&self, demand: &Demand<'_>, preparation: &Preparation) -> Result<Block> {
+        let spec = &self.compiled.buffers.specs[demand.form.buffer];
+        let upload = |part: Range<usize>| {
+            // The view keeps the alignment that it was planned for.
+            let start = demand.view.start + part.start;
+            let end = (demand.view.start + part.end).next_multiple_of(ALIGNMENT).min(spec.bytes());
+            let aligned = (start / ALIGNMENT * ALIGNMENT).min(end);
+            Ok(self.store.upload_part(spec, aligned..end)?.block.at(start % ALIGNMENT))
+        };
+        // SAFETY: validation has kept the view inside its buffer, so each upload holds its part.
+        unsafe { preparation.run_in_parts(&self.store.device.open, demand.view.len(), upload) }
+    }
+
     fn make(&mut self, demand: &Demand<'_>) -> Result<Block> {
         let whole = self.source(demand.form.buffer)?;
         let Some(preparation) = demand.preparation else { return Ok(whole) };
         // SAFETY: validation has kept the view inside its buffer, all of which `whole` holds.
-        unsafe { preparation.run(&self.store.device.open, whole.at(demand.view_start)) }
+        unsafe { preparation.run(&self.store.device.open, whole.at(demand.view.start)) }
     }
 
     /// What the store calls a form.

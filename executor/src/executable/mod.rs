@@ -24,11 +24,12 @@ use stream_executor_sdk::{ALIGNMENT, quoted};
 use crate::base::error::list;
 use crate::plugin::{RawEvent, RawStream};
 use crate::program::{BufferSpec, Role};
-use crate::runtime::buffer::{bindings, check_disjoint};
+use crate::runtime::buffer::{Spans, bindings, check_disjoint};
 use crate::runtime::order::{Claim, Member, Resource, refuse_misuse};
 use crate::{Buffer, Device, Error, Kind, Result, Stream};
 use bind::BoundProgram;
 use launch::{Command, Launch, Port};
+pub(crate) use store::SharedConstants;
 pub use store::Store;
 use summary::Summary;
 pub use summary::ThunkInfo;
@@ -49,6 +50,8 @@ pub struct Executable {
     owned: [Arc<Resource>; 2],
     /// Empty between executions. It is kept for its capacity.
     claims: Vec<Claim>,
+    /// It too is kept for its capacity.
+    spans: Spans,
     summary: Summary,
     device: Device,
 }
@@ -69,6 +72,7 @@ impl Executable {
         let claims = Vec::with_capacity(ports.len() + state.len() + owned.len() + 1);
         Self {
             commands,
+            spans: Spans::with_capacity(ports.len()),
             port_named: port_names.zip(0..).collect(),
             ports,
             state,
@@ -135,7 +139,7 @@ impl Executable {
     ) -> Result<()> {
         self.device.check_owns(stream.device(), || "the stream".to_owned())?;
         refuse_misuse()?;
-        check_disjoint(bindings(inputs, outputs))?;
+        check_disjoint(bindings(inputs, outputs), &mut self.spans)?;
         // A host's thunk may have panicked out of the last execution.
         self.unbind();
         let outcome = self.bind(bindings(inputs, outputs)).and_then(|()| {

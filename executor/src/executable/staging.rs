@@ -60,12 +60,18 @@ impl Executable {
             }
         }
 
+        let mut by_address: Vec<_> = targets.values().filter(|target| !target.is_empty()).collect();
+        by_address.sort_unstable_by_key(|target| target.address());
         let mut sources = Vec::new();
         for &(name, input) in inputs {
             if targets.get(name).is_some_and(|target| target.address() == input.address()) {
                 continue;
             }
-            let is_overwritten = targets.values().any(|target| target.overlaps(input));
+            // Targets that overlap each other are refused below, so only the last to start can reach it.
+            let before_end =
+                by_address.partition_point(|it| it.address() < input.address() + input.bytes());
+            let is_overwritten =
+                by_address[..before_end].last().is_some_and(|it| it.overlaps(input));
             let is_usable = is_aligned(input) && !is_overwritten;
             sources
                 .push((name, if is_usable { input.slice(..)? } else { copy_of(input, stream)? }));

@@ -2,8 +2,10 @@
 
 use std::borrow::Cow;
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::{Arc, Weak};
 
+use parking_lot::Mutex;
 use stream_executor_sdk::quoted;
 
 use crate::base::error::list;
@@ -24,8 +26,13 @@ pub struct Store<'data> {
     pub(super) device: Device,
     data: Cow<'data, Tensors>,
     state: HashMap<String, SharedState>,
-    constants: HashMap<ConstantKey, SharedConstant>,
+    /// It is locked while a program's constants are loaded. Replicas in the host's memory share it.
+    pub(super) constants: Arc<Mutex<SharedConstants>>,
 }
+
+/// The constants that some executable holds.
+#[derive(Default)]
+pub(crate) struct SharedConstants(HashMap<ConstantKey, SharedConstant>);
 
 struct SharedState {
     shape: Vec<usize>,
@@ -71,7 +78,13 @@ impl<'data> Store<'data> {
     }
 
     fn with_data(device: &Device, data: Cow<'data, Tensors>) -> Self {
-        Self { device: device.clone(), data, state: HashMap::new(), constants: HashMap::new() }
+        Self { device: device.clone(), data, state: HashMap::new(), constants: Arc::default() }
+    }
+
+    /// Shares `constants` with other stores of the same data, whose devices can read each other's
+    /// memory and pack in the same way.
+    pub(crate) fn sharing(self, constants: Arc<Mutex<SharedConstants>>) -> Self {
+        Self { constants, ..self }
     }
 
     /// Takes the constants and the initial state of later programs from `data`.
@@ -110,8 +123,15 @@ impl<'data> Store<'data> {
 
     /// A new buffer with the tensor that `spec` names.
     pub(super) fn upload(&self, spec: &BufferSpec) -> Result<Buffer> {
+        self.upload_part(spec, 0..spec.bytes())
+    }
+
+    /// A new buffer with these bytes of the buffer `spec`, which are whole elements.
+    pub(super) fn upload_part(&self, spec: &BufferSpec, bytes: Range<usize>) -> Result<Buffer> {
         let tensor = self.data.matching(&spec.name, spec.dtype, &spec.shape)?;
-        let buffer = self.device.upload_as(tensor, spec.dtype, spec.elements())?;
+        let size = spec.dtype.real().size();
+        let mut buffer = self.device.allocate(spec.dtype, bytes.len() / spec.dtype.size())?;
+        buffer.write_converted(&tensor.reals(bytes.start / size..bytes.end / size), &spec.name)?;
         // No other buffer is likely to want a weight's memory.
         buffer.block.keep_out_of_pool();
         Ok(buffer)
@@ -137,22 +157,24 @@ impl<'data> Store<'data> {
             reason: format!("is {earlier} in an earlier program, but {} here", spec.layout()),
         })
     }
+}
 
+impl SharedConstants {
     /// The constant with this key, if some executable still holds it.
-    pub(super) fn constant(&self, key: &ConstantKey) -> Option<Block> {
-        let SharedConstant { resource, address } = self.constants.get(key)?;
+    pub(super) fn get(&self, key: &ConstantKey) -> Option<Block> {
+        let SharedConstant { resource, address } = self.0.get(key)?;
         Some(Block { resource: resource.upgrade()?, address: *address })
     }
 
     /// Offers a constant to later programs.
-    pub(super) fn share_constant(&mut self, key: ConstantKey, block: &Block) {
+    pub(super) fn share(&mut self, key: ConstantKey, block: &Block) {
         let resource = Arc::downgrade(&block.resource);
-        self.constants.insert(key, SharedConstant { resource, address: block.address });
+        self.0.insert(key, SharedConstant { resource, address: block.address });
     }
 
     /// Forgets the constants that no executable holds any more.
-    pub(super) fn forget_freed_constants(&mut self) {
-        self.constants.retain(|_, constant| constant.resource.strong_count() > 0);
+    pub(super) fn forget_freed(&mut self) {
+        self.0.retain(|_, constant| constant.resource.strong_count() > 0);
     }
 }
 

@@ -14,7 +14,7 @@ use super::bump::Bump;
 use crate::base::error::list;
 use crate::plugin::RawStream;
 use crate::runtime::allocator::Block;
-use crate::runtime::buffer::{bindings, check_disjoint};
+use crate::runtime::buffer::{Spans, bindings, check_disjoint};
 use crate::runtime::order::{Claim, HostFunction, Resource};
 use crate::{Access, Buffer, Descriptor, Device, Element, Error, Layout, Result, Stream};
 
@@ -248,7 +248,7 @@ impl Stream {
         writes: &mut [(&str, &mut Buffer)],
     ) -> Result<()> {
         self.device().check_owns(&op.device, || "the host op".to_owned())?;
-        check_disjoint(bindings(reads, writes))?;
+        check_disjoint(bindings(reads, writes), &mut Spans::new())?;
         let staging = &*op.staging;
         // No view has the address 0.
         let mut addresses = [0; MAX_ARGUMENTS];

@@ -2,13 +2,14 @@
 //!
 //! Eager plans and programs both start from a lowered op.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use stream_executor_sdk::{self as sdk, Space};
 
 use super::warm_up::WarmUp;
 use crate::Result;
-use crate::plugin::{Entry, RawPlan, RawStream};
+use crate::plugin::{Entry, RawPacking, RawPlan, RawStream};
 use crate::runtime::allocator::Block;
 use crate::runtime::device::OpenDevice;
 use crate::runtime::order::Claim;
@@ -114,6 +115,42 @@ impl Preparation {
             source = unsafe { transform(device, packing.pack, &source, packing.bytes, None) }?;
         }
         Ok(source)
+    }
+
+    /// Like [`Self::run`], for a view of `bytes` that is not on the device yet. If the plan can pack it
+    /// a part at a time, only a small share of it is there at once.
+    ///
+    /// # Safety
+    /// `upload` gives memory of this device that holds the given bytes of the view.
+    pub unsafe fn run_in_parts(
+        &self,
+        device: &OpenDevice,
+        bytes: usize,
+        upload: impl Fn(Range<usize>) -> Result<Block>,
+    ) -> Result<Block> {
+        const PARTS: usize = 16;
+        const MIN_PART_BYTES: usize = 4 << 20;
+        let step = (bytes / PARTS).max(MIN_PART_BYTES).next_multiple_of(sdk::ALIGNMENT);
+        let packing = self.plan.packing(self.operand);
+        let packing = packing.filter(|it| self.copy.is_none() && it.reach <= step && step < bytes);
+        let Some(&RawPacking { bytes: packed_bytes, reach, pack_part: Some(entry), .. }) = packing
+        else {
+            // SAFETY: the upload holds the whole view.
+            return unsafe { self.run(device, upload(0..bytes)?) };
+        };
+        let target = device.allocate(Space::Device, packed_bytes)?;
+        for start in (0..bytes).step_by(step) {
+            let part = upload(start..bytes.min(start + step + reach))?;
+            let origin = part.address.wrapping_sub(start);
+            let arguments = [origin, target.address, part.address, part.address + step];
+            let mut claims = [Claim::read(&part.resource), Claim::update(&target.resource)];
+            // SAFETY: the part holds the view for `reach` bytes past each start that is named, and
+            // both blocks are held until `run_now` has waited for the work.
+            device.run_now(&mut claims, |stream| unsafe {
+                stream.launch(entry, arguments.into_iter())
+            })?;
+        }
+        Ok(target)
     }
 }
 

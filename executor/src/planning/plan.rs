@@ -16,7 +16,7 @@ use super::planner::{Need, Planner};
 use super::warm_up::CollectiveWarmUps;
 use crate::base::error::list;
 use crate::runtime::allocator::Block;
-use crate::runtime::buffer::{bindings, check_disjoint};
+use crate::runtime::buffer::{Spans, bindings, check_disjoint};
 use crate::runtime::order::{Claim, Resource};
 use crate::{Access, Buffer, Descriptor, Device, Error, Kind, Result, Stream};
 
@@ -210,7 +210,7 @@ impl Stream {
     ) -> Result<()> {
         let device = self.device();
         device.check_owns(&plan.library.device, || "the plan".to_owned())?;
-        check_disjoint(bindings(reads, writes))?;
+        check_disjoint(bindings(reads, writes), &mut Spans::new())?;
         let operands = &plan.descriptor.operands;
         let mut addresses = plan.constants;
         let mut claims = SmallVec::<[Claim; MAX_ARGUMENTS]>::new();

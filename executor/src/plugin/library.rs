@@ -183,6 +183,8 @@ pub(crate) struct RawPacking {
     pub bytes: usize,
     pub key: String,
     pub pack: Entry,
+    pub reach: usize,
+    pub pack_part: Option<Entry>,
 }
 
 pub(crate) struct RawPlan {
@@ -213,7 +215,8 @@ impl RawPlan {
         // SAFETY: the packings and their keys are valid while the plan is being handed over.
         unsafe {
             for &packing in ffi::slice(table.packings, table.packing_count) {
-                let abi::Packing { operand, bytes, key, this, pack, .. } = Growable::read(packing);
+                let abi::Packing { operand, bytes, key, this, pack, reach, pack_part, .. } =
+                    Growable::read(packing);
                 if !operands.get(operand).is_some_and(|operand| operand.constant) {
                     return Err(Error::Failed(format!(
                         "the plan packs operand {operand}, which is no constant"
@@ -221,7 +224,8 @@ impl RawPlan {
                 }
                 let key = ffi::string(key);
                 let pack = entry(pack, this, "pack")?;
-                packings.push(RawPacking { operand, bytes, key, pack });
+                let pack_part = entry(pack_part, this, "pack_part").ok();
+                packings.push(RawPacking { operand, bytes, key, pack, reach, pack_part });
             }
         }
         Ok(Self {

@@ -16,7 +16,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 pub(crate) use device::{RawDevice, RawMemory, RawPlatform};
 pub(crate) use fork::{is_forked, watch_for_fork};
-pub(crate) use library::{Entry, RawFactory, RawLibrary, RawPlan};
+pub(crate) use library::{Entry, RawFactory, RawLibrary, RawPacking, RawPlan};
 pub(crate) use load::{Entries, open_library};
 pub(crate) use stream::{RawEvent, RawStream};
 use stream_executor_abi::{self as abi, Growable};

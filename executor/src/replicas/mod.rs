@@ -14,10 +14,12 @@ use std::time::Duration;
 
 use barrier::Barrier;
 pub use job::Job;
+use parking_lot::Mutex;
 use phase::Phase;
 use stream_executor_sdk::{GroupId, Membership};
 
-use crate::executable::Store;
+use crate::executable::{SharedConstants, Store};
+use crate::runtime::dlpack;
 use crate::runtime::order::{Group, Member, refuse_misuse};
 use crate::{Device, Error, Executable, Kind, Program, Result, Tensors};
 
@@ -154,6 +156,16 @@ impl Replicas {
         )
     }
 
+    /// Whether the devices are alike, and their memory is all the host's.
+    fn share_memory(&self) -> bool {
+        let first = &self.devices[0];
+        self.devices.iter().all(|device| {
+            device.info().dlpack_type == dlpack::HOST
+                && device.info().target == first.info().target
+                && Arc::ptr_eq(&device.open.raw.platform, &first.open.raw.platform)
+        })
+    }
+
     fn phase<'a>(&'a self, doing: &'a str, group: &'a Group) -> Phase<'a> {
         Phase { replicas: self, doing, group }
     }
@@ -161,7 +173,8 @@ impl Replicas {
 
 impl Program {
     /// Initializes it on each device at once, and gives the executables by rank. All take their
-    /// constants and their initial state from `data`.
+    /// constants and their initial state from `data`. Replicas on the CPU share one copy of the
+    /// constants.
     ///
     /// It returns when every replica, in any process, is ready. If one fails, is late or has another
     /// program, all get an error. A program with no collective does not involve other processes.
@@ -182,9 +195,14 @@ impl Program {
         };
         let program = self.clone();
         let data = data.clone();
+        let constants = replicas.share_memory().then(Arc::<Mutex<SharedConstants>>::default);
         let fingerprint = self.fingerprint();
         let built = replicas.phase("building its plans", &group).run(devices, move |device| {
-            let (executable, warm_ups) = program.build(&mut Store::new(&device, &data))?;
+            let mut store = Store::new(&device, &data);
+            if let Some(constants) = &constants {
+                store = store.sharing(constants.clone());
+            }
+            let (executable, warm_ups) = program.build(&mut store)?;
             let barrier = device.member().map(|_| Barrier::new(&device, fingerprint));
             Ok((executable, warm_ups, barrier.transpose()?))
         })?;

@@ -9,7 +9,8 @@ use stream_executor_sdk::{Direction, quoted};
 use crate::base::ranges::overlap;
 use crate::runtime::allocator::Block;
 use crate::runtime::order::Claim;
-use crate::{DType, Device, Element, Error, Layout, Result, Tensor};
+use crate::{DType, Device, Element, Error, Layout, Result, Tensor, Tensors};
+use smallvec::SmallVec;
 
 /// A run of elements on one device.
 ///
@@ -52,19 +53,8 @@ impl Device {
 
     /// A buffer with a copy of `tensor`.
     pub fn upload_tensor(&self, tensor: &Tensor) -> Result<Buffer> {
-        self.upload_as(tensor, tensor.dtype(), tensor.len())
-    }
-
-    /// A buffer of `len` elements of `dtype`, which `tensor` converts to.
-    pub(crate) fn upload_as(&self, tensor: &Tensor, dtype: DType, len: usize) -> Result<Buffer> {
-        let mut buffer = Buffer::allocate(self, dtype, len)?;
-        let mut start = 0;
-        for piece in tensor.pieces() {
-            let piece = piece.convert_parts(dtype)?;
-            let bytes = piece.bytes()?;
-            buffer.copy_in(start, &bytes)?;
-            start += bytes.len();
-        }
+        let mut buffer = Buffer::allocate(self, tensor.dtype(), tensor.len())?;
+        buffer.write_converted(tensor, "")?;
         Ok(buffer)
     }
 }
@@ -157,6 +147,22 @@ impl Buffer {
     pub fn write<T: Element>(&mut self, values: &[T]) -> Result<()> {
         self.check_holds(T::DTYPE, values.len(), || "the buffer".to_owned())?;
         self.copy_in(0, bytemuck::cast_slice(values))
+    }
+
+    /// Like [`Self::write`], with what [`Tensors::get_as`] gives for this name and shape. The host
+    /// holds only a small piece of that at a time.
+    pub fn write_from(&mut self, data: &Tensors, name: &str, shape: &[usize]) -> Result<()> {
+        self.check_holds(self.dtype, Layout::dense(self.dtype, shape).len(), || {
+            "the buffer".to_owned()
+        })?;
+        self.write_converted(data.matching(name, self.dtype, shape)?, name)
+    }
+
+    /// `tensor` has as many real numbers as the buffer, in a type that converts to the buffer's.
+    pub(crate) fn write_converted(&mut self, tensor: &Tensor, name: &str) -> Result<()> {
+        tensor.read_pieces(self.dtype, &|| Tensors::subject(name), |start, piece| {
+            self.copy_in(start, piece)
+        })
     }
 
     /// Like [`Self::read_into`], for a host that knows the type only at run time.
@@ -310,28 +316,58 @@ pub(crate) fn bindings<'a>(
     reads.chain(writes.iter().map(|(name, buffer)| (*name, &**buffer, true)))
 }
 
+/// Room for [`check_disjoint`] to sort a call's buffers in. It allocates only for more than a plan has.
+pub(crate) type Spans = SmallVec<[Span; stream_executor_abi::MAX_ARGUMENTS]>;
+
+/// The memory of one buffer of a call.
+#[derive(Clone, Copy)]
+pub(crate) struct Span {
+    /// Two devices may use the same addresses for different memory.
+    device: usize,
+    start: usize,
+    end: usize,
+    is_written: bool,
+    /// Its place among the bindings.
+    index: usize,
+}
+
 /// Refuses a call in which a written buffer shares memory with another, or is a read-only slice.
 ///
 /// The borrow checker rules sharing out, except for slices, foreign memory, and handles to a
 /// program's own memory.
 pub(crate) fn check_disjoint<'a>(
     bindings: impl Iterator<Item = (&'a str, &'a Buffer, bool)> + Clone,
+    spans: &mut Spans,
 ) -> Result<()> {
-    let has_foreign = bindings.clone().any(|(_, buffer, _)| buffer.block.resource.is_foreign);
+    spans.clear();
     for (index, (name, buffer, is_written)) in bindings.clone().enumerate() {
-        if !is_written {
-            continue;
+        if is_written {
+            buffer.check_writable(|| quoted(name))?;
         }
-        buffer.check_writable(|| quoted(name))?;
-        let is_only_handle = Arc::strong_count(&buffer.block.resource) == 1;
-        if is_only_handle && !has_foreign {
-            continue;
+        if !buffer.is_empty() {
+            let device = Arc::as_ptr(&buffer.device.open).addr();
+            let start = buffer.address();
+            spans.push(Span { device, start, end: start + buffer.bytes(), is_written, index });
         }
-        for (other_index, (other_name, other, _)) in bindings.clone().enumerate() {
-            if other_index != index && other.overlaps(buffer) {
-                let reason = format!("shares memory with {}", quoted(other_name));
-                return Err(Error::argument(quoted(name), reason));
-            }
+    }
+    spans.sort_unstable_by_key(|span| (span.device, span.start, span.index));
+
+    // Until an overlap with a written span is found, only the span that reaches furthest can have one.
+    let mut furthest: Option<Span> = None;
+    for &span in &*spans {
+        let earlier = furthest.filter(|it| it.device == span.device && it.end > span.start);
+        if let Some(earlier) = earlier.filter(|it| it.is_written || span.is_written) {
+            let [written, other] =
+                if earlier.is_written { [earlier, span] } else { [span, earlier] };
+            let name =
+                |span: Span| quoted(bindings.clone().nth(span.index).map_or("", |(name, ..)| name));
+            return Err(Error::argument(
+                name(written),
+                format!("shares memory with {}", name(other)),
+            ));
+        }
+        if earlier.is_none_or(|it| it.end < span.end) {
+            furthest = Some(span);
         }
     }
     Ok(())

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use stream_executor_sdk::Direction;
 
-use crate::runtime::buffer::{check_disjoint, resolve_range};
+use crate::runtime::buffer::{Spans, check_disjoint, resolve_range};
 use crate::runtime::order::{Claim, refuse_misuse};
 use crate::{Buffer, DType, Element, HostBuffer, Result, Stream};
 
@@ -25,7 +25,7 @@ impl Stream {
             own.check_owns(source, || "the source".to_owned())?;
             Direction::OnDevice
         };
-        check_disjoint([("from", from, false), ("to", &*to, true)].into_iter())?;
+        check_disjoint([("from", from, false), ("to", &*to, true)].into_iter(), &mut Spans::new())?;
         self.check_buffer(to, from.dtype(), from.len())?;
         // SAFETY: both buffers are claimed, are this long, do not overlap, and are on the devices
         // that `direction` says.

@@ -63,7 +63,7 @@ struct Unversioned {
 const VERSION: [u32; 2] = [1, 0];
 const READ_ONLY: u64 = 1;
 /// The host's memory is one device to DLPack, whichever of the CPU's a buffer is on.
-pub(super) const HOST: i32 = 1;
+pub(crate) const HOST: i32 = 1;
 const CUDA: i32 = 2;
 const CUDA_PINNED: i32 = 3;
 const ROCM_PINNED: i32 = 11;

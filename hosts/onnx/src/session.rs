@@ -286,8 +286,8 @@ impl Session {
         let mut uploaded = HashMap::new();
         for spec in executable.all_reads() {
             if inputs.contains(&spec.name) {
-                let buffer =
-                    device.upload_tensor(&inputs.get_as(&spec.name, spec.dtype, &spec.shape)?)?;
+                let mut buffer = device.allocate(spec.dtype, spec.elements())?;
+                buffer.write_from(inputs, &spec.name, &spec.shape)?;
                 uploaded.insert(spec.name.clone(), buffer);
             }
         }

@@ -1,20 +1,25 @@
 //! Works out from files and variables whether CUDA will start, and what it will lack.
 
+use std::path::Path;
 use std::{env, io};
 
 use stream_executor_gpu::Doctor;
 use stream_executor_gpu::system::{Access, Advice, Capture, Located, System, entries, file_name};
 use stream_executor_sdk::Severity::{Error, Warning};
-use stream_executor_sdk::{Diagnosis, GpuReport, Kind};
+use stream_executor_sdk::{Diagnosis, GpuReport, Kind, LibraryReport};
 
 use crate::driver;
-use crate::install::{COMPONENTS, Component};
+use crate::install::{COMPONENTS, Component, NCCL};
 
 pub(crate) const DOCTOR: Doctor = Doctor { diagnose, capture };
 
 const VENDOR: u32 = 0x10de;
 const MODULE: &str = "/sys/module/nvidia/version";
 const CONTROL: &str = "/dev/nvidiactl";
+const UNIFIED_MEMORY: &str = "/dev/nvidia-uvm";
+/// Where it is installed, the driver's library has it make the nodes that are missing.
+const NODE_MAKER: &str = "/usr/bin/nvidia-modprobe";
+const MIN_NCCL: [u64; 2] = [2, 14];
 const LEAVE_FOLDER_OUT: &str = "take its folder out of LD_LIBRARY_PATH and /etc/ld.so.conf.d";
 /// The first drivers for CUDA 12 and for CUDA 13.
 const FIRST_DRIVERS: [u64; 2] = [525, 580];
@@ -66,17 +71,8 @@ fn diagnose(system: &System<'_>) -> Diagnosis {
     ];
     diagnosis.checked.extend(checked.map(String::from));
 
-    if control == Access::Absent && !is_wsl {
-        let fix = "in a container, add `--gpus all`; else `nvidia-modprobe -c0 -u`";
-        diagnosis.report(
-            Error,
-            "device-node-missing",
-            format!("the driver is loaded, but {CONTROL} is missing or barred"),
-            fix,
-        );
-    }
-    if let Some(Advice { message, fix }) = control.advice(CONTROL) {
-        diagnosis.report(Error, "device-node-permission", message, fix);
+    if !is_wsl {
+        check_nodes(system, &mut diagnosis);
     }
     let count = gpu_nodes(system).len();
     if let Ok(list) = env::var("CUDA_VISIBLE_DEVICES") {
@@ -103,20 +99,29 @@ fn diagnose(system: &System<'_>) -> Diagnosis {
                 driver::FIX,
             );
         }
-        Some(driver) if driver.path.parent().is_some_and(|folder| folder.ends_with("stubs")) => {
+        Some(driver)
+            if is_in_stubs(&driver.path)
+                || driver.path.canonicalize().is_ok_and(|it| is_in_stubs(&it)) =>
+        {
             let path = system.shown(&driver.path);
-            diagnosis.report(
-                Error,
-                "stub-driver",
-                format!("{} is the toolkit's stub, which is only for linking", path.display()),
-                LEAVE_FOLDER_OUT,
-            );
+            let message =
+                format!("{} is the toolkit's stub, which is only for linking", path.display());
+            let fix = if is_in_stubs(&driver.path) { LEAVE_FOLDER_OUT } else { "remove that link" };
+            diagnosis.report(Error, "stub-driver", message, fix);
         }
-        Some(driver) => {
-            diagnosis.libraries.push(driver.report(system, "driver"));
+        Some(soname) => {
+            let driver = &with_release_in_name(soname);
+            if let Some(defect) = soname.defect(system) {
+                diagnosis.report(Error, "library-broken", defect, driver::FIX);
+            }
+            let version = driver.version();
+            diagnosis.libraries.push(LibraryReport::new(
+                "driver",
+                system.shown(&soname.path),
+                &*version,
+            ));
             // A bare soname tells no version.
             let release = driver.numbers().first().copied().filter(|&release| release > 1);
-            let version = driver.version();
             if let Some(module) = module
                 && release.is_some()
             {
@@ -136,7 +141,11 @@ fn diagnose(system: &System<'_>) -> Diagnosis {
                 );
             }
             for component in COMPONENTS {
-                check_component(system, component, major.max(12), &version, &mut diagnosis);
+                let is_needed = component.name != NCCL.name || count > 1;
+                let sonames = component.sonames_for(major.max(12));
+                if is_needed || component.search(system).locate(system, sonames).is_some() {
+                    check_component(system, component, major.max(12), &version, &mut diagnosis);
+                }
             }
         }
     }
@@ -150,6 +159,47 @@ fn diagnose(system: &System<'_>) -> Diagnosis {
         diagnosis.gpus.push(gpu);
     }
     diagnosis
+}
+
+/// CUDA needs the control node, that of unified memory, and one for some GPU.
+fn check_nodes(system: &System<'_>, diagnosis: &mut Diagnosis) {
+    let mut gpus = gpu_nodes(system);
+    if gpus.is_empty() {
+        gpus.push("/dev/nvidia0".to_owned());
+    }
+    let are_made_at_first_use = system.path(NODE_MAKER).exists();
+    let opens = |node: &String| system.access(node) == Access::Granted;
+    // Leaving some GPUs' nodes closed is how a machine is shared.
+    let gpu = gpus.iter().find(|node| opens(node)).unwrap_or(&gpus[0]);
+    for node in [CONTROL, UNIFIED_MEMORY, gpu] {
+        let access = system.access(node);
+        if let Some(Advice { message, fix }) = access.advice(node) {
+            diagnosis.report(Error, "device-node-permission", message, fix);
+        }
+        let will_be_made = are_made_at_first_use && node != CONTROL && !system.path(node).exists();
+        if access == Access::Absent && !will_be_made {
+            let message = format!("the driver is loaded, but {node} is missing or barred");
+            let fix = "in a container, add `--gpus all`; else `sudo nvidia-modprobe -c0 -u`";
+            return diagnosis.report(Error, "device-node-missing", message, fix);
+        }
+    }
+}
+
+fn is_in_stubs(library: &Path) -> bool {
+    library.parent().is_some_and(|folder| folder.ends_with("stubs"))
+}
+
+/// The driver's file whose name has its release. A folder that was copied without its links has that
+/// beside the soname, which then tells nothing itself.
+fn with_release_in_name(soname: &Located) -> Located {
+    let has_release = |library: &Located| library.numbers().len() > 1;
+    let neighbours = soname.path.parent().map(entries).unwrap_or_default().into_iter();
+    let drivers = neighbours.filter(|path| file_name(path).starts_with("libcuda.so."));
+    let named: Vec<_> = drivers.map(|path| Located { path }).filter(has_release).collect();
+    match &named[..] {
+        [only] if !has_release(soname) => only.clone(),
+        _ => soname.clone(),
+    }
 }
 
 /// Holds the version of `libcuda` against that of the kernel module.
@@ -193,6 +243,26 @@ fn check_component(
     };
     if let Some(library) = search.locate(system, sonames) {
         diagnosis.libraries.push(library.report(system, name));
+        let is_too_old =
+            *name == NCCL.name && library.numbers().first_chunk().is_some_and(|it| *it < MIN_NCCL);
+        if let Some(defect) = library.defect(system) {
+            let fix = format!("remove that file, and {}", component.fix(major));
+            diagnosis.report(severity, "library-broken", defect, fix);
+        } else if is_too_old {
+            let [needed, point] = MIN_NCCL;
+            let path = system.shown(&library.path);
+            let message = format!(
+                "{} is NCCL {}, but {needed}.{point} is needed; {loss} lost",
+                path.display(),
+                library.version()
+            );
+            diagnosis.report(
+                severity,
+                "runtime-too-old",
+                message,
+                format!("remove that file, and {}", component.fix(major)),
+            );
+        }
     } else if let Some(newer) = search.locate(system, &component.sonames) {
         let message = format!(
             "{} is for CUDA 13, which needs driver {}, not {driver}; {loss} lost",
@@ -222,12 +292,19 @@ fn capture(to: &Capture<'_>) -> io::Result<()> {
         to.node(&node)?;
     }
     to.node(CONTROL)?;
+    to.node(UNIFIED_MEMORY)?;
+    if system.path(NODE_MAKER).exists() {
+        to.write(NODE_MAKER, "")?;
+    }
     to.variables("cuda", |name| name == "CUDA_VISIBLE_DEVICES")?;
     let driver = driver::search(system).locate(system, &[driver::SONAME]);
     let toolkit = COMPONENTS
         .iter()
         .filter_map(|component| component.search(system).locate(system, &component.sonames));
-    for library in driver.into_iter().chain(toolkit) {
+    if let Some(driver) = driver {
+        to.library_named(driver::SONAME, &with_release_in_name(&driver).full_name(), "/usr/lib")?;
+    }
+    for library in toolkit {
         to.library(&library, "/usr/lib")?;
     }
     Ok(())

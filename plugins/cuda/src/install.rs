@@ -39,8 +39,7 @@ pub(crate) const CUFFT: Component = Component {
 };
 pub(crate) const NCCL: Component =
     Component { name: "NCCL", sonames: ["libnccl.so.2"; 2], serves: "collectives", wheel: "nccl" };
-/// What work on one GPU needs.
-pub(crate) const COMPONENTS: &[Component] = &[NVRTC, CUBLASLT, CUDNN, CUFFT];
+pub(crate) const COMPONENTS: &[Component] = &[NVRTC, CUBLASLT, CUDNN, CUFFT, NCCL];
 
 impl Component {
     /// The sonames that a driver for CUDA `major` runs, the newest first.

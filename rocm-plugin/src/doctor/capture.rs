@@ -7,7 +7,8 @@ use stream_executor_gpu::system::Capture;
 
 use super::installation::Installation;
 use super::known_faults::MES_VERSION;
-use super::{OVERRIDE, VENDOR, topology};
+use super::topology::{self, Node};
+use super::{OVERRIDE, VENDOR};
 use crate::{install, tensile};
 
 const LIBRARIES: &str = "/opt/rocm/lib";
@@ -68,13 +69,22 @@ pub(super) fn capture(to: &Capture<'_>) -> io::Result<()> {
             to.write(Path::new(LIBRARIES).join(index), "")?;
         }
     }
+    if let Some(hipblaslt) = installation.component(system, &install::HIPBLASLT) {
+        for processor in topology::nodes(system).iter().map(Node::processor) {
+            if tensile::hipblaslt_has_kernels(system, &hipblaslt.path, &processor) {
+                let index = format!("hipblaslt/library/TensileLibrary_lazy_{processor}.dat");
+                to.write(Path::new(LIBRARIES).join(index), "")?;
+            }
+        }
+    }
     Ok(())
 }
 
 /// In the copy's standard folder a library is found only by a name with its version.
 fn capture_runtime(to: &Capture<'_>, installation: &Installation) -> io::Result<()> {
-    if let Some([major, minor]) = installation.release() {
-        to.write("/opt/rocm/.info/version", &format!("{major}.{minor}\n"))?;
+    let by_number = || installation.release().map(|[major, minor]| format!("{major}.{minor}"));
+    if let Some(release) = installation.release_name().map(|(name, _)| name).or_else(by_number) {
+        to.write("/opt/rocm/.info/version", &format!("{release}\n"))?;
     }
     if !install::is_unversioned(&installation.hip) {
         return to.library(&installation.hip, LIBRARIES);

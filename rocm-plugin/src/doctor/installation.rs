@@ -1,5 +1,7 @@
 //! The installation that the plugin would load, and its versions as far as its files tell them.
 
+use std::path::PathBuf;
+
 use stream_executor_gpu::ffi::Search;
 use stream_executor_gpu::system::{Located, System, read_text};
 
@@ -47,6 +49,20 @@ impl Installation {
         release_around(&self.hip).or_else(|| self.hip_version())
     }
 
+    /// The release's whole name, as in `7.2.1-83`, and the file that has it.
+    pub fn release_name(&self) -> Option<(String, PathBuf)> {
+        let file = version_file(&self.hip)?;
+        let name = read_text(&file).filter(|name| !leading_numbers(name).is_empty())?;
+        Some((name.lines().next()?.escape_debug().to_string(), file))
+    }
+
+    /// HIP's whole version, as far as its files tell it.
+    pub fn hip_version_name(&self) -> String {
+        let numbers: Vec<_> = hip_numbers(&self.hip).iter().map(u64::to_string).collect();
+        let named = self.hip.version();
+        if named.is_empty() { numbers.join(".") } else { named }
+    }
+
     /// Whether `library` lies in an installation of another major release than the runtime's.
     pub fn is_of_another_release(&self, library: &Located) -> bool {
         let Some([theirs, _]) = release_around(library) else { return false };
@@ -76,9 +92,13 @@ fn hip_numbers(hip: &Located) -> Vec<u64> {
     if named.is_empty() { from_pytorch().unwrap_or_default() } else { named }
 }
 
+fn version_file(library: &Located) -> Option<PathBuf> {
+    Some(library.path.parent()?.parent()?.join(".info/version"))
+}
+
 /// The release of the installation that holds `library`.
 fn release_around(library: &Located) -> Option<[u64; 2]> {
-    let text = read_text(&library.path.parent()?.parent()?.join(".info/version"))?;
+    let text = read_text(&version_file(library)?)?;
     leading_numbers(&text).first_chunk().copied()
 }
 

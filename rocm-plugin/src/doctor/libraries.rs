@@ -6,7 +6,7 @@ use stream_executor_sdk::{Diagnosis, LibraryReport};
 
 use super::installation::Installation;
 use super::{GpuState, OVERRIDE, known_faults};
-use crate::install::{self, Component, HIP_SONAMES, MIOPEN, ROCBLAS};
+use crate::install::{self, Component, HIP_SONAMES, HIPBLASLT, MIOPEN, RCCL, ROCBLAS};
 use crate::{target, tensile};
 
 pub(super) fn installed(system: &System<'_>) -> Vec<LibraryReport> {
@@ -15,12 +15,11 @@ pub(super) fn installed(system: &System<'_>) -> Vec<LibraryReport> {
         .iter()
         .filter_map(|c| Some(installation.component(system, c)?.report(system, c.name)));
     let mut hip = installation.hip.report(system, "HIP");
-    if hip.version.is_empty()
-        && let Some([major, minor]) = installation.hip_version()
-    {
-        hip.version = format!("{major}.{minor}");
-    }
-    [hip].into_iter().chain(others).collect()
+    hip.version = installation.hip_version_name();
+    let release = installation
+        .release_name()
+        .map(|(name, file)| LibraryReport::new("ROCm", system.shown(&file), name));
+    [hip].into_iter().chain(others).chain(release).collect()
 }
 
 pub(super) fn check(system: &System<'_>, gpus: &mut [GpuState<'_>], diagnosis: &mut Diagnosis) {
@@ -54,7 +53,14 @@ pub(super) fn check(system: &System<'_>, gpus: &mut [GpuState<'_>], diagnosis: &
         }
         Some(installation) => {
             let mut is_complete = true;
-            for component in install::COMPONENTS.iter().filter(|component| !component.is_optional) {
+            let has_several =
+                gpus.iter().filter(|gpu| gpu.is_listed && !gpu.is_secondary).count() > 1;
+            for component in install::COMPONENTS {
+                let is_needed =
+                    !component.is_optional && (component.name != RCCL.name || has_several);
+                if !is_needed && installation.search.locate(system, &component.sonames).is_none() {
+                    continue;
+                }
                 let is_there = check_component(system, &installation, component, diagnosis);
                 if !is_there && component.is_vital() {
                     is_complete = false;
@@ -63,6 +69,9 @@ pub(super) fn check(system: &System<'_>, gpus: &mut [GpuState<'_>], diagnosis: &
             check_release(&installation, gpus, diagnosis);
             if let Some(rocblas) = installation.component(system, &ROCBLAS) {
                 check_kernels(system, &rocblas, gpus, diagnosis);
+            }
+            if let Some(hipblaslt) = installation.component(system, &HIPBLASLT) {
+                check_hipblaslt_kernels(system, &hipblaslt, gpus, diagnosis);
             }
             if installation.component(system, &MIOPEN).is_some() {
                 check_caches(system, diagnosis);
@@ -87,10 +96,17 @@ fn check_component(
     let major = installation.major;
     let (severity, loss) = if component.is_vital() {
         (Error, "the GPU is".to_owned())
+    } else if component.is_optional {
+        (Warning, "some speed is".to_owned())
     } else {
         (Warning, format!("only `{serves}` is"))
     };
     let own = installation.component(system, component);
+    if let Some(defect) = own.as_ref().and_then(|own| own.defect(system)) {
+        let fix = format!("remove that file, and {}", component.fix());
+        diagnosis.report(severity, "library-broken", defect, fix);
+        return false;
+    }
     let mismatched = match &own {
         Some(own) => installation.is_of_another_release(own).then(|| own.clone()),
         None => installation
@@ -187,6 +203,29 @@ fn check_kernels(
                 gpu.effective
             );
             diagnosis.report(Error, "no-kernels-for-target", message, fix);
+        }
+    }
+}
+
+/// Without its kernels, products go to rocBLAS alone.
+fn check_hipblaslt_kernels(
+    system: &System<'_>,
+    hipblaslt: &Located,
+    gpus: &[GpuState<'_>],
+    diagnosis: &mut Diagnosis,
+) {
+    for gpu in gpus.iter().filter(|gpu| gpu.is_listed && gpu.can_compute && !gpu.is_secondary) {
+        let processor = &gpu.effective;
+        if target::is_served_by_hipblaslt(processor)
+            && !tensile::hipblaslt_has_kernels(system, &hipblaslt.path, processor)
+        {
+            let path = system.shown(&hipblaslt.path);
+            let message = format!(
+                "{} has no kernels for {processor}, so products may be slower",
+                path.display()
+            );
+            let fix = format!("install a hipBLASLt that was built for {processor}");
+            diagnosis.report(Warning, "no-kernels-for-target", message, fix);
         }
     }
 }

@@ -16,7 +16,7 @@ use stream_executor_sdk::Severity::{self, Error, Info, Warning};
 use stream_executor_sdk::{Diagnosis, GpuReport};
 use topology::Node;
 
-use crate::target;
+use crate::target::{self, Relative};
 
 pub(crate) const DOCTOR: Doctor = Doctor { diagnose, capture: capture::capture };
 
@@ -57,7 +57,7 @@ fn diagnose(system: &System<'_>) -> Diagnosis {
     let checked = [
         "access to /dev/kfd and the render nodes",
         "overrides and visibility variables",
-        "the libraries, their versions and rocBLAS's kernels",
+        "the libraries, their versions, and the kernels of rocBLAS and hipBLASLt",
         "MIOpen's folders",
     ];
     diagnosis.checked.extend(checked.map(String::from));
@@ -217,9 +217,13 @@ fn check_overrides(
         else {
             continue;
         };
-        let needs_override =
-            installation.as_ref().is_none_or(|it| !it.has_kernels(system, &gpu.processor));
-        let relative = if needs_override { target::relative(&gpu.processor) } else { None };
+        let would_help = |relative: &Relative| {
+            installation.as_ref().is_none_or(|it| {
+                !it.has_kernels(system, &gpu.processor)
+                    && it.has_kernels(system, relative.processor)
+            })
+        };
+        let relative = target::relative(&gpu.processor).filter(would_help);
         let fix = match relative.map(|relative| relative.version) {
             // The plain variable would apply to the other GPUs too.
             Some(version) if is_mixed && name == OVERRIDE => {

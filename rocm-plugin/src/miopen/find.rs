@@ -90,7 +90,8 @@ pub(super) fn fastest_solver(context: Context, call: &ConvCall, problem: &Proble
         }
         Err(error) => return Err(error),
     };
-    let Some(solver) = solvers.into_iter().find(Solver::is_good) else {
+    // A host could not refuse Winograd's method under the search's one name.
+    let Some(solver) = solvers.into_iter().find(|it| it.is_good() && !it.uses_winograd()) else {
         Record::NoSolver.write(&entry);
         return Err(no_solver());
     };

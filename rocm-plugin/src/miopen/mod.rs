@@ -58,13 +58,17 @@ impl Solver {
         self.algorithm == miopenConvolutionAlgoGEMM
     }
 
-    /// Whether a NaN or a huge pixel can spoil results whose window does not hold it.
-    fn spreads_pixels(&self) -> bool {
-        [miopenConvolutionAlgoFFT, miopenConvolutionAlgoWinograd].contains(&self.algorithm)
+    /// Whether the solver spreads a NaN or a huge pixel over the whole image.
+    fn uses_fft(&self) -> bool {
+        self.algorithm == miopenConvolutionAlgoFFT
+    }
+
+    fn uses_winograd(&self) -> bool {
+        self.algorithm == miopenConvolutionAlgoWinograd
     }
 
     fn is_good(&self) -> bool {
-        !self.uses_handles_memory() && !self.spreads_pixels() && !NAIVE_SOLVERS.contains(&self.id)
+        !self.uses_handles_memory() && !self.uses_fft() && !NAIVE_SOLVERS.contains(&self.id)
     }
 }
 
@@ -145,9 +149,10 @@ impl Dnn for Miopen {
         }
         let solvers = (solutions.iter().take(count))
             .map(|solution| Solver { id: solution.id, algorithm: solution.algorithm })
-            .filter(|solver| !solver.uses_handles_memory());
+            .filter(|solver| !solver.uses_handles_memory() && !solver.uses_fft());
         let algorithm = |solver: Solver| {
-            let name = format!("{PREFIX}{}", solver.id);
+            let suffix = if solver.uses_winograd() { Algorithm::WINOGRAD_SUFFIX } else { "" };
+            let name = format!("{PREFIX}{}{suffix}", solver.id);
             if solver.is_good() { name.into() } else { Algorithm::last_resort(name) }
         };
         Ok(solvers.map(algorithm).collect())
@@ -178,7 +183,8 @@ impl Dnn for Miopen {
         let solution = if algorithm == FIND {
             find::fastest_solver(self.context, call, &problem)?
         } else {
-            let id = algorithm.strip_prefix(PREFIX).and_then(|id| id.parse().ok());
+            let name = algorithm.trim_end_matches(Algorithm::WINOGRAD_SUFFIX);
+            let id = name.strip_prefix(PREFIX).and_then(|id| id.parse().ok());
             id.ok_or_else(|| Error::Unsupported(format!("MIOpen has no {algorithm}")))?
         };
         let [a, b, out] = problem.operands();

@@ -127,6 +127,8 @@ pub(super) fn with_plan_table<T>(plan: Box<dyn Plan>, receive: impl FnOnce(&abi:
             key: key.as_ptr(),
             this: ptr::from_ref(packer).cast_mut().cast(),
             pack: Some(pack),
+            reach: packing.reach.unwrap_or(0),
+            pack_part: packing.reach.map(|_| pack as abi::Run),
         })
         .collect();
     let tables: Vec<_> = tables.iter().map(ptr::from_ref).collect();
@@ -159,6 +161,7 @@ unsafe extern "C" fn execute(
     }
 }
 
+/// Serves as `pack_part` too, which has two more arguments.
 unsafe extern "C" fn pack(
     this: Handle,
     stream: Handle,
@@ -171,6 +174,12 @@ unsafe extern "C" fn pack(
     unsafe {
         let Packer { plan, operand } = borrow(this);
         let arguments = ffi::slice(arguments.cast::<*mut u8>(), count);
-        answer(errors, || plan.pack(stream, *operand, arguments[0], arguments[1]))
+        answer(errors, || match *arguments {
+            [from, to, start, end] => {
+                let [start, end] = [start, end].map(|it| it.addr().wrapping_sub(from.addr()));
+                plan.pack_part(stream, *operand, from, start..end, to)
+            }
+            _ => plan.pack(stream, *operand, arguments[0], arguments[1]),
+        })
     }
 }

@@ -1,5 +1,6 @@
 //! Reads and writes safetensors files.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, BufWriter, Read, Write};
 use std::os::unix::fs::FileExt;
@@ -10,7 +11,9 @@ use indexmap::IndexMap;
 use safetensors::Dtype;
 use serde_json::json;
 
-use super::{Data, Tensor, Tensors, header, invalid, zeroed};
+use super::tensor::zeroed;
+use super::{Tensor, Tensors, fp8, header, invalid, shards};
+use crate::base::formats::{FORMAT_BYTES, Wanted, mistaken_format};
 use crate::{DType, Error, Layout, Result, replace_file};
 
 /// The limit that the safetensors format sets.
@@ -47,8 +50,25 @@ fn to_file_type(wanted: DType) -> Option<Dtype> {
 struct OpenFile {
     /// `None` if it is opened again for each read.
     file: Option<File>,
-    path: PathBuf,
+    path: Arc<Path>,
     bytes: u64,
+}
+
+impl OpenFile {
+    /// Reading, unlike mapping, stays safe if the file shrinks.
+    fn read_into(&self, start: u64, bytes: &mut [u8]) -> Result<()> {
+        let read = match &self.file {
+            Some(file) => file.read_exact_at(bytes, start),
+            None => File::open(&self.path).and_then(|file| file.read_exact_at(bytes, start)),
+        };
+        read.map_err(|error| Error::io("read", &self.path, error))
+    }
+
+    /// Up to `len` bytes, as far as the file reaches. It reaches `start`.
+    fn read(&self, start: u64, len: u64) -> Result<Vec<u8>> {
+        let mut bytes = zeroed(len.min(self.bytes - start) as usize)?;
+        self.read_into(start, &mut bytes).map(|()| bytes)
+    }
 }
 
 /// An open file of any format that holds tensors as plain elements. Clones share it.
@@ -60,7 +80,7 @@ impl TensorFile {
     pub fn new(file: File, path: impl Into<PathBuf>) -> Result<Self> {
         let path = path.into();
         let bytes = file.metadata().map_err(|error| Error::io("read", &path, error))?.len();
-        Ok(Self(Arc::new(OpenFile { file: Some(file), path, bytes })))
+        Ok(Self(Arc::new(OpenFile { file: Some(file), path: path.into(), bytes })))
     }
 
     /// A regular file that is opened only while it is read, for a model of more files than a process
@@ -68,7 +88,7 @@ impl TensorFile {
     pub fn unopened(path: impl Into<PathBuf>) -> Result<Self> {
         let path = path.into();
         let bytes = path.metadata().map_err(|error| Error::io("read", &path, error))?.len();
-        Ok(Self(Arc::new(OpenFile { file: None, path, bytes })))
+        Ok(Self(Arc::new(OpenFile { file: None, path: path.into(), bytes })))
     }
 
     /// The dense tensor that starts at the byte `start`. Its data is read when it is used.
@@ -77,12 +97,36 @@ impl TensorFile {
         let len = layout.byte_range().end;
         let OpenFile { path, bytes, .. } = &*self.0;
         if start.saturating_add(len as u64) > *bytes {
-            let reason =
-                format!("has {bytes} bytes, too few for a tensor of {len} at byte {start}");
+            let reason = self.mistaken_format()?.unwrap_or_else(|| {
+                format!(
+                    "has {bytes} bytes, too few for a tensor of {len} at byte {start}; get it again"
+                )
+            });
             return Err(Error::data(path.display().to_string(), reason));
         }
-        let data = Data::File(Extent { source: self.0.clone(), start, len });
-        Ok(Tensor { dtype, shape: layout.shape, data })
+        let file = self.0.clone();
+        let read =
+            move |offset: usize, bytes: &mut [u8]| file.read_into(start + offset as u64, bytes);
+        Ok(Tensor::lazy(dtype, layout.shape, Box::new(read), Some(path.clone())))
+    }
+
+    /// The tensor of 8-bit floats that starts at the byte `start`, as `bf16`.
+    fn fp8_tensor(&self, start: u64, table: Arc<fp8::Table>, shape: Vec<usize>) -> Tensor {
+        let file = self.0.clone();
+        let read = move |offset: usize, bytes: &mut [u8]| {
+            let (elements, _) = bytes.as_chunks_mut::<2>();
+            let mut stored = zeroed(elements.len())?;
+            file.read_into(start + offset as u64 / 2, &mut stored)?;
+            for (element, byte) in elements.iter_mut().zip(stored) {
+                *element = table[usize::from(byte)].to_ne_bytes();
+            }
+            Ok(())
+        };
+        Tensor::lazy(DType::Bf16, shape, Box::new(read), Some(self.0.path.clone()))
+    }
+
+    fn mistaken_format(&self) -> Result<Option<String>> {
+        Ok(mistaken_format(&self.0.read(0, FORMAT_BYTES as u64)?, Wanted::Tensors))
     }
 }
 
@@ -92,80 +136,69 @@ impl std::fmt::Debug for TensorFile {
     }
 }
 
-/// Where a tensor lies in an open file. Reading, unlike mapping, stays safe if the file shrinks.
-#[derive(Clone)]
-pub(super) struct Extent {
-    source: Arc<OpenFile>,
-    start: u64,
-    len: usize,
+/// The length of the header that a file which starts with these bytes has, if that is plausible.
+fn header_bytes(start: &[u8]) -> Option<u64> {
+    let bytes = u64::from_le_bytes(*start.first_chunk()?);
+    // The shortest header is `{}`.
+    (2..=MAX_HEADER_BYTES).contains(&bytes).then_some(bytes)
 }
 
-impl Extent {
-    /// Its parts in order, each of at most `bytes`.
-    pub fn split(&self, bytes: usize) -> impl Iterator<Item = Self> {
-        (0..self.len).step_by(bytes).map(move |offset| Self {
-            source: self.source.clone(),
-            start: self.start + offset as u64,
-            len: bytes.min(self.len - offset),
-        })
-    }
-
-    pub fn len(&self) -> usize {
-        self.len
-    }
-
-    pub fn read(&self) -> Result<Vec<u8>> {
-        let OpenFile { file, path, .. } = &*self.source;
-        let mut bytes = zeroed(self.len)?;
-        let read = match file {
-            Some(file) => file.read_exact_at(&mut bytes, self.start),
-            None => File::open(path).and_then(|file| file.read_exact_at(&mut bytes, self.start)),
-        };
-        read.map_err(|error| Error::io("read", path, error))?;
-        Ok(bytes)
-    }
+/// Whether a file that starts with these bytes may be a JSON object, with any byte order mark.
+fn is_json(start: &[u8]) -> bool {
+    encoding_rs::UTF_8.decode(start).0.trim_start().starts_with('{')
 }
 
 impl Tensors {
-    /// Opens a safetensors file. A tensor's data is read when it is used.
+    /// Opens a safetensors file, the `.index.json` of a sharded model, or a model's folder. A
+    /// tensor's data is read when it is used. Floats of 8 bits are read as `bf16`.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let unreadable = |error| Error::io("read", path, error);
-        let broken = |reason: String| Error::InvalidData {
-            subject: path.display().to_string(),
-            reason: format!("is no valid safetensors file: {reason}"),
-        };
-        let file = open_seekable(path).map_err(unreadable)?;
-        let TensorFile(source) = TensorFile::new(file, path)?;
-        let size = source.bytes;
-        let extent = |start, len| Extent { source: source.clone(), start, len };
+        if path.is_dir() { shards::open_folder(path) } else { Self::open_file(path, true) }
+    }
 
-        let no_header = || broken("it does not start with the length of a header".to_owned());
-        if size < PREFIX_BYTES {
-            return Err(no_header());
-        }
-        let prefix = extent(0, PREFIX_BYTES as usize).read()?;
-        let header_bytes = u64::from_le(bytemuck::pod_read_unaligned(&prefix));
-        if header_bytes > MAX_HEADER_BYTES || PREFIX_BYTES + header_bytes > size {
-            return Err(no_header());
-        }
-        let header = extent(PREFIX_BYTES, header_bytes as usize);
-        let metadata = header::parse(&header.read()?).map_err(broken)?;
+    pub(super) fn open_file(path: &Path, may_be_index: bool) -> Result<Self> {
+        let invalid = |reason| Error::data(path.display().to_string(), reason);
+        let broken = |reason: String| invalid(format!("is no valid safetensors file: {reason}"));
+        let file = TensorFile::new(open_seekable(path)?, path)?;
+        let size = file.0.bytes;
+        let start = file.0.read(0, FORMAT_BYTES as u64)?;
+        let Some(header_bytes) = header_bytes(&start) else {
+            if may_be_index && is_json(&start) && path.is_file() {
+                return shards::open_index(path, &file.0.read(0, MAX_HEADER_BYTES)?);
+            }
+            return Err(match file.mistaken_format()? {
+                Some(reason) => invalid(reason),
+                None => broken("it does not start with the length of a header".to_owned()),
+            });
+        };
+        let cut_short = |expected| {
+            broken(format!("it has {size} bytes, where its header says {expected}; get it again"))
+        };
         let data_start = PREFIX_BYTES + header_bytes;
+        if data_start > size {
+            return Err(cut_short(data_start));
+        }
+        let metadata = header::parse(&file.0.read(PREFIX_BYTES, header_bytes)?).map_err(broken)?;
         let expected = data_start.saturating_add(metadata.data_len() as u64);
         if expected != size {
-            return Err(broken(format!("it has {size} bytes, where its header says {expected}")));
+            return Err(cut_short(expected));
         }
 
         let mut infos: Vec<_> = metadata.tensors().into_iter().collect();
         infos.sort_by(|(a, _), (b, _)| a.cmp(b));
         let mut entries = IndexMap::with_capacity(infos.len());
+        let mut fp8_tables = BTreeMap::new();
         for (name, info) in infos {
-            let (start, end) = info.data_offsets;
-            let data = Data::File(extent(data_start + start as u64, end - start));
-            let entry = match from_file_type(info.dtype) {
-                Some(dtype) => Ok(Tensor { dtype, shape: info.shape.clone(), data }),
-                None => Err(info.dtype.to_string()),
+            let start = data_start + info.data_offsets.0 as u64;
+            let fp8_table = fp8_tables
+                .entry(info.dtype)
+                .or_insert_with(|| fp8::table(info.dtype).map(Arc::new));
+            let entry = match (from_file_type(info.dtype), fp8_table) {
+                (Some(dtype), _) => Ok(file.tensor(start, dtype, &*info.shape)?),
+                (None, Some(table)) => {
+                    Ok(file.fp8_tensor(start, table.clone(), info.shape.clone()))
+                }
+                (None, None) => Err(info.dtype.to_string()),
             };
             entries.insert(name, entry);
         }
@@ -184,13 +217,13 @@ impl Tensors {
             return Err(invalid(header::METADATA_KEY, reason));
         }
         // Writing the widest types first keeps every tensor aligned.
-        tensors.sort_by_key(|(_, tensor)| std::cmp::Reverse(tensor.dtype.real().size()));
+        tensors.sort_by_key(|(_, tensor)| std::cmp::Reverse(tensor.dtype().real().size()));
         let mut infos = serde_json::Map::new();
         let mut end = 0;
         for (name, tensor) in &tensors {
-            let layout = Layout::dense(tensor.dtype, tensor.shape()).as_real();
+            let layout = Layout::dense(tensor.dtype(), tensor.shape()).as_real();
             let dtype = to_file_type(layout.dtype).ok_or_else(|| {
-                invalid(name, format!("has the type {}, which cannot be saved", tensor.dtype))
+                invalid(name, format!("has the type {}, which cannot be saved", tensor.dtype()))
             })?;
             let start = end;
             end += layout.byte_range().end;
@@ -204,8 +237,13 @@ impl Tensors {
             let mut file = BufWriter::new(file);
             file.write_all(&(header.len() as u64).to_le_bytes())?;
             file.write_all(&header)?;
-            for (_, tensor) in &tensors {
-                file.write_all(&tensor.bytes().map_err(io::Error::other)?)?;
+            for (name, tensor) in &tensors {
+                let write = |_, piece: &[u8]| {
+                    file.write_all(piece).map_err(|error| Error::io("write", path, error))
+                };
+                tensor
+                    .read_pieces(tensor.dtype(), &|| Self::subject(name), write)
+                    .map_err(io::Error::other)?;
             }
             file.flush()
         })
@@ -213,21 +251,23 @@ impl Tensors {
 }
 
 /// Opens a file, or copies a pipe into one.
-fn open_seekable(path: &Path) -> io::Result<File> {
-    let mut file = File::open(path)?;
-    if file.metadata()?.is_file() {
+fn open_seekable(path: &Path) -> Result<File> {
+    let unreadable = |error| Error::io("read", path, error);
+    let unwritable = |error| Error::io("copy a pipe into", &std::env::temp_dir(), error);
+    let mut file = File::open(path).map_err(unreadable)?;
+    if file.metadata().map_err(unreadable)?.is_file() {
         return Ok(file);
     }
-    let mut copy = tempfile::tempfile()?;
-    let mut prefix = Vec::new();
-    (&mut file).take(PREFIX_BYTES).read_to_end(&mut prefix)?;
-    copy.write_all(&prefix)?;
-    // The rest is copied only if the prefix is plausible, since a device such as /dev/zero never
-    // ends. The shortest header is `{}`.
-    if let Ok(prefix) = prefix.try_into()
-        && (2..=MAX_HEADER_BYTES).contains(&u64::from_le_bytes(prefix))
-    {
-        io::copy(&mut file, &mut copy)?;
+    let mut copy = tempfile::tempfile().map_err(unwritable)?;
+    let mut copy_next = |bytes: usize| -> Result<Vec<u8>> {
+        let mut piece = Vec::new();
+        (&mut file).take(bytes as u64).read_to_end(&mut piece).map_err(unreadable)?;
+        copy.write_all(&piece).map_err(unwritable)?;
+        Ok(piece)
+    };
+    // The rest is copied only if the start is plausible, since a device such as /dev/zero never ends.
+    if header_bytes(&copy_next(FORMAT_BYTES)?).is_some() {
+        while !copy_next(1 << 20)?.is_empty() {}
     }
     Ok(copy)
 }

@@ -27,7 +27,7 @@ pub(super) fn parse(header: &[u8]) -> Result<Metadata, String> {
 }
 
 /// Makes a parser's error short and printable, since it may quote any text from the file.
-fn brief(error: impl Display) -> String {
+pub(super) fn brief(error: impl Display) -> String {
     let visible = |c: char| if c.is_control() { char::REPLACEMENT_CHARACTER } else { c };
     error.to_string().chars().take(200).map(visible).collect()
 }

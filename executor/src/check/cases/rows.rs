@@ -34,6 +34,14 @@ pub(super) fn add(cases: &mut Drafts) {
     cases.add("norm/default-epsilon", tiny.per_column("bias"));
     // A kernel that computes the variance as E[x²] - E[x]² loses most of its digits here.
     cases.add("norm/far-from-0", norm("layer", F32, &[4, 64]).vary("x", |x| x.range(31.0, 33.0)));
+    // The mean has to be finer than one number of the row's type.
+    cases.add("norm/flat", norm("layer", F32, &[2, 768]).vary("x", |x| x.values(&[1234.567])));
+    let steps = |x: Arg| x.fill(|at, _| 1000.0 + 0.001 * at as f64);
+    cases.add("norm/small-steps", norm("layer", F32, &[3, 16]).vary("x", steps));
+    // The rows alternate between ordinary values and those whose squares, or even sums, overflow.
+    let huge = |x: Arg| x.fill(|at, random| (random + 0.1) * [1e20, 1.0, 3e38][at / 100 % 3]);
+    cases.add("norm/squares-past-f32", norm("layer", F32, &[6, 100]).vary("x", huge));
+    cases.add("norm/squares-past-f32", norm("rms", Bf16, &[6, 100]).vary("x", huge));
     let squares = norm("rms", F16, &[2, 128]).vary("x", |x| x.range(-1000.0, 1000.0));
     cases.add("norm/squares-past-f16", squares);
     let stream = full_norm("rms", F16, &[7, 64]).in_place("x", "out").in_place("residual", "sum");

@@ -12,6 +12,7 @@ use std::io::Read;
 use std::path::Path;
 
 use super::Program;
+use crate::base::formats::{Wanted, mistaken_format};
 use crate::{Access, Error, Result};
 
 const VERSION: i64 = 1;
@@ -52,6 +53,9 @@ impl Program {
     /// Reads and validates a program.
     pub fn from_json(json: impl AsRef<[u8]>) -> Result<Self> {
         let bytes = json.as_ref();
+        if let Some(reason) = mistaken_format(bytes, Wanted::Model) {
+            return Err(Error::program("the file", format!("it {reason}")));
+        }
         if bytes.len() > Self::MAX_FILE_BYTES {
             return Err(Error::program("the file", "it is larger than the limit of 64 MiB"));
         }

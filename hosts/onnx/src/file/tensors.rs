@@ -187,7 +187,7 @@ impl Source<'_> {
         }
         let tensor =
             external[location].tensor(number("offset")?.unwrap_or(0), layout.dtype, &*layout.shape);
-        tensor.map_err(|too_short| Refusal::Invalid(format!("{too_short}; get that file again")))
+        tensor.map_err(|too_short| Refusal::Invalid(too_short.to_string()))
     }
 }
 

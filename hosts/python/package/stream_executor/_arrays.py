@@ -1,6 +1,7 @@
 """NumPy's arrays as the native half takes them."""
 
 import functools
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -48,6 +49,17 @@ def view(array: NDArray[Any], dtype: str) -> Array:
     return Array._on_host(array.reshape(-1).view(np.uint8), dtype, array.shape)
 
 
+def _rounded(name: str, array: NDArray[Any], dtype: str) -> NDArray[Any]:
+    """Warns of a finite value that becomes infinite."""
+    with np.errstate(over="ignore"):
+        result = array.astype(numpy_type(dtype))
+    is_infinite = np.isinf(result)
+    if is_infinite.any() and (lost := array[is_infinite & np.isfinite(array)]).size:
+        message = f"`{name}` holds {lost[0]}, which becomes infinite as {dtype}; scale it"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return result
+
+
 def _converted(name: str, array: NDArray[Any], dtype: str) -> NDArray[Any]:
     """Floats are rounded. Anything else is converted only if it keeps its value."""
     wanted = numpy_type(dtype)
@@ -59,9 +71,11 @@ def _converted(name: str, array: NDArray[Any], dtype: str) -> NDArray[Any]:
         "f64",
     )
     are_complex = found.kind == wanted.kind == "c"
-    if are_floats or are_complex or found.kind in "biu" or array.size == 0:
+    if are_floats or are_complex:
+        return _rounded(name, array, dtype)
+    if found.kind in "biu" or array.size == 0:
         result = array.astype(wanted)
-        if are_floats or are_complex or np.array_equal(result, array):
+        if np.array_equal(result, array):
             return result
     raise errors.InvalidDataError(f"`{name}` is {found}, which does not fit the model's {dtype}")
 

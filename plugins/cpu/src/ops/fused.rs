@@ -1,6 +1,8 @@
 //! A product with an epilogue. The blocked product and the depthwise convolution apply the map to a
 //! few rows at a time. After any other plan, the map runs over the whole result.
 
+use std::ops::Range;
+
 use stream_executor_sdk::expr::{Binary, Step, Unary};
 use stream_executor_sdk::ops::Map;
 use stream_executor_sdk::{NativeStream, Packing, Plan, Result};
@@ -79,6 +81,18 @@ impl Plan for FusedPlan {
     ) -> Result<()> {
         // SAFETY: the packing is the product's.
         unsafe { self.product.pack(stream, operand, from, to) }
+    }
+
+    unsafe fn pack_part(
+        &self,
+        stream: NativeStream,
+        operand: usize,
+        from: *const u8,
+        starts: Range<usize>,
+        to: *mut u8,
+    ) -> Result<()> {
+        // SAFETY: the packing is the product's.
+        unsafe { self.product.pack_part(stream, operand, from, starts, to) }
     }
 
     unsafe fn execute(&self, stream: NativeStream, arguments: &[*mut u8]) -> Result<()> {

@@ -4,6 +4,8 @@
 //! together with its zero point. The zero points then come off the sums:
 //! `Σ(a − za)(b − zb) = Σab − zb·Σ(a − za) − za·Σb`.
 
+use std::ops::Range;
+
 use std::slice;
 
 use stream_executor_sdk::ops::IntegerGemm;
@@ -233,15 +235,16 @@ impl Plan for IntegerPlan {
         self.b.packing().into_iter().collect()
     }
 
-    unsafe fn pack(
+    unsafe fn pack_part(
         &self,
         _: NativeStream,
         operand: usize,
         from: *const u8,
+        starts: Range<usize>,
         to: *mut u8,
     ) -> Result<()> {
         // SAFETY: `from` is the operand, and `to` the packing.
-        unsafe { self.b.pack(self.machine, operand, from, to) };
+        unsafe { self.b.pack(self.machine, operand, from, starts, to) };
         Ok(())
     }
 

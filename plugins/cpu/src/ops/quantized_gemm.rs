@@ -381,16 +381,17 @@ impl Plan for QuantizedPlan {
         self.weight_parts().filter_map(Interleaved::packing).collect()
     }
 
-    unsafe fn pack(
+    unsafe fn pack_part(
         &self,
         _: NativeStream,
         operand: usize,
         from: *const u8,
+        starts: Range<usize>,
         to: *mut u8,
     ) -> Result<()> {
         for part in self.weight_parts() {
             // SAFETY: `from` is the operand, and `to` its packing.
-            unsafe { part.pack(self.machine, operand, from, to) };
+            unsafe { part.pack(self.machine, operand, from, starts.clone(), to) };
         }
         Ok(())
     }

@@ -349,12 +349,28 @@ impl<T: Tiled> Plan for Product<T> {
         self.packed.iter().map(|packed| packed.packing.clone()).collect()
     }
 
-    unsafe fn pack(&self, _: NativeStream, _: usize, from: *const u8, to: *mut u8) -> Result<()> {
+    unsafe fn pack_part(
+        &self,
+        _: NativeStream,
+        _: usize,
+        from: *const u8,
+        starts: Range<usize>,
+        to: *mut u8,
+    ) -> Result<()> {
         if let Some(packed) = &self.packed {
             let from = Address::new(from.cast_mut());
             let to = Address::new(to);
             // SAFETY: `from` is the operand, and `to` the packing.
-            unsafe { packed.fill::<T>(self.machine, &self.problem.right, &self.blocking, from, to) }
+            unsafe {
+                packed.fill::<T>(
+                    self.machine,
+                    &self.problem.right,
+                    &self.blocking,
+                    from,
+                    starts,
+                    to,
+                )
+            }
         }
         Ok(())
     }

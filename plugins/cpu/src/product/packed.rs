@@ -1,6 +1,8 @@
 //! The constant right matrices of a batch, packed ahead. Those that are the same are packed once.
 //! The panels keep the matrix's type, so 16-bit weights take no more memory than they came in.
 
+use std::ops::Range;
+
 use stream_executor_sdk::{DType, Layout, Packing};
 
 use super::{Axes, Blocking, MAX_WIDTH, Problem, Right, walk};
@@ -47,6 +49,9 @@ pub(super) struct Packed {
     /// The number of panels in one matrix.
     panels: usize,
     panel_len: usize,
+    /// A piece of the operand is [`ROWS_AT_ONCE`] rows of a panel, if the rows are evenly spaced by this
+    /// many elements. Otherwise it is a whole panel, and this is 0.
+    row_step: usize,
     pub packing: Packing,
 }
 
@@ -56,7 +61,7 @@ impl Packed {
         let width = blocking.width;
         let batch = problem.batch.iter().map(|&(size, [_, stride, ..])| (size, [stride]));
         let matrices = Distinct::new(&batch.collect::<Vec<_>>());
-        let Right { rows, mirrored, step, dtype, .. } = &problem.right;
+        let Right { rows, mirrored, step, dtype, complex, .. } = &problem.right;
         // Besides the operand's view, these values decide how the matrix is read, and so what the
         // panels hold.
         let sources = &matrices.sources;
@@ -65,8 +70,19 @@ impl Packed {
         let panel_len = depth.saturating_mul(width);
         let bytes =
             [sources.len, panels, panel_len].into_iter().fold(dtype.size(), usize::saturating_mul);
-        let packing = Packing::new(problem.right.operand, bytes, key);
-        Self { matrices, panels, panel_len, packing }
+        let mut packing = Packing::new(problem.right.operand, bytes, key);
+        let (run, [stride]) = rows.inner();
+        let row_step = if run == rows.len && mirrored.is_none() && !complex { stride } else { 0 };
+        if !complex && rows.len > 0 {
+            let down = if row_step > 0 {
+                row_step.saturating_mul(ROWS_AT_ONCE - 1)
+            } else {
+                rows.offsets(rows.len - 1)[0]
+            };
+            let elements = down.saturating_add(step.saturating_mul(width - 1)).saturating_add(1);
+            packing = packing.in_pieces(elements.saturating_mul(dtype.size()));
+        }
+        Self { matrices, panels, panel_len, row_step, packing }
     }
 
     /// Where a panel of one product of the batch starts.
@@ -75,25 +91,34 @@ impl Packed {
         (self.matrices.of(product) * self.panels + panel) * self.panel_len
     }
 
+    /// Packs the pieces that start within the bytes `starts` of the operand.
+    ///
     /// # Safety
-    /// `from` is the operand, `to` holds the packing, and the rest is what this was made from.
+    /// `from` is the operand, of which those pieces are in memory. `to` holds the packing, and the rest
+    /// is what this was made from.
     pub unsafe fn fill<T: Real>(
         &self,
         machine: &Machine,
         right: &Right,
         blocking: &Blocking,
         from: Address,
+        starts: Range<usize>,
         to: Address,
     ) {
         let panels = self.panels;
         let len = self.panel_len;
         let width = blocking.width;
         machine.threads.run(self.matrices.sources.len * panels, &|index, _| {
-            let source = from.add(self.matrices.sources.offsets(index / panels)[0], right.dtype);
+            let [matrix] = self.matrices.sources.offsets(index / panels);
+            let source = from.add(matrix, right.dtype);
             let columns = blocking.columns_of(index % panels..index % panels + 1);
             let depth = len / width;
             let mut buffer = [T::ZERO; ROWS_AT_ONCE * MAX_WIDTH];
             for first in (0..depth).step_by(ROWS_AT_ONCE) {
+                let piece = matrix + first * self.row_step + columns.start * right.step;
+                if !starts.contains(&(piece * right.dtype.size())) {
+                    continue;
+                }
                 let rows = first..depth.min(first + ROWS_AT_ONCE);
                 let buffer = &mut buffer[..rows.len() * width];
                 let start = to.add(index * len + first * width, right.dtype);

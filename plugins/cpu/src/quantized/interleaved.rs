@@ -1,6 +1,7 @@
 //! An operand as panels, in which neighbouring columns take turns. A constant is interleaved at
 //! initialize, and any other operand into the workspace at each launch.
 
+use std::ops::Range;
 use std::slice;
 
 use stream_executor_sdk::{DType, Operand, Packing};
@@ -98,7 +99,12 @@ impl Interleaved {
 
     pub fn packing(&self) -> Option<Packing> {
         let key = format!("{:?} in panels of {}", self.source, self.width);
-        self.staging.is_none().then(|| Packing::new(self.operand.index, self.bytes(), key))
+        // A piece of the operand is a panel.
+        let across = self.columns.stride.saturating_mul(self.width - 1);
+        let down = self.depth.stride * self.depth.size.saturating_sub(1);
+        let reach = across.saturating_add(down + 1).saturating_mul(self.dtype().size());
+        let packing = Packing::new(self.operand.index, self.bytes(), key).in_pieces(reach);
+        self.staging.is_none().then_some(packing)
     }
 
     /// Where the panels of a launch start. They are made now, unless that was done at initialize.
@@ -110,7 +116,7 @@ impl Interleaved {
         let Some(region) = self.staging else { return given };
         let panels = region.address(Address::workspace(arguments), 0);
         // SAFETY: the arguments hold the operand, and a workspace that has this region.
-        unsafe { self.fill(machine, given, panels) };
+        unsafe { self.fill(machine, given, 0..usize::MAX, panels) };
         panels
     }
 
@@ -121,20 +127,28 @@ impl Interleaved {
         panels.add(index * self.panel_bytes, DType::U8)
     }
 
-    /// Makes the panels, if `operand` is the index of this one.
+    /// Makes the panels that start within the bytes `starts`, if `operand` is the index of this one.
     ///
     /// # Safety
     /// `from` is then the operand, and `to` has room for its packing.
-    pub unsafe fn pack(&self, machine: &Machine, operand: usize, from: *const u8, to: *mut u8) {
+    pub unsafe fn pack(
+        &self,
+        machine: &Machine,
+        operand: usize,
+        from: *const u8,
+        starts: Range<usize>,
+        to: *mut u8,
+    ) {
         if operand == self.operand.index {
             // SAFETY: `from` is this operand, and `to` has room for its panels.
-            unsafe { self.fill(machine, Address::new(from.cast_mut()), Address::new(to)) }
+            unsafe { self.fill(machine, Address::new(from.cast_mut()), starts, Address::new(to)) }
         }
     }
 
     /// # Safety
-    /// `from` is the operand, and `to` has room for all its panels.
-    unsafe fn fill(&self, machine: &Machine, from: Address, to: Address) {
+    /// `from` is the operand, of which the panels that start within the bytes `starts` are in memory.
+    /// `to` has room for all its panels.
+    unsafe fn fill(&self, machine: &Machine, from: Address, starts: Range<usize>, to: Address) {
         let in_matrix = self.panels_in_matrix();
         machine.threads.split(
             self.matrices.sources.len * in_matrix,
@@ -143,7 +157,11 @@ impl Interleaved {
                 for index in panels {
                     let first = index % in_matrix * self.width;
                     let [matrix] = self.matrices.sources.offsets(index / in_matrix);
-                    let source = from.add(matrix + first * self.columns.stride, self.dtype());
+                    let offset = matrix + first * self.columns.stride;
+                    if !starts.contains(&(offset * self.dtype().size())) {
+                        continue;
+                    }
+                    let source = from.add(offset, self.dtype());
                     let target = to.add(index * self.panel_bytes, DType::U8);
                     let columns = self.width.min(self.columns.size - first);
                     // SAFETY: the operand has these columns, and each task has its own panels.

@@ -10,7 +10,7 @@ use std::path::PathBuf;
 use libloading::os::unix::{Library, RTLD_LAZY, RTLD_LOCAL};
 use stream_executor_sdk::{Error, Result};
 
-use crate::system::{Located, System};
+use crate::system::{Located, System, is_for_another_processor};
 
 /// Where a vendor's libraries may be. One that the process has already loaded comes before all of
 /// them, since a second copy would not know the first one's streams and memory.
@@ -109,7 +109,10 @@ impl Search {
             }
             names.into_iter().map(|name| folder.join(name)).collect::<Vec<_>>()
         };
-        folders.iter().flat_map(candidates).filter(|path| path.exists())
+        folders
+            .iter()
+            .flat_map(candidates)
+            .filter(|path| path.exists() && !is_for_another_processor(path))
     }
 }
 

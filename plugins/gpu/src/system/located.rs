@@ -1,11 +1,37 @@
 //! A vendor's library as a file, and the version that its name gives.
 
-use std::fs;
-use std::path::PathBuf;
+use std::fs::{self, File};
+use std::io::Read;
+use std::path::{Path, PathBuf};
 
 use stream_executor_sdk::LibraryReport;
 
 use super::{System, file_name};
+
+const ELF_MAGIC: &[u8] = b"\x7fELF";
+const ELF_HEADER_BYTES: usize = 64;
+/// Where an ELF header names its processor, and the number of ours.
+const ELF_MACHINE: usize = 18;
+const OWN_MACHINE: u16 =
+    if cfg!(target_arch = "aarch64") { libc::EM_AARCH64 } else { libc::EM_X86_64 };
+
+/// The first bytes of a regular file, as many as an ELF header has.
+fn header(path: &Path) -> Vec<u8> {
+    let mut header = Vec::new();
+    if path.is_file() {
+        // A file that cannot be read has no header.
+        _ = File::open(path)
+            .and_then(|file| file.take(ELF_HEADER_BYTES as u64).read_to_end(&mut header));
+    }
+    header
+}
+
+/// Whether it is a library for another processor, such as a 32-bit one. The loader passes over those.
+pub(crate) fn is_for_another_processor(path: &Path) -> bool {
+    let header = header(path);
+    let machine = header.get(ELF_MACHINE..ELF_MACHINE + 2);
+    header.starts_with(ELF_MAGIC) && machine.is_some_and(|it| it != OWN_MACHINE.to_le_bytes())
+}
 
 /// A library's file, found without loading it.
 #[derive(Clone, Debug)]
@@ -35,6 +61,29 @@ impl Located {
     /// The version's numbers.
     pub fn numbers(&self) -> Vec<u64> {
         self.version().split('.').map_while(|part| part.parse().ok()).collect()
+    }
+
+    /// How the file is not the library that its name says, if it is not.
+    pub fn defect(&self, system: &System<'_>) -> Option<String> {
+        let path = system.shown(&self.path);
+        let header = header(&self.path);
+        // A copy of a machine's files has short placeholders for libraries.
+        let is_placeholder = !system.is_live() && header.len() < ELF_HEADER_BYTES;
+        if !is_placeholder && !header.starts_with(ELF_MAGIC) {
+            return Some(format!("{} is empty, unreadable or no library", path.display()));
+        }
+        let name = file_name(&self.path);
+        let named: u64 = name.split_once(".so.")?.1.parse().ok()?;
+        // NVIDIA's driver is named by its release, whatever its soname.
+        let is_renamed = !name.starts_with("libcuda.so")
+            && self.numbers().first().is_some_and(|&real| real != named);
+        is_renamed.then(|| {
+            format!(
+                "{} is a link to {}, which is another major version",
+                path.display(),
+                self.full_name()
+            )
+        })
     }
 
     /// The library's entry in the doctor's report.

@@ -12,6 +12,7 @@ use std::{env, fs};
 pub use access::{Access, Advice};
 pub use capture::Capture;
 pub use located::Located;
+pub(crate) use located::is_for_another_processor;
 pub use pci::Card;
 
 /// Where pip puts packages below a prefix by default.

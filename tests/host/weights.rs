@@ -1,0 +1,114 @@
+//! How much memory loading takes, as the device counts it, and that weights survive going in parts.
+
+use serde_json::{Value, json};
+use stream_executor::DType::{self, Bool, F16, F32, I8, I32, U8};
+use stream_executor::program::Role;
+use stream_executor::{Device, Program, ProgramBuilder, Replicas, Tensor, Tensors};
+use stream_executor_examples::Harness;
+
+use crate::support::{cpu, cpus};
+
+/// Small whole numbers, so that every sum is exact.
+fn data(program: &Program) -> Tensors {
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut data = Tensors::new();
+    for spec in
+        program.buffers().iter().filter(|it| matches!(it.role, Role::Input | Role::Constant))
+    {
+        let pattern: Vec<_> = (0..4099).map(|_| random.u8(0..2)).collect();
+        let pattern = Tensor::from_bytes(Bool, [4099], pattern).unwrap();
+        let pattern = pattern.convert(spec.dtype).unwrap().bytes().unwrap().into_owned();
+        let size = spec.elements() * spec.dtype.size();
+        let mut bytes = pattern.repeat(size.div_ceil(pattern.len()));
+        bytes.truncate(size);
+        data.insert(&spec.name, Tensor::from_bytes(spec.dtype, &*spec.shape, bytes).unwrap());
+    }
+    data
+}
+
+fn result(program: &Program, device: &Device) -> Vec<u8> {
+    let mut harness = Harness::new(program, device, &data(program)).unwrap();
+    harness.run().unwrap();
+    harness.outputs().unwrap().get("y").unwrap().bytes().unwrap().into_owned()
+}
+
+/// `thunks` read the weights `w`, of about 32 MiB, and write `y`.
+#[track_caller]
+fn assert_loads_in_parts(buffers: Value, thunks: Value) {
+    let with_role = |role: &str| {
+        let mut buffers = buffers.clone();
+        buffers["w"]["role"] = role.into();
+        let program = json!({"version": 1, "buffers": buffers, "thunks": thunks});
+        Program::from_json(program.to_string()).unwrap()
+    };
+    let program = with_role("constant");
+    let device = cpu();
+    let executable = program.initialize(&device, &data(&program)).unwrap();
+    let stats = device.memory_stats();
+    assert!(stats.peak as f64 <= 1.2 * stats.in_use as f64, "{stats:?}");
+    drop(executable);
+    assert!(result(&program, &device) == result(&with_role("input"), &device));
+}
+
+fn buffer(dtype: DType, shape: &[usize], role: &str) -> Value {
+    json!({"dtype": dtype.name(), "shape": shape, "role": role})
+}
+
+#[test]
+fn one_large_weight_is_never_held_twice() {
+    let [k, n] = [2999, 3001];
+    for strides in [[n, 1], [1, k]] {
+        assert_loads_in_parts(
+            json!({"x": buffer(F32, &[2, k], "input"), "w": buffer(F32, &[k, n], ""), "y": buffer(F32, &[2, n], "output")}),
+            json!([{"op": "gemm", "a": "x", "b": {"buffer": "w", "strides": strides}, "activation": "relu", "out": "y"}]),
+        );
+    }
+    assert_loads_in_parts(
+        json!({"x": buffer(F16, &[1, 4, 4, 130], "input"), "w": buffer(F16, &[8100, 4, 4, 130], ""), "y": buffer(F16, &[1, 1, 1, 8100], "output")}),
+        json!([{"op": "conv", "x": "x", "w": "w", "out": "y"}]),
+    );
+    let [k, n] = [1024, 33_001];
+    assert_loads_in_parts(
+        json!({"x": buffer(F32, &[1, k], "input"), "w": buffer(U8, &[n, k], ""), "s": buffer(F32, &[n, 1], "constant"), "y": buffer(F32, &[1, n], "output")}),
+        json!([{"op": "quantized_gemm", "a": "x", "b": "w", "scales": "s", "bits": 8, "block": k, "out": "y"}]),
+    );
+    assert_loads_in_parts(
+        json!({"x": buffer(U8, &[1, k], "input"), "w": buffer(I8, &[k, n], ""), "y": buffer(I32, &[1, n], "output")}),
+        json!([{"op": "integer_gemm", "a": "x", "b": {"buffer": "w", "strides": [1, k]}, "out": "y"}]),
+    );
+}
+
+#[test]
+fn slices_of_a_stacked_weight_are_loaded_one_by_one() {
+    let [layers, side] = [16, 701];
+    let layer = |index: usize| {
+        let b = json!({"buffer": "w", "shape": [side, side], "offset": index * side * side});
+        json!({"op": "gemm", "a": "x", "b": b, "out": {"buffer": "y", "shape": [1, side], "offset": index * side}})
+    };
+    assert_loads_in_parts(
+        json!({"x": buffer(F32, &[1, side], "input"), "w": buffer(F32, &[layers, side, side], ""), "y": buffer(F32, &[layers, side], "output")}),
+        (0..layers).map(layer).collect(),
+    );
+}
+
+#[test]
+fn replicas_on_the_cpu_share_their_constants_for_as_long_as_any_lives() {
+    const SIDE: usize = 1024;
+    let p = ProgramBuilder::new();
+    p.output("y", p.input("x", F32, [1, SIDE]).matmul(p.constant("w", F32, [SIDE, SIDE])).emit());
+    let program = p.build().unwrap();
+    let data = data(&program);
+    let devices = cpus(4);
+    let mut replicas = program.initialize_replicas(&Replicas::new(devices.clone()), &data).unwrap();
+    let held: Vec<_> = devices.iter().map(|device| device.memory_stats().in_use).collect();
+    assert!(held.iter().sum::<u64>() < 2 * 4 * (SIDE * SIDE) as u64, "{held:?}");
+
+    let borrower = (0..held.len()).min_by_key(|&rank| held[rank]).unwrap();
+    let mut last = replicas.swap_remove(borrower);
+    drop((replicas, devices));
+    let device = last.device().clone();
+    let x = device.upload_tensor(data.get("x").unwrap()).unwrap();
+    let mut y = device.zeros(F32, SIDE).unwrap();
+    last.execute(&device.stream().unwrap(), &[("x", &x)], &mut [("y", &mut y)]).unwrap();
+    assert!(*y.to_tensor([SIDE]).unwrap().bytes().unwrap() == result(&program, &cpu()));
+}
