@@ -25,7 +25,7 @@ fn run(
     operands: &[(&str, Tensor)],
     shape: &[usize],
 ) -> Vec<f32> {
-    let mut buffers = json!({"out": {"dtype": "f32", "shape": shape, "role": "output"}});
+    let mut buffers = json!({"out": {"dtype": "f32", "shape": shape, "role": "inout"}});
     thunk["out"] = json!("out");
     for (name, tensor) in operands {
         buffers[name] =
@@ -35,7 +35,7 @@ fn run(
     let program = Program::from_json(
         json!({"version": 1, "buffers": buffers, "thunks": [thunk]}).to_string(),
     );
-    let data = Tensors::from_iter(operands.iter().cloned());
+    let data = Tensors::from_iter(operands.iter().cloned().chain([("out", full(shape, 0.0))]));
     let mut harness = Harness::new(&program.unwrap(), device, &data).unwrap();
     harness.run().unwrap();
     harness.outputs().unwrap().get("out").unwrap().to_vec().unwrap()
@@ -98,6 +98,11 @@ pub fn assert_long_sums_are_accurate(device: &Device) {
         ];
         check(json!({"op": "attention"}), &operands, &[1, queries, 1, 16], term, PRODUCTS);
     }
+    let updates = [
+        ("updates", terms(&[LONG, 2])),
+        ("indices", Tensor::new([LONG], &vec![0i32; LONG]).unwrap()),
+    ];
+    check(json!({"op": "scatter", "mode": "add"}), &updates, &[1, 2], term * LONG as f64, PLAIN);
     let resize = json!({"op": "resize", "mode": "linear", "stretch": LONG});
     check(resize, &[("x", terms(&[LONG]))], &[1], term, PLAIN);
 

@@ -59,9 +59,8 @@ impl Check {
             cases.push(case);
         }
         let mut text = format!("{}{device}: {}\n", details(&cases), report.summary());
-        let has_proved_nothing = report.passed() == 0 && report.failed() == 0;
-        if has_proved_nothing {
-            text += "no case passed, so this proves nothing; `doctor` says what the device lacks\n";
+        if !report.is_success() && report.failed() == 0 {
+            text += "the device computed no case, so this proves nothing; `devices` says what it lacks\n";
         }
         Ok(Report {
             text,
@@ -73,7 +72,7 @@ impl Check {
                 "skipped": report.skipped(),
                 "cases": cases.iter().map(Case::json).collect::<Vec<_>>(),
             }),
-            failed: report.failed() > 0 || has_proved_nothing,
+            failed: !report.is_success(),
         })
     }
 

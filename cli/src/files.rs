@@ -1,13 +1,16 @@
 //! The files that `run` reads and writes, and the checks that keep it from destroying one.
 
-use std::collections::HashSet;
-use std::fs;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::{fs, iter};
 
 use clap::error::ErrorKind;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_parser};
-use stream_executor::{Error, Result, Tensors, check_replaceable};
+use stream_executor::{Error, Result, Tensors, check_replaceable, is_written_in_place};
+use stream_executor_onnx::Model;
+
+pub const STDOUT: &str = "/dev/stdout";
+pub const STDERR: &str = "/dev/stderr";
 
 /// The program and its data, as the command line names them.
 pub struct Sources {
@@ -37,7 +40,12 @@ impl FromArgMatches for Sources {
         let flags = matches.get_occurrences::<PathBuf>("data").into_iter().flatten();
         let mut lists: Vec<Vec<_>> = flags.map(|paths| paths.cloned().collect()).collect();
         // In `run --data weights program`, the flag has taken the program too.
-        let taken = || lists.iter_mut().rfind(|list| list.len() > 1)?.pop();
+        let taken = || {
+            let candidates = lists.iter_mut().filter(|list| list.len() > 1);
+            candidates
+                .max_by_key(|list| list.last().is_some_and(|it| is_named_as_program(it)))?
+                .pop()
+        };
         let program = matches.get_one::<PathBuf>("program").cloned().or_else(taken);
         let program = program.ok_or_else(|| {
             clap::Error::raw(ErrorKind::MissingRequiredArgument, "no program or model is named")
@@ -47,6 +55,25 @@ impl FromArgMatches for Sources {
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
         Self::from_arg_matches(matches).map(|sources| *self = sources)
+    }
+}
+
+fn is_named_as_program(path: &Path) -> bool {
+    path.extension().is_some_and(|it| it == "json" || it == "onnx") && !is_named_as_index(path)
+}
+
+fn is_named_as_index(path: &Path) -> bool {
+    path.to_string_lossy().ends_with(".safetensors.index.json")
+}
+
+impl Sources {
+    /// Refuses weights in the place of the program.
+    pub fn check_program(&self) -> Result<()> {
+        if self.program.is_dir() || is_named_as_index(&self.program) {
+            let reason = "it is a folder or an index; name a program or an ONNX file, and give weights with `--data`";
+            return Err(Error::program(self.program.display().to_string(), reason));
+        }
+        Ok(())
     }
 }
 
@@ -68,21 +95,17 @@ impl Identity {
         match fs::metadata(path) {
             Ok(it) if it.file_type().is_char_device() => Self::Device,
             Ok(it) => Self::Existing { device: it.dev(), inode: it.ino() },
-            Err(_) => {
-                let real = || {
-                    Some(
-                        std::path::absolute(path)
-                            .ok()?
-                            .parent()?
-                            .canonicalize()
-                            .ok()?
-                            .join(path.file_name()?),
-                    )
-                };
-                Self::New(real().unwrap_or_else(|| path.to_owned()))
-            }
+            Err(_) => Self::New(real_path_of_new(path).unwrap_or_else(|| path.to_owned())),
         }
     }
+}
+
+/// Where a file that does not exist yet would be made. `path` may be a link to it.
+fn real_path_of_new(path: &Path) -> Option<PathBuf> {
+    const MAX_LINKS: usize = 40;
+    let follow = |link: &PathBuf| Some(link.parent()?.join(fs::read_link(link).ok()?));
+    let end = iter::successors(std::path::absolute(path).ok(), follow).take(MAX_LINKS).last()?;
+    Some(end.parent()?.canonicalize().ok()?.join(end.file_name()?))
 }
 
 fn are_one_file(a: &Path, b: &Path) -> bool {
@@ -90,14 +113,20 @@ fn are_one_file(a: &Path, b: &Path) -> bool {
     identity != Identity::Device && identity == Identity::of(b)
 }
 
-/// Whether some of `tensors` are read from the file at `path`.
-fn is_read_for(path: &Path, tensors: &Tensors) -> bool {
-    let files: HashSet<_> =
-        tensors.names().filter_map(|name| tensors.get(name).ok()?.file()).collect();
-    path.is_file() && files.into_iter().any(|file| are_one_file(file, path))
+fn is_among<'a>(path: &Path, mut files: impl Iterator<Item = &'a Path>) -> bool {
+    path.is_file() && files.any(|file| are_one_file(file, path))
+}
+
+/// Whether a new file at `out` would be read in place of the weights, by a later `--data` of the
+/// folder that `data` is or is the index of.
+fn would_hide(out: &Path, data: &Path) -> bool {
+    let folder = if is_named_as_index(data) { data.with_file_name(".") } else { data.to_owned() };
+    let usual_file = |name| folder.join(name).with_extension("safetensors");
+    Tensors::USUAL_NAMES.iter().any(|name| are_one_file(out, &usual_file(name)))
 }
 
 /// Where a run's results go.
+#[derive(Default)]
 pub struct Targets {
     pub out: Option<PathBuf>,
     pub trace: Option<PathBuf>,
@@ -128,37 +157,42 @@ impl Targets {
         flags.into_iter().filter_map(|(flag, path)| Some((flag, path.as_deref()?)))
     }
 
-    /// Keeps the results from destroying the tensors of one `--data`.
-    pub fn protect_data(&mut self, data: &Tensors) -> Result<()> {
-        if let Some(trace) = self.trace.as_ref().filter(|path| is_read_for(path, data)) {
+    /// Keeps the results from destroying `data`, which one `--data` has opened from `path`.
+    pub fn protect_data(&mut self, path: &Path, data: &Tensors) -> Result<()> {
+        if let Some(trace) = self.trace.as_ref().filter(|it| is_among(it, data.files())) {
             return Err(clash("--trace", trace, "among the data"));
         }
-        if let Some(out) = self.out.as_ref().filter(|path| is_read_for(path, data)) {
-            self.kept = Tensors::open(out)?;
-            // A tensor whose type cannot be read could not be saved again.
-            self.kept.names().try_for_each(|name| self.kept.get(name).map(drop))?;
+        let Some(out) = &self.out else { return Ok(()) };
+        if is_among(out, data.files()) {
+            if is_written_in_place(out) {
+                return Err(clash("--out", out, "a stream to a file that is among the data"));
+            }
+            self.kept = Tensors::open_to_rewrite(out)?;
+        } else if would_hide(out, path) {
+            return Err(clash(
+                "--out",
+                out,
+                "the name that would hide the other files of that folder",
+            ));
         }
         Ok(())
     }
 
     /// Keeps the results from destroying a model's external data.
-    pub fn protect_weights(&self, weights: &Tensors) -> Result<()> {
-        match self.flags().find(|(_, path)| is_read_for(path, weights)) {
+    pub fn protect_model(&self, model: &Model) -> Result<()> {
+        let files = || model.external_files().iter().map(PathBuf::as_path);
+        match self.flags().find(|(_, path)| is_among(path, files())) {
             Some((flag, path)) => Err(clash(flag, path, "a part of the model")),
             None => Ok(()),
         }
     }
 
-    /// Whether a report on standard output would end up inside one of them.
-    pub fn takes_stdout(&self) -> bool {
-        self.flags().any(|(_, path)| are_one_file(path, "/dev/stdout".as_ref()))
+    /// Whether any other output to `stream`, [`STDOUT`] or [`STDERR`], would end up inside a target.
+    pub fn takes(&self, stream: &str) -> bool {
+        self.flags().any(|(_, path)| are_one_file(path, stream.as_ref()))
     }
 }
 
 fn clash(flag: &str, path: &Path, what: &str) -> Error {
     Error::argument(format!("`{flag} {}`", path.display()), format!("is {what}; name another file"))
-}
-
-pub fn is_stderr_stdout() -> bool {
-    are_one_file("/dev/stderr".as_ref(), "/dev/stdout".as_ref())
 }

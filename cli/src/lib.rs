@@ -20,7 +20,9 @@ use clap::{ArgAction, Args, Parser, Subcommand};
 use serde_json::{Value, json};
 use stream_executor::doctor::Probe;
 use stream_executor::{Error, Result};
-use tracing::Level;
+use tracing::level_filters::LevelFilter;
+
+use crate::files::{STDERR, STDOUT, Targets};
 
 #[derive(Parser)]
 #[command(
@@ -93,11 +95,19 @@ pub fn main(
         Command::Bench(arguments) => &arguments.common,
         Command::Doctor(arguments) => &arguments.common,
     };
+    let targets = match &command {
+        Command::Run(arguments) => arguments.own.targets(),
+        _ => Ok(Targets::default()),
+    };
+    // Neither the log nor the report may end up inside results that go to a stream.
+    let [is_stdout_taken, is_stderr_taken] =
+        [STDOUT, STDERR].map(|stream| targets.as_ref().is_ok_and(|it| it.takes(stream)));
     let level = match common.verbose {
-        0 => Level::WARN,
-        1 => Level::INFO,
-        2 => Level::DEBUG,
-        3.. => Level::TRACE,
+        _ if is_stderr_taken => LevelFilter::OFF,
+        0 => LevelFilter::WARN,
+        1 => LevelFilter::INFO,
+        2 => LevelFilter::DEBUG,
+        3.. => LevelFilter::TRACE,
     };
     tracing_subscriber::fmt()
         .with_writer(io::stderr)
@@ -108,14 +118,8 @@ pub fn main(
         .without_time()
         .init();
 
-    // A report must not end up inside results that go to standard output.
-    let mut is_stdout_taken = false;
     let outcome = common.plugins.registry().and_then(|registry| match &command {
-        Command::Run(arguments) => {
-            let targets = arguments.own.targets()?;
-            is_stdout_taken = targets.takes_stdout();
-            arguments.own.run(&registry, targets)
-        }
+        Command::Run(arguments) => arguments.own.run(&registry, targets?),
         Command::Bench(arguments) => arguments.own.run(&registry),
         Command::Doctor(arguments) => arguments.own.run(&registry, probe),
         Command::Inspect(arguments) => arguments.own.run(),
@@ -129,8 +133,7 @@ pub fn main(
     });
     let output = if common.json { format!("{}\n", report.json) } else { report.text };
     if is_stdout_taken {
-        // Standard error may be the same file, as after `2>&1`.
-        if !files::is_stderr_stdout() {
+        if !is_stderr_taken {
             _ = io::stderr().write_all(output.as_bytes());
         }
         return u8::from(report.failed);

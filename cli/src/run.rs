@@ -11,7 +11,9 @@ use std::time::{Duration, Instant};
 use clap::Args;
 use serde_json::{Map, json};
 use stream_executor::program::{BufferSpec, Role};
-use stream_executor::{Buffer, Error, Executable, Job, Program, Registry, Result, Stream, Tensors};
+use stream_executor::{
+    Buffer, Error, Executable, Job, Program, Registry, Result, Stream, Tensors, is_written_in_place,
+};
 use stream_executor_onnx::{Imported, Model};
 
 use crate::files::{Sources, Targets};
@@ -88,8 +90,9 @@ impl Run {
     fn open_data(&self, job: Option<&Job>, targets: &mut Targets) -> Result<Tensors> {
         let mut data = Tensors::new();
         for path in &self.sources.data {
-            let tensors = Tensors::open(own_path(path, job))?;
-            targets.protect_data(&tensors)?;
+            let path = own_path(path, job);
+            let tensors = Tensors::open(&path)?;
+            targets.protect_data(&path, &tensors)?;
             data.merge(tensors);
         }
         Ok(data)
@@ -108,6 +111,7 @@ impl Run {
 
     fn load_model(&self, job: Option<&Job>, targets: &mut Targets) -> Result<Loaded> {
         let model = Model::open(&self.sources.program)?;
+        targets.protect_model(&model)?;
         let replicas = self.target.device_count();
         let given = if self.sources.data.is_empty() {
             self.model.made_up_inputs(&model, replicas)
@@ -118,7 +122,6 @@ impl Run {
         let Imported { program, constants, outputs, .. } =
             self.model.import(&model, &given, replicas)?;
         let import_time = start.elapsed();
-        targets.protect_weights(&constants)?;
 
         // Only the model's inputs are taken, so that no other tensor stands in for a constant.
         let mut data = constants;
@@ -139,7 +142,19 @@ impl Run {
     }
 
     pub fn run(&self, registry: &Registry, mut targets: Targets) -> Result<Report> {
+        self.sources.check_program()?;
         let job = Job::from_environment()?;
+        let is_shared = |path: &&PathBuf| {
+            path.to_str().is_none_or(|it| !it.contains("{rank}")) && !is_written_in_place(path)
+        };
+        if job.as_ref().is_some_and(|job| job.size() > 1) {
+            for path in [&self.out, &self.trace].into_iter().flatten().filter(is_shared) {
+                tracing::warn!(
+                    "each process of the job replaces {}; put `{{rank}}` in its name",
+                    path.display()
+                );
+            }
+        }
         let load = if onnx::is_model(&self.sources.program) {
             Self::load_model
         } else {
@@ -253,21 +268,20 @@ impl<'a> Replica<'a> {
         let mut inputs = Named::new();
         let mut outputs = Named::new();
         for spec in program.buffers() {
-            let is_given = data.contains(&spec.name);
-            let mut buffer = match spec.role {
-                Role::State if is_given => executable.state(&spec.name)?,
-                Role::Input | Role::InOut if is_given => {
-                    device.allocate(spec.dtype, spec.elements())?
-                }
-                Role::Output | Role::InOut => device.zeros(spec.dtype, spec.elements())?,
-                _ => continue,
+            let name = spec.name.as_str();
+            let upload = || {
+                let mut buffer = device.allocate(spec.dtype, spec.elements())?;
+                buffer.write_from(data, name, &spec.shape).map(|()| buffer)
             };
-            if is_given {
-                buffer.write_from(data, &spec.name, &spec.shape)?;
-            }
             match spec.role {
-                Role::Input => _ = inputs.insert(&spec.name, buffer),
-                Role::Output | Role::InOut => _ = outputs.insert(&spec.name, buffer),
+                Role::Input => _ = inputs.insert(name, upload()?),
+                Role::InOut if data.contains(name) => _ = outputs.insert(name, upload()?),
+                Role::Output | Role::InOut => {
+                    _ = outputs.insert(name, device.zeros(spec.dtype, spec.elements())?)
+                }
+                Role::State if data.contains(name) => {
+                    executable.state(name)?.write_from(data, name, &spec.shape)?
+                }
                 _ => {}
             }
         }

@@ -166,7 +166,7 @@ fn a_stream_keeps_what_it_holds_and_gets_nothing_but_the_results() {
     folder.succeeds("run p --data x w --out out");
     let results = folder.read("out");
     assert_eq!(folder.succeeds("run p --data x w --out /dev/stdout --json").stdout, results);
-    assert_eq!(folder.succeeds("run p --data x w --out /dev/stdout 2>&1").stdout, results);
+    assert_eq!(folder.succeeds("run p --data x w --out /dev/stdout -vv 2>&1").stdout, results);
     for target in ["/dev/stdout >>log", "/dev/stderr 2>>log", "/dev/fd/5 5>>log", "log >>log"] {
         folder.succeeds(&format!("echo earlier >log; run p --data x w --out {target}"));
         assert_eq!(folder.read("log"), [b"earlier\n", &*results].concat(), "{target}");
@@ -202,4 +202,50 @@ fn a_run_resumes_from_its_own_output_and_keeps_the_rest_of_that_file() {
     folder.succeeds("run p --device cpu:0,cpu:1 --data x w --out out");
     folder.succeeds("run p --device cpu:0,cpu:1 --data x w out --out out");
     assert_eq!(folder.total("out"), [6.0, 60.0]);
+}
+
+#[test]
+fn results_never_take_the_place_of_what_was_read() {
+    let folder = Folder::new();
+    folder.save("m/shard", "w", &[1], &[3.0]);
+    folder.write("m/model.safetensors.index.json", r#"{"weight_map": {"w": "shard"}}"#);
+    let file = |header: &str, data: &[u8]| {
+        [&(header.len() as u64).to_le_bytes(), header.as_bytes(), data].concat()
+    };
+    folder.write(
+        "fp8",
+        file(r#"{"w":{"dtype":"F8_E4M3","shape":[1],"data_offsets":[0,1]}}"#, &[0x44]),
+    );
+    symlink("new", folder.0.path().join("link")).unwrap();
+    let contents =
+        || ["x", "w", "fp8", "m/model.safetensors.index.json"].map(|name| folder.read(name));
+    let before = contents();
+    for (arguments, words) in [
+        ("m --out m/model.safetensors.index.json", "index"),
+        ("m --trace m/model.safetensors.index.json", "among the data"),
+        ("m --out m/model.safetensors", "hide"),
+        ("m/model.safetensors.index.json --out m/diffusion_pytorch_model.safetensors", "hide"),
+        ("w --out /dev/fd/5 5>>w", "among the data"),
+        ("fp8 --out fp8", "F8_E4M3"),
+        ("w --out /dev/stdin <x", "only for reading"),
+        ("w --out /dev/stdout >>w", "among the data"),
+        ("w --out link --trace new", "`--out`"),
+    ] {
+        folder.fails(&format!("run p --data x {arguments}"), &[words]);
+    }
+    assert_eq!(contents(), before);
+
+    let noted =
+        r#"{"__metadata__":{"format":"pt"},"w":{"dtype":"F32","shape":[1],"data_offsets":[0,4]}}"#;
+    folder.write("noted", file(noted, &3f32.to_le_bytes()));
+    folder.succeeds("run p --data x noted --out noted && grep -q '\"format\":\"pt\"' noted");
+}
+
+#[test]
+fn a_check_in_which_the_provider_computes_nothing_fails() {
+    let mock = std::env::current_exe().unwrap().with_file_name("libstream_executor_mock.so");
+    let check = r#""$0" check --device mock --filter gemm/ --plugin"#;
+    let line = format!("STREAM_EXECUTOR_MOCK_KINDS=fft {check} '{}'", mock.display());
+    let Ended { status, stdout, .. } = Folder::new().shell(&line);
+    assert!(status == 1 && String::from_utf8(stdout).unwrap().contains("proves nothing"));
 }

@@ -67,15 +67,26 @@ fn one_large_weight_is_never_held_twice() {
         json!({"x": buffer(F16, &[1, 4, 4, 130], "input"), "w": buffer(F16, &[8100, 4, 4, 130], ""), "y": buffer(F16, &[1, 1, 1, 8100], "output")}),
         json!([{"op": "conv", "x": "x", "w": "w", "out": "y"}]),
     );
+    assert_loads_in_parts(
+        json!({"x": buffer(F32, &[1, 3, 3, 2050], "input"), "w": buffer(F32, &[2050, 2, 2, 1030], ""), "y": buffer(F32, &[1, 6, 6, 1030], "output")}),
+        json!([{"op": "conv_grad_input", "dy": "x", "w": "w", "stride": [2, 2], "out": "y"}]),
+    );
+    let [k, n] = [17, 500_001];
+    assert_loads_in_parts(
+        json!({"x": buffer(F32, &[1, k], "input"), "w": buffer(F32, &[k, n], ""), "y": buffer(F32, &[1, n], "output")}),
+        json!([{"op": "gemm", "a": "x", "b": "w", "out": "y"}]),
+    );
     let [k, n] = [1024, 33_001];
     assert_loads_in_parts(
         json!({"x": buffer(F32, &[1, k], "input"), "w": buffer(U8, &[n, k], ""), "s": buffer(F32, &[n, 1], "constant"), "y": buffer(F32, &[1, n], "output")}),
         json!([{"op": "quantized_gemm", "a": "x", "b": "w", "scales": "s", "bits": 8, "block": k, "out": "y"}]),
     );
-    assert_loads_in_parts(
-        json!({"x": buffer(U8, &[1, k], "input"), "w": buffer(I8, &[k, n], ""), "y": buffer(I32, &[1, n], "output")}),
-        json!([{"op": "integer_gemm", "a": "x", "b": {"buffer": "w", "strides": [1, k]}, "out": "y"}]),
-    );
+    for strides in [[n, 1], [1, k]] {
+        assert_loads_in_parts(
+            json!({"x": buffer(U8, &[1, k], "input"), "w": buffer(I8, &[k, n], ""), "y": buffer(I32, &[1, n], "output")}),
+            json!([{"op": "integer_gemm", "a": "x", "b": {"buffer": "w", "strides": strides}, "out": "y"}]),
+        );
+    }
 }
 
 #[test]

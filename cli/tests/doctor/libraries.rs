@@ -164,8 +164,14 @@ fn a_file_that_is_not_what_its_name_says_is_reported() {
     amd().file(rocblas, &"a web page ".repeat(9)).gives(
         "-",
         "error library-broken",
-        &["no library"],
+        &["no shared library"],
     );
+    let cut_short = format!("\x7fELF{}>{}", "\0".repeat(14), "\0".repeat(23) + &"\x01".repeat(30));
+    let machine = amd().file("opt/rocm/lib/libamdhip64.so.6", &cut_short);
+    if cfg!(target_arch = "x86_64") {
+        machine.gives("-", "error library-broken", &["libamdhip64.so.6 is cut short"]);
+        assert_capture_agrees(&machine);
+    }
     linked(nvidia(), "usr/lib/libcudnn.so.9", "libcudnn.so.8.9.7").gives(
         "+",
         "warning library-broken",

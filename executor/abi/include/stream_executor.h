@@ -129,7 +129,7 @@ typedef struct se_packing {
   /* Optional. It lets the host hold only a part of a large operand at a time. The plan sees the
    * operand as pieces, none of which spans more than `reach` bytes. `pack_part` takes two more
    * addresses than `pack`, and packs each piece that starts from the first of them up to the
-   * second. Of the operand, only those pieces are in memory. */
+   * second. Of the operand, only those pieces are in memory. The ranges come in ascending order. */
   size_t reach;
   se_run pack_part;
 } se_packing;
@@ -147,6 +147,7 @@ typedef struct se_plan {
   int32_t needs_warm_up; /* 1 to have it launched once, on zeros, before any real launch */
   int32_t capturable;    /* 1 if `execute` only enqueues work that a graph can replay */
   int32_t irreproducible; /* 1 if the same inputs may give other bits at another launch */
+  int32_t spreads_values; /* 1 if a NaN can reach results that do not depend on it, as with Winograd */
 } se_plan;
 
 typedef struct se_algorithm {

@@ -175,6 +175,7 @@ growable! {
         needs_warm_up: i32,
         capturable: i32,
         irreproducible: i32,
+        spreads_values: i32,
     }
     Algorithm as se_algorithm {
         name: Text,

@@ -70,9 +70,6 @@ pub struct Algorithm {
 }
 
 impl Algorithm {
-    /// Ends the name of a convolution by Winograd's method, which a host may refuse.
-    pub const WINOGRAD_SUFFIX: &str = "+winograd";
-
     /// An algorithm that is only for when no other works.
     pub fn last_resort(name: impl Into<String>) -> Self {
         Self { name: name.into(), is_last_resort: true }
@@ -218,6 +215,12 @@ pub trait Plan: Send + Sync {
         true
     }
 
+    /// Whether an input that is NaN, infinite or huge can spoil results that do not depend on it, as
+    /// in a convolution by Winograd's method. A host may refuse such a plan.
+    fn spreads_values(&self) -> bool {
+        false
+    }
+
     /// The constant operands that [`Self::execute`] takes in packed form.
     fn packings(&self) -> Vec<Packing> {
         Vec::new()
@@ -239,7 +242,7 @@ pub trait Plan: Send + Sync {
     }
 
     /// Packs the pieces of an operand that start within the bytes `starts` of it. The host can then
-    /// load a large constant a part at a time. See [`Packing::in_pieces`].
+    /// load a large constant a part at a time, in ascending order. See [`Packing::in_pieces`].
     ///
     /// # Safety
     /// As [`Self::pack`], except that only those pieces are in memory. So `from` itself may dangle.

@@ -81,7 +81,7 @@ impl Options {
         Self { is_deterministic, ..self }
     }
 
-    /// Whether a convolution may use Winograd's method. It may by default.
+    /// Whether a convolution may use Winograd's method, or an FFT. It may by default.
     ///
     /// The method is faster, but a pixel that is NaN, infinite or far larger than its neighbours
     /// spoils results whose window does not hold it.

@@ -34,6 +34,11 @@ pub fn check_replaceable(path: &Path) -> Result<()> {
     checked.map_err(|error| Error::io("write", path, error))
 }
 
+/// Whether `path` is a stream, a pipe or a device, which [`replace_file`] writes and does not replace.
+pub fn is_written_in_place(path: &Path) -> bool {
+    matches!(Destination::of(path), Ok(Destination::Stream(_) | Destination::Special(_)))
+}
+
 enum Destination {
     /// A regular file, or none yet. The path is no link.
     File(PathBuf),
@@ -49,7 +54,8 @@ impl Destination {
             Err(error) if error.kind() == io::ErrorKind::NotFound => None,
             other => Some(other?),
         };
-        let is_named_as_folder = path.as_os_str().as_encoded_bytes().ends_with(b"/");
+        let name = path.as_os_str().as_encoded_bytes();
+        let is_named_as_folder = name.ends_with(b"/") || name.ends_with(b"/.");
         if is_named_as_folder || old.as_ref().is_some_and(fs::Metadata::is_dir) {
             return Err(io::ErrorKind::IsADirectory.into());
         }
@@ -90,6 +96,9 @@ fn follow_links(path: &Path) -> io::Result<Destination> {
         let folder = folder_of(&path).canonicalize()?;
         if folder.starts_with("/proc") && folder.ends_with("fd") {
             // As `/dev/fd/3` does, it names a stream and not that stream's file.
+            if path.symlink_metadata()?.permissions().readonly() {
+                return Err(io::Error::other("that stream is open only for reading"));
+            }
             return File::options().append(true).open(path).map(Destination::Stream);
         }
         path = folder.join(target);
@@ -154,5 +163,10 @@ fn path_in_proc(file: &File) -> PathBuf {
 
 /// Keeps only an error's kind. Its text names a temporary file that the user never asked for.
 fn without_path(error: io::Error) -> io::Error {
-    error.kind().into()
+    match error.kind() {
+        kind @ io::ErrorKind::NotFound => {
+            io::Error::new(kind, "its folder does not exist; create that")
+        }
+        kind => kind.into(),
+    }
 }

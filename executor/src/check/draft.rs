@@ -327,6 +327,12 @@ impl Draft {
         self.args.first().map(|(_, arg)| arg.view.dtype)
     }
 
+    pub fn has_only_empty_results(&self) -> bool {
+        self.args
+            .values()
+            .all(|arg| matches!(arg.role, Role::Input | Role::Constant) || arg.view.is_empty())
+    }
+
     pub fn kinds(&self) -> Vec<Kind> {
         self.thunks.iter().filter_map(schema).map(|schema| schema.kind.clone()).collect()
     }

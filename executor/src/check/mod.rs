@@ -9,7 +9,7 @@
 //!
 //! let device = Registry::discover()?.open("cpu")?;
 //! let report = Suite::standard().matching("softmax/").run(&device);
-//! assert!(report.passed() > 0 && report.failed() == 0, "{report}");
+//! assert!(report.is_success(), "{report}");
 //! # Ok::<(), stream_executor::Error>(())
 //! ```
 
@@ -49,6 +49,8 @@ struct Case {
     name: String,
     /// The kinds of library that the case needs. A case for the platform itself has none.
     kinds: Vec<Kind>,
+    /// Whether its results are empty. The executor passes such a case without asking a provider.
+    is_empty: bool,
     body: Box<dyn Fn(&Device) -> Verdict + Send + Sync>,
 }
 
@@ -100,12 +102,15 @@ impl Suite {
         mut starting: impl FnMut(usize, &str),
     ) -> Report {
         let mut outcomes = Vec::new();
+        let mut has_real_pass = false;
         for (position, case) in self.cases.iter().enumerate() {
             starting(position, &case.name);
             let outcome = (case.body)(device).err().unwrap_or(Outcome::Passed);
+            has_real_pass |= matches!(outcome, Outcome::Passed) && !case.is_empty;
             outcomes.push((case.name.clone(), outcome));
         }
-        Report { outcomes }
+        let has_only_empty_cases = self.cases.iter().all(|case| case.is_empty);
+        Report { outcomes, is_conclusive: has_real_pass || has_only_empty_cases }
     }
 }
 

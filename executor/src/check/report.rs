@@ -45,6 +45,7 @@ pub struct Reproduction {
 #[derive(Clone, Debug)]
 pub struct Report {
     pub(super) outcomes: Vec<(String, Outcome)>,
+    pub(super) is_conclusive: bool,
 }
 
 impl Report {
@@ -59,6 +60,12 @@ impl Report {
             Outcome::Failed(failure) => Some((name, &**failure)),
             _ => None,
         })
+    }
+
+    /// Whether no case failed, and some passed. Cases with empty results pass with any provider, so they
+    /// count only in a suite that has no others.
+    pub fn is_success(&self) -> bool {
+        self.failed() == 0 && self.passed() > 0 && self.is_conclusive
     }
 
     /// The number of cases that passed.

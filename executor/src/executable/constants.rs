@@ -2,7 +2,7 @@
 //!
 //! A form that the store already has is shared. For the others, a tensor is uploaded, or the
 //! folded thunks are run. Memory that only serves to make a form is freed as soon as it has. A tensor
-//! that no thunk reads as it is goes to the device a piece at a time, and is never whole there.
+//! that no thunk reads as it is goes to the device a part at a time, where its plans allow that.
 
 use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};

@@ -56,14 +56,11 @@ impl Candidates {
 
         let mut staged = descriptor.clone();
         // Vendors disagree on what an empty result means, so they never see one.
-        let mut algorithms = if writes_nothing {
+        let algorithms = if writes_nothing {
             Vec::new()
         } else {
             with_staging(library, &mut staged, |staged| library.raw.algorithms(staged))?
         };
-        if !library.device.options().allows_winograd {
-            algorithms.retain(|algorithm| !algorithm.name.ends_with(Algorithm::WINOGRAD_SUFFIX));
-        }
         Ok(Self { library: library.clone(), descriptor, staged, algorithms, writes_nothing })
     }
 
@@ -143,6 +140,11 @@ impl Candidates {
         if library.device.options().is_deterministic && !plan.is_reproducible {
             let fix = "turn the deterministic mode off";
             return Err(self.unsupported(format!("{algorithm} is not reproducible; {fix}")));
+        }
+        if plan.spreads_values && !library.device.options().allows_winograd {
+            let fix = "allow that with `Options::winograd`, or leave `--no-winograd` out";
+            let reason = format!("{algorithm} mixes pixels, as Winograd's method does; {fix}");
+            return Err(self.unsupported(reason));
         }
         let lowered = self.lower(algorithm, Arc::new(plan), &staged)?;
         library.device.open.check_fits(lowered.scratch_bytes)?;

@@ -130,9 +130,12 @@ impl Preparation {
     ) -> Result<Block> {
         const PARTS: usize = 16;
         const MIN_PART_BYTES: usize = 4 << 20;
-        let step = (bytes / PARTS).max(MIN_PART_BYTES).next_multiple_of(sdk::ALIGNMENT);
-        let packing = self.plan.packing(self.operand);
-        let packing = packing.filter(|it| self.copy.is_none() && it.reach <= step && step < bytes);
+        let packing =
+            self.plan.packing(self.operand).filter(|it| self.copy.is_none() && it.reach < bytes);
+        // Neighbouring parts overlap by the reach, so a shorter step would read the view many times.
+        let min_step = MIN_PART_BYTES.max(packing.map_or(0, |it| it.reach / 2));
+        let step = (bytes / PARTS).max(min_step).next_multiple_of(sdk::ALIGNMENT);
+        let packing = packing.filter(|it| step + it.reach < bytes);
         let Some(&RawPacking { bytes: packed_bytes, reach, pack_part: Some(entry), .. }) = packing
         else {
             // SAFETY: the upload holds the whole view.

@@ -193,6 +193,7 @@ pub(crate) struct RawPlan {
     pub needs_warm_up: bool,
     pub is_capturable: bool,
     pub is_reproducible: bool,
+    pub spreads_values: bool,
     pub packings: Vec<RawPacking>,
     _object: Shared<Object>,
     /// The library that made it, or for a graph the device.
@@ -234,6 +235,7 @@ impl RawPlan {
             needs_warm_up: table.needs_warm_up != 0,
             is_capturable: table.capturable != 0,
             is_reproducible: table.irreproducible == 0,
+            spreads_values: table.spreads_values != 0,
             packings,
             _object: owned,
             _maker: maker,

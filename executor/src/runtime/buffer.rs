@@ -4,13 +4,13 @@ use std::fmt;
 use std::ops::{Bound, Range, RangeBounds};
 use std::sync::Arc;
 
+use smallvec::SmallVec;
 use stream_executor_sdk::{Direction, quoted};
 
 use crate::base::ranges::overlap;
 use crate::runtime::allocator::Block;
 use crate::runtime::order::Claim;
 use crate::{DType, Device, Element, Error, Layout, Result, Tensor, Tensors};
-use smallvec::SmallVec;
 
 /// A run of elements on one device.
 ///

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::fs::File;
 use std::io::Cursor;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use stream_executor::{DType, Error, Result, TensorFile, Tensors};
@@ -33,6 +33,7 @@ pub(crate) struct Contents {
     pub inputs: Vec<Port>,
     /// One for each of the graph's outputs.
     pub outputs: Vec<Port>,
+    pub external_files: Vec<PathBuf>,
 }
 
 /// An input or an output of a model, as the model declares it.
@@ -175,7 +176,7 @@ impl Model {
         if opset < 1 {
             return Err(Error::program(name, format!("its opset is {opset}; export it again")));
         }
-        let Resolved { graph, values } =
+        let Resolved { graph, values, external_files } =
             graph::resolve(stored, stored_graph, source, &name, opset)?;
 
         let mut inputs: Vec<_> = stored_graph.inputs.iter().map(Port::of).collect();
@@ -192,12 +193,26 @@ impl Model {
             port.is_static = analysis.is_static(id);
         }
         let outputs = stored_graph.outputs.iter().map(Port::of).collect();
-        Ok(Self(Arc::new(Contents { name, opset, graph, values, analysis, inputs, outputs })))
+        Ok(Self(Arc::new(Contents {
+            name,
+            opset,
+            graph,
+            values,
+            analysis,
+            inputs,
+            outputs,
+            external_files,
+        })))
     }
 
     /// The version of ONNX's own ops that it uses.
     pub fn opset(&self) -> i64 {
         self.0.opset
+    }
+
+    /// The files of its external data, in no order.
+    pub fn external_files(&self) -> &[PathBuf] {
+        &self.0.external_files
     }
 
     /// Its inputs, in order.

@@ -169,6 +169,15 @@ def test_the_log_goes_through_logging(device, caplog):
     assert (record.name, record.levelname) == ("stream_executor", "INFO")
 
 
+def test_a_weight_that_overflows_in_16_bits_is_named(device, caplog):
+    model = parse(
+        "(float[1, 2] x) => (float[1, 2] y) { y = MatMul(x, w) }",
+        w=np.full((2, 2), 7e4, np.float32),
+    )
+    se.load(model, device, precision="f16").run({"x": random(1, 2)})
+    assert any(it.levelname == "WARNING" and "7e4" in it.getMessage() for it in caplog.records)
+
+
 def test_devices_doctor_and_the_command(device):
     assert any(it.name.startswith(device) and it.problem is None for it in se.devices())
     diagnosis = se.doctor()
@@ -265,18 +274,27 @@ def test_an_interpreter_may_exit_with_work_in_flight(device):
     assert (done.returncode, done.stderr) == (0, "")
 
 
-def test_the_readmes_lines_work(tmp_path, device):
-    text = (ROOT / "README.md").read_text()
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/onnxruntime.md"])
+def test_the_manuals_lines_work(tmp_path, page):
+    text = (ROOT / page).read_text()
     (tmp_path / "model.onnx").write_bytes(
         parse(
             "(int64[1, n] input_ids) => (float[1, n, 4] y) { y = Gather(w, input_ids) }",
             w=random(9, 4),
         )
     )
-    blocks = [it for it in re.findall(r"```python\n(.*?)```", text, re.DOTALL) if "torch" not in it]
-    assert len(blocks) == 2
-    start = f"import os, numpy; os.chdir({str(tmp_path)!r}); ids = numpy.array([[1, 5]])\n"
-    done = run_python(
-        start + "".join(blocks) + "print(outputs['y'].shape, session.get_providers()[0])"
-    )
-    assert done.stdout == "(1, 2, 4) StreamExecutorExecutionProvider\n", done.stderr
+    script = f"import os, numpy; os.chdir({str(tmp_path)!r}); ids = numpy.array([[1, 5]])\n"
+    checks = {
+        "model.run(": "assert outputs['y'].shape == (1, 2, 4)",
+        "InferenceSession(": "assert session.get_providers()[0].startswith('StreamExecutor')",
+        "torch.compile(": "torch.testing.assert_close(result, module(x))",
+        "BackendTest(": "assert hasattr(OnnxBackendNodeModelTest, 'test_relu_cpu')",
+    }
+    for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        [check] = [check for call, check in checks.items() if call in block]
+        if "torch" in block:
+            pytest.importorskip("torch")
+            script += "import torch; module = torch.nn.Linear(4, 2); x = torch.ones(1, 4)\n"
+        script += f"{block}{check}\nprint('ran')\n"
+    done = run_python(script)
+    assert done.returncode == 0 and "ran" in done.stdout, done.stderr

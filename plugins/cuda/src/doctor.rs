@@ -74,7 +74,10 @@ fn diagnose(system: &System<'_>) -> Diagnosis {
     if !is_wsl {
         check_nodes(system, &mut diagnosis);
     }
-    let count = gpu_nodes(system).len();
+    let mut count = gpu_nodes(system).len();
+    if count == 0 && system.path(NODE_MAKER).exists() {
+        count = system.cards(VENDOR).len();
+    }
     if let Ok(list) = env::var("CUDA_VISIBLE_DEVICES") {
         // An entry that is not a number may be a UUID, which only the driver can match.
         let first = list.split(',').next().unwrap_or_default().trim();
@@ -111,8 +114,8 @@ fn diagnose(system: &System<'_>) -> Diagnosis {
         }
         Some(soname) => {
             let driver = &with_release_in_name(soname);
-            if let Some(defect) = soname.defect(system) {
-                diagnosis.report(Error, "library-broken", defect, driver::FIX);
+            if let Some(Advice { message, fix }) = soname.defect(system, driver::FIX) {
+                diagnosis.report(Error, "library-broken", message, fix);
             }
             let version = driver.version();
             diagnosis.libraries.push(LibraryReport::new(
@@ -245,9 +248,8 @@ fn check_component(
         diagnosis.libraries.push(library.report(system, name));
         let is_too_old =
             *name == NCCL.name && library.numbers().first_chunk().is_some_and(|it| *it < MIN_NCCL);
-        if let Some(defect) = library.defect(system) {
-            let fix = format!("remove that file, and {}", component.fix(major));
-            diagnosis.report(severity, "library-broken", defect, fix);
+        if let Some(Advice { message, fix }) = library.defect(system, &component.fix(major)) {
+            diagnosis.report(severity, "library-broken", message, fix);
         } else if is_too_old {
             let [needed, point] = MIN_NCCL;
             let path = system.shown(&library.path);
@@ -301,8 +303,12 @@ fn capture(to: &Capture<'_>) -> io::Result<()> {
     let toolkit = COMPONENTS
         .iter()
         .filter_map(|component| component.search(system).locate(system, &component.sonames));
-    if let Some(driver) = driver {
-        to.library_named(driver::SONAME, &with_release_in_name(&driver).full_name(), "/usr/lib")?;
+    if let Some(soname) = driver {
+        let named = with_release_in_name(&soname);
+        to.library(&soname, "/usr/lib")?;
+        if named.path != soname.path {
+            to.library(&named, "/usr/lib")?;
+        }
     }
     for library in toolkit {
         to.library(&library, "/usr/lib")?;

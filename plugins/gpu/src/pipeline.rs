@@ -21,6 +21,11 @@ pub trait Call: Send + Sync {
         true
     }
 
+    /// As [`Plan::spreads_values`].
+    fn spreads_values(&self) -> bool {
+        false
+    }
+
     /// Whether a graph replays the call faithfully.
     fn is_capturable(&self) -> bool {
         true
@@ -183,6 +188,10 @@ impl Plan for Pipeline {
 
     fn is_reproducible(&self) -> bool {
         !self.has_race && self.calls.iter().all(|bound| bound.call.is_reproducible())
+    }
+
+    fn spreads_values(&self) -> bool {
+        self.calls.iter().any(|bound| bound.call.spreads_values())
     }
 
     fn packings(&self) -> Vec<Packing> {

@@ -33,6 +33,10 @@ pub(super) fn check(system: &System<'_>, gpus: &mut [GpuState<'_>], diagnosis: &
             diagnosis.report(Error, "library-missing", message, install::HIP_FIX);
             false
         }
+        Some(Installation { hip, .. }) if let Some(it) = hip.defect(system, install::HIP_FIX) => {
+            diagnosis.report(Error, "library-broken", it.message, it.fix);
+            false
+        }
         Some(Installation { major: ..6, hip, .. }) => {
             let message = format!(
                 "{} is ROCm {}, but 6 or 7 is needed",
@@ -70,7 +74,9 @@ pub(super) fn check(system: &System<'_>, gpus: &mut [GpuState<'_>], diagnosis: &
             if let Some(rocblas) = installation.component(system, &ROCBLAS) {
                 check_kernels(system, &rocblas, gpus, diagnosis);
             }
-            if let Some(hipblaslt) = installation.component(system, &HIPBLASLT) {
+            if let Some(hipblaslt) = installation.component(system, &HIPBLASLT)
+                && hipblaslt.defect(system, &HIPBLASLT.fix()).is_none()
+            {
                 check_hipblaslt_kernels(system, &hipblaslt, gpus, diagnosis);
             }
             if installation.component(system, &MIOPEN).is_some() {
@@ -102,9 +108,9 @@ fn check_component(
         (Warning, format!("only `{serves}` is"))
     };
     let own = installation.component(system, component);
-    if let Some(defect) = own.as_ref().and_then(|own| own.defect(system)) {
-        let fix = format!("remove that file, and {}", component.fix());
-        diagnosis.report(severity, "library-broken", defect, fix);
+    let defect = own.as_ref().and_then(|own| own.defect(system, &component.fix()));
+    if let Some(Advice { message, fix }) = defect {
+        diagnosis.report(severity, "library-broken", message, fix);
         return false;
     }
     let mismatched = match &own {

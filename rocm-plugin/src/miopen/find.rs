@@ -90,8 +90,7 @@ pub(super) fn fastest_solver(context: Context, call: &ConvCall, problem: &Proble
         }
         Err(error) => return Err(error),
     };
-    // A host could not refuse Winograd's method under the search's one name.
-    let Some(solver) = solvers.into_iter().find(|it| it.is_good() && !it.uses_winograd()) else {
+    let Some(solver) = solvers.into_iter().find(Solver::is_good) else {
         Record::NoSolver.write(&entry);
         return Err(no_solver());
     };

@@ -58,17 +58,8 @@ impl Solver {
         self.algorithm == miopenConvolutionAlgoGEMM
     }
 
-    /// Whether the solver spreads a NaN or a huge pixel over the whole image.
-    fn uses_fft(&self) -> bool {
-        self.algorithm == miopenConvolutionAlgoFFT
-    }
-
-    fn uses_winograd(&self) -> bool {
-        self.algorithm == miopenConvolutionAlgoWinograd
-    }
-
     fn is_good(&self) -> bool {
-        !self.uses_handles_memory() && !self.uses_fft() && !NAIVE_SOLVERS.contains(&self.id)
+        !self.uses_handles_memory() && !NAIVE_SOLVERS.contains(&self.id)
     }
 }
 
@@ -149,10 +140,9 @@ impl Dnn for Miopen {
         }
         let solvers = (solutions.iter().take(count))
             .map(|solution| Solver { id: solution.id, algorithm: solution.algorithm })
-            .filter(|solver| !solver.uses_handles_memory() && !solver.uses_fft());
+            .filter(|solver| !solver.uses_handles_memory());
         let algorithm = |solver: Solver| {
-            let suffix = if solver.uses_winograd() { Algorithm::WINOGRAD_SUFFIX } else { "" };
-            let name = format!("{PREFIX}{}{suffix}", solver.id);
+            let name = format!("{PREFIX}{}", solver.id);
             if solver.is_good() { name.into() } else { Algorithm::last_resort(name) }
         };
         Ok(solvers.map(algorithm).collect())
@@ -183,10 +173,12 @@ impl Dnn for Miopen {
         let solution = if algorithm == FIND {
             find::fastest_solver(self.context, call, &problem)?
         } else {
-            let name = algorithm.trim_end_matches(Algorithm::WINOGRAD_SUFFIX);
-            let id = name.strip_prefix(PREFIX).and_then(|id| id.parse().ok());
+            let id = algorithm.strip_prefix(PREFIX).and_then(|id| id.parse().ok());
             id.ok_or_else(|| Error::Unsupported(format!("MIOpen has no {algorithm}")))?
         };
+        let mut method = 0;
+        // SAFETY: the call only writes `method`.
+        unsafe { self.api.miopenGetSolverIdConvAlgorithm(solution, &mut method) }?;
         let [a, b, out] = problem.operands();
         let convolution = problem.convolution.get();
         let handle = self.handle.lock();
@@ -223,6 +215,8 @@ impl Dnn for Miopen {
             handle: self.handle.clone(),
             problem,
             solution,
+            spreads_values: [miopenConvolutionAlgoFFT, miopenConvolutionAlgoWinograd]
+                .contains(&method),
             workspace_bytes,
             is_capturable: self.is_capturable,
         }))
@@ -234,6 +228,7 @@ struct Convolution {
     handle: Arc<Mutex<Owned>>,
     problem: Problem,
     solution: u64,
+    spreads_values: bool,
     workspace_bytes: usize,
     is_capturable: bool,
 }
@@ -246,6 +241,10 @@ impl Call for Convolution {
     /// Some solvers of every pass add partial sums atomically, and MIOpen does not say which.
     fn is_reproducible(&self) -> bool {
         false
+    }
+
+    fn spreads_values(&self) -> bool {
+        self.spreads_values
     }
 
     fn is_capturable(&self) -> bool {

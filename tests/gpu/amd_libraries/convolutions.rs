@@ -8,7 +8,7 @@ use stream_executor::{Program, Tensors};
 
 use super::{calls, convolution, rocm, tune};
 use crate::programs::Sketch;
-use crate::support::{algorithms, assert_matches_cpu, compute, double, open};
+use crate::support::{algorithms, as_written, assert_matches_cpu, compute, data, double, open};
 
 #[test]
 fn with_tuning_off_the_first_choice_is_neither_naive_nor_a_search() {
@@ -35,6 +35,19 @@ fn passes(dtype: DType, taps: usize, padding: [usize; 2]) -> Program {
             _ = gradient.padding([padding; 2]).emit();
         }
     })
+}
+
+#[test]
+fn a_host_that_refuses_winograds_method_never_launches_such_a_solver() {
+    let Some(run) = double("gfx1100").run(|| {
+        let program = passes(F16, 3, [1, 1]);
+        let device = open("rocm").unwrap().with_options(as_written().winograd(false));
+        program.initialize(&device, &data(&program)).unwrap();
+    }) else {
+        return;
+    };
+    assert!(!calls(&run, &["miopenFindSolutions"]).is_empty());
+    assert!(calls(&run, &["Immediate ", "solution=139"]).is_empty());
 }
 
 #[test]

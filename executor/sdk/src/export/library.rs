@@ -138,6 +138,7 @@ pub(super) fn with_plan_table<T>(plan: Box<dyn Plan>, receive: impl FnOnce(&abi:
         needs_warm_up: plan.needs_warm_up().into(),
         capturable: plan.is_capturable().into(),
         irreproducible: (!plan.is_reproducible()).into(),
+        spreads_values: plan.spreads_values().into(),
         packings: tables.as_ptr(),
         packing_count: tables.len(),
         this: into_handle(ExportedPlan { plan, _packers: packers }),

@@ -9,7 +9,7 @@ use std::ops::Range;
 use super::Op;
 use super::fields::{Checked, Fields, INDICES, Invalid};
 use crate::expr::named;
-use crate::{Layout, Operand};
+use crate::{DType, Layout, Operand};
 
 /// The rows of `table` at `indices`, which are clamped into range.
 #[derive(Clone, Debug)]
@@ -171,6 +171,14 @@ impl Lineup {
 }
 
 impl Indexing {
+    /// Whether it adds so many `f32` updates to each element, on average, that running sums would drift.
+    /// Summing them in an `f64` copy of the table then costs little beside the updates.
+    pub fn has_long_sums(&self) -> bool {
+        const MAX_UPDATES: usize = 16;
+        let is_f32_sum = self.scatter == Some(ScatterMode::Add) && self.table.dtype == DType::F32;
+        is_f32_sum && self.list.len() / MAX_UPDATES > self.table.len()
+    }
+
     /// For each axis of the list, the step in `table`, which has the shape of [`Self::table`]. It
     /// is 0 along the axes on which only the indices change.
     pub fn table_strides(&self, table: &Layout) -> Vec<usize> {

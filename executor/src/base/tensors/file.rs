@@ -11,6 +11,7 @@ use indexmap::IndexMap;
 use safetensors::Dtype;
 use serde_json::json;
 
+use super::header::Header;
 use super::tensor::zeroed;
 use super::{Tensor, Tensors, fp8, header, invalid, shards};
 use crate::base::formats::{FORMAT_BYTES, Wanted, mistaken_format};
@@ -50,7 +51,7 @@ fn to_file_type(wanted: DType) -> Option<Dtype> {
 struct OpenFile {
     /// `None` if it is opened again for each read.
     file: Option<File>,
-    path: Arc<Path>,
+    path: PathBuf,
     bytes: u64,
 }
 
@@ -80,7 +81,7 @@ impl TensorFile {
     pub fn new(file: File, path: impl Into<PathBuf>) -> Result<Self> {
         let path = path.into();
         let bytes = file.metadata().map_err(|error| Error::io("read", &path, error))?.len();
-        Ok(Self(Arc::new(OpenFile { file: Some(file), path: path.into(), bytes })))
+        Ok(Self(Arc::new(OpenFile { file: Some(file), path, bytes })))
     }
 
     /// A regular file that is opened only while it is read, for a model of more files than a process
@@ -88,7 +89,12 @@ impl TensorFile {
     pub fn unopened(path: impl Into<PathBuf>) -> Result<Self> {
         let path = path.into();
         let bytes = path.metadata().map_err(|error| Error::io("read", &path, error))?.len();
-        Ok(Self(Arc::new(OpenFile { file: None, path: path.into(), bytes })))
+        Ok(Self(Arc::new(OpenFile { file: None, path, bytes })))
+    }
+
+    /// What errors call it.
+    pub fn path(&self) -> &Path {
+        &self.0.path
     }
 
     /// The dense tensor that starts at the byte `start`. Its data is read when it is used.
@@ -99,7 +105,7 @@ impl TensorFile {
         if start.saturating_add(len as u64) > *bytes {
             let reason = self.mistaken_format()?.unwrap_or_else(|| {
                 format!(
-                    "has {bytes} bytes, too few for a tensor of {len} at byte {start}; get it again"
+                    "has {bytes} bytes, too few for a tensor of {len} at byte {start}; get that file again"
                 )
             });
             return Err(Error::data(path.display().to_string(), reason));
@@ -107,7 +113,7 @@ impl TensorFile {
         let file = self.0.clone();
         let read =
             move |offset: usize, bytes: &mut [u8]| file.read_into(start + offset as u64, bytes);
-        Ok(Tensor::lazy(dtype, layout.shape, Box::new(read), Some(path.clone())))
+        Ok(Tensor::from_reader(dtype, layout.shape, read))
     }
 
     /// The tensor of 8-bit floats that starts at the byte `start`, as `bf16`.
@@ -122,7 +128,7 @@ impl TensorFile {
             }
             Ok(())
         };
-        Tensor::lazy(DType::Bf16, shape, Box::new(read), Some(self.0.path.clone()))
+        Tensor::from_reader(DType::Bf16, shape, read)
     }
 
     fn mistaken_format(&self) -> Result<Option<String>> {
@@ -148,23 +154,41 @@ fn is_json(start: &[u8]) -> bool {
     encoding_rs::UTF_8.decode(start).0.trim_start().starts_with('{')
 }
 
+/// What a file is opened as.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Purpose {
+    /// A safetensors file, or an index of shards.
+    Any,
+    Shard,
+    Rewriting,
+}
+
 impl Tensors {
     /// Opens a safetensors file, the `.index.json` of a sharded model, or a model's folder. A
     /// tensor's data is read when it is used. Floats of 8 bits are read as `bf16`.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        if path.is_dir() { shards::open_folder(path) } else { Self::open_file(path, true) }
+        if path.is_dir() { shards::open_folder(path) } else { Self::open_file(path, Purpose::Any) }
     }
 
-    pub(super) fn open_file(path: &Path, may_be_index: bool) -> Result<Self> {
+    /// Opens a safetensors file that is to be changed and saved again. Saving then keeps its
+    /// `__metadata__`. A file with a type that could not be saved as it is gives an error.
+    pub fn open_to_rewrite(path: impl AsRef<Path>) -> Result<Self> {
+        Self::open_file(path.as_ref(), Purpose::Rewriting)
+    }
+
+    pub(super) fn open_file(path: &Path, purpose: Purpose) -> Result<Self> {
         let invalid = |reason| Error::data(path.display().to_string(), reason);
         let broken = |reason: String| invalid(format!("is no valid safetensors file: {reason}"));
         let file = TensorFile::new(open_seekable(path)?, path)?;
         let size = file.0.bytes;
         let start = file.0.read(0, FORMAT_BYTES as u64)?;
         let Some(header_bytes) = header_bytes(&start) else {
-            if may_be_index && is_json(&start) && path.is_file() {
+            if purpose == Purpose::Any && is_json(&start) && path.is_file() {
                 return shards::open_index(path, &file.0.read(0, MAX_HEADER_BYTES)?);
+            }
+            if purpose == Purpose::Rewriting && is_json(&start) {
+                return Err(invalid("is an index of shards; save to another file".to_owned()));
             }
             return Err(match file.mistaken_format()? {
                 Some(reason) => invalid(reason),
@@ -178,13 +202,14 @@ impl Tensors {
         if data_start > size {
             return Err(cut_short(data_start));
         }
-        let metadata = header::parse(&file.0.read(PREFIX_BYTES, header_bytes)?).map_err(broken)?;
-        let expected = data_start.saturating_add(metadata.data_len() as u64);
+        let text = file.0.read(PREFIX_BYTES, header_bytes)?;
+        let Header { tensors, metadata } = header::parse(&text).map_err(broken)?;
+        let expected = data_start.saturating_add(tensors.data_len() as u64);
         if expected != size {
             return Err(cut_short(expected));
         }
 
-        let mut infos: Vec<_> = metadata.tensors().into_iter().collect();
+        let mut infos: Vec<_> = tensors.tensors().into_iter().collect();
         infos.sort_by(|(a, _), (b, _)| a.cmp(b));
         let mut entries = IndexMap::with_capacity(infos.len());
         let mut fp8_tables = BTreeMap::new();
@@ -195,6 +220,11 @@ impl Tensors {
                 .or_insert_with(|| fp8::table(info.dtype).map(Arc::new));
             let entry = match (from_file_type(info.dtype), fp8_table) {
                 (Some(dtype), _) => Ok(file.tensor(start, dtype, &*info.shape)?),
+                (None, _) if purpose == Purpose::Rewriting => {
+                    let reason =
+                        format!("has tensors of {}, which cannot be saved again", info.dtype);
+                    return Err(invalid(format!("{reason}; save to another file")));
+                }
                 (None, Some(table)) => {
                     Ok(file.fp8_tensor(start, table.clone(), info.shape.clone()))
                 }
@@ -202,7 +232,8 @@ impl Tensors {
             };
             entries.insert(name, entry);
         }
-        Ok(Self { entries })
+        let metadata = metadata.filter(|_| purpose == Purpose::Rewriting).map(ToOwned::to_owned);
+        Ok(Self { entries, files: vec![path.to_owned()], metadata })
     }
 
     /// Writes a safetensors file, which replaces an earlier one whole or not at all.
@@ -219,6 +250,12 @@ impl Tensors {
         // Writing the widest types first keeps every tensor aligned.
         tensors.sort_by_key(|(_, tensor)| std::cmp::Reverse(tensor.dtype().real().size()));
         let mut infos = serde_json::Map::new();
+        if let Some(metadata) = &self.metadata {
+            infos.insert(
+                header::METADATA_KEY.to_owned(),
+                metadata.get().parse().unwrap_or_default(),
+            );
+        }
         let mut end = 0;
         for (name, tensor) in &tensors {
             let layout = Layout::dense(tensor.dtype(), tensor.shape()).as_real();

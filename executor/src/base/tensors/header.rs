@@ -12,10 +12,16 @@ use stream_executor_sdk::quoted;
 /// The one key of a header that does not name a tensor.
 pub(super) const METADATA_KEY: &str = "__metadata__";
 
-/// The tensors, checked to lie end to end and to have the sizes of their shapes.
-pub(super) fn parse(header: &[u8]) -> Result<Metadata, String> {
+pub(super) struct Header<'a> {
+    /// They lie end to end, and have the sizes of their shapes.
+    pub tensors: Metadata,
+    /// The `__metadata__`, which is for other programs.
+    pub metadata: Option<&'a RawValue>,
+}
+
+pub(super) fn parse(header: &[u8]) -> Result<Header<'_>, String> {
     let mut entries: BTreeMap<String, &RawValue> = serde_json::from_slice(header).map_err(brief)?;
-    entries.remove(METADATA_KEY);
+    let metadata = entries.remove(METADATA_KEY);
     let mut tensors = Vec::new();
     for (name, entry) in entries {
         let info = serde_json::from_str::<TensorInfo>(entry.get())
@@ -23,7 +29,7 @@ pub(super) fn parse(header: &[u8]) -> Result<Metadata, String> {
         tensors.push((name, info));
     }
     tensors.sort_by_key(|(_, info)| info.data_offsets);
-    Metadata::new(None, tensors).map_err(brief)
+    Ok(Header { tensors: Metadata::new(None, tensors).map_err(brief)?, metadata })
 }
 
 /// Makes a parser's error short and printable, since it may quote any text from the file.

@@ -8,8 +8,11 @@ mod nearest;
 mod shards;
 mod tensor;
 
+use std::path::{Path, PathBuf};
+
 pub use file::TensorFile;
 use indexmap::IndexMap;
+use serde_json::value::RawValue;
 use stream_executor_sdk::quoted;
 pub use tensor::Tensor;
 
@@ -22,6 +25,9 @@ pub struct Tensors {
     /// A tensor, or the name of its type in the file if that is no [`DType`]. Such a tensor is an
     /// error only when it is asked for.
     entries: IndexMap<String, Result<Tensor, String>>,
+    files: Vec<PathBuf>,
+    /// The `__metadata__` of a file that is going to be saved again.
+    metadata: Option<Box<RawValue>>,
 }
 
 impl Tensors {
@@ -38,6 +44,12 @@ impl Tensors {
     /// Adds all of `other`, in place of any of the same names.
     pub fn merge(&mut self, other: Self) {
         self.entries.extend(other.entries);
+        self.files.extend(other.files);
+    }
+
+    /// The files that were opened for it, any index of shards among them.
+    pub fn files(&self) -> impl Iterator<Item = &Path> {
+        self.files.iter().map(PathBuf::as_path)
     }
 
     /// Whether there is a tensor of this name.
@@ -112,6 +124,7 @@ impl<Name: Into<String>> FromIterator<(Name, Tensor)> for Tensors {
     fn from_iter<I: IntoIterator<Item = (Name, Tensor)>>(tensors: I) -> Self {
         Self {
             entries: tensors.into_iter().map(|(name, tensor)| (name.into(), Ok(tensor))).collect(),
+            ..Self::default()
         }
     }
 }

@@ -7,6 +7,7 @@ use std::path::{Component, Path, PathBuf};
 use serde::Deserialize;
 use stream_executor_sdk::quoted;
 
+use super::file::Purpose;
 use super::{Tensors, header};
 use crate::base::error::list;
 use crate::base::formats::UNSUPPORTED_EXTENSIONS;
@@ -14,8 +15,12 @@ use crate::{Error, Result};
 
 const EXTENSION: &str = ".safetensors";
 const INDEX_EXTENSION: &str = ".safetensors.index.json";
-/// What Hugging Face's libraries call a model's own weights, beside which a folder may have variants.
-const USUAL_NAMES: [&str; 2] = ["model", "diffusion_pytorch_model"];
+
+impl Tensors {
+    /// What Hugging Face's libraries call a model's own weights, without the extension. A folder may
+    /// have variants beside them, which [`Tensors::open`] passes over.
+    pub const USUAL_NAMES: [&str; 2] = ["model", "diffusion_pytorch_model"];
+}
 
 #[derive(Deserialize)]
 struct Index {
@@ -35,7 +40,7 @@ pub(super) fn open_index(path: &Path, json: &[u8]) -> Result<Tensors> {
         invalid(path, format!("{reason}; give a safetensors file, an index or a model's folder"))
     })?;
     let mut shards = HashMap::new();
-    let mut tensors = Tensors::new();
+    let mut tensors = Tensors { files: vec![path.to_owned()], ..Tensors::new() };
     for (name, file) in &index.weight_map {
         let shard_name = || quoted(&file.to_string_lossy());
         if !shards.contains_key(file) {
@@ -54,7 +59,8 @@ pub(super) fn open_index(path: &Path, json: &[u8]) -> Result<Tensors> {
                     format!("names the shard {}, which is not in its folder", shard_name());
                 return Err(invalid(path, format!("{reason}; download that too")));
             }
-            shards.insert(file, Tensors::open_file(&shard, false)?);
+            shards.insert(file, Tensors::open_file(&shard, Purpose::Shard)?);
+            tensors.files.push(shard);
         }
         let Some(entry) = shards[file].entries.get(name) else {
             let reason = format!("puts {} in {}, which lacks it", quoted(name), shard_name());
@@ -76,10 +82,10 @@ pub(super) fn open_folder(folder: &Path) -> Result<Tensors> {
     }
     files.sort();
     let ending_in = |end| files.iter().filter(|file| file.ends_with(end)).collect::<Vec<_>>();
-    let open = |file: &String| Tensors::open_file(&folder.join(file), true);
+    let open = |file: &String| Tensors::open_file(&folder.join(file), Purpose::Any);
 
-    let usual =
-        USUAL_NAMES.map(|name| [EXTENSION, INDEX_EXTENSION].map(|end| format!("{name}{end}")));
+    let usual = Tensors::USUAL_NAMES
+        .map(|name| [EXTENSION, INDEX_EXTENSION].map(|end| format!("{name}{end}")));
     if let Some(file) = usual.as_flattened().iter().find(|file| files.contains(file)) {
         return open(file);
     }

@@ -4,7 +4,6 @@ use std::borrow::Cow;
 use std::fmt;
 use std::ops::Range;
 use std::panic::AssertUnwindSafe;
-use std::path::Path;
 use std::sync::Arc;
 
 use super::convert::{self, Misfit};
@@ -26,7 +25,7 @@ pub struct Tensor {
 #[derive(Clone)]
 enum Data {
     Memory(Arc<Vec<u8>>),
-    Lazy { read: Arc<AssertUnwindSafe<Box<Read>>>, file: Option<Arc<Path>> },
+    Lazy(Arc<AssertUnwindSafe<Box<Read>>>),
 }
 
 type Read = dyn Fn(usize, &mut [u8]) -> Result<()> + Send + Sync;
@@ -55,17 +54,8 @@ impl Tensor {
         shape: impl Into<Vec<usize>>,
         read: impl Fn(usize, &mut [u8]) -> Result<()> + Send + Sync + 'static,
     ) -> Self {
-        Self::lazy(dtype, shape.into(), Box::new(read), None)
-    }
-
-    pub(super) fn lazy(
-        dtype: DType,
-        shape: Vec<usize>,
-        read: Box<Read>,
-        file: Option<Arc<Path>>,
-    ) -> Self {
-        let data = Data::Lazy { read: Arc::new(AssertUnwindSafe(read)), file };
-        Self { dtype, shape, data, start: 0 }
+        let data = Data::Lazy(Arc::new(AssertUnwindSafe(Box::new(read))));
+        Self { dtype, shape: shape.into(), data, start: 0 }
     }
 
     /// The type of its elements.
@@ -88,14 +78,6 @@ impl Tensor {
         self.shape.contains(&0)
     }
 
-    /// The file that its data is read from, if any.
-    pub fn file(&self) -> Option<&Path> {
-        match &self.data {
-            Data::Memory(_) => None,
-            Data::Lazy { file, .. } => file.as_deref(),
-        }
-    }
-
     fn byte_len(&self) -> usize {
         self.len().saturating_mul(self.dtype.size())
     }
@@ -104,7 +86,7 @@ impl Tensor {
     pub fn bytes(&self) -> Result<Cow<'_, [u8]>> {
         match &self.data {
             Data::Memory(bytes) => Ok(Cow::Borrowed(&bytes[self.start..][..self.byte_len()])),
-            Data::Lazy { read, .. } => {
+            Data::Lazy(read) => {
                 let mut bytes = zeroed(self.byte_len())?;
                 (read.0)(self.start, &mut bytes).map(|()| Cow::Owned(bytes))
             }

@@ -115,7 +115,7 @@ pub(super) fn cases(size: Size) -> Vec<Case> {
             let share = Tolerance::OfType.share(result.dtype);
             let draft = share.map(|share| result.compare(draft, size, share * scale));
             let body = Box::new(move |device: &Device| run(draft.clone()?.program()?, device));
-            cases.push(Case { name: format!("large/{name}"), kinds, body });
+            cases.push(Case { name: format!("large/{name}"), kinds, is_empty: false, body });
         };
     let view = |buffer: &str, shape: &[usize]| json!({"buffer": buffer, "shape": shape});
     let rows = size.rows;

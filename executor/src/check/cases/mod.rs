@@ -86,13 +86,19 @@ impl Cases {
     /// Adds a case that hands the program of `draft` to `run`.
     fn add_program(&mut self, name: String, draft: Draft, run: fn(&Trial, &Device) -> Verdict) {
         let kinds = draft.kinds();
+        let is_empty = draft.has_only_empty_results();
         let body = Box::new(move |device: &Device| run(&Trial::new(&draft)?, device));
-        self.0.push(Case { name, kinds, body });
+        self.0.push(Case { name, kinds, is_empty, body });
     }
 
     /// Adds a case that needs no library.
     fn add_platform(&mut self, name: &str, body: fn(&Device) -> Verdict) {
-        self.0.push(Case { name: name.to_owned(), kinds: Vec::new(), body: Box::new(body) });
+        self.0.push(Case {
+            name: name.to_owned(),
+            kinds: Vec::new(),
+            is_empty: false,
+            body: Box::new(body),
+        });
     }
 }
 

@@ -56,7 +56,10 @@ fn cache_entry(candidates: &Candidates) -> Option<cache::Entry> {
     let library = &candidates.library;
     let info = library.device.info();
     let owner = (library.device.platform(), library.kind(), library.provider());
-    let version = library.raw.version.as_ref()?;
+    let mut version = library.raw.version.clone()?;
+    if !library.device.options().allows_winograd {
+        version += ", without Winograd's method";
+    }
     Some(cache::Entry::new((owner, &info.name, &info.target, version, &candidates.descriptor)))
 }
 

@@ -47,15 +47,15 @@ impl Program {
         File::open(path)
             .and_then(|file| file.take(Self::MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes))
             .map_err(|error| Error::io("read", path, error))?;
+        if let Some(reason) = mistaken_format(&bytes, Wanted::Model) {
+            return Err(Error::program(path.display().to_string(), format!("it {reason}")));
+        }
         Self::from_json(bytes)
     }
 
     /// Reads and validates a program.
     pub fn from_json(json: impl AsRef<[u8]>) -> Result<Self> {
         let bytes = json.as_ref();
-        if let Some(reason) = mistaken_format(bytes, Wanted::Model) {
-            return Err(Error::program("the file", format!("it {reason}")));
-        }
         if bytes.len() > Self::MAX_FILE_BYTES {
             return Err(Error::program("the file", "it is larger than the limit of 64 MiB"));
         }

@@ -71,6 +71,16 @@ pub(crate) enum Source<'a> {
 }
 
 impl Source<'_> {
+    /// The files of external data that have been asked for.
+    pub fn external_files(&self) -> Vec<PathBuf> {
+        match self {
+            Self::Memory { .. } => Vec::new(),
+            Self::File { external, .. } => {
+                external.values().map(|file| file.path().to_owned()).collect()
+            }
+        }
+    }
+
     pub fn tensor(&mut self, stored: &proto::Tensor) -> Checked<StoredTensor> {
         let header = &stored.header;
         let is_4_bit = matches!(header.element, UINT4 | INT4);

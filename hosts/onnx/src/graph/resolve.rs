@@ -1,6 +1,7 @@
 //! Builds a [`Graph`] from the messages of a file: resolves names, and writes out functions.
 
 use std::collections::{HashMap, HashSet};
+use std::path::PathBuf;
 
 use stream_executor::{Error, Result, Tensor};
 
@@ -20,6 +21,7 @@ const MAX_NODE_NAME_BYTES: usize = 256;
 pub(crate) struct Resolved {
     pub graph: Graph,
     pub values: Vec<ValueInfo>,
+    pub external_files: Vec<PathBuf>,
 }
 
 /// `name` is what errors call the model, and `opset` its version of ONNX's own ops.
@@ -51,7 +53,7 @@ pub(crate) fn resolve(
     for ValueId(index) in used {
         values[index].is_used = true;
     }
-    Ok(Resolved { graph, values })
+    Ok(Resolved { graph, values, external_files: resolver.source.external_files() })
 }
 
 /// The version of ONNX's own ops among `opsets`.

@@ -108,7 +108,7 @@ real!(f64, F64, double::apply);
 
 impl Real for f32 {
     const DOWNSCALE: f64 = f64::from_bits((1023 - 80) << 52);
-    const LEAST_NORMAL: f64 = Self::MIN_POSITIVE as f64;
+    const MIN_NORMAL: f64 = Self::MIN_POSITIVE as f64;
 
     fn largest(isa: Isa, values: &[Self]) -> Self {
         single::largest(isa, values)
@@ -121,7 +121,7 @@ impl Real for f32 {
 
 impl Real for f64 {
     const DOWNSCALE: f64 = f64::from_bits((1023 - 600) << 52);
-    const LEAST_NORMAL: f64 = Self::MIN_POSITIVE;
+    const MIN_NORMAL: f64 = Self::MIN_POSITIVE;
 
     #[inline(always)]
     fn largest(_: Isa, values: &[Self]) -> Self {

@@ -129,7 +129,7 @@ pub(crate) trait Real:
     /// A power of two that makes the sum of the squares of any values finite.
     const DOWNSCALE: f64;
     /// The least positive number that is not subnormal.
-    const LEAST_NORMAL: f64;
+    const MIN_NORMAL: f64;
 
     /// The largest value that is not NaN.
     fn largest(isa: Isa, values: &[Self]) -> Self;

@@ -1,7 +1,7 @@
 //! Keeps long sums accurate.
 //!
 //! The error of a running sum grows with its length. So only a few terms are added in a row, and
-//! such partial sums are then added up in `f64`.
+//! such partial sums are then added up in `f64`. Sums of `f64` gain less, since their totals are no wider.
 
 use super::{Real, fold};
 

@@ -68,10 +68,15 @@ impl Plan for FusedPlan {
         self.map.workspace_bytes()
     }
 
+    fn spreads_values(&self) -> bool {
+        self.product.spreads_values()
+    }
+
     fn packings(&self) -> Vec<Packing> {
         self.product.packings()
     }
 
+    /// Some products pack only whole operands.
     unsafe fn pack(
         &self,
         stream: NativeStream,

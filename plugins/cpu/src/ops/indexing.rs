@@ -46,7 +46,7 @@ struct IndexingPlan<T> {
     op: Indexing,
     /// The table that is worked on, which is the operand or its wide copy.
     table: Layout,
-    wide: Option<WideCopy>,
+    wide: Option<WideCopy<T>>,
     /// The short run of elements that each index stands for. The walks below leave it out.
     row: Row,
     /// The axes of the list that tasks share out.
@@ -58,15 +58,16 @@ struct IndexingPlan<T> {
     arithmetic: PhantomData<T>,
 }
 
-/// The `f32` copy in which the updates of a 16-bit table are combined.
-struct WideCopy {
-    region: Region<f32>,
+/// The copy in which updates are combined, where the table's own type would lose too much.
+struct WideCopy<T> {
+    region: Region<T>,
     widen: Transfer,
     narrow: Transfer,
 }
 
 pub(super) fn plan(machine: &'static Machine, op: Indexing) -> Result<Box<dyn Plan>> {
     Ok(match Arithmetic::of(op.table.dtype)? {
+        Arithmetic::F32 if op.has_long_sums() => plan_in::<f64>(machine, op),
         Arithmetic::F32 => plan_in::<f32>(machine, op),
         Arithmetic::F64 => plan_in::<f64>(machine, op),
         Arithmetic::I64 => plan_in::<i64>(machine, op),
@@ -79,8 +80,8 @@ fn plan_in<T: Number>(machine: &'static Machine, op: Indexing) -> Box<dyn Plan> 
     let mut table = op.table.layout.clone();
     let mut wide = None;
     let accumulates = matches!(op.scatter, Some(ScatterMode::Add | ScatterMode::Multiply));
-    if accumulates && table.dtype.is_16_bit_float() {
-        table = Layout::dense(DType::F32, table.shape);
+    if accumulates && table.dtype.is_float() && table.dtype != T::DTYPE {
+        table = Layout::dense(T::DTYPE, table.shape);
         wide = Some(WideCopy {
             region: workspace.shared(table.len()),
             widen: Transfer { from: View::new(&op.table), to: View::new(&table) },
@@ -195,16 +196,16 @@ impl Moves<'_> {
         }
     }
 
-    /// Combines each row into the table. Both tensors are made of `T`.
+    /// Combines each row of the list, which is made of `L`, into the table, which is made of `T`.
     #[inline(always)]
-    unsafe fn update<T: Copy>(&self, combine: impl Fn(T, T) -> T) {
+    unsafe fn update<T: Copy, L: Copy>(&self, combine: impl Fn(T, L) -> T) {
         let Row { len, list_step, table_step } = self.row;
         self.for_each(|in_list, in_table| {
             for i in 0..len {
                 // SAFETY: both tensors have element `i` of this row.
                 unsafe {
                     let old = self.table.get::<T>().add(in_table + i * table_step);
-                    *old = combine(*old, *self.list.get::<T>().add(in_list + i * list_step));
+                    *old = combine(*old, *self.list.get::<L>().add(in_list + i * list_step));
                 }
             }
         });
@@ -321,9 +322,13 @@ impl<T: Number> IndexingPlan<T> {
         let [list_type, table_type] = [self.op.list.dtype, self.table.dtype];
         // SAFETY: the caller vouches for the rows. Each arm reads the type that the tensors have.
         unsafe {
+            if [list_type, table_type] == [DType::F32, DType::F64] && len <= MAX_ROW {
+                // Only sums have such a copy.
+                return moves.update(|sum: f64, update: f32| sum + f64::from(update));
+            }
             if [list_type, table_type] == [T::DTYPE; 2] && len <= MAX_ROW {
                 return match mode {
-                    ScatterMode::Replace => moves.update::<T>(|_, new| new),
+                    ScatterMode::Replace => moves.update::<T, T>(|_, new| new),
                     ScatterMode::Add => moves.update(T::plus),
                     ScatterMode::Multiply => moves.update(T::times),
                     ScatterMode::Max => moves.update(T::larger),
@@ -431,20 +436,20 @@ impl<T: Number> Plan for IndexingPlan<T> {
         }
         let [list, operand, indices] =
             [&op.list, &op.table, &op.indices].map(|operand| Address::of(operand, arguments));
-        let copy = |wide: &WideCopy| wide.region.address(Address::workspace(arguments), 0);
+        let copy = |wide: &WideCopy<T>| wide.region.address(Address::workspace(arguments), 0);
         let table = self.wide.as_ref().map_or(operand, copy);
         // SAFETY: the host passes views that fit the descriptor, and the workspace that was asked
         // for. Each task has its own positions.
         unsafe {
             if let Some(wide) = &self.wide {
-                wide.widen.run::<f32>(self.machine, operand, table);
+                wide.widen.run::<T>(self.machine, operand, table);
             }
             let cost = self.ordered.len.min(32) * self.row.len;
             self.machine.threads.split(self.shared.len, cost, &|positions, _| {
                 self.run_task(Addresses { list, table, indices }, positions);
             });
             if let Some(wide) = &self.wide {
-                wide.narrow.run::<f32>(self.machine, table, operand);
+                wide.narrow.run::<T>(self.machine, table, operand);
             }
         }
         Ok(())

@@ -5,7 +5,6 @@
 //! `Σ(a − za)(b − zb) = Σab − zb·Σ(a − za) − za·Σb`.
 
 use std::ops::Range;
-
 use std::slice;
 
 use stream_executor_sdk::ops::IntegerGemm;

@@ -140,7 +140,7 @@ fn plan_product(
                 typed!(real op.x.dtype, window::depthwise(machine, &op))
             } else if transposed_conv::is_better(&op) {
                 typed!(real op.x.dtype, transposed_conv::plan(machine, &op))?
-            } else if algorithm.ends_with(Algorithm::WINOGRAD_SUFFIX)
+            } else if algorithm.ends_with(winograd::SUFFIX)
                 && let Some(size) = winograd::tile_size(machine.isa, &op)
             {
                 typed!(real op.x.dtype, winograd::plan(machine, &op, size))

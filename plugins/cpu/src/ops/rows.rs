@@ -130,7 +130,7 @@ fn normalize<T: Real>(values: &mut [T], mode: NormMode, mut epsilon: f64) {
         // A norm gives the same for a scaled row.
         std::hint::cold_path();
         each(values, |x| x * T::from_f64(T::DOWNSCALE));
-        epsilon = (epsilon * T::DOWNSCALE * T::DOWNSCALE).max(T::LEAST_NORMAL);
+        epsilon = (epsilon * T::DOWNSCALE * T::DOWNSCALE).max(T::MIN_NORMAL);
         moments = Moments::of(values, mode);
     }
     let Moments { origin, offset, variance } = moments;

@@ -1,6 +1,7 @@
 //! A strided `conv_grad_input`. One product gives what each pixel of `dy` adds under each tap, and
 //! each row of the result then sums the terms that land on it. Nothing is multiplied by a zero.
 
+use std::ops::Range;
 use std::slice;
 
 use stream_executor_sdk::ops::{Conv, ConvPass, Window};
@@ -172,15 +173,16 @@ impl<T: Tiled> Plan for TransposedConv<T> {
         self.product.packings()
     }
 
-    unsafe fn pack(
+    unsafe fn pack_part(
         &self,
         stream: NativeStream,
         operand: usize,
         from: *const u8,
+        starts: Range<usize>,
         to: *mut u8,
     ) -> Result<()> {
         // SAFETY: the packing is the product's.
-        unsafe { self.product.pack(stream, operand, from, to) }
+        unsafe { self.product.pack_part(stream, operand, from, starts, to) }
     }
 
     unsafe fn execute(&self, stream: NativeStream, arguments: &[*mut u8]) -> Result<()> {

@@ -11,8 +11,10 @@ use crate::memory::Address;
 use crate::number::Real;
 use crate::view::{Line, Walk};
 
-/// The rows of a panel that are gathered before they are written.
-const ROWS_AT_ONCE: usize = 64;
+/// The most rows of a panel that are gathered before they are written.
+const MAX_ROWS_AT_ONCE: usize = 64;
+/// Long rows are taken so few at a time that a piece of the operand spans about this much.
+pub(crate) const PIECE_SPAN_BYTES: usize = 1 << 20;
 
 /// The right matrices of a batch, without the repeats that broadcasting makes.
 pub(crate) struct Distinct {
@@ -49,9 +51,10 @@ pub(super) struct Packed {
     /// The number of panels in one matrix.
     panels: usize,
     panel_len: usize,
-    /// A piece of the operand is [`ROWS_AT_ONCE`] rows of a panel, if the rows are evenly spaced by this
+    /// A piece of the operand is `rows_at_once` rows of a panel, if the rows are evenly spaced by this
     /// many elements. Otherwise it is a whole panel, and this is 0.
     row_step: usize,
+    rows_at_once: usize,
     pub packing: Packing,
 }
 
@@ -73,16 +76,18 @@ impl Packed {
         let mut packing = Packing::new(problem.right.operand, bytes, key);
         let (run, [stride]) = rows.inner();
         let row_step = if run == rows.len && mirrored.is_none() && !complex { stride } else { 0 };
+        let rows_at_once =
+            (PIECE_SPAN_BYTES / dtype.size() / row_step.max(1)).clamp(1, MAX_ROWS_AT_ONCE);
         if !complex && rows.len > 0 {
             let down = if row_step > 0 {
-                row_step.saturating_mul(ROWS_AT_ONCE - 1)
+                row_step.saturating_mul(rows_at_once - 1)
             } else {
                 rows.offsets(rows.len - 1)[0]
             };
             let elements = down.saturating_add(step.saturating_mul(width - 1)).saturating_add(1);
             packing = packing.in_pieces(elements.saturating_mul(dtype.size()));
         }
-        Self { matrices, panels, panel_len, row_step, packing }
+        Self { matrices, panels, panel_len, row_step, rows_at_once, packing }
     }
 
     /// Where a panel of one product of the batch starts.
@@ -113,13 +118,13 @@ impl Packed {
             let source = from.add(matrix, right.dtype);
             let columns = blocking.columns_of(index % panels..index % panels + 1);
             let depth = len / width;
-            let mut buffer = [T::ZERO; ROWS_AT_ONCE * MAX_WIDTH];
-            for first in (0..depth).step_by(ROWS_AT_ONCE) {
+            let mut buffer = [T::ZERO; MAX_ROWS_AT_ONCE * MAX_WIDTH];
+            for first in (0..depth).step_by(self.rows_at_once) {
                 let piece = matrix + first * self.row_step + columns.start * right.step;
                 if !starts.contains(&(piece * right.dtype.size())) {
                     continue;
                 }
-                let rows = first..depth.min(first + ROWS_AT_ONCE);
+                let rows = first..depth.min(first + self.rows_at_once);
                 let buffer = &mut buffer[..rows.len() * width];
                 let start = to.add(index * len + first * width, right.dtype);
                 // SAFETY: the matrix has these rows and columns. `to` holds every panel, and each

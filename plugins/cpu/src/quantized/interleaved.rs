@@ -8,7 +8,7 @@ use stream_executor_sdk::{DType, Operand, Packing};
 
 use crate::machine::Machine;
 use crate::memory::{Address, Region, Workspace};
-use crate::product::{Distinct, MAX_WIDTH};
+use crate::product::{Distinct, MAX_WIDTH, PIECE_SPAN_BYTES};
 
 /// What an operand holds, and so how its panels are made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -97,11 +97,19 @@ impl Interleaved {
         panels.saturating_mul(self.panel_bytes)
     }
 
+    /// The depth of a piece of the operand, which is as wide as a panel.
+    fn piece_depth(&self) -> usize {
+        let Axis { size, stride } = self.depth;
+        let rows_are_apart = stride > self.columns.stride;
+        let max_depth =
+            if rows_are_apart { PIECE_SPAN_BYTES / self.dtype().size() / stride } else { size };
+        size.min(max_depth).max(1)
+    }
+
     pub fn packing(&self) -> Option<Packing> {
         let key = format!("{:?} in panels of {}", self.source, self.width);
-        // A piece of the operand is a panel.
         let across = self.columns.stride.saturating_mul(self.width - 1);
-        let down = self.depth.stride * self.depth.size.saturating_sub(1);
+        let down = self.depth.stride * (self.piece_depth() - 1);
         let reach = across.saturating_add(down + 1).saturating_mul(self.dtype().size());
         let packing = Packing::new(self.operand.index, self.bytes(), key).in_pieces(reach);
         self.staging.is_none().then_some(packing)
@@ -127,7 +135,7 @@ impl Interleaved {
         panels.add(index * self.panel_bytes, DType::U8)
     }
 
-    /// Makes the panels that start within the bytes `starts`, if `operand` is the index of this one.
+    /// Packs the pieces that start within the bytes `starts`, if `operand` is the index of this one.
     ///
     /// # Safety
     /// `from` is then the operand, and `to` has room for its packing.
@@ -146,7 +154,7 @@ impl Interleaved {
     }
 
     /// # Safety
-    /// `from` is the operand, of which the panels that start within the bytes `starts` are in memory.
+    /// `from` is the operand, of which the pieces that start within the bytes `starts` are in memory.
     /// `to` has room for all its panels.
     unsafe fn fill(&self, machine: &Machine, from: Address, starts: Range<usize>, to: Address) {
         let in_matrix = self.panels_in_matrix();
@@ -158,22 +166,31 @@ impl Interleaved {
                     let first = index % in_matrix * self.width;
                     let [matrix] = self.matrices.sources.offsets(index / in_matrix);
                     let offset = matrix + first * self.columns.stride;
-                    if !starts.contains(&(offset * self.dtype().size())) {
-                        continue;
-                    }
                     let source = from.add(offset, self.dtype());
                     let target = to.add(index * self.panel_bytes, DType::U8);
                     let columns = self.width.min(self.columns.size - first);
-                    // SAFETY: the operand has these columns, and each task has its own panels.
-                    unsafe {
-                        target.get::<u8>().write_bytes(0, self.panel_bytes);
-                        match self.dtype().size() {
-                            1 => self.interleave::<u8>(source, columns, target),
-                            2 => self.interleave::<u16>(source, columns, target),
-                            _ => self.interleave::<u32>(source, columns, target),
+                    for start in (0..self.depth.size.max(1)).step_by(self.piece_depth()) {
+                        if !starts
+                            .contains(&((offset + start * self.depth.stride) * self.dtype().size()))
+                        {
+                            continue;
                         }
-                        if self.source == Source::Integers {
-                            self.summarize(target);
+                        let depth = start..self.depth.size.min(start + self.piece_depth());
+                        let is_last = depth.end == self.depth.size;
+                        // SAFETY: the operand has this piece, and each task has its own panels. The
+                        // pieces of a panel come in order.
+                        unsafe {
+                            if start == 0 {
+                                target.get::<u8>().write_bytes(0, self.panel_bytes);
+                            }
+                            match self.dtype().size() {
+                                1 => self.interleave::<u8>(source, depth, columns, target),
+                                2 => self.interleave::<u16>(source, depth, columns, target),
+                                _ => self.interleave::<u32>(source, depth, columns, target),
+                            }
+                            if is_last && self.source == Source::Integers {
+                                self.summarize(target);
+                            }
                         }
                     }
                 }
@@ -182,9 +199,15 @@ impl Interleaved {
     }
 
     /// # Safety
-    /// `from` has `columns` columns of `E`, and `to` is a panel.
-    unsafe fn interleave<E: Copy>(&self, from: Address, columns: usize, to: Address) {
-        for k in 0..self.depth.size {
+    /// `from` has this depth of `columns` columns of `E`, and `to` is a panel.
+    unsafe fn interleave<E: Copy>(
+        &self,
+        from: Address,
+        depth: Range<usize>,
+        columns: usize,
+        to: Address,
+    ) {
+        for k in depth {
             let source = from.get::<E>().wrapping_add(k * self.depth.stride);
             let target = to
                 .get::<E>()

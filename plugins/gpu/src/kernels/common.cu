@@ -56,8 +56,9 @@ template <class T, bool IS_LONG> struct Accumulator {
   SE_DEVICE void scale(T factor) { sum *= factor, lost *= factor; }
 };
 
-// The most terms that are added in a row with no correction: of a plain sum, and of a sum of products.
-constexpr int MAX_PLAIN_TERMS = 64, MAX_PRODUCT_TERMS = 512;
+// The most terms that are added in a row with no correction: of a whole sum, of one thread's share in a
+// sum, and of a sum of products.
+constexpr int MAX_PLAIN_TERMS = 16, MAX_SHARE_TERMS = 64, MAX_PRODUCT_TERMS = 512;
 
 // Lets `across_group` combine several values with one wait.
 template <class T, int N> SE_DEVICE Values<T, N> exchange(Values<T, N> values, int lane_mask) {

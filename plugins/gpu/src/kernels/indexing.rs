@@ -36,11 +36,18 @@ impl Planner<'_> {
     pub fn indexing(&mut self, op: &Indexing, is_ordered: bool) -> Result<()> {
         let operand = Tensor::from(&op.table);
         let combines = op.scatter.is_some_and(|mode| mode != ScatterMode::Replace);
-        if op.list.is_empty() || !combines || operand.dtype.size() >= 4 {
+        let is_wide_enough = operand.dtype.size() >= 4 && !op.has_long_sums();
+        if op.list.is_empty() || !combines || is_wide_enough {
             return self.index_elements(op, &operand, is_ordered);
         }
-        // Atomics need 32 bits, and so do the sums of 16-bit floats.
-        let wide = if operand.dtype.is_float() { DType::F32 } else { DType::I32 };
+        // Atomics need 32 bits, and so do the sums of 16-bit floats. Long sums of `f32` need 64.
+        let wide = if op.has_long_sums() {
+            DType::F64
+        } else if operand.dtype.is_float() {
+            DType::F32
+        } else {
+            DType::I32
+        };
         let table = self.pipeline.scratch(wide, operand.shape.clone());
         self.copy(&table, &operand)?;
         self.index_elements(op, &table, is_ordered)?;

@@ -38,7 +38,7 @@ template <u64 TERMS> struct Running {
   Accumulator<Real, true> total;
 
   SE_DEVICE void add(Best next) {
-    if constexpr (IS_SUM && !is_integer<Real> && TERMS > MAX_PLAIN_TERMS) {
+    if constexpr (IS_SUM && !is_integer<Real> && TERMS > MAX_SHARE_TERMS) {
       total.add(next.value);
       best.value = total.sum;
     } else {

@@ -9,12 +9,12 @@ constexpr Index ROUNDS = (WIDTH + TEAM * LANES - 1) / (TEAM * LANES);
 // The widest block has 128 registers for each thread.
 constexpr Index ROOM = 100 * 4 / sizeof(Piece), HELD = ROUNDS < ROOM ? ROUNDS : ROOM;
 // A thread's sum over its part of a row.
-typedef Accumulator<Real, (ROUNDS * LANES > 2 * MAX_PLAIN_TERMS)> RowSum;
+typedef Accumulator<Real, (ROUNDS * LANES > 2 * MAX_SHARE_TERMS)> RowSum;
 
 // A power of two that makes the sum of the squares of any row finite. Squares of f16 always are.
 constexpr Real DOWNSCALE = (Real)(sizeof(Real) == 8 ? 0x1p-600 : 0x1p-80);
 constexpr bool MAY_OVERFLOW = !is_same<x_t, f16>;
-constexpr Real LEAST_NORMAL = (Real)(sizeof(Real) == 8 ? 0x1p-1022 : 0x1p-126);
+constexpr Real MIN_NORMAL = (Real)(sizeof(Real) == 8 ? 0x1p-1022 : 0x1p-126);
 constexpr Real MAX_FINITE = (Real)(sizeof(Real) == 8 ? 0x1.fffffffffffffp1023 : 0x1.fffffep127);
 
 KERNEL {
@@ -128,7 +128,7 @@ KERNEL {
     const bool is_scaled = MAY_OVERFLOW && !(moments.at[0] < infinity());
     const auto moment = [&](int i) { return (is_scaled ? moments.at[(SCALES - 1) * POWERS + i] : moments.at[i]) / WIDTH; };
     const Real scaling = is_scaled ? DOWNSCALE : 1, offset = IS_LAYER ? moment(POWERS - 1) : 0;
-    const Real epsilon = is_scaled ? larger((Real)EPSILON * DOWNSCALE * DOWNSCALE, LEAST_NORMAL) : (Real)EPSILON;
+    const Real epsilon = is_scaled ? larger((Real)EPSILON * DOWNSCALE * DOWNSCALE, MIN_NORMAL) : (Real)EPSILON;
     const Real factor = op_rsqrt(larger(moment(0) - offset * offset, (Real)0) + epsilon);
     pass(false, [&](Piece piece, Index at, bool) {
 #if HAS_sum

@@ -16,7 +16,9 @@ pub use epilogue::Epilogue;
 pub use fft::FftCall;
 pub use gemm::{GemmCall, Matrix, Scalars};
 pub use lt::{LtApi, LtChoice, LtDialect, LtProduct};
-use stream_executor_sdk::ops::{Bundle, FftMode, Fused, Indexing, Map, Op, SOURCE_KERNEL, Schema};
+use stream_executor_sdk::ops::{
+    Bundle, ConvPass, FftMode, Fused, Indexing, Map, Op, Precision, SOURCE_KERNEL, Schema,
+};
 use stream_executor_sdk::{Algorithm, DType, Descriptor, Error, Kind, Library, Plan, Result};
 
 use crate::kernels::{Kernels, Neighbours, Planner};
@@ -196,6 +198,25 @@ impl Problem {
     }
 }
 
+/// Whether a vendor's kernel, which may add all the terms of a sum in a row, would lose digits that
+/// full precision promises. The vendors split the long sums of the filters' gradient themselves.
+fn has_very_long_sums(op: &Op) -> bool {
+    const MAX_TERMS: usize = 1 << 15;
+    let is_full_f32 = |dtype, precision| dtype == DType::F32 && precision == Precision::Full;
+    match op {
+        Op::Gemm(op) => is_full_f32(op.a.dtype, op.precision) && op.k > MAX_TERMS,
+        Op::Conv(op) if is_full_f32(op.x.dtype, op.precision) => {
+            let taps = op.windows.iter().map(|window| window.size).fold(1, usize::saturating_mul);
+            match op.pass {
+                ConvPass::Forward => taps.saturating_mul(op.group_channels()) > MAX_TERMS,
+                ConvPass::GradInput => taps.saturating_mul(op.group_filters()) > MAX_TERMS,
+                ConvPass::GradFilter => false,
+            }
+        }
+        _ => false,
+    }
+}
+
 impl Library for GpuLibrary {
     fn version(&self) -> Option<String> {
         Some(self.version.clone())
@@ -235,6 +256,9 @@ impl Library for GpuLibrary {
             }
             _ => Candidates::default(),
         };
+        if has_very_long_sums(&problem.op) {
+            from_vendor.time_only(0);
+        }
         let mut tiled = own::tiled(self.context.gpu(), &problem.op);
         let special = own::special(self.context.gpu(), &problem);
         // Each tiled candidate costs a compile. Where another call does the whole op well, only the

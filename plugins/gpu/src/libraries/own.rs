@@ -15,7 +15,7 @@ use crate::kernels::{
 
 /// Part of a library's version. It changes with the list of algorithms, so that a choice that was
 /// made without some of them is made again.
-pub(super) const REVISION: &str = "algorithms 4";
+pub(super) const REVISION: &str = "algorithms 5";
 
 /// The convolution that has a kernel of its own, since a tile would hold only one of its channels.
 const DEPTHWISE: &str = "portable-depthwise";

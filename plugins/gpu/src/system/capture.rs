@@ -4,6 +4,7 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
+use super::located::ELF_HEADER_BYTES;
 use super::{Access, Located, System, file_name};
 
 /// A copy of a machine's files that is being written.
@@ -64,7 +65,12 @@ impl Capture<'_> {
     /// Writes an empty file with the names of `library` into `folder`. The library's real path is
     /// left out, since it may name the user.
     pub fn library(&self, library: &Located, folder: &str) -> io::Result<()> {
-        self.library_named(&file_name(&library.path), &library.full_name(), folder)
+        self.library_named(&file_name(&library.path), &library.full_name(), folder)?;
+        if library.damage(&self.from).is_some() {
+            // A longer file is no placeholder, and so is reported again.
+            self.write(Path::new(folder).join(library.full_name()), &"?".repeat(ELF_HEADER_BYTES))?;
+        }
+        Ok(())
     }
 
     /// Writes an empty file named `full` into `folder`, with `soname` as a link to it.

@@ -1,17 +1,19 @@
 //! A vendor's library as a file, and the version that its name gives.
 
 use std::fs::{self, File};
-use std::io::Read;
+use std::io::{ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
 use stream_executor_sdk::LibraryReport;
 
-use super::{System, file_name};
+use super::{Advice, System, file_name};
 
 const ELF_MAGIC: &[u8] = b"\x7fELF";
-const ELF_HEADER_BYTES: usize = 64;
+pub(super) const ELF_HEADER_BYTES: usize = 64;
 /// Where an ELF header names its processor, and the number of ours.
 const ELF_MACHINE: usize = 18;
+/// Where an ELF header has the offset of the table of sections.
+const ELF_SECTIONS: usize = 40;
 const OWN_MACHINE: u16 =
     if cfg!(target_arch = "aarch64") { libc::EM_AARCH64 } else { libc::EM_X86_64 };
 
@@ -63,14 +65,45 @@ impl Located {
         self.version().split('.').map_while(|part| part.parse().ok()).collect()
     }
 
-    /// How the file is not the library that its name says, if it is not.
-    pub fn defect(&self, system: &System<'_>) -> Option<String> {
-        let path = system.shown(&self.path);
+    /// What is wrong with the file's contents, if anything.
+    pub(super) fn damage(&self, system: &System<'_>) -> Option<&'static str> {
         let header = header(&self.path);
         // A copy of a machine's files has short placeholders for libraries.
-        let is_placeholder = !system.is_live() && header.len() < ELF_HEADER_BYTES;
-        if !is_placeholder && !header.starts_with(ELF_MAGIC) {
-            return Some(format!("{} is empty, unreadable or no library", path.display()));
+        if !system.is_live() && header.len() < ELF_HEADER_BYTES {
+            return None;
+        }
+        if header.is_empty() {
+            return Some("is empty");
+        }
+        if !header.starts_with(ELF_MAGIC) || header.len() < ELF_HEADER_BYTES {
+            return Some("is no shared library");
+        }
+        // The table of sections ends a whole file.
+        let sections = u64::from_le_bytes(*header[ELF_SECTIONS..].first_chunk()?);
+        (sections > self.path.metadata().ok()?.len()).then_some("is cut short")
+    }
+
+    /// Why the file cannot be loaded as the library that its name says, if it cannot. `install` says
+    /// how to get that library.
+    pub fn defect(&self, system: &System<'_>, install: &str) -> Option<Advice> {
+        let is_barred = self.path.is_file()
+            && File::open(&self.path).is_err_and(|it| it.kind() == ErrorKind::PermissionDenied);
+        if is_barred {
+            let path = system.shown(&self.path);
+            return Some(Advice {
+                message: format!("this user may not read {}", path.display()),
+                fix: format!("`sudo chmod a+r {}`", path.display()),
+            });
+        }
+        let message = self.mismatch(system)?;
+        Some(Advice { message, fix: format!("remove that file, and {install}") })
+    }
+
+    /// How the file is not the library that its name says, if it is not.
+    fn mismatch(&self, system: &System<'_>) -> Option<String> {
+        let path = system.shown(&self.path);
+        if let Some(damage) = self.damage(system) {
+            return Some(format!("{} {damage}", path.display()));
         }
         let name = file_name(&self.path);
         let named: u64 = name.split_once(".so.")?.1.parse().ok()?;

@@ -21,11 +21,19 @@ use crate::view::{BLOCK, Line, Walk};
 /// With fewer channels than this, a run goes along a row if that is longer.
 const MIN_CHANNELS: usize = 16;
 
-/// The most taps that are summed in a row. Larger filters get a plan that sums them in parts.
-const MAX_TAPS_IN_A_ROW: usize = 1024;
-
+/// Whether the depthwise kernels would add too many terms in a row, and so lose accuracy.
 fn has_large_filters(op: &Conv) -> bool {
-    op.w.len() / op.groups > MAX_TAPS_IN_A_ROW
+    const MAX_WIDTH: usize = 1024;
+    const MAX_ROWS: usize = 128;
+    // The gradient's other plan is far slower, so this one is kept for longer.
+    const MAX_GRADIENT_TAPS: usize = 4096;
+    let taps = op.w.len() / op.groups;
+    if op.pass != ConvPass::Forward {
+        return taps > MAX_GRADIENT_TAPS;
+    }
+    // The forward pass sums each row of a window apart, unless the rows have at most 7 taps.
+    let width = op.windows.last().map_or(1, |window| window.size);
+    width > MAX_WIDTH || taps > MAX_ROWS * width
 }
 
 pub(super) fn is_depthwise(op: &Conv) -> bool {

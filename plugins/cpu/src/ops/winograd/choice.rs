@@ -10,6 +10,9 @@ use crate::machine::Isa;
 use crate::number::Arithmetic;
 use crate::product::Kernels;
 
+/// Ends the name of the algorithm.
+pub(in crate::ops) const SUFFIX: &str = "+winograd";
+
 // Each cost is in units of one multiply-add of vectors in a tile.
 
 /// The cost of transforming one vector of inputs or of outputs.
@@ -34,7 +37,7 @@ pub(in crate::ops) enum TileSize {
 pub(in crate::ops) fn algorithms(isa: Isa, descriptor: &Descriptor) -> Vec<Algorithm> {
     match Op::parse(descriptor) {
         Ok(Op::Conv(op)) if tile_size(isa, &op).is_some() => {
-            let winograd = format!("{}{}", isa.name(), Algorithm::WINOGRAD_SUFFIX);
+            let winograd = format!("{}{SUFFIX}", isa.name());
             vec![winograd.into(), Algorithm::last_resort(isa.name())]
         }
         _ => vec![isa.name().into()],

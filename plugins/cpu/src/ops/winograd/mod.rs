@@ -11,7 +11,7 @@ mod transforms;
 
 use std::ops::Range;
 
-pub(super) use choice::{TileSize, algorithms, tile_size};
+pub(super) use choice::{SUFFIX, TileSize, algorithms, tile_size};
 use image::Tiling;
 use matrices::{Buffer, Matrices};
 use stream_executor_sdk::ops::Conv;
@@ -257,6 +257,10 @@ impl<T: Tiled, V: Vector<Real = T>, F: Transforms<N>, const N: usize> Plan
 {
     fn workspace_bytes(&self) -> usize {
         self.workspace.bytes
+    }
+
+    fn spreads_values(&self) -> bool {
+        true
     }
 
     fn packings(&self) -> Vec<Packing> {

@@ -56,7 +56,7 @@ KERNEL {
     const Index column = split(batch, N / OUT_VECTOR) * OUT_VECTOR, row = split(batch, M);
     const Location<Index> location = out_location(batch, row, column);
     if (!location.is_inside) continue;
-    Accumulator<Real, (SPLITS > MAX_PLAIN_TERMS)> totals[OUT_VECTOR];
+    Accumulator<Real, (SPLITS > MAX_SHARE_TERMS)> totals[OUT_VECTOR];
 #pragma unroll 16
     for (Index part = 0; part < SPLITS; ++part) {
       const Results partial = ResultRun::read<Real>(partials + partial_offset(M, part, batch, row, column));

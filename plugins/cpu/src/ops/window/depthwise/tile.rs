@@ -100,7 +100,7 @@ fn kernels_by<V: Vector, M: RowMethod, const P: usize, const N: usize>() -> Pixe
     }
 }
 
-/// A way to go along one row of the window. Each way adds a pixel's taps in their order.
+/// A way to go along one row of the window.
 trait RowMethod {
     /// Adds the row's products to the sums of `P` pixels. `input` is the address of
     /// [`PixelTile::first_column`], and `weights` that of the row's first tap. Unless the tile is `INSIDE` the
@@ -130,14 +130,21 @@ impl RowMethod for General {
         let Window { size, stride, dilation, .. } = tile.window;
         // SAFETY: the image is read only at columns that it has, and the weights at their taps.
         unsafe {
+            // Summing each row apart keeps the sums of a large window accurate.
+            let mut of_row = [[V::splat(V::Real::ZERO); N]; P];
             for tap in 0..size {
                 let factors = load::<V, N>(weights, tap, tile.channels);
                 for pixel in 0..P {
                     let column = pixel * stride + tap * dilation;
                     if INSIDE || tile.has_column(column) {
                         let inputs = load(input, column, tile.pixel_stride);
-                        add_products(&mut sums[pixel], inputs, factors);
+                        add_products(&mut of_row[pixel], inputs, factors);
                     }
+                }
+            }
+            for pixel in 0..P {
+                for j in 0..N {
+                    sums[pixel][j] = sums[pixel][j].plus(of_row[pixel][j]);
                 }
             }
         }
