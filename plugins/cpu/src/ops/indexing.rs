@@ -281,18 +281,59 @@ impl<T: Number> IndexingPlan<T> {
         }
     }
 
+    /// Gathers single elements of 4 bytes in one pass. It gives up, with `false`, at an index that is
+    /// out of range.
+    ///
+    /// # Safety
+    /// The list and the indices have `count` neighbouring elements, and one axis of the table is indexed.
+    #[inline(always)]
+    unsafe fn take<I: Copy + Into<i64>>(&self, at: Addresses, count: usize) -> bool {
+        let size = self.table.shape[self.op.indexed.start];
+        let stride = self.table.strides[self.op.indexed.start];
+        let [list, table] = [at.list.get::<u32>(), at.table.get::<u32>()];
+        for position in 0..count {
+            // SAFETY: the caller vouches for the position, and the index is checked.
+            unsafe {
+                let index = at.indices.get::<I>().add(position).read().into() as usize;
+                if index >= size {
+                    return false;
+                }
+                list.add(position).write(table.add(index * stride).read());
+            }
+        }
+        true
+    }
+
     /// # Safety
     /// The tensors lie at `at` and have these rows, and no other task writes what they write.
     #[inline(always)]
     unsafe fn run(&self, at: Addresses, rows: Rows, buffers: &mut Buffers<T>) {
         let Rows { start, strides: [list_stride, table_stride, index_stride], count, row } = rows;
+        let op = &self.op;
+        let takes_single_words = op.scatter.is_none()
+            && op.indexed.len() == 1
+            && op.list.dtype.size() == 4
+            && (row.len, list_stride, table_stride, index_stride) == (1, 1, 0, 1);
         for first in (0..count).step_by(LOOKUPS) {
             let found = &mut buffers.found[..LOOKUPS.min(count - first)];
+            let indices = at.indices.add(start[2] + first * index_stride, op.indices.dtype);
+            let list = at.list.add(start[0] + first * list_stride, op.list.dtype);
+            if takes_single_words {
+                let at = Addresses { list, table: at.table.add(start[1], op.list.dtype), indices };
+                // SAFETY: the list and the indices have this many neighbouring elements.
+                let is_done = unsafe {
+                    match op.indices.dtype {
+                        DType::I32 => self.take::<i32>(at, found.len()),
+                        _ => self.take::<i64>(at, found.len()),
+                    }
+                };
+                if is_done {
+                    continue;
+                }
+            }
             for (found, row) in found.iter_mut().zip(first..) {
                 *found = start[1] + row * table_stride;
             }
-            let indices = at.indices.add(start[2] + first * index_stride, self.op.indices.dtype);
-            let list = at.list.add(start[0] + first * list_stride, self.op.list.dtype);
             // SAFETY: the rows are the list's, and `look_up` keeps them inside the table.
             unsafe {
                 match self.op.indices.dtype {
