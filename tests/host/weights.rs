@@ -90,6 +90,65 @@ fn one_large_weight_is_never_held_twice() {
 }
 
 #[test]
+fn a_large_weight_that_is_folded_is_never_held_twice() {
+    let [k, n] = [2999, 3001];
+    let buffers = |stored, dtype| {
+        json!({
+            "x": buffer(dtype, &[2, k], "input"),
+            "w": buffer(stored, &[k, n], ""),
+            "row": buffer(dtype, &[n], "constant"),
+            "column": buffer(dtype, &[k, 1], "constant"),
+            "folded": buffer(dtype, &[k, n], "temp"),
+            "product": buffer(dtype, &[2, n], "temp"),
+            "y": buffer(dtype, &[2, n], "output"),
+        })
+    };
+    let scale = json!({"op": "map", "inputs": {"w": "w", "r": "row", "c": "column"}, "expr": "w * r + c", "out": "folded"});
+    for stored in [F32, I8] {
+        let product = json!({"op": "gemm", "a": "x", "b": "folded", "out": "y"});
+        assert_loads_in_parts(buffers(stored, F32), json!([scale, product]));
+    }
+    // This result is read as it is, and not packed.
+    let mut unpacked = buffers(F32, F32);
+    unpacked["x"] = buffer(I32, &[2], "input");
+    let rows = json!({"op": "gather", "table": "folded", "indices": "x", "out": "y"});
+    assert_loads_in_parts(unpacked, json!([scale, rows]));
+    // The scale moves into the weights.
+    assert_loads_in_parts(
+        buffers(F32, F32),
+        json!([
+            {"op": "gemm", "a": "x", "b": "w", "out": "product"},
+            {"op": "map", "inputs": {"p": "product", "r": "row"}, "expr": "p * r", "out": "y"},
+        ]),
+    );
+}
+
+#[test]
+fn large_folded_maps_give_what_they_would_at_each_execution() {
+    let [k, n] = [2051, 2053];
+    let folds: [fn(stream_executor::Value<'_>) -> stream_executor::Value<'_>; 4] = [
+        |w| w.transpose().map("x + 1").transpose(),
+        |w| w.map("x + index(0) - index(1)"),
+        |w| w.map("x + 1") * w.sum([0]).map("min(x, 2)"),
+        |w| {
+            let updated = w.map("x + 1");
+            updated.at(0, 7).assign(w.at(0, 9));
+            updated
+        },
+    ];
+    for (index, fold) in folds.into_iter().enumerate() {
+        let results = [true, false].map(|is_constant| {
+            let p = ProgramBuilder::new();
+            let w =
+                if is_constant { p.constant("w", F32, [k, n]) } else { p.input("w", F32, [k, n]) };
+            p.output("y", p.input("x", F32, [1, k]).matmul(fold(w)).emit());
+            result(&p.build().unwrap(), &cpu())
+        });
+        assert!(results[0] == results[1], "fold {index}");
+    }
+}
+
+#[test]
 fn slices_of_a_stacked_weight_are_loaded_one_by_one() {
     let [layers, side] = [16, 701];
     let layer = |index: usize| {

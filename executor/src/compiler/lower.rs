@@ -37,6 +37,7 @@ impl Buffers {
     }
 }
 
+#[derive(Clone)]
 pub(crate) struct LoweredThunk<'p> {
     /// The program's own thunk, unless the compiler has changed it.
     pub node: Cow<'p, Node>,

@@ -14,6 +14,7 @@ mod passes;
 mod polynomial;
 mod print;
 pub(crate) mod schedule;
+mod slicing;
 mod trace;
 mod uses;
 mod verify;
@@ -84,6 +85,7 @@ pub(crate) fn compile<'p>(
         if passes::is_on(Pass::Bundles, device) {
             bundles::run(&mut module, &libraries, &pinned)?;
         }
+        slicing::run(&mut module);
         let requests = request_plans(&mut planner, &module, &libraries)?;
         planner.build().map_err(|failure| name_thunk(failure, program, &module, &requests))?;
 

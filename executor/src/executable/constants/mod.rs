@@ -1,8 +1,10 @@
 //! Puts a program's constants on the device, each in the forms that its plans read.
 //!
 //! A form that the store already has is shared. For the others, a tensor is uploaded, or the
-//! folded thunks are run. Memory that only serves to make a form is freed as soon as it has. A tensor
-//! that no thunk reads as it is goes to the device a part at a time, where its plans allow that.
+//! folded thunks are run. Memory that only serves to make a form is freed as soon as it has. A constant
+//! that no thunk reads as it is, is uploaded or computed a part at a time, where its plans allow that.
+
+mod folding;
 
 use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
@@ -17,8 +19,7 @@ use crate::compiler::{Compiled, PlannedThunk};
 use crate::planning::lowered::{LoweredOp, Preparation};
 use crate::program::Role;
 use crate::runtime::allocator::Block;
-use crate::runtime::order::Claim;
-use crate::{Buffer, DType, Error, Layout, Program, Result, f16};
+use crate::{Layout, Program, Result};
 
 /// A tensor is uploaded whole if uploading each view of it would read it more often than this.
 const MAX_READS: usize = 4;
@@ -58,6 +59,7 @@ impl<'a> Constants<'a> {
             loaded: HashMap::new(),
             missing: IndexMap::new(),
             sources: HashMap::new(),
+            usage: HashMap::new(),
         };
         loader.find_missing()?;
         loader.load_missing()?;
@@ -94,6 +96,8 @@ struct Loader<'a, 'b, 'data> {
     missing: IndexMap<usize, Vec<Demand<'a>>>,
     /// The whole buffers that forms are being made from.
     sources: HashMap<usize, Block>,
+    /// Each buffer that a needed folded thunk names.
+    usage: HashMap<usize, folding::Usage>,
 }
 
 impl<'a> Loader<'a, '_, '_> {
@@ -124,12 +128,11 @@ impl<'a> Loader<'a, '_, '_> {
     }
 
     fn load_missing(&mut self) -> Result<()> {
-        let folded = &self.compiled.folded;
-        let FoldingSchedule { needed, last_use } = self.schedule_folding();
+        let folding = self.schedule_folding();
         let mut buffers: Vec<_> = self.missing.keys().copied().collect();
         // A buffer may be held beside its forms for a moment. The largest do that while little else is.
         buffers.sort_by_key(|&buffer| Reverse(self.compiled.buffers.specs[buffer].bytes()));
-        let total = needed.len() + buffers.len();
+        let total = folding.len() + buffers.len();
         let headroom = Headroom::new(total);
         let device = self.store.device.clone();
         let start_step = |step| {
@@ -138,76 +141,15 @@ impl<'a> Loader<'a, '_, '_> {
             headroom.check(step)
         };
 
-        for (step, &index) in needed.iter().enumerate() {
-            start_step(step)?;
-            let thunk = &folded[index].thunk;
-            let ran = self.run(&folded[index]);
-            ran.map_err(|error| error.in_thunk(&self.program.place(thunk.position())))?;
-            for buffer in thunk.node.buffers.iter().filter(|&buffer| last_use[buffer] == index) {
-                self.finish(*buffer)?;
-            }
+        for (index, step) in folding.iter().enumerate() {
+            start_step(index)?;
+            self.fold(step)?;
         }
-        for (step, buffer) in (needed.len()..).zip(buffers) {
+        for (step, buffer) in (folding.len()..).zip(buffers) {
             start_step(step)?;
             self.finish(buffer)?;
         }
         Ok(())
-    }
-
-    /// Finds the folded thunks that the missing forms depend on.
-    fn schedule_folding(&self) -> FoldingSchedule {
-        let mut schedule = FoldingSchedule::default();
-        for (index, PlannedThunk { thunk, .. }) in self.compiled.folded.iter().enumerate().rev() {
-            let node = &thunk.node;
-            let is_wanted = |buffer: &usize| {
-                self.missing.contains_key(buffer) || schedule.last_use.contains_key(buffer)
-            };
-            let mut written = node.descriptor.operands.iter().filter(|it| it.is_written());
-            if written.any(|operand| is_wanted(&node.buffers[operand.index])) {
-                schedule.needed.push(index);
-                for &buffer in &node.buffers {
-                    schedule.last_use.entry(buffer).or_insert(index);
-                }
-            }
-        }
-        schedule.needed.reverse();
-        schedule
-    }
-
-    /// Runs a folded thunk, and waits for it.
-    fn run(&mut self, PlannedThunk { thunk, op }: &PlannedThunk) -> Result<()> {
-        let node = &thunk.node;
-        let mut addresses = Vec::new();
-        let mut claims = Vec::new();
-        for (operand, buffer) in node.operands() {
-            let block = self.source(buffer)?;
-            addresses.push(block.address + operand.byte_range().start);
-            let claim = if operand.is_written() { Claim::update } else { Claim::read };
-            claims.push(claim(&block.resource));
-        }
-        let device = &self.store.device.open;
-        let scratch = device.allocate(Space::Device, op.scratch_bytes)?;
-        // SAFETY: each operand is a validated view of a whole buffer, which is claimed. The op was
-        // lowered for those views with none prepared, and `run_now` returns after the work.
-        device.run_now(&mut claims, |stream| unsafe {
-            op.enqueue(stream, |index| addresses[index], scratch.address)
-        })?;
-        let mut written = node.operands().filter(|(operand, _)| operand.is_written());
-        if thunk.may_overflow {
-            written.try_for_each(|(_, it)| self.check_finite(it))
-        } else {
-            Ok(())
-        }
-    }
-
-    /// Fails if a buffer of `f16` weights that a pass has scaled holds an infinity or a NaN.
-    fn check_finite(&mut self, buffer: usize) -> Result<()> {
-        let len = self.compiled.buffers.specs[buffer].elements();
-        let weights = Buffer::within(self.source(buffer)?, DType::F16, len, &self.store.device);
-        if weights.to_vec::<f16>()?.iter().all(|weight| weight.is_finite()) {
-            return Ok(());
-        }
-        Err(Error::data("a weight", "is past the range of f16 once it is scaled"))
     }
 
     /// The memory of a whole buffer: a tensor's copy, or room for folded thunks to fill.
@@ -229,47 +171,72 @@ impl<'a> Loader<'a, '_, '_> {
 
     /// Makes the missing forms of a buffer that no folded thunk will touch again, and lets go of it.
     fn finish(&mut self, buffer: usize) -> Result<()> {
-        let demands = self.missing.swap_remove(&buffer).unwrap_or_default();
-        let is_needed_whole = self.is_needed_whole(buffer, &demands);
-        for demand in demands {
-            let made = match demand.preparation {
-                Some(preparation) if !is_needed_whole => {
-                    self.prepare_from_tensor(&demand, preparation)
-                }
-                _ => self.make(&demand),
-            };
-            let block = made.map_err(|it| it.in_thunk(&self.program.place(demand.position)))?;
-            let key = self.key(demand.form);
-            self.shared.share(key, &block);
-            self.loaded.insert(demand.form, block);
+        if !self.is_needed_whole(buffer) {
+            return self.finish_from_parts(buffer, |loader, bytes| loader.upload(buffer, bytes));
+        }
+        for demand in self.missing.swap_remove(&buffer).unwrap_or_default() {
+            let made = self.make(&demand);
+            self.keep(&demand, made)?;
         }
         self.sources.remove(&buffer);
         Ok(())
     }
 
-    /// Whether all of a buffer is on the device anyway, or is best put there for these forms.
-    fn is_needed_whole(&self, buffer: usize, demands: &[Demand<'_>]) -> bool {
+    /// Makes the missing forms of a buffer that is never whole on the device. `part` gives memory with
+    /// the given bytes of it, aligned as they are in the whole.
+    fn finish_from_parts(
+        &mut self,
+        buffer: usize,
+        part: impl Fn(&Self, Range<usize>) -> Result<Block>,
+    ) -> Result<()> {
+        for demand in self.missing.swap_remove(&buffer).unwrap_or_default() {
+            let view = &demand.view;
+            let in_view =
+                |bytes: Range<usize>| part(self, view.start + bytes.start..view.start + bytes.end);
+            let made = match demand.preparation {
+                // SAFETY: validation has kept the view inside its buffer, so each part holds its bytes.
+                Some(preparation) => unsafe {
+                    preparation.run_in_parts(&self.store.device.open, view.len(), in_view)
+                },
+                None => part(self, 0..self.compiled.buffers.specs[buffer].bytes()),
+            };
+            self.keep(&demand, made)?;
+        }
+        Ok(())
+    }
+
+    /// Keeps a form that has been made, and offers it to later programs.
+    fn keep(&mut self, demand: &Demand<'a>, made: Result<Block>) -> Result<()> {
+        let block = made.map_err(|it| it.in_thunk(&self.program.place(demand.position)))?;
+        let key = self.key(demand.form);
+        self.shared.share(key, &block);
+        self.loaded.insert(demand.form, block);
+        Ok(())
+    }
+
+    /// Whether all of a buffer is on the device anyway, or is best put there for its missing forms.
+    fn is_needed_whole(&self, buffer: usize) -> bool {
+        let demands = self.missing.get(&buffer).map_or(&[][..], Vec::as_slice);
         let spec = &self.compiled.buffers.specs[buffer];
         let read = demands.iter().map(|demand| demand.view.len()).fold(0, usize::saturating_add);
         spec.role != Role::Constant
             || self.sources.contains_key(&buffer)
             || demands.iter().any(|demand| demand.preparation.is_none())
             || read > spec.bytes().saturating_mul(MAX_READS)
-            || self.shared.get(&self.key(Form::whole(buffer))).is_some()
+            || self.is_shared_whole(buffer)
     }
 
-    /// Makes a prepared form from those parts of a tensor that its view reaches.
-    fn prepare_from_tensor(&self, demand: &Demand<'_>, preparation: &Preparation) -> Result<Block> {
-        let spec = &self.compiled.buffers.specs[demand.form.buffer];
-        let upload = |part: Range<usize>| {
-            // The view keeps the alignment that it was planned for.
-            let start = demand.view.start + part.start;
-            let end = (demand.view.start + part.end).next_multiple_of(ALIGNMENT).min(spec.bytes());
-            let aligned = (start / ALIGNMENT * ALIGNMENT).min(end);
-            Ok(self.store.upload_part(spec, aligned..end)?.block.at(start % ALIGNMENT))
-        };
-        // SAFETY: validation has kept the view inside its buffer, so each upload holds its part.
-        unsafe { preparation.run_in_parts(&self.store.device.open, demand.view.len(), upload) }
+    /// Whether another executable holds all of a buffer as it is.
+    fn is_shared_whole(&self, buffer: usize) -> bool {
+        self.shared.get(&self.key(Form::whole(buffer))).is_some()
+    }
+
+    /// New memory with these bytes of a tensor, aligned as they are in the whole.
+    fn upload(&self, buffer: usize, bytes: Range<usize>) -> Result<Block> {
+        let spec = &self.compiled.buffers.specs[buffer];
+        let end = bytes.end.next_multiple_of(ALIGNMENT).min(spec.bytes());
+        let aligned = (bytes.start / ALIGNMENT * ALIGNMENT).min(end);
+        Ok(self.store.upload_part(spec, aligned..end)?.block.at(bytes.start % ALIGNMENT))
     }
 
     fn make(&mut self, demand: &Demand<'_>) -> Result<Block> {
@@ -290,12 +257,4 @@ impl<'a> Loader<'a, '_, '_> {
         let prepared = form.prepared.map(|(view, key)| (view.clone(), key.to_owned()));
         ConstantKey { source, dtype: spec.dtype, bytes: spec.bytes(), prepared }
     }
-}
-
-#[derive(Default)]
-struct FoldingSchedule {
-    /// The indices of the folded thunks to run, in order.
-    needed: Vec<usize>,
-    /// The last of those that names each buffer.
-    last_use: HashMap<usize, usize>,
 }
