@@ -273,7 +273,12 @@ impl Draft {
     }
 
     /// Changes the operand of this name.
-    pub fn vary(mut self, name: &str, change: impl FnOnce(Arg) -> Arg) -> Self {
+    pub fn vary(self, name: &str, change: impl FnOnce(Arg) -> Arg) -> Self {
+        // Boxing keeps the compiler from making a copy of the work for each of the many callers.
+        self.vary_boxed(name, Box::new(change))
+    }
+
+    fn vary_boxed(mut self, name: &str, change: Box<dyn FnOnce(Arg) -> Arg + '_>) -> Self {
         match self.args.get_mut(name) {
             Some(arg) => *arg = change(arg.clone()),
             None => self.unknown = Some(name.to_owned()),
