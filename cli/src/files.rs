@@ -1,13 +1,18 @@
 //! The files that `run` reads and writes, and the checks that keep it from destroying one.
 
+use std::fs;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
-use std::{fs, iter};
 
 use clap::error::ErrorKind;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_parser};
-use stream_executor::{Error, Result, Tensors, check_replaceable, is_written_in_place};
+use stream_executor::{
+    Error, Job, Result, Tensors, check_replaceable, is_named_as_index, is_written_in_place,
+    preferred_files, replaced_path,
+};
 use stream_executor_onnx::Model;
+
+use crate::replicas::own_path;
 
 pub const STDOUT: &str = "/dev/stdout";
 pub const STDERR: &str = "/dev/stderr";
@@ -62,10 +67,6 @@ fn is_named_as_program(path: &Path) -> bool {
     path.extension().is_some_and(|it| it == "json" || it == "onnx") && !is_named_as_index(path)
 }
 
-fn is_named_as_index(path: &Path) -> bool {
-    path.to_string_lossy().ends_with(".safetensors.index.json")
-}
-
 impl Sources {
     /// Refuses weights in the place of the program.
     pub fn check_program(&self) -> Result<()> {
@@ -95,17 +96,9 @@ impl Identity {
         match fs::metadata(path) {
             Ok(it) if it.file_type().is_char_device() => Self::Device,
             Ok(it) => Self::Existing { device: it.dev(), inode: it.ino() },
-            Err(_) => Self::New(real_path_of_new(path).unwrap_or_else(|| path.to_owned())),
+            Err(_) => Self::New(replaced_path(path).unwrap_or_else(|| path.to_owned())),
         }
     }
-}
-
-/// Where a file that does not exist yet would be made. `path` may be a link to it.
-fn real_path_of_new(path: &Path) -> Option<PathBuf> {
-    const MAX_LINKS: usize = 40;
-    let follow = |link: &PathBuf| Some(link.parent()?.join(fs::read_link(link).ok()?));
-    let end = iter::successors(std::path::absolute(path).ok(), follow).take(MAX_LINKS).last()?;
-    Some(end.parent()?.canonicalize().ok()?.join(end.file_name()?))
 }
 
 fn are_one_file(a: &Path, b: &Path) -> bool {
@@ -121,13 +114,14 @@ fn is_among<'a>(path: &Path, mut files: impl Iterator<Item = &'a Path>) -> bool 
 /// folder that `data` is or is the index of.
 fn would_hide(out: &Path, data: &Path) -> bool {
     let folder = if is_named_as_index(data) { data.with_file_name(".") } else { data.to_owned() };
-    let usual_file = |name| folder.join(name).with_extension("safetensors");
-    Tensors::USUAL_NAMES.iter().any(|name| are_one_file(out, &usual_file(name)))
+    preferred_files(&folder).any(|file| are_one_file(out, &file))
 }
 
 /// Where a run's results go.
 #[derive(Default)]
 pub struct Targets {
+    /// The job that this process is part of. Its rank stands for `{rank}` in paths.
+    pub job: Option<Job>,
     pub out: Option<PathBuf>,
     pub trace: Option<PathBuf>,
     /// What `out` holds now, if it is also among the data. It is saved again beside the results.
@@ -136,8 +130,14 @@ pub struct Targets {
 
 impl Targets {
     /// Refuses a target that cannot be written, or that is the program or the other target.
-    pub fn new(out: Option<PathBuf>, trace: Option<PathBuf>, program: &Path) -> Result<Self> {
-        let targets = Self { out, trace, kept: Tensors::new() };
+    pub fn new(
+        out: Option<&Path>,
+        trace: Option<&Path>,
+        program: &Path,
+        job: Option<Job>,
+    ) -> Result<Self> {
+        let [out, trace] = [out, trace].map(|path| Some(own_path(path?, job.as_ref())));
+        let targets = Self { job, out, trace, kept: Tensors::new() };
         for (flag, path) in targets.flags() {
             check_replaceable(path)?;
             if path.is_file() && are_one_file(path, program) {

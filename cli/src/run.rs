@@ -83,14 +83,13 @@ impl Run {
     /// Checks where the results go, ahead of any work.
     pub fn targets(&self) -> Result<Targets> {
         let job = Job::from_environment()?;
-        let own = |path: &Option<PathBuf>| path.as_ref().map(|path| own_path(path, job.as_ref()));
-        Targets::new(own(&self.out), own(&self.trace), &self.sources.program)
+        Targets::new(self.out.as_deref(), self.trace.as_deref(), &self.sources.program, job)
     }
 
-    fn open_data(&self, job: Option<&Job>, targets: &mut Targets) -> Result<Tensors> {
+    fn open_data(&self, targets: &mut Targets) -> Result<Tensors> {
         let mut data = Tensors::new();
         for path in &self.sources.data {
-            let path = own_path(path, job);
+            let path = own_path(path, targets.job.as_ref());
             let tensors = Tensors::open(&path)?;
             targets.protect_data(&path, &tensors)?;
             data.merge(tensors);
@@ -98,25 +97,25 @@ impl Run {
         Ok(data)
     }
 
-    fn load_program(&self, job: Option<&Job>, targets: &mut Targets) -> Result<Loaded> {
+    fn load_program(&self, targets: &mut Targets) -> Result<Loaded> {
         self.model.refuse()?;
         let program = Program::open(&self.sources.program)?;
         let roles = [Role::Output, Role::InOut, Role::State];
         let saved = roles.into_iter().flat_map(|role| with_role(&program, role));
         let saved =
             saved.map(|spec| Saved { name: spec.name.clone(), spec: spec.clone() }).collect();
-        let data = self.open_data(job, targets)?;
+        let data = self.open_data(targets)?;
         Ok(Loaded { program, data, saved, inputs: Vec::new(), import_time: Duration::ZERO })
     }
 
-    fn load_model(&self, job: Option<&Job>, targets: &mut Targets) -> Result<Loaded> {
+    fn load_model(&self, targets: &mut Targets) -> Result<Loaded> {
         let model = Model::open(&self.sources.program)?;
         targets.protect_model(&model)?;
         let replicas = self.target.device_count();
         let given = if self.sources.data.is_empty() {
             self.model.made_up_inputs(&model, replicas)
         } else {
-            self.open_data(job, targets)
+            self.open_data(targets)
         }?;
         let start = Instant::now();
         let Imported { program, constants, outputs, .. } =
@@ -143,11 +142,10 @@ impl Run {
 
     pub fn run(&self, registry: &Registry, mut targets: Targets) -> Result<Report> {
         self.sources.check_program()?;
-        let job = Job::from_environment()?;
         let is_shared = |path: &&PathBuf| {
             path.to_str().is_none_or(|it| !it.contains("{rank}")) && !is_written_in_place(path)
         };
-        if job.as_ref().is_some_and(|job| job.size() > 1) {
+        if targets.job.as_ref().is_some_and(|job| job.size() > 1) {
             for path in [&self.out, &self.trace].into_iter().flatten().filter(is_shared) {
                 tracing::warn!(
                     "each process of the job replaces {}; put `{{rank}}` in its name",
@@ -161,8 +159,8 @@ impl Run {
             Self::load_program
         };
         let Loaded { program, mut data, saved, inputs: shapes, import_time } =
-            load(self, job.as_ref(), &mut targets)?;
-        let spread = self.spread.replicas(registry, &self.target, &program.kinds(), job.clone())?;
+            load(self, &mut targets)?;
+        let spread = self.spread.replicas(registry, &self.target, &program.kinds(), targets.job)?;
         let devices = spread.devices();
         let own_data = (0..devices.len()).map(|rank| part_of(&program, &data, rank, devices.len()));
         let own_data = own_data.collect::<Result<Vec<_>>>()?;
@@ -174,7 +172,13 @@ impl Run {
         let initialize = import_time + start.elapsed();
         progress::show("");
 
-        let mut replicas = (executables?.into_iter().zip(&own_data))
+        let executables = executables?;
+        for (executable, data) in executables.iter().zip(&own_data).skip(1) {
+            for spec in with_role(&program, Role::State).filter(|spec| data.contains(&spec.name)) {
+                executable.state(&spec.name)?.write_from(data, &spec.name, &spec.shape)?;
+            }
+        }
+        let mut replicas = (executables.into_iter().zip(&own_data))
             .map(|(executable, data)| Replica::new(&program, executable, data))
             .collect::<Result<Vec<_>>>()?;
         let mut times = execute_all(&mut replicas, self.repeat.get(), self.trace.is_some())?;
@@ -278,9 +282,6 @@ impl<'a> Replica<'a> {
                 Role::InOut if data.contains(name) => _ = outputs.insert(name, upload()?),
                 Role::Output | Role::InOut => {
                     _ = outputs.insert(name, device.zeros(spec.dtype, spec.elements())?)
-                }
-                Role::State if data.contains(name) => {
-                    executable.state(name)?.write_from(data, name, &spec.shape)?
                 }
                 _ => {}
             }

@@ -60,7 +60,9 @@ pub use base::formats::{FORMAT_BYTES, Wanted, mistaken_format};
 pub use base::options::{Options, Progress};
 pub use base::pass::Pass;
 #[doc(hidden)]
-pub use base::replace::{check_replaceable, is_written_in_place, replace_file};
+pub use base::replace::{check_replaceable, is_written_in_place, replace_file, replaced_path};
+#[doc(hidden)]
+pub use base::tensors::shards::{is_named_as_index, preferred_files};
 pub use base::tensors::{Tensor, TensorFile, Tensors};
 pub use half::{bf16, f16};
 pub use num_complex::{Complex32, Complex64};

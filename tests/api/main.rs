@@ -43,22 +43,31 @@ fn rust_api(package: &str) -> Result<Lines> {
     let json = target.join(format!("doc/{}.json", package.replace('-', "_")));
     let api = public_api::Builder::from_rustdoc_json(json).omit_blanket_impls(true).build()?;
     let lines = api.items().map(ToString::to_string).filter(|line| is_promised(line));
-    Ok(lines
-        .map(|line| if package.ends_with("-sdk") { line } else { without_modules(&line) })
-        .collect())
+    Ok(lines.map(|line| without_private_modules(package, line)).collect())
 }
 
-/// Other crates name the SDK's types by the private modules that they are in, which may change.
-fn without_modules(line: &str) -> String {
-    const SDK: &str = "stream_executor_sdk::";
-    let mut parts = line.split(SDK);
-    let start = parts.next().unwrap_or_default().to_owned();
-    parts.fold(start, |line, mut part| {
+/// Rustdoc names some types by the private modules that they are in, which may change.
+fn without_private_modules(package: &str, mut line: String) -> String {
+    if package != "stream-executor-sdk" {
+        line = without_modules(&line, "stream_executor_sdk::", "");
+    }
+    let private_modules = ["base::", "executable::", "runtime::"];
+    private_modules
+        .iter()
+        .fold(line, |line, module| without_modules(&line, "stream_executor::", module))
+}
+
+/// Shortens each path that starts with `root` and then `module` to `root` and its item.
+fn without_modules(line: &str, root: &str, module: &str) -> String {
+    let start = format!("{root}{module}");
+    let mut parts = line.split(&start);
+    let first = parts.next().unwrap_or_default().to_owned();
+    parts.fold(first, |line, mut part| {
         let is_module = |name: &str| name.chars().all(|c| c.is_ascii_lowercase() || c == '_');
         while let Some((_, rest)) = part.split_once("::").filter(|(name, _)| is_module(name)) {
             part = rest;
         }
-        line + SDK + part
+        line + root + part
     })
 }
 

@@ -39,6 +39,12 @@ pub fn is_written_in_place(path: &Path) -> bool {
     matches!(Destination::of(path), Ok(Destination::Stream(_) | Destination::Special(_)))
 }
 
+/// The real path of the regular file that [`replace_file`] would make or replace, if there is one.
+pub fn replaced_path(path: &Path) -> Option<PathBuf> {
+    let Ok(Destination::File(path)) = Destination::of(path) else { return None };
+    Some(folder_of(&path).canonicalize().ok()?.join(path.file_name()?))
+}
+
 enum Destination {
     /// A regular file, or none yet. The path is no link.
     File(PathBuf),

@@ -160,7 +160,7 @@ impl Replicas {
     fn share_memory(&self) -> bool {
         let first = &self.devices[0];
         self.devices.iter().all(|device| {
-            device.info().dlpack_type == dlpack::HOST
+            dlpack::has_host_memory(device.info())
                 && device.info().target == first.info().target
                 && Arc::ptr_eq(&device.open.raw.platform, &first.open.raw.platform)
         })

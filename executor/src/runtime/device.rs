@@ -72,7 +72,7 @@ impl OpenDevice {
         let device = Self {
             helpers: Mutex::default(),
             libraries: Mutex::default(),
-            retired: Arc::new(Retired::new(info.dlpack_type != dlpack::HOST)),
+            retired: Arc::new(Retired::new(!dlpack::has_host_memory(&info))),
             warming_up: Mutex::default(),
             tuned: Mutex::default(),
             streams: AtomicUsize::new(0),

@@ -7,7 +7,7 @@ use std::ffi::{CStr, c_void};
 use std::ptr::{self, NonNull};
 
 use crate::runtime::order::refuse_misuse;
-use crate::{Buffer, DType, Device, Error, Layout, Result, Stream};
+use crate::{Buffer, DType, Device, DeviceInfo, Error, Layout, Result, Stream};
 
 /// Which of DLPack's two structs a pointer is to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,7 +63,7 @@ struct Unversioned {
 const VERSION: [u32; 2] = [1, 0];
 const READ_ONLY: u64 = 1;
 /// The host's memory is one device to DLPack, whichever of the CPU's a buffer is on.
-pub(crate) const HOST: i32 = 1;
+const HOST: i32 = 1;
 const CUDA: i32 = 2;
 const CUDA_PINNED: i32 = 3;
 const ROCM_PINNED: i32 = 11;
@@ -103,6 +103,11 @@ impl DataType {
 
 fn refused(reason: impl Into<String>) -> Error {
     Error::argument("the DLPack tensor", reason)
+}
+
+/// Whether a device's memory is the host's own.
+pub(crate) fn has_host_memory(info: &DeviceInfo) -> bool {
+    info.dlpack_type == HOST
 }
 
 /// DLPack's type and number of a device, as `__dlpack_device__` gives them.

@@ -35,6 +35,13 @@ impl Packing {
 }
 
 impl Stream {
+    /// Copies the bytes of one array of `dtype` into a new buffer, from this stream's memory.
+    pub fn upload_bytes(&self, dtype: DType, bytes: &[u8]) -> Result<Buffer> {
+        let mut buffer = self.allocate(dtype, bytes.len() / dtype.size())?;
+        buffer.write_bytes(bytes)?;
+        Ok(buffer)
+    }
+
     /// Copies each array, a type and its bytes, to the device. Gives a read-only buffer for each.
     ///
     /// It is the quickest way to bring a run its inputs. The host may wait for the stream's earlier
@@ -49,7 +56,10 @@ impl Stream {
         }
         let packing = Packing::of(arrays.iter().map(|(_, bytes)| bytes.len()));
         if !self.is_worth_packing(&packing) {
-            return arrays.iter().map(|&(dtype, bytes)| self.upload_alone(dtype, bytes)).collect();
+            return arrays
+                .iter()
+                .map(|&(dtype, bytes)| self.upload_bytes(dtype, bytes)?.slice(..))
+                .collect();
         }
 
         let mut pinned = self.take_pinned(packing.bytes)?;
@@ -112,14 +122,8 @@ impl Stream {
 
     /// A device whose memory is the host's would only gain a second copy.
     fn is_worth_packing(&self, packing: &Packing) -> bool {
-        let is_host = self.device().info().dlpack_type == dlpack::HOST;
+        let is_host = dlpack::has_host_memory(self.device().info());
         !is_host && (1..=MAX_PACKED_BYTES).contains(&packing.bytes)
-    }
-
-    fn upload_alone(&self, dtype: DType, bytes: &[u8]) -> Result<Buffer> {
-        let mut buffer = self.allocate(dtype, bytes.len() / dtype.size())?;
-        buffer.write_bytes(bytes)?;
-        buffer.slice(..)
     }
 
     /// Pinned memory of at least `bytes`, which no other call has. A copy from it may be queued.

@@ -135,9 +135,7 @@ impl Array {
     /// Its elements in order, on the queue's device. They are copied only if they are not so already.
     pub fn to_dense(&self, queue: &Queue) -> Result<Buffer> {
         if let Some(bytes) = self.host_bytes() {
-            let mut copy = queue.stream.allocate(self.layout.dtype, self.layout.len())?;
-            copy.write_bytes(bytes)?;
-            return Ok(copy);
+            return queue.stream.upload_bytes(self.layout.dtype, bytes);
         }
         let source = self.buffer()?.lock().slice(..)?;
         if self.layout.is_dense() || self.layout.is_empty() {

@@ -5,7 +5,7 @@ mod file;
 mod fp8;
 mod header;
 mod nearest;
-mod shards;
+pub(crate) mod shards;
 mod tensor;
 
 use std::path::{Path, PathBuf};

@@ -15,11 +15,20 @@ use crate::{Error, Result};
 
 const EXTENSION: &str = ".safetensors";
 const INDEX_EXTENSION: &str = ".safetensors.index.json";
+/// What Hugging Face's libraries call a model's own weights, without the extension. A folder may
+/// have variants beside them, which are passed over.
+const USUAL_NAMES: [&str; 2] = ["model", "diffusion_pytorch_model"];
 
-impl Tensors {
-    /// What Hugging Face's libraries call a model's own weights, without the extension. A folder may
-    /// have variants beside them, which [`Tensors::open`] passes over.
-    pub const USUAL_NAMES: [&str; 2] = ["model", "diffusion_pytorch_model"];
+/// Whether `path` has the name of a sharded model's index.
+pub fn is_named_as_index(path: &Path) -> bool {
+    path.to_string_lossy().ends_with(INDEX_EXTENSION)
+}
+
+/// The files of which [`Tensors::open`] reads only the first that `folder` has, if it has any.
+pub fn preferred_files(folder: &Path) -> impl Iterator<Item = PathBuf> {
+    let with_extensions =
+        move |name| [EXTENSION, INDEX_EXTENSION].map(|end| folder.join(format!("{name}{end}")));
+    USUAL_NAMES.into_iter().flat_map(with_extensions)
 }
 
 #[derive(Deserialize)]
@@ -84,10 +93,9 @@ pub(super) fn open_folder(folder: &Path) -> Result<Tensors> {
     let ending_in = |end| files.iter().filter(|file| file.ends_with(end)).collect::<Vec<_>>();
     let open = |file: &String| Tensors::open_file(&folder.join(file), Purpose::Any);
 
-    let usual = Tensors::USUAL_NAMES
-        .map(|name| [EXTENSION, INDEX_EXTENSION].map(|end| format!("{name}{end}")));
-    if let Some(file) = usual.as_flattened().iter().find(|file| files.contains(file)) {
-        return open(file);
+    // A broken link counts, so that it is reported.
+    if let Some(file) = preferred_files(folder).find(|file| file.symlink_metadata().is_ok()) {
+        return Tensors::open_file(&file, Purpose::Any);
     }
     match ending_in(INDEX_EXTENSION)[..] {
         [] => {}

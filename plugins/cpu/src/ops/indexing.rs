@@ -236,6 +236,30 @@ fn add_if_in_range<I: Copy + Into<i64>>(
     )
 }
 
+/// [`IndexingPlan::take`] for elements of type `E`.
+///
+/// # Safety
+/// The list and the indices have `count` neighbouring elements. The table has `size`, `stride` apart.
+unsafe fn take<I: Copy + Into<i64>, E>(
+    at: Addresses,
+    count: usize,
+    size: usize,
+    stride: usize,
+) -> bool {
+    let [list, table] = [at.list.get::<E>(), at.table.get::<E>()];
+    for position in 0..count {
+        // SAFETY: the caller vouches for the position, and the index is checked.
+        unsafe {
+            let index = at.indices.get::<I>().add(position).read().into() as usize;
+            if index >= size {
+                return false;
+            }
+            list.add(position).write(table.add(index * stride).read());
+        }
+    }
+    true
+}
+
 impl<T: Number> IndexingPlan<T> {
     /// Adds to each of `found` the offset in the table that one row's coordinates give. A scatter's
     /// row is [`SKIPPED`] if one of them is out of range.
@@ -281,44 +305,39 @@ impl<T: Number> IndexingPlan<T> {
         }
     }
 
-    /// Gathers single elements of 4 bytes in one pass. It gives up, with `false`, at an index that is
-    /// out of range.
+    /// Gathers single elements in one pass. It gives up, with `false`, at an index that is out of
+    /// range.
     ///
     /// # Safety
     /// The list and the indices have `count` neighbouring elements, and one axis of the table is indexed.
-    #[inline(always)]
     unsafe fn take<I: Copy + Into<i64>>(&self, at: Addresses, count: usize) -> bool {
-        let size = self.table.shape[self.op.indexed.start];
-        let stride = self.table.strides[self.op.indexed.start];
-        let [list, table] = [at.list.get::<u32>(), at.table.get::<u32>()];
-        for position in 0..count {
-            // SAFETY: the caller vouches for the position, and the index is checked.
-            unsafe {
-                let index = at.indices.get::<I>().add(position).read().into() as usize;
-                if index >= size {
-                    return false;
-                }
-                list.add(position).write(table.add(index * stride).read());
+        let axis = self.op.indexed.start;
+        let [size, stride] = [self.table.shape[axis], self.table.strides[axis]];
+        // SAFETY: the caller vouches for the elements, and each arm copies ones of their size.
+        unsafe {
+            match self.table.dtype.size() {
+                1 => take::<I, u8>(at, count, size, stride),
+                2 => take::<I, u16>(at, count, size, stride),
+                4 => take::<I, u32>(at, count, size, stride),
+                8 => take::<I, u64>(at, count, size, stride),
+                _ => refused_at_planning(self.table.dtype),
             }
         }
-        true
     }
 
     /// # Safety
     /// The tensors lie at `at` and have these rows, and no other task writes what they write.
-    #[inline(always)]
     unsafe fn run(&self, at: Addresses, rows: Rows, buffers: &mut Buffers<T>) {
         let Rows { start, strides: [list_stride, table_stride, index_stride], count, row } = rows;
         let op = &self.op;
-        let takes_single_words = op.scatter.is_none()
+        let takes_single_elements = op.scatter.is_none()
             && op.indexed.len() == 1
-            && op.list.dtype.size() == 4
             && (row.len, list_stride, table_stride, index_stride) == (1, 1, 0, 1);
         for first in (0..count).step_by(LOOKUPS) {
             let found = &mut buffers.found[..LOOKUPS.min(count - first)];
             let indices = at.indices.add(start[2] + first * index_stride, op.indices.dtype);
             let list = at.list.add(start[0] + first * list_stride, op.list.dtype);
-            if takes_single_words {
+            if takes_single_elements {
                 let at = Addresses { list, table: at.table.add(start[1], op.list.dtype), indices };
                 // SAFETY: the list and the indices have this many neighbouring elements.
                 let is_done = unsafe {
@@ -352,7 +371,6 @@ impl<T: Number> IndexingPlan<T> {
 
     /// # Safety
     /// The tensors have these rows, and no other task writes what they write.
-    #[inline(always)]
     unsafe fn combine_rows(
         &self,
         mode: ScatterMode,
