@@ -45,6 +45,15 @@ impl Isa {
         }
     }
 
+    /// These instructions, or narrower ones if one of their vectors holds a row of `bytes`.
+    pub fn for_rows_of(self, bytes: usize) -> Self {
+        match (self, bytes) {
+            #[cfg(target_arch = "x86_64")]
+            (Self::Avx512, ..=32) => Self::Avx2,
+            _ => self,
+        }
+    }
+
     pub fn has_fma(self) -> bool {
         self != Self::Portable
     }

@@ -253,6 +253,7 @@ pub(crate) fn binary_with_number<T: Number>(operation: Binary, left: &mut [T], r
         Binary::Multiply => each(left, |a| a.times(right)),
         Binary::Min => each(left, |a| a.smaller(right)),
         Binary::Max => each(left, |a| a.larger(right)),
+        Binary::Pow if right == T::from_i64(2) => each(left, |a| a.times(a)),
         _ => return false,
     }
     true

@@ -53,6 +53,9 @@ const MAX_COLUMNS: usize = 1024;
 const ROW_BYTES: usize = 2 << 10;
 /// The size of a piece of a task's panels. It stays in L2 beside the next, which is being fetched.
 const PIECE_BYTES: usize = 128 << 10;
+/// The depth of a piece of a streamed matrix. Its rows are far apart, and the processor follows only
+/// a few at once.
+const STREAMED_PIECE: usize = 16;
 
 /// Axes, with their strides in each of `N` operands.
 pub(crate) type Axes<const N: usize> = Vec<(usize, [usize; N])>;
@@ -108,21 +111,25 @@ pub(crate) struct Product<T: 'static> {
 
 impl<T: Tiled> Product<T> {
     pub fn new(machine: &'static Machine, mut problem: Problem<T>) -> Self {
-        let kernels = Kernels::new(machine.isa);
+        let isa = machine.isa.for_rows_of(problem.columns.saturating_mul(size_of::<T>()));
+        let kernels = Kernels::new(isa);
         let batch = walk(&problem.batch);
         let rows = walk(&problem.rows);
         let depth = walk(&problem.depth);
         let width = kernels.width(problem.columns);
         // Packing a very narrow matrix would be mostly padding.
         let is_packed = problem.right_is_constant && problem.columns * 4 >= width;
-        let widening = widening_kernels(machine.isa, problem.right.dtype)
+        let widening = widening_kernels(isa, problem.right.dtype)
             .filter(|_| is_packed && rows.len == 1);
         let is_read_in_place = is_packed && (problem.right.dtype == T::DTYPE || widening.is_some());
-        // A single tile reads each element once, so a copy would only add to that.
-        let is_streamed =
-            !is_packed && rows.len <= ROWS && problem.right.row_stride::<T>().is_some();
-        // Rows of a streamed matrix are far apart, and the processor follows only a few at once.
-        let piece = piece(&depth, if is_streamed { 16 } else { ROW_BYTES / size_of::<T>() });
+        // A single tile reads each element once, so a copy would only add to that. A matrix of one
+        // piece and one panel stays in L1 as it is.
+        let is_small = depth.len <= STREAMED_PIECE && problem.columns <= width;
+        let is_streamed = !is_packed
+            && (rows.len <= ROWS || is_small)
+            && problem.right.row_stride::<T>().is_some();
+        let max_piece = if is_streamed { STREAMED_PIECE } else { ROW_BYTES / size_of::<T>() };
+        let piece = piece(&depth, max_piece);
         let extent =
             Extent { batch: batch.len, rows: rows.len, depth: depth.len, columns: problem.columns };
         // A single tile never comes back to a panel, so any number of packed ones will do.
