@@ -101,7 +101,10 @@ CASES: dict[str, Callable[[int], Case]] = {
 
 
 def write_zeros(path: Path, buffers: dict[str, Buffer]) -> None:
-    """Writes `f32` tensors as a sparse file. A child's peak includes this process's own."""
+    """Writes `f32` tensors of zeros.
+
+    The file is sparse so that this process stays small: a child's peak starts from its parent's.
+    """
     header = {}
     end = 0
     for name, buffer in buffers.items():

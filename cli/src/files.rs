@@ -110,11 +110,11 @@ fn is_among<'a>(path: &Path, mut files: impl Iterator<Item = &'a Path>) -> bool 
     path.is_file() && files.any(|file| are_one_file(file, path))
 }
 
-/// Whether a new file at `out` would be read in place of the weights, by a later `--data` of the
+/// Whether a new file at `target` would be read in place of the weights, by a later `--data` of the
 /// folder that `data` is or is the index of.
-fn would_hide(out: &Path, data: &Path) -> bool {
+fn would_hide(target: &Path, data: &Path) -> bool {
     let folder = if is_named_as_index(data) { data.with_file_name(".") } else { data.to_owned() };
-    preferred_files(&folder).any(|file| are_one_file(out, &file))
+    preferred_files(&folder).any(|file| are_one_file(target, &file))
 }
 
 /// Where a run's results go.
@@ -162,18 +162,20 @@ impl Targets {
         if let Some(trace) = self.trace.as_ref().filter(|it| is_among(it, data.files())) {
             return Err(clash("--trace", trace, "among the data"));
         }
+        let hides = |target| !is_among(target, data.files()) && would_hide(target, path);
+        if let Some((flag, target)) = self.flags().find(|&(_, target)| hides(target)) {
+            return Err(clash(
+                flag,
+                target,
+                "the name that would hide the other files of that folder",
+            ));
+        }
         let Some(out) = &self.out else { return Ok(()) };
         if is_among(out, data.files()) {
             if is_written_in_place(out) {
                 return Err(clash("--out", out, "a stream to a file that is among the data"));
             }
             self.kept = Tensors::open_to_rewrite(out)?;
-        } else if would_hide(out, path) {
-            return Err(clash(
-                "--out",
-                out,
-                "the name that would hide the other files of that folder",
-            ));
         }
         Ok(())
     }

@@ -165,7 +165,7 @@ impl Run {
         let own_data = (0..devices.len()).map(|rank| part_of(&program, &data, rank, devices.len()));
         let own_data = own_data.collect::<Result<Vec<_>>>()?;
 
-        // Every replica starts with the first one's state, and then gets its own.
+        // Every replica starts with the first one's state.
         data.merge(own_data[0].clone());
         let start = Instant::now();
         let executables = program.initialize_replicas(&spread, &data);
@@ -174,9 +174,7 @@ impl Run {
 
         let executables = executables?;
         for (executable, data) in executables.iter().zip(&own_data).skip(1) {
-            for spec in with_role(&program, Role::State).filter(|spec| data.contains(&spec.name)) {
-                executable.state(&spec.name)?.write_from(data, &spec.name, &spec.shape)?;
-            }
+            write_own_state(&program, executable, data)?;
         }
         let mut replicas = (executables.into_iter().zip(&own_data))
             .map(|(executable, data)| Replica::new(&program, executable, data))
@@ -241,6 +239,14 @@ impl Run {
 
 fn with_role(program: &Program, role: Role) -> impl Iterator<Item = &BufferSpec> {
     program.buffers().iter().filter(move |buffer| buffer.role == role)
+}
+
+/// Replaces the state that a replica has started with by that in its [own part](part_of) of the data.
+fn write_own_state(program: &Program, executable: &Executable, data: &Tensors) -> Result<()> {
+    for spec in with_role(program, Role::State).filter(|spec| data.contains(&spec.name)) {
+        executable.state(&spec.name)?.write_from(data, &spec.name, &spec.shape)?;
+    }
+    Ok(())
 }
 
 /// The time that the slowest replica took for each execution.

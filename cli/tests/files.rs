@@ -92,6 +92,18 @@ fn one_flag_takes_several_files_before_or_after_the_program() {
 }
 
 #[test]
+fn a_model_may_have_more_shards_than_a_process_has_open_files() {
+    let folder = Folder::new();
+    for index in 0..400 {
+        folder.save(&format!("m/{index}.safetensors"), &index.to_string(), &[1], &[0.0]);
+    }
+    folder.write("m/w.safetensors", folder.read("w"));
+    let ended = folder.shell("ulimit -n 300; run p --data x m --out o");
+    assert_eq!(ended.status, 0, "{}", ended.stderr);
+    assert_eq!(folder.total("o"), [6.0]);
+}
+
+#[test]
 fn a_models_folder_and_its_index_are_data() {
     let folder = Folder::new();
     folder.save("m/a-1.safetensors", "x", &[1], &[2.0]);
@@ -224,6 +236,7 @@ fn results_never_take_the_place_of_what_was_read() {
         ("m --out m/model.safetensors.index.json", "index"),
         ("m --trace m/model.safetensors.index.json", "among the data"),
         ("m --out m/model.safetensors", "hide"),
+        ("m --trace m/model.safetensors", "hide"),
         ("m/model.safetensors.index.json --out m/diffusion_pytorch_model.safetensors", "hide"),
         ("w --out /dev/fd/5 5>>w", "among the data"),
         ("fp8 --out fp8", "F8_E4M3"),

@@ -6,7 +6,7 @@ use stream_executor::program::Role;
 use stream_executor::{Device, Program, ProgramBuilder, Replicas, Tensor, Tensors};
 use stream_executor_examples::Harness;
 
-use crate::support::{cpu, cpus};
+use crate::support::{cpu, cpus, warnings};
 
 /// Small whole numbers, so that every sum is exact.
 fn data(program: &Program) -> Tensors {
@@ -121,6 +121,60 @@ fn a_large_weight_that_is_folded_is_never_held_twice() {
             {"op": "map", "inputs": {"p": "product", "r": "row"}, "expr": "p * r", "out": "y"},
         ]),
     );
+}
+
+#[test]
+fn a_stack_of_a_few_large_weights_is_folded_in_slices_too() {
+    let [experts, k, n] = [3, 1501, 2003];
+    assert_loads_in_parts(
+        json!({
+            "x": buffer(F32, &[experts, 1, k], "input"),
+            "w": buffer(F32, &[experts, k, n], ""),
+            "scale": buffer(F32, &[experts, 1, n], "constant"),
+            "folded": buffer(F32, &[experts, k, n], "temp"),
+            "y": buffer(F32, &[experts, 1, n], "output"),
+        }),
+        json!([
+            {"op": "map", "inputs": {"w": "w", "s": "scale"}, "expr": "w * s", "out": "folded"},
+            {"op": "gemm", "a": "x", "b": "folded", "out": "y"},
+        ]),
+    );
+}
+
+#[test]
+fn weights_that_are_joined_are_loaded_one_by_one() {
+    let [count, rows, n] = [32, 100, 2500];
+    for is_packed in [true, false] {
+        let mut buffers = json!({
+            "x": if is_packed { buffer(F32, &[2, count * rows], "input") } else { buffer(I32, &[2], "input") },
+            "joined": buffer(F32, &[count * rows, n], "temp"),
+            "y": buffer(F32, &[2, n], "output"),
+        });
+        let mut thunks = Vec::new();
+        for index in 0..count {
+            let name = if index == 0 { "w".to_owned() } else { format!("w{index}") };
+            buffers[&name] = buffer(F32, &[rows, n], "constant");
+            let out = json!({"buffer": "joined", "shape": [rows, n], "offset": index * rows * n});
+            thunks.push(json!({"op": "map", "inputs": {"w": name}, "expr": "w", "out": out}));
+        }
+        thunks.push(if is_packed {
+            json!({"op": "gemm", "a": "x", "b": "joined", "out": "y"})
+        } else {
+            json!({"op": "gather", "table": "joined", "indices": "x", "out": "y"})
+        });
+        assert_loads_in_parts(buffers, thunks.into());
+    }
+}
+
+#[test]
+fn a_weight_that_overflows_in_many_parts_is_named_once() {
+    let [k, n] = [2999, 3001];
+    let p = ProgramBuilder::new();
+    p.output("y", p.input("x", F16, [1, k]).matmul(p.constant("w", F16, [k, n])).emit());
+    let program = p.build().unwrap();
+    let data = Tensors::from_iter([("w", Tensor::new([k, n], &vec![1e6f32; k * n]).unwrap())]);
+    let said = warnings(|| drop(program.initialize(&cpu(), &data).unwrap()));
+    assert_eq!(said.matches("`w` holds 1e6").count(), 1, "{said}");
 }
 
 #[test]

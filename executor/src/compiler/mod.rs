@@ -14,7 +14,7 @@ mod passes;
 mod polynomial;
 mod print;
 pub(crate) mod schedule;
-mod slicing;
+pub(crate) mod slicing;
 mod trace;
 mod uses;
 mod verify;

@@ -1,7 +1,7 @@
 //! The constants and state that programs on one device share.
 
 use std::borrow::Cow;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::sync::{Arc, Weak};
 
@@ -26,6 +26,8 @@ pub struct Store<'data> {
     pub(super) device: Device,
     data: Cow<'data, Tensors>,
     state: HashMap<String, SharedState>,
+    /// The tensors whose overflow has been warned of. One tensor may be uploaded in many parts.
+    overflowed: Mutex<HashSet<String>>,
     /// It is locked while a program's constants are loaded. Replicas in the host's memory share it.
     pub(super) constants: Arc<Mutex<SharedConstants>>,
 }
@@ -78,7 +80,13 @@ impl<'data> Store<'data> {
     }
 
     fn with_data(device: &Device, data: Cow<'data, Tensors>) -> Self {
-        Self { device: device.clone(), data, state: HashMap::new(), constants: Arc::default() }
+        Self {
+            device: device.clone(),
+            data,
+            state: HashMap::new(),
+            overflowed: Mutex::default(),
+            constants: Arc::default(),
+        }
     }
 
     /// Shares `constants` with other stores of the same data, whose devices can read each other's
@@ -93,6 +101,7 @@ impl<'data> Store<'data> {
     /// a tensor with other values needs another name.
     pub fn set_data(&mut self, data: Tensors) {
         self.data = Cow::Owned(data);
+        self.overflowed.get_mut().clear();
     }
 
     /// Initializes later programs with `options`, in place of its device's.
@@ -131,7 +140,12 @@ impl<'data> Store<'data> {
         let tensor = self.data.matching(&spec.name, spec.dtype, &spec.shape)?;
         let size = spec.dtype.real().size();
         let mut buffer = self.device.allocate(spec.dtype, bytes.len() / spec.dtype.size())?;
-        buffer.write_converted(&tensor.reals(bytes.start / size..bytes.end / size), &spec.name)?;
+        let part = tensor.reals(bytes.start / size..bytes.end / size);
+        if let Some(overflow) = buffer.write_converted(&part, &spec.name)?
+            && self.overflowed.lock().insert(spec.name.clone())
+        {
+            overflow.warn(&Tensors::subject(&spec.name));
+        }
         // No other buffer is likely to want a weight's memory.
         buffer.block.keep_out_of_pool();
         Ok(buffer)

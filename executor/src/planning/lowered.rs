@@ -121,15 +121,15 @@ impl Preparation {
     /// a part at a time, only a small share of it is there at once.
     ///
     /// # Safety
-    /// `upload` gives memory of this device that holds the given bytes of the view.
+    /// `load` gives memory of this device that holds the given bytes of the view.
     pub unsafe fn run_in_parts(
         &self,
         device: &OpenDevice,
         bytes: usize,
-        upload: impl Fn(Range<usize>) -> Result<Block>,
+        load: impl Fn(Range<usize>) -> Result<Block>,
     ) -> Result<Block> {
         const PARTS: usize = 16;
-        const MIN_PART_BYTES: usize = 4 << 20;
+        const MIN_PART_BYTES: usize = 2 << 20;
         let packing =
             self.plan.packing(self.operand).filter(|it| self.copy.is_none() && it.reach < bytes);
         // Neighbouring parts overlap by the reach, so a shorter step would read the view many times.
@@ -138,12 +138,12 @@ impl Preparation {
         let packing = packing.filter(|it| step + it.reach < bytes);
         let Some(&RawPacking { bytes: packed_bytes, reach, pack_part: Some(entry), .. }) = packing
         else {
-            // SAFETY: the upload holds the whole view.
-            return unsafe { self.run(device, upload(0..bytes)?) };
+            // SAFETY: the loaded memory holds the whole view.
+            return unsafe { self.run(device, load(0..bytes)?) };
         };
         let target = device.allocate(Space::Device, packed_bytes)?;
         for start in (0..bytes).step_by(step) {
-            let part = upload(start..bytes.min(start + step + reach))?;
+            let part = load(start..bytes.min(start + step + reach))?;
             let origin = part.address.wrapping_sub(start);
             let arguments = [origin, target.address, part.address, part.address + step];
             let mut claims = [Claim::read(&part.resource), Claim::update(&target.resource)];

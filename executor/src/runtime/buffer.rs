@@ -8,6 +8,7 @@ use smallvec::SmallVec;
 use stream_executor_sdk::{Direction, quoted};
 
 use crate::base::ranges::overlap;
+use crate::base::tensors::Overflow;
 use crate::runtime::allocator::Block;
 use crate::runtime::order::Claim;
 use crate::{DType, Device, Element, Error, Layout, Result, Tensor, Tensors};
@@ -155,11 +156,19 @@ impl Buffer {
         self.check_holds(self.dtype, Layout::dense(self.dtype, shape).len(), || {
             "the buffer".to_owned()
         })?;
-        self.write_converted(data.matching(name, self.dtype, shape)?, name)
+        let tensor = data.matching(name, self.dtype, shape)?;
+        if let Some(overflow) = self.write_converted(tensor, name)? {
+            overflow.warn(&Tensors::subject(name));
+        }
+        Ok(())
     }
 
     /// `tensor` has as many real numbers as the buffer, in a type that converts to the buffer's.
-    pub(crate) fn write_converted(&mut self, tensor: &Tensor, name: &str) -> Result<()> {
+    pub(crate) fn write_converted(
+        &mut self,
+        tensor: &Tensor,
+        name: &str,
+    ) -> Result<Option<Overflow>> {
         tensor.read_pieces(self.dtype, &|| Tensors::subject(name), |start, piece| {
             self.copy_in(start, piece)
         })

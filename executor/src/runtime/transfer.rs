@@ -17,25 +17,25 @@ const MAX_PACKED_BYTES: usize = 4 << 20;
 const MIN_PINNED_BYTES: usize = 64 << 10;
 
 /// The places of arrays that lie in a row, each of them aligned.
-struct Packing {
+struct Places {
     ranges: Vec<Range<usize>>,
     bytes: usize,
 }
 
-impl Packing {
+impl Places {
     fn of(lengths: impl Iterator<Item = usize>) -> Self {
-        let mut packing = Self { ranges: Vec::new(), bytes: 0 };
+        let mut places = Self { ranges: Vec::new(), bytes: 0 };
         for length in lengths {
-            let start = packing.bytes.next_multiple_of(ALIGNMENT);
-            packing.bytes = start + length;
-            packing.ranges.push(start..packing.bytes);
+            let start = places.bytes.next_multiple_of(ALIGNMENT);
+            places.bytes = start + length;
+            places.ranges.push(start..places.bytes);
         }
-        packing
+        places
     }
 }
 
 impl Stream {
-    /// Copies the bytes of one array of `dtype` into a new buffer, from this stream's memory.
+    /// Copies the bytes of one array of `dtype` into a buffer from [`Self::allocate`].
     pub fn upload_bytes(&self, dtype: DType, bytes: &[u8]) -> Result<Buffer> {
         let mut buffer = self.allocate(dtype, bytes.len() / dtype.size())?;
         buffer.write_bytes(bytes)?;
@@ -54,28 +54,28 @@ impl Stream {
                 return Err(Error::argument(format!("the array {index}"), reason));
             }
         }
-        let packing = Packing::of(arrays.iter().map(|(_, bytes)| bytes.len()));
-        if !self.is_worth_packing(&packing) {
+        let places = Places::of(arrays.iter().map(|(_, bytes)| bytes.len()));
+        if !self.is_worth_packing(&places) {
             return arrays
                 .iter()
                 .map(|&(dtype, bytes)| self.upload_bytes(dtype, bytes)?.slice(..))
                 .collect();
         }
 
-        let mut pinned = self.take_pinned(packing.bytes)?;
+        let mut pinned = self.take_pinned(places.bytes)?;
         let staged = pinned.as_mut_slice()?;
-        for ((_, bytes), range) in arrays.iter().zip(&packing.ranges) {
+        for ((_, bytes), range) in arrays.iter().zip(&places.ranges) {
             staged[range.clone()].copy_from_slice(bytes);
         }
-        let packed = self.take_memory(DType::U8, packing.bytes)?;
+        let packed = self.take_memory(DType::U8, places.bytes)?;
         let mut claims = [packed.claim_write(), Claim::read(&pinned.block.resource)];
         // SAFETY: both are claimed, are this device's, and hold this many bytes.
         self.submit(&mut claims, |stream| unsafe {
-            stream.copy(Direction::ToDevice, packed.address(), pinned.block.address, packing.bytes)
+            stream.copy(Direction::ToDevice, packed.address(), pinned.block.address, places.bytes)
         })?;
         self.idle_pinned.lock().push(pinned);
 
-        let parts = arrays.iter().zip(&packing.ranges).map(|(&(dtype, _), range)| {
+        let parts = arrays.iter().zip(&places.ranges).map(|(&(dtype, _), range)| {
             let len = range.len() / dtype.size();
             Buffer::within(packed.block.at(range.start), dtype, len, self.device()).slice(..)
         });
@@ -91,17 +91,17 @@ impl Stream {
             self.device().check_owns(buffer.device(), || "the buffer".to_owned())?;
             buffer.check_bytes(bytes.len())?;
         }
-        let packing = Packing::of(arrays.iter().map(|(_, bytes)| bytes.len()));
-        if !self.is_worth_packing(&packing) {
+        let places = Places::of(arrays.iter().map(|(_, bytes)| bytes.len()));
+        if !self.is_worth_packing(&places) {
             self.synchronize()?;
             return arrays.iter_mut().try_for_each(|(buffer, bytes)| buffer.read_bytes(bytes));
         }
 
-        let pinned = self.take_pinned(packing.bytes)?;
+        let pinned = self.take_pinned(places.bytes)?;
         let mut claims: Vec<_> = arrays.iter().map(|(buffer, _)| buffer.claim_read()).collect();
         claims.push(Claim::write(&pinned.block.resource));
         let submitted = self.submit(&mut claims, |stream| {
-            for ((buffer, _), range) in arrays.iter().zip(&packing.ranges) {
+            for ((buffer, _), range) in arrays.iter().zip(&places.ranges) {
                 let to = pinned.block.address + range.start;
                 // SAFETY: both are claimed and are this device's, and the range is the buffer's size.
                 unsafe { stream.copy(Direction::ToHost, to, buffer.address(), range.len()) }?;
@@ -111,7 +111,7 @@ impl Stream {
         submitted.and(self.synchronize())?;
 
         let staged = pinned.as_slice()?;
-        for ((buffer, bytes), range) in arrays.iter_mut().zip(&packing.ranges) {
+        for ((buffer, bytes), range) in arrays.iter_mut().zip(&places.ranges) {
             // A write on another stream, which the copy waited for, may have failed meanwhile.
             buffer.block.resource.wait_to_read()?;
             bytes.copy_from_slice(&staged[range.clone()]);
@@ -121,9 +121,9 @@ impl Stream {
     }
 
     /// A device whose memory is the host's would only gain a second copy.
-    fn is_worth_packing(&self, packing: &Packing) -> bool {
+    fn is_worth_packing(&self, places: &Places) -> bool {
         let is_host = dlpack::has_host_memory(self.device().info());
-        !is_host && (1..=MAX_PACKED_BYTES).contains(&packing.bytes)
+        !is_host && (1..=MAX_PACKED_BYTES).contains(&places.bytes)
     }
 
     /// Pinned memory of at least `bytes`, which no other call has. A copy from it may be queued.

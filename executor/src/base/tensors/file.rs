@@ -21,6 +21,8 @@ use crate::{DType, Error, Layout, Result, replace_file};
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 /// A file starts with the length of its header, as a little-endian `u64`.
 const PREFIX_BYTES: u64 = 8;
+/// A process may often have only 1,024 open files, so a model's further shards are opened for each read.
+const MAX_OPEN_SHARDS: usize = 256;
 
 /// Each type of the safetensors format that a buffer can have.
 const TYPES: &[(Dtype, DType)] = &[
@@ -159,7 +161,10 @@ fn is_json(start: &[u8]) -> bool {
 pub(super) enum Purpose {
     /// A safetensors file, or an index of shards.
     Any,
-    Shard,
+    /// A safetensors file, after `earlier` others of the same model.
+    Shard {
+        earlier: usize,
+    },
     Rewriting,
 }
 
@@ -180,7 +185,10 @@ impl Tensors {
     pub(super) fn open_file(path: &Path, purpose: Purpose) -> Result<Self> {
         let invalid = |reason| Error::data(path.display().to_string(), reason);
         let broken = |reason: String| invalid(format!("is no valid safetensors file: {reason}"));
-        let file = TensorFile::new(open_seekable(path)?, path)?;
+        let file = match purpose {
+            Purpose::Shard { earlier: MAX_OPEN_SHARDS.. } => TensorFile::unopened(path)?,
+            _ => TensorFile::new(open_seekable(path)?, path)?,
+        };
         let size = file.0.bytes;
         let start = file.0.read(0, FORMAT_BYTES as u64)?;
         let Some(header_bytes) = header_bytes(&start) else {

@@ -14,6 +14,7 @@ pub use file::TensorFile;
 use indexmap::IndexMap;
 use serde_json::value::RawValue;
 use stream_executor_sdk::quoted;
+pub(crate) use tensor::Overflow;
 pub use tensor::Tensor;
 
 use super::error::list;

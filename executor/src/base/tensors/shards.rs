@@ -24,7 +24,8 @@ pub fn is_named_as_index(path: &Path) -> bool {
     path.to_string_lossy().ends_with(INDEX_EXTENSION)
 }
 
-/// The files of which [`Tensors::open`] reads only the first that `folder` has, if it has any.
+/// The usual paths of a model's weights in `folder`, best first. [`Tensors::open`] reads the first that
+/// exists.
 pub fn preferred_files(folder: &Path) -> impl Iterator<Item = PathBuf> {
     let with_extensions =
         move |name| [EXTENSION, INDEX_EXTENSION].map(|end| folder.join(format!("{name}{end}")));
@@ -68,7 +69,8 @@ pub(super) fn open_index(path: &Path, json: &[u8]) -> Result<Tensors> {
                     format!("names the shard {}, which is not in its folder", shard_name());
                 return Err(invalid(path, format!("{reason}; download that too")));
             }
-            shards.insert(file, Tensors::open_file(&shard, Purpose::Shard)?);
+            let purpose = Purpose::Shard { earlier: shards.len() };
+            shards.insert(file, Tensors::open_file(&shard, purpose)?);
             tensors.files.push(shard);
         }
         let Some(entry) = shards[file].entries.get(name) else {
@@ -91,7 +93,6 @@ pub(super) fn open_folder(folder: &Path) -> Result<Tensors> {
     }
     files.sort();
     let ending_in = |end| files.iter().filter(|file| file.ends_with(end)).collect::<Vec<_>>();
-    let open = |file: &String| Tensors::open_file(&folder.join(file), Purpose::Any);
 
     // A broken link counts, so that it is reported.
     if let Some(file) = preferred_files(folder).find(|file| file.symlink_metadata().is_ok()) {
@@ -99,7 +100,7 @@ pub(super) fn open_folder(folder: &Path) -> Result<Tensors> {
     }
     match ending_in(INDEX_EXTENSION)[..] {
         [] => {}
-        [index] => return open(index),
+        [index] => return Tensors::open_file(&folder.join(index), Purpose::Any),
         ref several => {
             let names = list(several.iter().map(|file| quoted(file)));
             return Err(invalid(folder, format!("has several indices, {names}; name one")));
@@ -116,8 +117,8 @@ pub(super) fn open_folder(folder: &Path) -> Result<Tensors> {
         return Err(invalid(folder, reason));
     }
     let mut tensors = Tensors::new();
-    for file in shards {
-        let shard = open(file)?;
+    for (earlier, file) in shards.into_iter().enumerate() {
+        let shard = Tensors::open_file(&folder.join(file), Purpose::Shard { earlier })?;
         if let Some(name) = shard.names().find(|name| tensors.contains(name)) {
             let reason = format!("has {} in {} and in another file", quoted(name), quoted(file));
             return Err(invalid(folder, format!("{reason}; name the files to use")));

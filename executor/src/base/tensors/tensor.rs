@@ -143,28 +143,31 @@ impl Tensor {
             return Ok(Self { dtype, shape: shape.to_vec(), ..self.clone() });
         }
         let mut bytes = zeroed(Layout::dense(dtype, shape).byte_range().end)?;
-        self.read_pieces(dtype, subject, |start, piece| {
+        let overflow = self.read_pieces(dtype, subject, |start, piece| {
             bytes[start..][..piece.len()].copy_from_slice(piece);
             Ok(())
         })?;
+        if let Some(overflow) = overflow {
+            overflow.warn(&subject());
+        }
         Self::from_bytes(dtype, shape, bytes)
     }
 
     /// Calls `take(start, bytes)` for each piece in order, with its real numbers converted to those
-    /// of `dtype`. `subject` names the tensor in an error or a warning.
+    /// of `dtype`. `subject` names the tensor in an error. It gives the first value that overflows.
     pub(crate) fn read_pieces(
         &self,
         dtype: DType,
         subject: &dyn Fn() -> String,
         mut take: impl FnMut(usize, &[u8]) -> Result<()>,
-    ) -> Result<()> {
+    ) -> Result<Option<Overflow>> {
         let [from, to] = [self.dtype, dtype].map(DType::real);
         if from == to && matches!(self.data, Data::Memory(_)) {
-            return take(0, &self.bytes()?);
+            return take(0, &self.bytes()?).map(|()| None);
         }
         let count = self.byte_len() / from.size();
         let in_piece = PIECE_BYTES / from.size().max(to.size());
-        let mut has_warned = false;
+        let mut overflow = None;
         for first in (0..count).step_by(in_piece) {
             let piece = self.reals(first..count.min(first + in_piece));
             let mut bytes = piece.bytes()?;
@@ -176,20 +179,32 @@ impl Tensor {
                             format!("holds {value}, which does not fit {to}; use a wider type");
                         return Err(Error::data(subject(), reason));
                     }
-                    Some(Misfit::Float(value)) if !has_warned => {
-                        has_warned = true;
-                        tracing::warn!(
-                            "{} holds {value:e}, which becomes infinite as {to}; use a wider type, or scale it",
-                            subject()
-                        );
+                    Some(Misfit::Float(value)) => {
+                        overflow = overflow.or(Some(Overflow { value, to }))
                     }
-                    Some(Misfit::Float(_)) | None => {}
+                    None => {}
                 }
                 bytes = Cow::Owned(converted);
             }
             take(first * to.size(), &bytes)?;
         }
-        Ok(())
+        Ok(overflow)
+    }
+}
+
+/// A finite value that has become infinite in a narrower type.
+pub(crate) struct Overflow {
+    value: f64,
+    to: DType,
+}
+
+impl Overflow {
+    /// `subject` names the tensor.
+    pub fn warn(self, subject: &str) {
+        let Self { value, to } = self;
+        tracing::warn!(
+            "{subject} holds {value:e}, which becomes infinite as {to}; use a wider type, or scale it"
+        );
     }
 }
 

@@ -6,113 +6,154 @@ use stream_executor_sdk::{ALIGNMENT, Access, Operand, Space};
 
 use super::{Loader, MAX_READS};
 use crate::compiler::PlannedThunk;
+use crate::compiler::slicing::SLICES;
 use crate::program::Role;
 use crate::runtime::allocator::Block;
 use crate::runtime::order::Claim;
 use crate::{Buffer, DType, Error, Result, f16};
 
-/// A constant is computed in parts only if no thunk writes more than one part in this many of it.
-/// The thunks at the ends of a part run again for its neighbours.
-const MIN_WRITERS: usize = 16;
+/// A constant is computed in parts only if each of its thunks writes at most `1 / MIN_WRITERS` of
+/// it, as the slices of a map do. The thunks at the ends of a part run again for its neighbours.
+const MIN_WRITERS: usize = SLICES / 4;
 
-/// Neighbouring thunks that fill one buffer, as the slices of a map do, or any one other thunk.
-pub(super) struct Step<'a> {
-    thunks: Vec<&'a PlannedThunk<'a>>,
-    /// The buffer that the thunks write, if they write no other and do not read it.
+/// A folded thunk that some missing form depends on.
+pub(super) struct Scheduled<'a> {
+    planned: &'a PlannedThunk<'a>,
+    /// The buffer that it writes, if it writes no other and does not read that one.
     filled: Option<usize>,
-    /// The buffers that no later step uses.
+    /// The buffers that no later thunk uses, with those that it writes at the end.
     last_uses: Vec<usize>,
 }
 
-/// How much of one buffer the views of the folded thunks reach over.
+/// The views that the scheduled thunks have of one buffer.
 #[derive(Default)]
 pub(super) struct Usage {
+    count: usize,
+    /// The sum of the views' spans.
     total_bytes: usize,
+    /// The largest span.
     largest_bytes: usize,
 }
 
+/// One step of loading.
+pub(super) enum Fold<'s, 'a> {
+    /// A thunk that writes to whole buffers.
+    Whole(&'s Scheduled<'a>),
+    /// All the thunks that fill a buffer which is only wanted packed, and is never whole.
+    InParts { buffer: usize, writers: &'s [Scheduled<'a>] },
+}
+
 impl<'a> Loader<'a, '_, '_> {
-    /// The folded thunks that the missing forms depend on, in order.
-    pub(super) fn schedule_folding(&mut self) -> Vec<Step<'a>> {
-        let mut steps: Vec<Step<'a>> = Vec::new();
+    /// The folded thunks that the missing forms depend on, in order. It notes their [`Usage`].
+    pub(super) fn schedule_folding(&mut self) -> Vec<Scheduled<'a>> {
+        let mut schedule = Vec::new();
         for planned in self.compiled.folded.iter().rev() {
-            let node = &planned.thunk.node;
+            let mut operands: Vec<_> = planned.thunk.node.operands().collect();
             let is_wanted =
                 |buffer| self.missing.contains_key(&buffer) || self.usage.contains_key(&buffer);
-            if !node.operands().any(|(operand, buffer)| operand.is_written() && is_wanted(buffer)) {
+            if !operands.iter().any(|&(operand, buffer)| operand.is_written() && is_wanted(buffer))
+            {
                 continue;
             }
-            let filled = filled_by(planned);
-            let mut step = steps
-                .pop_if(|later| filled.is_some() && later.filled == filled)
-                .unwrap_or(Step { thunks: Vec::new(), filled, last_uses: Vec::new() });
-            step.thunks.push(planned);
-            for (operand, buffer) in node.operands() {
-                let usage = self.usage.entry(buffer).or_insert_with(|| {
-                    step.last_uses.push(buffer);
-                    Usage::default()
-                });
+            // The inputs are freed before the result is packed.
+            operands.sort_by_key(|(operand, _)| operand.is_written());
+            let mut last_uses = Vec::new();
+            for (operand, buffer) in operands {
+                let usage = self.usage.entry(buffer).or_default();
+                if usage.count == 0 {
+                    last_uses.push(buffer);
+                }
                 let bytes = operand.byte_range().len();
+                usage.count += 1;
                 usage.total_bytes = usage.total_bytes.saturating_add(bytes);
                 usage.largest_bytes = usage.largest_bytes.max(bytes);
             }
-            steps.push(step);
+            schedule.push(Scheduled { planned, filled: filled_by(planned), last_uses });
         }
-        steps.reverse();
-        for step in &mut steps {
-            step.thunks.reverse();
+        schedule.reverse();
+        schedule
+    }
+
+    /// The steps that run `schedule`.
+    pub(super) fn folds<'s>(&self, schedule: &'s [Scheduled<'a>]) -> Vec<Fold<'s, 'a>> {
+        let mut folds = Vec::new();
+        for writers in schedule.chunk_by(|a, b| a.filled == b.filled) {
+            match writers[0].filled {
+                Some(buffer) if self.can_be_packed_in_parts(buffer, writers.len()) => {
+                    folds.push(Fold::InParts { buffer, writers });
+                }
+                _ => folds.extend(writers.iter().map(Fold::Whole)),
+            }
         }
-        steps
+        folds
     }
 
     /// Runs a step, makes the forms of the buffers that it is the last to use, and lets go of those.
-    pub(super) fn fold(&mut self, step: &Step<'a>) -> Result<()> {
-        let deferred = step.filled.filter(|&buffer| self.can_be_packed_in_parts(step, buffer));
-        for PlannedThunk { thunk, .. } in &step.thunks {
-            for &buffer in &thunk.node.buffers {
-                if Some(buffer) != deferred && !self.is_read_in_parts(buffer) {
-                    let place = self.program.place(thunk.position());
-                    self.source(buffer).map_err(|error| error.in_thunk(&place))?;
-                }
+    pub(super) fn fold(&mut self, fold: &Fold<'_, 'a>) -> Result<()> {
+        let thunks = match *fold {
+            Fold::Whole(scheduled) => {
+                self.load_operands(scheduled.planned, None)?;
+                self.run(scheduled.planned, None)?;
+                std::slice::from_ref(scheduled)
             }
-        }
-        match deferred {
-            Some(buffer) => {
-                self.finish_from_parts(buffer, |loader, bytes| loader.compute(step, buffer, bytes))?
+            Fold::InParts { buffer, writers } => {
+                writers.iter().try_for_each(|it| self.load_operands(it.planned, Some(buffer)))?;
+                self.finish_from_parts(buffer, |loader, bytes| {
+                    loader.compute(writers, buffer, bytes)
+                })?;
+                writers
             }
-            None => step.thunks.iter().try_for_each(|planned| self.run(planned, None))?,
-        }
-        step.last_uses.iter().try_for_each(|&buffer| self.finish(buffer))
+        };
+        thunks.iter().flat_map(|it| &it.last_uses).try_for_each(|&buffer| self.finish(buffer))
     }
 
-    /// Whether `buffer`, which `step` fills, is only wanted packed, and need never be whole.
-    fn can_be_packed_in_parts(&self, step: &Step<'_>, buffer: usize) -> bool {
+    /// Puts the buffers that a thunk needs whole on the device, except for `skipped`.
+    fn load_operands(&mut self, planned: &PlannedThunk<'_>, skipped: Option<usize>) -> Result<()> {
+        let thunk = &planned.thunk;
+        for &buffer in &thunk.node.buffers {
+            if Some(buffer) != skipped && !self.is_uploaded_for_each_run(buffer) {
+                let loaded = self.source(buffer);
+                loaded.map_err(|error| error.in_thunk(&self.program.place(thunk.position())))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether `buffer` is wanted in one packed form, and only its `writer_count` small writers use it.
+    fn can_be_packed_in_parts(&self, buffer: usize, writer_count: usize) -> bool {
         let demands = self.missing.get(&buffer).map_or(&[][..], Vec::as_slice);
-        let max_bytes = self.compiled.buffers.specs[buffer].bytes() / MIN_WRITERS;
+        let usage = &self.usage[&buffer];
         matches!(demands, [only] if only.preparation.is_some())
-            && step.last_uses.contains(&buffer)
-            && !self.sources.contains_key(&buffer)
-            && self.usage[&buffer].largest_bytes <= max_bytes
+            && usage.count == writer_count
+            && usage.largest_bytes <= self.compiled.buffers.specs[buffer].bytes() / MIN_WRITERS
     }
 
-    /// Whether `buffer` is a tensor of which each folded thunk is best given only its own view.
-    fn is_read_in_parts(&self, buffer: usize) -> bool {
+    /// Whether `buffer` is a tensor of which a folded thunk is given only its own view, as it runs.
+    fn is_uploaded_for_each_run(&self, buffer: usize) -> bool {
         let spec = &self.compiled.buffers.specs[buffer];
-        let Usage { total_bytes, largest_bytes } = self.usage[&buffer];
+        let usage = &self.usage[&buffer];
+        let has_one_use = usage.count == 1 && !self.missing.contains_key(&buffer);
+        let has_small_views = usage.largest_bytes <= spec.bytes() / MAX_READS
+            && usage.total_bytes <= spec.bytes().saturating_mul(MAX_READS);
         spec.role == Role::Constant
-            && largest_bytes <= spec.bytes() / 2
-            && total_bytes <= spec.bytes().saturating_mul(MAX_READS)
+            && (has_one_use || has_small_views)
             && !self.is_shared_whole(buffer)
     }
 
-    /// New memory with these bytes of the buffer that `step` fills.
-    fn compute(&self, step: &Step<'_>, buffer: usize, bytes: Range<usize>) -> Result<Block> {
+    /// New memory with these bytes of the buffer that `writers` fill.
+    fn compute(
+        &self,
+        writers: &[Scheduled<'_>],
+        buffer: usize,
+        bytes: Range<usize>,
+    ) -> Result<Block> {
         let written = |planned: &PlannedThunk<'_>| {
             let view = planned.thunk.node.operands().find(|&(_, its)| its == buffer);
             view.map_or(0..0, |(operand, _)| operand.byte_range())
         };
         let overlaps = |range: Range<usize>| range.start < bytes.end && bytes.start < range.end;
-        let writers = step.thunks.iter().copied().filter(|planned| overlaps(written(planned)));
+        let writers =
+            writers.iter().map(|it| it.planned).filter(|planned| overlaps(written(planned)));
         let ranges = writers.clone().map(written);
         let start = ranges.clone().fold(bytes.start, |start, range| start.min(range.start));
         let end = ranges.fold(bytes.end, |end, range| end.max(range.end));

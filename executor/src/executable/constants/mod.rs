@@ -3,6 +3,9 @@
 //! A form that the store already has is shared. For the others, a tensor is uploaded, or the
 //! folded thunks are run. Memory that only serves to make a form is freed as soon as it has. A constant
 //! that no thunk reads as it is, is uploaded or computed a part at a time, where its plans allow that.
+//!
+//! A *part* is the range of a constant that is on the device while a plan packs it. A *slice* is one of
+//! the thunks that a large folded `map` is cut into. A part of a derived constant takes a few slices.
 
 mod folding;
 
@@ -128,11 +131,12 @@ impl<'a> Loader<'a, '_, '_> {
     }
 
     fn load_missing(&mut self) -> Result<()> {
-        let folding = self.schedule_folding();
+        let schedule = self.schedule_folding();
+        let folds = self.folds(&schedule);
         let mut buffers: Vec<_> = self.missing.keys().copied().collect();
         // A buffer may be held beside its forms for a moment. The largest do that while little else is.
         buffers.sort_by_key(|&buffer| Reverse(self.compiled.buffers.specs[buffer].bytes()));
-        let total = folding.len() + buffers.len();
+        let total = folds.len() + buffers.len();
         let headroom = Headroom::new(total);
         let device = self.store.device.clone();
         let start_step = |step| {
@@ -141,11 +145,11 @@ impl<'a> Loader<'a, '_, '_> {
             headroom.check(step)
         };
 
-        for (index, step) in folding.iter().enumerate() {
-            start_step(index)?;
-            self.fold(step)?;
+        for (step, fold) in folds.iter().enumerate() {
+            start_step(step)?;
+            self.fold(fold)?;
         }
-        for (step, buffer) in (folding.len()..).zip(buffers) {
+        for (step, buffer) in (folds.len()..).zip(buffers) {
             start_step(step)?;
             self.finish(buffer)?;
         }

@@ -239,8 +239,9 @@ fn add_if_in_range<I: Copy + Into<i64>>(
 /// [`IndexingPlan::take`] for elements of type `E`.
 ///
 /// # Safety
-/// The list and the indices have `count` neighbouring elements. The table has `size`, `stride` apart.
-unsafe fn take<I: Copy + Into<i64>, E>(
+/// The list and the indices have `count` neighbouring elements. The table has `size` elements,
+/// which are `stride` apart.
+unsafe fn take_as<I: Copy + Into<i64>, E>(
     at: Addresses,
     count: usize,
     size: usize,
@@ -316,10 +317,10 @@ impl<T: Number> IndexingPlan<T> {
         // SAFETY: the caller vouches for the elements, and each arm copies ones of their size.
         unsafe {
             match self.table.dtype.size() {
-                1 => take::<I, u8>(at, count, size, stride),
-                2 => take::<I, u16>(at, count, size, stride),
-                4 => take::<I, u32>(at, count, size, stride),
-                8 => take::<I, u64>(at, count, size, stride),
+                1 => take_as::<I, u8>(at, count, size, stride),
+                2 => take_as::<I, u16>(at, count, size, stride),
+                4 => take_as::<I, u32>(at, count, size, stride),
+                8 => take_as::<I, u64>(at, count, size, stride),
                 _ => refused_at_planning(self.table.dtype),
             }
         }

@@ -119,8 +119,8 @@ impl<T: Tiled> Product<T> {
         let width = kernels.width(problem.columns);
         // Packing a very narrow matrix would be mostly padding.
         let is_packed = problem.right_is_constant && problem.columns * 4 >= width;
-        let widening = widening_kernels(isa, problem.right.dtype)
-            .filter(|_| is_packed && rows.len == 1);
+        let widening =
+            widening_kernels(isa, problem.right.dtype).filter(|_| is_packed && rows.len == 1);
         let is_read_in_place = is_packed && (problem.right.dtype == T::DTYPE || widening.is_some());
         // A single tile reads each element once, so a copy would only add to that. A matrix of one
         // piece and one panel stays in L1 as it is.
