@@ -115,7 +115,7 @@ fn differences(path: &Path, found: &Lines, adds: bool) -> Result<Vec<String>> {
 /// that one is in does not count.
 fn missing_from(present: &Lines, wanted: &Lines) -> Lines {
     let comparable = |line: &String| -> Vec<String> {
-        let shorten = |word: &str| word.ends_with("::sealed::Sealed").then(|| "Sealed".to_owned());
+        let shorten = |word: &str| word.ends_with("::Sealed").then(|| "Sealed".to_owned());
         line.split(' ').map(|word| shorten(word).unwrap_or_else(|| word.to_owned())).collect()
     };
     let present: BTreeSet<_> = present.iter().map(comparable).collect();
