@@ -35,6 +35,17 @@ fn assert_an_exported_block_matches_the_cpu(device: &Device) {
     assert_matches_cpu_within(&program, &compute(&program, &optimized).unwrap(), 5e-3);
 }
 
+/// A large folded map runs in slices. With rows of an odd length, most of them start misaligned.
+fn assert_a_weight_folded_in_slices_matches_the_cpu(device: &Device) {
+    let [rows, columns] = [2051, 2053];
+    let program = Sketch::program(|s| {
+        let folded = s.constant(F32, &[rows, columns]) * s.constant(F32, &[columns]);
+        s.0.output("y", s.input(F32, &[1, rows]).matmul(folded).emit());
+    });
+    let optimized = device.with_options(Options::default());
+    assert_matches_cpu_within(&program, &compute(&program, &optimized).unwrap(), 1e-4);
+}
+
 /// A small cache is staged, so its thunks are in a graph. A large one is used where it lies.
 fn assert_one_executable_serves_two_caches(device: &Device) {
     for (len, is_staged) in [(8, true), (1 << 19, false)] {
@@ -64,6 +75,12 @@ fn optimized_random_programs_match_the_cpu() {
 }
 
 #[test]
+fn a_weight_folded_in_slices_matches_the_cpu() {
+    double("gfx90a")
+        .run(|| assert_a_weight_folded_in_slices_matches_the_cpu(&open("rocm").unwrap()));
+}
+
+#[test]
 fn an_exported_block_matches_the_cpu() {
     double("gfx90a").run(|| assert_an_exported_block_matches_the_cpu(&open("rocm").unwrap()));
 }
@@ -79,5 +96,6 @@ fn passes_and_caches_work_on_this_machines_gpu() {
     let device = open("auto").unwrap();
     assert_eq!(warnings(|| assert_optimized_programs_match_the_cpu(&device, 60)), "");
     assert_an_exported_block_matches_the_cpu(&device);
+    assert_a_weight_folded_in_slices_matches_the_cpu(&device);
     assert_one_executable_serves_two_caches(&device);
 }

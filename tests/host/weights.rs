@@ -167,6 +167,21 @@ fn weights_that_are_joined_are_loaded_one_by_one() {
 }
 
 #[test]
+fn many_products_of_one_matrix_do_not_hold_their_weights_twice() {
+    let [count, side] = [16, 1024];
+    let p = ProgramBuilder::new();
+    let x = p.input("x", F32, [1, side]);
+    let products = (0..count)
+        .map(|index| x.matmul(p.constant(&format!("w{index}"), F32, [side, side])).emit());
+    p.output("y", products.collect::<Vec<_>>().into_iter().reduce(|a, b| a * b).unwrap());
+    let program = p.build().unwrap();
+    let device = cpu();
+    let _executable = program.initialize(&device, &data(&program)).unwrap();
+    let stats = device.memory_stats();
+    assert!(stats.peak as f64 <= 1.2 * stats.in_use as f64, "{stats:?}");
+}
+
+#[test]
 fn a_weight_that_overflows_in_many_parts_is_named_once() {
     let [k, n] = [2999, 3001];
     let p = ProgramBuilder::new();

@@ -11,7 +11,8 @@ use stream_executor_sdk::{ALIGNMENT, Axis, Layout, Operand, coalesce};
 
 use super::graph::Stage;
 use super::lower::{LoweredThunk, Module};
-use crate::program::Node;
+use crate::program::validate::check_compiled;
+use crate::program::{BufferSpec, Node};
 
 /// Slicing a smaller map would cost more in launches than it saves in memory.
 const MIN_MAP_BYTES: usize = 16 << 20;
@@ -20,8 +21,9 @@ pub(crate) const SLICES: usize = 64;
 
 pub(super) fn run(module: &mut Module<'_>) {
     for thunk in std::mem::take(&mut module.thunks) {
-        let slices = if thunk.stage == Stage::Initialize { slices(&thunk.node) } else { None };
-        let Some(slices) = slices else {
+        let is_folded = thunk.stage == Stage::Initialize;
+        let Some(slices) = is_folded.then(|| slices(&thunk.node, &module.buffers.specs)).flatten()
+        else {
             module.thunks.push(thunk);
             continue;
         };
@@ -31,7 +33,7 @@ pub(super) fn run(module: &mut Module<'_>) {
 }
 
 /// The maps that together do the work of `node`, if it is a large map.
-fn slices(node: &Node) -> Option<Vec<Node>> {
+fn slices(node: &Node, buffers: &[BufferSpec]) -> Option<Vec<Node>> {
     let operands = &node.descriptor.operands;
     let is_large = |it: &Operand| it.len().saturating_mul(it.dtype.size()) >= MIN_MAP_BYTES;
     if !operands.iter().any(is_large) || node.host.is_some() || node.custom_kind.is_some() {
@@ -52,7 +54,7 @@ fn slices(node: &Node) -> Option<Vec<Node>> {
         axes: coalesce(&views[0].shape, &strides),
         offsets: operands.iter().map(|operand| operand.offset).collect(),
     };
-    Some(whole.cut(SLICES).iter().map(|slice| slice.of(node)).collect())
+    whole.cut(SLICES).iter().map(|slice| slice.of(node, buffers)).collect()
 }
 
 /// Some of the elements of a map.
@@ -92,15 +94,15 @@ impl Slice {
         Self { axes, offsets }
     }
 
-    /// The map that computes these elements of `node`.
-    fn of(&self, node: &Node) -> Node {
+    /// The map that computes these elements of `node`, if that is valid.
+    fn of(&self, node: &Node, buffers: &[BufferSpec]) -> Option<Node> {
         let shape: Vec<_> = self.axes.iter().map(|axis| axis.size).collect();
         let mut node = node.clone();
         for (index, operand) in node.descriptor.operands.iter_mut().enumerate() {
             let strides: Vec<_> = self.axes.iter().map(|axis| axis.strides[index]).collect();
             let layout = Layout::strided(operand.dtype, shape.clone(), strides);
-            operand.layout = layout.at(self.offsets[index]);
+            operand.set_layout(layout.at(self.offsets[index]));
         }
-        node
+        check_compiled(&mut node, buffers).ok().map(|()| node)
     }
 }

@@ -13,10 +13,15 @@ use crate::compiler::expression::{Expression, Term};
 use crate::compiler::graph::{Edge, Graph, Insertion, Instruction, Stage, Tensor, ValueId};
 use crate::compiler::uses::Uses;
 use crate::compiler::views::{VECTOR_BYTES, compose};
+use crate::program::Role;
 use crate::{Attribute, DType, Layout, Pass};
 
 /// A result is computed at most this many instructions earlier than the program says.
 const MAX_DISTANCE: usize = 64;
+/// Joined weights are held twice while a plan packs them. So they may be only one part in this many of
+/// the program's constants, unless they are small.
+const CONSTANTS_SHARE: usize = 8;
+const SMALL_BYTES: usize = 8 << 20;
 /// The ops that read rows with gaps between them as quickly as dense ones.
 const STRIDED_READERS: &[&str] = &["attention", "gemm", "map"];
 
@@ -58,6 +63,10 @@ pub(super) fn run(graph: &mut Graph<'_>) {
 fn groups(graph: &Graph<'_>, uses: &Uses) -> Vec<Vec<Member>> {
     let mut groups = Vec::<Vec<Member>>::new();
     let mut latest = HashMap::new();
+    let constants = graph.buffers.iter().filter(|spec| spec.role == Role::Constant);
+    let constant_bytes = constants.map(|spec| spec.bytes()).fold(0, usize::saturating_add);
+    let max_bytes = SMALL_BYTES.max(constant_bytes / CONSTANTS_SHARE);
+    let bytes = |weights: &Weights| weights.stored.view.byte_range().len();
     for (index, gemm) in graph.instructions.iter().enumerate() {
         let Some(weights) = mergeable_weights(graph, uses, gemm) else { continue };
         let key = Key {
@@ -67,7 +76,14 @@ fn groups(graph: &Graph<'_>, uses: &Uses) -> Vec<Vec<Member>> {
             channel_axis: weights.channel_axis,
         };
         let group = latest.entry(key).or_insert(groups.len());
-        if groups.get(*group).is_none_or(|group| index - group[0].index > MAX_DISTANCE) {
+        let can_join = |members: &Vec<Member>| {
+            let joined = members
+                .iter()
+                .map(|it| bytes(&it.weights))
+                .fold(bytes(&weights), usize::saturating_add);
+            index - members[0].index <= MAX_DISTANCE && joined <= max_bytes
+        };
+        if !groups.get(*group).is_some_and(can_join) {
             *group = groups.len();
             groups.push(Vec::new());
         }
