@@ -98,9 +98,11 @@ fn a_model_may_have_more_shards_than_a_process_has_open_files() {
         folder.save(&format!("m/{index}.safetensors"), &index.to_string(), &[1], &[0.0]);
     }
     folder.write("m/w.safetensors", folder.read("w"));
-    let ended = folder.shell("ulimit -n 300; run p --data x m --out o");
-    assert_eq!(ended.status, 0, "{}", ended.stderr);
-    assert_eq!(folder.total("o"), [6.0]);
+    for data in ["m", "m/*"] {
+        let ended = folder.shell(&format!("ulimit -n 256; run p --data x {data} --out o"));
+        assert_eq!(ended.status, 0, "{}", ended.stderr);
+        assert_eq!(folder.total("o"), [6.0]);
+    }
 }
 
 #[test]

@@ -16,7 +16,7 @@ use crate::program::{BufferSpec, Node};
 
 /// Slicing a smaller map would cost more in launches than it saves in memory.
 const MIN_MAP_BYTES: usize = 16 << 20;
-/// About how many slices a map is cut into. The largest may be twice its share.
+/// About how many slices a map is cut into. The largest may be `2 / SLICES` of it.
 pub(crate) const SLICES: usize = 64;
 
 pub(super) fn run(module: &mut Module<'_>) {
@@ -54,7 +54,7 @@ fn slices(node: &Node, buffers: &[BufferSpec]) -> Option<Vec<Node>> {
         axes: coalesce(&views[0].shape, &strides),
         offsets: operands.iter().map(|operand| operand.offset).collect(),
     };
-    whole.cut(SLICES).iter().map(|slice| slice.of(node, buffers)).collect()
+    whole.cut(SLICES).iter().map(|slice| slice.to_node(node, buffers)).collect()
 }
 
 /// Some of the elements of a map.
@@ -95,7 +95,7 @@ impl Slice {
     }
 
     /// The map that computes these elements of `node`, if that is valid.
-    fn of(&self, node: &Node, buffers: &[BufferSpec]) -> Option<Node> {
+    fn to_node(&self, node: &Node, buffers: &[BufferSpec]) -> Option<Node> {
         let shape: Vec<_> = self.axes.iter().map(|axis| axis.size).collect();
         let mut node = node.clone();
         for (index, operand) in node.descriptor.operands.iter_mut().enumerate() {

@@ -45,7 +45,7 @@ impl Isa {
         }
     }
 
-    /// These instructions, or narrower ones if one of their vectors holds a row of `bytes`.
+    /// AVX2 in place of AVX-512, if a row of `bytes` fits in one AVX2 vector.
     pub fn for_rows_of(self, bytes: usize) -> Self {
         match (self, bytes) {
             #[cfg(target_arch = "x86_64")]

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, BufWriter, Read, Write};
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -12,6 +11,7 @@ use safetensors::Dtype;
 use serde_json::json;
 
 use super::header::Header;
+use super::source::Source;
 use super::tensor::zeroed;
 use super::{Tensor, Tensors, fp8, header, invalid, shards};
 use crate::base::formats::{FORMAT_BYTES, Wanted, mistaken_format};
@@ -21,8 +21,6 @@ use crate::{DType, Error, Layout, Result, replace_file};
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 /// A file starts with the length of its header, as a little-endian `u64`.
 const PREFIX_BYTES: u64 = 8;
-/// A process may often have only 1,024 open files, so a model's further shards are opened for each read.
-const MAX_OPEN_SHARDS: usize = 256;
 
 /// Each type of the safetensors format that a buffer can have.
 const TYPES: &[(Dtype, DType)] = &[
@@ -51,19 +49,14 @@ fn to_file_type(wanted: DType) -> Option<Dtype> {
 }
 
 struct OpenFile {
-    /// `None` if it is opened again for each read.
-    file: Option<File>,
+    source: Source,
     path: PathBuf,
     bytes: u64,
 }
 
 impl OpenFile {
-    /// Reading, unlike mapping, stays safe if the file shrinks.
     fn read_into(&self, start: u64, bytes: &mut [u8]) -> Result<()> {
-        let read = match &self.file {
-            Some(file) => file.read_exact_at(bytes, start),
-            None => File::open(&self.path).and_then(|file| file.read_exact_at(bytes, start)),
-        };
+        let read = self.source.read_exact_at(bytes, start);
         read.map_err(|error| Error::io("read", &self.path, error))
     }
 
@@ -80,18 +73,25 @@ pub struct TensorFile(Arc<OpenFile>);
 
 impl TensorFile {
     /// Takes a regular file that is open for reading. Errors call it `path`.
+    ///
+    /// While the process has 128 of these open, a further one that `path` leads to is closed, and is
+    /// then read as [`Self::unopened`] says.
     pub fn new(file: File, path: impl Into<PathBuf>) -> Result<Self> {
         let path = path.into();
-        let bytes = file.metadata().map_err(|error| Error::io("read", &path, error))?.len();
-        Ok(Self(Arc::new(OpenFile { file: Some(file), path, bytes })))
+        let unreadable = |error| Error::io("read", &path, error);
+        let bytes = file.metadata().map_err(unreadable)?.len();
+        let source = Source::new(file, &path).map_err(unreadable)?;
+        Ok(Self(Arc::new(OpenFile { source, path, bytes })))
     }
 
-    /// A regular file that is opened only while it is read, for a model of more files than a process
-    /// may keep open. Its tensors change if it is replaced.
+    /// A regular file that is opened only while it is read. Once it is changed or replaced, reading
+    /// its tensors fails.
     pub fn unopened(path: impl Into<PathBuf>) -> Result<Self> {
         let path = path.into();
-        let bytes = path.metadata().map_err(|error| Error::io("read", &path, error))?.len();
-        Ok(Self(Arc::new(OpenFile { file: None, path, bytes })))
+        let unreadable = |error| Error::io("read", &path, error);
+        let bytes = path.metadata().map_err(unreadable)?.len();
+        let source = Source::reopened(&path).map_err(unreadable)?;
+        Ok(Self(Arc::new(OpenFile { source, path, bytes })))
     }
 
     /// What errors call it.
@@ -161,16 +161,15 @@ fn is_json(start: &[u8]) -> bool {
 pub(super) enum Purpose {
     /// A safetensors file, or an index of shards.
     Any,
-    /// A safetensors file, after `earlier` others of the same model.
-    Shard {
-        earlier: usize,
-    },
+    Shard,
     Rewriting,
 }
 
 impl Tensors {
     /// Opens a safetensors file, the `.index.json` of a sharded model, or a model's folder. A
     /// tensor's data is read when it is used. Floats of 8 bits are read as `bf16`.
+    ///
+    /// Only [so many files](TensorFile::new) are kept open. The others must stay as they are.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         if path.is_dir() { shards::open_folder(path) } else { Self::open_file(path, Purpose::Any) }
@@ -185,10 +184,7 @@ impl Tensors {
     pub(super) fn open_file(path: &Path, purpose: Purpose) -> Result<Self> {
         let invalid = |reason| Error::data(path.display().to_string(), reason);
         let broken = |reason: String| invalid(format!("is no valid safetensors file: {reason}"));
-        let file = match purpose {
-            Purpose::Shard { earlier: MAX_OPEN_SHARDS.. } => TensorFile::unopened(path)?,
-            _ => TensorFile::new(open_seekable(path)?, path)?,
-        };
+        let file = TensorFile::new(open_seekable(path)?, path)?;
         let size = file.0.bytes;
         let start = file.0.read(0, FORMAT_BYTES as u64)?;
         let Some(header_bytes) = header_bytes(&start) else {

@@ -6,6 +6,7 @@ mod fp8;
 mod header;
 mod nearest;
 pub(crate) mod shards;
+mod source;
 mod tensor;
 
 use std::path::{Path, PathBuf};

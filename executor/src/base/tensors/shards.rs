@@ -69,8 +69,7 @@ pub(super) fn open_index(path: &Path, json: &[u8]) -> Result<Tensors> {
                     format!("names the shard {}, which is not in its folder", shard_name());
                 return Err(invalid(path, format!("{reason}; download that too")));
             }
-            let purpose = Purpose::Shard { earlier: shards.len() };
-            shards.insert(file, Tensors::open_file(&shard, purpose)?);
+            shards.insert(file, Tensors::open_file(&shard, Purpose::Shard)?);
             tensors.files.push(shard);
         }
         let Some(entry) = shards[file].entries.get(name) else {
@@ -117,8 +116,8 @@ pub(super) fn open_folder(folder: &Path) -> Result<Tensors> {
         return Err(invalid(folder, reason));
     }
     let mut tensors = Tensors::new();
-    for (earlier, file) in shards.into_iter().enumerate() {
-        let shard = Tensors::open_file(&folder.join(file), Purpose::Shard { earlier })?;
+    for file in shards {
+        let shard = Tensors::open_file(&folder.join(file), Purpose::Shard)?;
         if let Some(name) = shard.names().find(|name| tensors.contains(name)) {
             let reason = format!("has {} in {} and in another file", quoted(name), quoted(file));
             return Err(invalid(folder, format!("{reason}; name the files to use")));

@@ -154,7 +154,7 @@ impl Tensor {
     }
 
     /// Calls `take(start, bytes)` for each piece in order, with its real numbers converted to those
-    /// of `dtype`. `subject` names the tensor in an error. It gives the first value that overflows.
+    /// of `dtype`. `subject` names the tensor in an error. Returns the first value that overflowed, if any.
     pub(crate) fn read_pieces(
         &self,
         dtype: DType,

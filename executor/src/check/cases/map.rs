@@ -62,7 +62,8 @@ fn arithmetic(cases: &mut Drafts) {
     let bounded = ["tanh(x)", "sigmoid(x)", "erf(x)", "gelu_tanh(x) / x", "silu(x) / x", "sin(x)"];
     let far = arg(F32, &[6]).values(&[-1e4, -200.0, -50.0, 50.0, 200.0, 1e4]);
     cases.add("map/functions-far-from-0", table(&bounded, [far], F32, 6));
-    let edges = ["1 / x", "log(x)", "sqrt(x)", "rsqrt(x)", "exp(x)", "pow(x, 3)", "x - x"];
+    let edges =
+        ["1 / x", "log(x)", "sqrt(x)", "rsqrt(x)", "exp(x)", "pow(x, 2)", "pow(x, 3)", "x - x"];
     let special = arg(F32, &[6]).values(&[0.0, -2.0, INFINITY, -INFINITY, NAN, 1.0]);
     cases.add("map/functions-at-edges", table(&edges, [special], F32, 6));
 

@@ -4,7 +4,7 @@
 //! the biases at initialize, and each reader gets a view of some columns of the joined result.
 
 use std::borrow::Cow;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use stream_executor_sdk::ops::Map;
 
@@ -18,10 +18,11 @@ use crate::{Attribute, DType, Layout, Pass};
 
 /// A result is computed at most this many instructions earlier than the program says.
 const MAX_DISTANCE: usize = 64;
-/// Joined weights are held twice while a plan packs them. So they may be only one part in this many of
-/// the program's constants, unless they are small.
-const CONSTANTS_SHARE: usize = 8;
-const SMALL_BYTES: usize = 8 << 20;
+/// Joined weights are held twice while a plan packs them, so they may take at most
+/// `1 / JOINED_DIVISOR` of the program's constants.
+const JOINED_DIVISOR: usize = 8;
+/// Weights of this size in all are joined whatever their share.
+const ALWAYS_JOINED_BYTES: usize = 8 << 20;
 /// The ops that read rows with gaps between them as quickly as dense ones.
 const STRIDED_READERS: &[&str] = &["attention", "gemm", "map"];
 
@@ -63,10 +64,10 @@ pub(super) fn run(graph: &mut Graph<'_>) {
 fn groups(graph: &Graph<'_>, uses: &Uses) -> Vec<Vec<Member>> {
     let mut groups = Vec::<Vec<Member>>::new();
     let mut latest = HashMap::new();
-    let constants = graph.buffers.iter().filter(|spec| spec.role == Role::Constant);
-    let constant_bytes = constants.map(|spec| spec.bytes()).fold(0, usize::saturating_add);
-    let max_bytes = SMALL_BYTES.max(constant_bytes / CONSTANTS_SHARE);
-    let bytes = |weights: &Weights| weights.stored.view.byte_range().len();
+    let max_bytes = ALWAYS_JOINED_BYTES.max(constant_bytes(graph) / JOINED_DIVISOR);
+    let bytes = |Weights { stored, .. }: &Weights| {
+        stored.view.len().saturating_mul(stored.view.dtype.size())
+    };
     for (index, gemm) in graph.instructions.iter().enumerate() {
         let Some(weights) = mergeable_weights(graph, uses, gemm) else { continue };
         let key = Key {
@@ -90,6 +91,15 @@ fn groups(graph: &Graph<'_>, uses: &Uses) -> Vec<Vec<Member>> {
         groups[*group].push(Member { index, weights });
     }
     groups
+}
+
+/// The size of the constants that some instruction reads.
+fn constant_bytes(graph: &Graph<'_>) -> usize {
+    let edges = graph.instructions.iter().flat_map(Instruction::reads);
+    let buffers: HashSet<_> = edges.map(|edge| graph.buffer_of(edge.value)).collect();
+    let specs = buffers.into_iter().map(|buffer| &graph.buffers[buffer]);
+    let constants = specs.filter(|spec| spec.role == Role::Constant);
+    constants.map(|spec| spec.bytes()).fold(0, usize::saturating_add)
 }
 
 fn operand<'g, 'p>(gemm: &'g Instruction<'p>, name: &str) -> &'g Edge<'p> {

@@ -12,16 +12,19 @@ use crate::runtime::allocator::Block;
 use crate::runtime::order::Claim;
 use crate::{Buffer, DType, Error, Result, f16};
 
-/// A constant is computed in parts only if each of its thunks writes at most `1 / MIN_WRITERS` of
-/// it, as the slices of a map do. The thunks at the ends of a part run again for its neighbours.
-const MIN_WRITERS: usize = SLICES / 4;
+/// A constant is computed in parts only if each of its thunks writes at most `1 / WRITER_DIVISOR` of
+/// it, as the slices of a map do. A larger thunk would run again for each part that it overlaps.
+const WRITER_DIVISOR: usize = SLICES / 4;
+/// A tensor that several thunks read is uploaded whole if one reads over `1 / VIEW_DIVISOR` of it.
+const VIEW_DIVISOR: usize = 4;
 
 /// A folded thunk that some missing form depends on.
 pub(super) struct Scheduled<'a> {
     planned: &'a PlannedThunk<'a>,
     /// The buffer that it writes, if it writes no other and does not read that one.
     filled: Option<usize>,
-    /// The buffers that no later thunk uses, with those that it writes at the end.
+    /// The buffers that no later thunk uses. Its inputs come first, so that they are freed before its
+    /// result is packed.
     last_uses: Vec<usize>,
 }
 
@@ -35,8 +38,8 @@ pub(super) struct Usage {
     largest_bytes: usize,
 }
 
-/// One step of loading.
-pub(super) enum Fold<'s, 'a> {
+/// One step of constant folding.
+pub(super) enum FoldStep<'s, 'a> {
     /// A thunk that writes to whole buffers.
     Whole(&'s Scheduled<'a>),
     /// All the thunks that fill a buffer which is only wanted packed, and is never whole.
@@ -55,7 +58,6 @@ impl<'a> Loader<'a, '_, '_> {
             {
                 continue;
             }
-            // The inputs are freed before the result is packed.
             operands.sort_by_key(|(operand, _)| operand.is_written());
             let mut last_uses = Vec::new();
             for (operand, buffer) in operands {
@@ -75,28 +77,28 @@ impl<'a> Loader<'a, '_, '_> {
     }
 
     /// The steps that run `schedule`.
-    pub(super) fn folds<'s>(&self, schedule: &'s [Scheduled<'a>]) -> Vec<Fold<'s, 'a>> {
+    pub(super) fn folds<'s>(&self, schedule: &'s [Scheduled<'a>]) -> Vec<FoldStep<'s, 'a>> {
         let mut folds = Vec::new();
         for writers in schedule.chunk_by(|a, b| a.filled == b.filled) {
             match writers[0].filled {
                 Some(buffer) if self.can_be_packed_in_parts(buffer, writers.len()) => {
-                    folds.push(Fold::InParts { buffer, writers });
+                    folds.push(FoldStep::InParts { buffer, writers });
                 }
-                _ => folds.extend(writers.iter().map(Fold::Whole)),
+                _ => folds.extend(writers.iter().map(FoldStep::Whole)),
             }
         }
         folds
     }
 
     /// Runs a step, makes the forms of the buffers that it is the last to use, and lets go of those.
-    pub(super) fn fold(&mut self, fold: &Fold<'_, 'a>) -> Result<()> {
+    pub(super) fn fold(&mut self, fold: &FoldStep<'_, 'a>) -> Result<()> {
         let thunks = match *fold {
-            Fold::Whole(scheduled) => {
+            FoldStep::Whole(scheduled) => {
                 self.load_operands(scheduled.planned, None)?;
                 self.run(scheduled.planned, None)?;
                 std::slice::from_ref(scheduled)
             }
-            Fold::InParts { buffer, writers } => {
+            FoldStep::InParts { buffer, writers } => {
                 writers.iter().try_for_each(|it| self.load_operands(it.planned, Some(buffer)))?;
                 self.finish_from_parts(buffer, |loader, bytes| {
                     loader.compute(writers, buffer, bytes)
@@ -111,7 +113,7 @@ impl<'a> Loader<'a, '_, '_> {
     fn load_operands(&mut self, planned: &PlannedThunk<'_>, skipped: Option<usize>) -> Result<()> {
         let thunk = &planned.thunk;
         for &buffer in &thunk.node.buffers {
-            if Some(buffer) != skipped && !self.is_uploaded_for_each_run(buffer) {
+            if Some(buffer) != skipped && !self.is_uploaded_by_view(buffer) {
                 let loaded = self.source(buffer);
                 loaded.map_err(|error| error.in_thunk(&self.program.place(thunk.position())))?;
             }
@@ -125,15 +127,15 @@ impl<'a> Loader<'a, '_, '_> {
         let usage = &self.usage[&buffer];
         matches!(demands, [only] if only.preparation.is_some())
             && usage.count == writer_count
-            && usage.largest_bytes <= self.compiled.buffers.specs[buffer].bytes() / MIN_WRITERS
+            && usage.largest_bytes <= self.compiled.buffers.specs[buffer].bytes() / WRITER_DIVISOR
     }
 
-    /// Whether `buffer` is a tensor of which a folded thunk is given only its own view, as it runs.
-    fn is_uploaded_for_each_run(&self, buffer: usize) -> bool {
+    /// Whether each folded thunk uploads only its own view of `buffer`, just before it runs.
+    fn is_uploaded_by_view(&self, buffer: usize) -> bool {
         let spec = &self.compiled.buffers.specs[buffer];
         let usage = &self.usage[&buffer];
         let has_one_use = usage.count == 1 && !self.missing.contains_key(&buffer);
-        let has_small_views = usage.largest_bytes <= spec.bytes() / MAX_READS
+        let has_small_views = usage.largest_bytes <= spec.bytes() / VIEW_DIVISOR
             && usage.total_bytes <= spec.bytes().saturating_mul(MAX_READS);
         spec.role == Role::Constant
             && (has_one_use || has_small_views)

@@ -1,8 +1,8 @@
 //! Puts a program's constants on the device, each in the forms that its plans read.
 //!
 //! A form that the store already has is shared. For the others, a tensor is uploaded, or the
-//! folded thunks are run. Memory that only serves to make a form is freed as soon as it has. A constant
-//! that no thunk reads as it is, is uploaded or computed a part at a time, where its plans allow that.
+//! folded thunks are run. Memory that only serves to make a form is freed once that form is made. A
+//! constant that is only read packed is uploaded or computed a part at a time, where its plans allow.
 //!
 //! A *part* is the range of a constant that is on the device while a plan packs it. A *slice* is one of
 //! the thunks that a large folded `map` is cut into. A part of a derived constant takes a few slices.

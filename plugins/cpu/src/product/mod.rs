@@ -118,13 +118,14 @@ impl<T: Tiled> Product<T> {
         let depth = walk(&problem.depth);
         let width = kernels.width(problem.columns);
         // Packing a very narrow matrix would be mostly padding.
-        let is_packed = problem.right_is_constant && problem.columns * 4 >= width;
+        let full_width = Kernels::<T>::new(machine.isa).width(problem.columns);
+        let is_packed = problem.right_is_constant && problem.columns * 4 >= full_width;
         let widening =
             widening_kernels(isa, problem.right.dtype).filter(|_| is_packed && rows.len == 1);
         let is_read_in_place = is_packed && (problem.right.dtype == T::DTYPE || widening.is_some());
-        // A single tile reads each element once, so a copy would only add to that. A matrix of one
-        // piece and one panel stays in L1 as it is.
-        let is_small = depth.len <= STREAMED_PIECE && problem.columns <= width;
+        // A matrix of one piece and one whole panel stays in L1 as it is.
+        let is_small = depth.len <= STREAMED_PIECE && problem.columns == width;
+        // A single tile reads each element once, so a copy would only add to that.
         let is_streamed = !is_packed
             && (rows.len <= ROWS || is_small)
             && problem.right.row_stride::<T>().is_some();

@@ -50,6 +50,16 @@ fn tiles_of_every_height_and_width_are_right() {
 }
 
 #[test]
+fn a_small_right_matrix_is_right_under_many_rows() {
+    for n in [4, 5, 8, 9, 16, 32] {
+        for k in [8, 16, 17] {
+            check([20, k, n], F32, Padded, "relu");
+            check([20, k, n], F64, Dense, "silu");
+        }
+    }
+}
+
+#[test]
 fn sums_carry_over_pieces_of_the_depth_and_blocks_cover_the_result() {
     check([13, 1100, 150], F32, Dense, "silu");
     check([251, 530, 40], F32, Padded, "relu");
