@@ -5,7 +5,10 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use hound::{SampleFormat, WavReader};
 use rubato::audioadapter_buffers::direct::InterleavedSlice;
-use rubato::{Fft, FixedSync, Resampler};
+use rubato::{
+    Async, FixedAsync, Resampler, SincInterpolationParameters, SincInterpolationType,
+    WindowFunction,
+};
 
 /// The mean of the file's channels, between -1 and 1, at `rate` samples a second.
 pub fn load(path: &Path, rate: usize) -> Result<Vec<f32>> {
@@ -40,9 +43,13 @@ fn resample(sound: Vec<f32>, from: usize, to: usize) -> Result<Vec<f32>> {
         return Ok(sound);
     }
     ensure!((1_000..=1_000_000).contains(&from), "{from} Hz is no rate for sound");
-    // Long blocks make a steep filter, which leaves the highest band its level.
-    let window = rubato::WindowFunction::BlackmanHarris2;
-    let mut resampler = Fft::new_custom(from, to, from / 5, 1, 1, window, FixedSync::Both)?;
+    // A long filter is steep, which leaves the highest band its level.
+    let filter = SincInterpolationParameters {
+        interpolation: SincInterpolationType::Linear,
+        ..SincInterpolationParameters::new(from / 10, WindowFunction::BlackmanHarris2)
+    };
+    let ratio = to as f64 / from as f64;
+    let mut resampler = Async::new_sinc(ratio, 1.0, &filter, from, 1, FixedAsync::Input)?;
     let input = InterleavedSlice::new(&sound, 1, sound.len())?;
     Ok(resampler.process_all(&input, sound.len(), None)?.take_data())
 }

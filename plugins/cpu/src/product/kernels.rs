@@ -157,6 +157,10 @@ pub(super) fn widening_kernels<T: Tiled>(isa: Isa, dtype: DType) -> Option<[Kern
         type Output = Option<[Kernel<T>; 4]>;
 
         fn call<V: Vector<Real = T>>(self) -> Self::Output {
+            // Only `f32` sums have 16-bit factors, so `f64` needs no code.
+            if const { size_of::<T>() != size_of::<f32>() } {
+                return None;
+            }
             match self.0 {
                 DType::F16 => Some(of::<V, f16>()),
                 DType::Bf16 => Some(of::<V, bf16>()),
