@@ -43,7 +43,7 @@ fn resample(sound: Vec<f32>, from: usize, to: usize) -> Result<Vec<f32>> {
         return Ok(sound);
     }
     ensure!((1_000..=1_000_000).contains(&from), "{from} Hz is no rate for sound");
-    // A long filter is steep, which leaves the highest band its level.
+    // A long filter has a steep cutoff, so it does not attenuate the highest mel band.
     let filter = SincInterpolationParameters {
         interpolation: SincInterpolationType::Linear,
         ..SincInterpolationParameters::new(from / 10, WindowFunction::BlackmanHarris2)

@@ -74,14 +74,14 @@ pub struct TensorFile(Arc<OpenFile>);
 impl TensorFile {
     /// Takes a regular file that is open for reading. Errors call it `path`.
     ///
-    /// While the process has 128 of these open, a further one that `path` leads to is closed, and is
-    /// then read as [`Self::unopened`] says.
+    /// Tensors' files take at most half of the process's limit on open files. Past that, `file` is
+    /// closed if `path` names it, and is read as by [`Self::unopened`].
     pub fn new(file: File, path: impl Into<PathBuf>) -> Result<Self> {
         let path = path.into();
         let unreadable = |error| Error::io("read", &path, error);
-        let bytes = file.metadata().map_err(unreadable)?.len();
-        let source = Source::new(file, &path).map_err(unreadable)?;
-        Ok(Self(Arc::new(OpenFile { source, path, bytes })))
+        let metadata = file.metadata().map_err(unreadable)?;
+        let source = Source::new(file, &metadata, &path).map_err(unreadable)?;
+        Ok(Self(Arc::new(OpenFile { source, path, bytes: metadata.len() })))
     }
 
     /// A regular file that is opened only while it is read. Once it is changed or replaced, reading
@@ -89,9 +89,9 @@ impl TensorFile {
     pub fn unopened(path: impl Into<PathBuf>) -> Result<Self> {
         let path = path.into();
         let unreadable = |error| Error::io("read", &path, error);
-        let bytes = path.metadata().map_err(unreadable)?.len();
-        let source = Source::reopened(&path).map_err(unreadable)?;
-        Ok(Self(Arc::new(OpenFile { source, path, bytes })))
+        let metadata = path.metadata().map_err(unreadable)?;
+        let source = Source::reopened(&path, &metadata).map_err(unreadable)?;
+        Ok(Self(Arc::new(OpenFile { source, path, bytes: metadata.len() })))
     }
 
     /// What errors call it.
@@ -169,7 +169,8 @@ impl Tensors {
     /// Opens a safetensors file, the `.index.json` of a sharded model, or a model's folder. A
     /// tensor's data is read when it is used. Floats of 8 bits are read as `bf16`.
     ///
-    /// Only [so many files](TensorFile::new) are kept open. The others must stay as they are.
+    /// Files stay open up to half of the process's limit on open files. A further one is opened for each
+    /// read, which fails if that file has been changed or replaced.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         if path.is_dir() { shards::open_folder(path) } else { Self::open_file(path, Purpose::Any) }

@@ -4,14 +4,13 @@ use std::fs::{File, Metadata};
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-/// A process may often have only 1,024 open files, and a model may have more shards.
-const MAX_KEPT_OPEN: usize = 128;
+use rustix::process::{Resource, getrlimit};
 
 /// How many sources in this process keep their file open.
-static KEPT_OPEN: AtomicUsize = AtomicUsize::new(0);
+static KEPT_OPEN: AtomicU64 = AtomicU64::new(0);
 
 pub(super) enum Source {
     KeptOpen(File),
@@ -27,31 +26,38 @@ pub(super) enum Source {
 pub(super) struct Version {
     device: u64,
     inode: u64,
+    bytes: u64,
     modified: [i64; 2],
 }
 
 impl Version {
     fn of(file: &Metadata) -> Self {
-        Self { device: file.dev(), inode: file.ino(), modified: [file.mtime(), file.mtime_nsec()] }
+        Self {
+            device: file.dev(),
+            inode: file.ino(),
+            bytes: file.len(),
+            modified: [file.mtime(), file.mtime_nsec()],
+        }
     }
 }
 
 impl Source {
-    /// Keeps `file` open, unless many are already and `path` leads to it.
-    pub fn new(file: File, path: &Path) -> io::Result<Self> {
-        if KEPT_OPEN.load(Relaxed) >= MAX_KEPT_OPEN
-            && let Ok(named) = path.metadata()
-            && Version::of(&named) == Version::of(&file.metadata()?)
+    /// Keeps `file` open, unless sources already hold half of the files that the process may open and
+    /// `path` names this one. `metadata` is the file's.
+    pub fn new(file: File, metadata: &Metadata, path: &Path) -> io::Result<Self> {
+        let max_kept_open = getrlimit(Resource::Nofile).current.map_or(u64::MAX, |limit| limit / 2);
+        if KEPT_OPEN.load(Relaxed) >= max_kept_open
+            && path.metadata().is_ok_and(|named| Version::of(&named) == Version::of(metadata))
         {
-            return Self::reopened(path);
+            return Self::reopened(path, metadata);
         }
         KEPT_OPEN.fetch_add(1, Relaxed);
         Ok(Self::KeptOpen(file))
     }
 
-    pub fn reopened(path: &Path) -> io::Result<Self> {
-        let version = Version::of(&path.metadata()?);
-        Ok(Self::Reopened { path: std::path::absolute(path)?, version })
+    /// The file at `path`, for as long as it is the one that has `metadata`.
+    pub fn reopened(path: &Path, metadata: &Metadata) -> io::Result<Self> {
+        Ok(Self::Reopened { path: std::path::absolute(path)?, version: Version::of(metadata) })
     }
 
     /// Reading, unlike mapping, stays safe if the file shrinks.
@@ -84,7 +90,7 @@ fn a_file_that_is_replaced_between_reads_is_refused() {
     let folder = tempfile::tempdir().unwrap();
     let [path, other] = ["a", "b"].map(|name| folder.path().join(name));
     std::fs::write(&path, "old").unwrap();
-    let source = Source::reopened(&path).unwrap();
+    let source = Source::reopened(&path, &path.metadata().unwrap()).unwrap();
     let mut bytes = [0; 2];
     source.read_exact_at(&mut bytes, 1).unwrap();
     assert_eq!(&bytes, b"ld");

@@ -21,7 +21,7 @@ const MAX_DISTANCE: usize = 64;
 /// Joined weights are held twice while a plan packs them, so they may take at most
 /// `1 / JOINED_DIVISOR` of the program's constants.
 const JOINED_DIVISOR: usize = 8;
-/// Weights of this size in all are joined whatever their share.
+/// Weights that total at most this many bytes are joined whatever their share.
 const ALWAYS_JOINED_BYTES: usize = 8 << 20;
 /// The ops that read rows with gaps between them as quickly as dense ones.
 const STRIDED_READERS: &[&str] = &["attention", "gemm", "map"];
