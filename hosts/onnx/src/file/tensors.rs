@@ -13,6 +13,8 @@ use crate::limits::MAX_AXIS;
 
 /// A tensor up to this size is read at once, since each import may look at its values.
 const EAGER_BYTES: usize = 1024;
+/// Any further files of external data are opened only while they are read.
+const MAX_OPEN_FILES: usize = 256;
 const UINT4: i32 = 21;
 const INT4: i32 = 22;
 
@@ -186,8 +188,12 @@ impl Source<'_> {
 
         if !external.contains_key(location) {
             let path = path_inside(folder, real_folder, location)?;
-            let file = File::open(&path).map_err(|error| unreadable(&path, error))?;
-            external.insert(location.clone(), TensorFile::new(file, path)?);
+            let file = if external.len() < MAX_OPEN_FILES {
+                TensorFile::new(File::open(&path).map_err(|error| unreadable(&path, error))?, path)
+            } else {
+                TensorFile::unopened(path)
+            };
+            external.insert(location.clone(), file?);
         }
         let tensor =
             external[location].tensor(number("offset")?.unwrap_or(0), layout.dtype, &*layout.shape);
